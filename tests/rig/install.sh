@@ -1,0 +1,53 @@
+#!/usr/bin/env bash
+# Installs the real programs that judge the proxy, and makes the layers of the test image.
+# All that it builds is kept in the user's cache folder; a second run takes a moment.
+set -euo pipefail
+cd "$(dirname "$0")"
+source ./layers.sh
+
+packages=(build-essential debootstrap docker-registry fuse3 iproute2 nginx-light openssl pigz runc shellcheck
+    skopeo zlib1g-dev zstd)
+python3 -m pip --version >/dev/null 2>&1 || packages+=(python3-pip)
+missing=()
+for package in "${packages[@]}"; do
+    [ "$(dpkg-query --show --showformat '${db:Status-Status}' "$package" 2>/dev/null)" = installed ] || missing+=("$package")
+done
+if [ ${#missing[@]} -gt 0 ]; then
+    echo "Installing ${missing[*]}"
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
+fi
+
+command -v go >/dev/null || {
+    echo "Go 1.26 or later is needed on PATH, to build containerd and the SOCI snapshotter." >&2
+    exit 1
+}
+
+# build_module FOLDER [go build arguments]: builds again only when the folder has changed.
+build_module() {
+    local module=$1 stamp=$RIG/bin/.$1.stamp sources
+    shift
+    sources=$(find "$module" -type f -print0 | sort -z | xargs -0 sha256sum)
+    [ -f "$stamp" ] && [ "$(cat "$stamp")" = "$sources" ] && return
+    echo "Building $module (some minutes, the first time)"
+    go -C "$module" build -o "$RIG/bin/" "$@"
+    echo "$sources" >"$stamp"
+}
+mkdir -p "$RIG/bin"
+CGO_ENABLED=0 build_module containerd -tags no_btrfs tool
+build_module soci ./...
+build_module conformance tool
+
+scratch=$(mktemp -d)
+trap 'rm -rf --one-file-system "$scratch"' EXIT
+if ! has_layer base; then
+    echo "Making the base layer (some minutes)"
+    # Its own mount namespace takes debootstrap's mounts with it, however it ends.
+    unshare --mount debootstrap --variant=minbase --include=python3 bookworm "$scratch/base" >/dev/null
+    pack_layer base "$scratch/base" --exclude='./var/cache/apt/archives/*.deb' --exclude='./dev/*' .
+fi
+if ! has_layer numpy; then
+    echo "Making the numpy layer"
+    install_wheels "$scratch/numpy" numpy==2.2.6
+    pack_layer numpy "$scratch/numpy" usr
+fi
