@@ -23,6 +23,6 @@ pack_layer() {
 install_wheels() {
     local folder=$1
     shift
-    python3 -m pip install --quiet --root-user-action=ignore --only-binary=:all: --python-version 3.11 \
+    python3 -m pip install --quiet --root-user-action=ignore --no-warn-conflicts --only-binary=:all: --python-version 3.11 \
         --target "$folder/usr/local/lib/python3.11/dist-packages" "$@"
 }

@@ -1,0 +1,119 @@
+//! What the process knows of one blob. All who use a blob at the same time share one [`Blob`].
+
+use std::{
+    collections::HashMap,
+    ops::Range,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
+
+use parking_lot::Mutex;
+
+use super::{CHUNK, Cache, Error, blocking, disk::ChunkFile, seal::Seal, slot::Slot};
+use crate::{
+    oci::{Digest, RegistryName},
+    store::Key,
+};
+
+/// The size is part of the identity, so that a wrong one, which only the seal reveals, spoils nothing else.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct BlobId {
+    pub upstream: RegistryName,
+    pub digest: Digest,
+    pub size: u64,
+}
+
+impl BlobId {
+    pub fn chunks(&self) -> usize {
+        self.size.div_ceil(CHUNK) as usize
+    }
+
+    pub fn bytes_of(&self, index: usize) -> Range<u64> {
+        let start = index as u64 * CHUNK;
+        start..self.size.min(start + CHUNK)
+    }
+
+    pub fn length_of(&self, index: usize) -> usize {
+        let bytes = self.bytes_of(index);
+        (bytes.end - bytes.start) as usize
+    }
+
+    pub fn seal_key(&self) -> Key {
+        Key::seal(&self.upstream, &self.digest, self.size)
+    }
+}
+
+pub fn chunk_at(offset: u64) -> usize {
+    (offset / CHUNK) as usize
+}
+
+pub struct Blob {
+    pub id: BlobId,
+    pub seal: Seal,
+    pub file: Arc<ChunkFile>,
+    /// Chunks on their way. A slot leaves only after its chunk has entered a tier, so a chunk that is
+    /// in neither, with this locked, needs fetching.
+    pub slots: Mutex<HashMap<usize, Arc<Slot>>>,
+    /// Set once the upstream has ignored a range. Fills then take turns at `whole_pass`.
+    pub ignores_ranges: AtomicBool,
+    pub whole_pass: tokio::sync::Mutex<()>,
+    discarded: AtomicBool,
+}
+
+impl Blob {
+    pub fn is_discarded(&self) -> bool {
+        self.discarded.load(Relaxed)
+    }
+
+    pub fn vacate(&self, index: usize, slot: &Arc<Slot>) {
+        let mut slots = self.slots.lock();
+        if slots.get(&index).is_some_and(|current| Arc::ptr_eq(current, slot)) {
+            slots.remove(&index);
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Blobs(Mutex<HashMap<BlobId, Weak<Blob>>>);
+
+impl Cache {
+    pub(super) async fn blob(&self, id: BlobId) -> Result<Arc<Blob>, Error> {
+        let live = |blob: &Weak<Blob>| blob.upgrade().filter(|blob| !blob.is_discarded());
+        if let Some(blob) = self.blobs.0.lock().get(&id).and_then(live) {
+            return Ok(blob);
+        }
+        let (disk, on_disk, key) = (self.disk.clone(), id.clone(), id.seal_key());
+        let (file, seal) = tokio::join!(blocking(move || disk.file(&on_disk)), self.store.recall(&key));
+
+        let mut blobs = self.blobs.0.lock();
+        if let Some(blob) = blobs.get(&id).and_then(live) {
+            return Ok(blob);
+        }
+        if blobs.len() == blobs.capacity() {
+            blobs.retain(|_, blob| blob.strong_count() > 0);
+        }
+        let blob = Arc::new(Blob {
+            seal: Seal::new(&id, seal.as_deref()),
+            id: id.clone(),
+            file: file?,
+            slots: Mutex::default(),
+            ignores_ranges: AtomicBool::new(false),
+            whole_pass: tokio::sync::Mutex::default(),
+            discarded: AtomicBool::new(false),
+        });
+        blobs.insert(id, Arc::downgrade(&blob));
+        Ok(blob)
+    }
+
+    /// Drops every chunk, since a wrong digest does not tell which is bad. The blob's readers fail.
+    pub(super) async fn discard(&self, blob: &Arc<Blob>) {
+        if blob.discarded.swap(true, Relaxed) {
+            return;
+        }
+        (0..blob.id.chunks()).for_each(|index| self.memory.remove(blob, index));
+        let (disk, file) = (self.disk.clone(), blob.file.clone());
+        let _ = blocking(move || disk.remove_all(&file)).await;
+    }
+}

@@ -1,0 +1,160 @@
+//! The disk tier: one file for each blob under `chunks/v1`, and eviction of the chunks that were read
+//! longest ago. Nothing is synced, since every read is checked. Any failure is a logged miss.
+
+mod file;
+
+use std::{
+    collections::HashMap,
+    fs, io,
+    path::{Path, PathBuf},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    thread,
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tracing::warn;
+
+pub use self::file::ChunkFile;
+use super::{Chunk, blob::BlobId};
+use crate::{store::Store, telemetry::Throttle};
+
+/// Chunks that wait in memory for the disk. Past them fills slow down, and past the wait they skip it.
+const PENDING_WRITES: usize = 16;
+const LONGEST_WAIT_TO_WRITE: Duration = Duration::from_secs(1);
+/// Left free on the file system for zTOCs and records; on a small one, a twentieth of it.
+const RESERVE: u64 = 2 << 30;
+
+pub struct Disk {
+    cache_dir: PathBuf,
+    root: PathBuf,
+    /// For the chunks and the store together.
+    limit: u64,
+    store: Arc<Store>,
+    used: AtomicU64,
+    files: Mutex<HashMap<BlobId, Arc<ChunkFile>>>,
+    writes: Arc<Semaphore>,
+    evicting: Mutex<()>,
+    complaints: Throttle,
+}
+
+impl Disk {
+    pub fn open(cache_dir: &Path, limit: u64, store: Arc<Store>) -> Arc<Self> {
+        let disk = Arc::new(Self {
+            cache_dir: cache_dir.into(),
+            root: cache_dir.join("chunks/v1"),
+            limit,
+            store,
+            used: AtomicU64::new(0),
+            files: Mutex::default(),
+            writes: Arc::new(Semaphore::new(PENDING_WRITES)),
+            evicting: Mutex::default(),
+            complaints: Throttle::default(),
+        });
+        let scanned = disk.clone();
+        thread::spawn(move || {
+            let list = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+            let paths = list(&scanned.root).flat_map(|upstream| list(&upstream));
+            paths.filter_map(|path| file::blob_at(&path)).for_each(|id| drop(scanned.file(&id)));
+            scanned.make_room(0);
+        });
+        disk
+    }
+
+    /// Reads the blob's table, the first time.
+    pub fn file(&self, id: &BlobId) -> Arc<ChunkFile> {
+        if let Some(file) = self.files.lock().get(id) {
+            return file.clone();
+        }
+        let found = ChunkFile::open(&self.root, id.clone());
+        let mut files = self.files.lock();
+        if files.len() == files.capacity() {
+            files.retain(|_, file| Arc::strong_count(file) > 1 || file.chunks().next().is_some());
+        }
+        let file = files.entry(id.clone()).or_insert_with(|| {
+            self.used.fetch_add(found.chunks().map(|(index, _)| found.cost(index)).sum(), Relaxed);
+            Arc::new(found)
+        });
+        file.clone()
+    }
+
+    pub fn read(&self, file: &ChunkFile, index: usize, admits: impl FnOnce(&Chunk) -> bool) -> Option<Chunk> {
+        let error = match file.read(index) {
+            Ok(chunk) if admits(&chunk) => {
+                file.touch(index);
+                return Some(chunk);
+            }
+            Ok(_) => io::Error::other("a chunk does not match the blob's seal"),
+            Err(error) => error,
+        };
+        // Unless it was evicted under the read.
+        if file.contains(index) {
+            self.complain(file, &error);
+            self.remove(file, index);
+        }
+        None
+    }
+
+    pub async fn turn_to_write(&self) -> Option<OwnedSemaphorePermit> {
+        tokio::time::timeout(LONGEST_WAIT_TO_WRITE, self.writes.clone().acquire_owned()).await.ok()?.ok()
+    }
+
+    pub async fn flush(&self) {
+        let _ = self.writes.acquire_many(PENDING_WRITES as u32).await;
+    }
+
+    pub fn write(&self, file: &ChunkFile, index: usize, chunk: &Chunk) -> bool {
+        let cost = file.cost(index);
+        self.used.fetch_add(cost, Relaxed);
+        let added = if self.make_room(cost) { file.write(index, chunk) } else { Ok(false) };
+        if !added.inspect_err(|error| self.complain(file, error)).unwrap_or(false) {
+            self.used.fetch_sub(cost, Relaxed);
+        }
+        file.contains(index)
+    }
+
+    pub fn remove_all(&self, file: &ChunkFile) {
+        self.used.fetch_sub(file.remove_all(), Relaxed);
+    }
+
+    fn remove(&self, file: &ChunkFile, index: usize) {
+        self.used.fetch_sub(file.remove(index), Relaxed);
+    }
+
+    /// `cost` is counted as used already. False if it could not fit even alone.
+    fn make_room(&self, cost: u64) -> bool {
+        let used = self.used.load(Relaxed);
+        let mut room = self.limit.saturating_sub(self.store.size());
+        if let Ok(volume) = rustix::fs::statvfs(&self.cache_dir) {
+            let reserve = RESERVE.min(volume.f_blocks * volume.f_frsize / 20);
+            room = room.min((used - cost + volume.f_bavail * volume.f_frsize).saturating_sub(reserve));
+        }
+        // Other writers go on meanwhile: eviction frees space faster than they fill it.
+        if used > room
+            && let Some(_evicting) = self.evicting.try_lock()
+        {
+            self.evict_to(room - room / 20);
+        }
+        cost <= room
+    }
+
+    fn evict_to(&self, target: u64) {
+        let files: Vec<_> = self.files.lock().values().cloned().collect();
+        let chunks = files.iter().flat_map(|file| file.chunks().map(move |(index, used_at)| (used_at, index, file)));
+        let mut chunks: Vec<_> = chunks.collect();
+        chunks.sort_unstable_by_key(|&(used_at, index, _)| (used_at, index));
+        for (_, index, file) in chunks.into_iter().take_while(|_| self.used.load(Relaxed) > target) {
+            self.remove(file, index);
+        }
+    }
+
+    fn complain(&self, file: &ChunkFile, error: &io::Error) {
+        if self.complaints.allows() {
+            warn!(file = %file.path.display(), %error, "the disk tier failed; carrying on from the upstream");
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! One blob's sparse file, `<upstream>/<algorithm>-<hex>-<size>`: a table of the chunks' BLAKE3
+//! checksums, padded to a page, and then the blob. An absent chunk is a hole, with zeros in the table.
+
+use std::{
+    fs::{self, File},
+    io,
+    os::unix::fs::FileExt,
+    path::{Path, PathBuf},
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::{SystemTime, UNIX_EPOCH},
+};
+
+use parking_lot::Mutex;
+use rustix::fs::{FallocateFlags, fallocate};
+
+use crate::cache::{Chunk, blob::BlobId};
+
+const PAGE: u64 = 4096;
+const CHECKSUM: usize = blake3::OUT_LEN;
+const ABSENT: u64 = 0;
+
+pub struct ChunkFile {
+    pub path: PathBuf,
+    id: BlobId,
+    /// For each chunk, when it was last used, in microseconds.
+    used_at: Box<[AtomicU64]>,
+    /// How many chunks are present. Held while that changes; a read needs no lock, as it is checked.
+    present: Mutex<usize>,
+}
+
+pub fn blob_at(path: &Path) -> Option<BlobId> {
+    let upstream = path.parent()?.file_name()?.to_str()?.parse().ok()?;
+    let (digest, size) = path.file_name()?.to_str()?.rsplit_once('-')?;
+    let size = size.parse().ok().filter(|&size| size <= crate::upstream::MAX_BLOB)?;
+    Some(BlobId { upstream, digest: digest.replace('-', ":").parse().ok()?, size })
+}
+
+impl ChunkFile {
+    pub fn open(root: &Path, id: BlobId) -> Self {
+        let path = root.join(format!("{}/{}-{}", id.upstream, id.digest.dashed(), id.size));
+        let mut table = vec![[0; CHECKSUM]; id.chunks()];
+        let written_at = File::open(&path).and_then(|file| {
+            file.read_exact_at(table.as_flattened_mut(), 0)?;
+            file.metadata()?.modified()
+        });
+        let written_at = written_at.map_or(ABSENT, |time| microseconds(time.min(SystemTime::now())));
+        let used_at = table.iter().map(|checksum| if *checksum == [0; CHECKSUM] { ABSENT } else { written_at });
+        let present = Mutex::new(used_at.clone().filter(|&time| time != ABSENT).count());
+        Self { path, id, used_at: used_at.map(AtomicU64::new).collect(), present }
+    }
+
+    pub fn contains(&self, index: usize) -> bool {
+        self.used_at[index].load(Relaxed) != ABSENT
+    }
+
+    pub fn is_complete(&self) -> bool {
+        (0..self.used_at.len()).rev().all(|index| self.contains(index))
+    }
+
+    /// Those present, and when each was last used.
+    pub fn chunks(&self) -> impl Iterator<Item = (usize, u64)> {
+        self.used_at.iter().map(|time| time.load(Relaxed)).enumerate().filter(|&(_, time)| time != ABSENT)
+    }
+
+    /// Whole pages, and one for the table, which errs on the safe side.
+    pub fn cost(&self, index: usize) -> u64 {
+        (self.id.length_of(index) as u64).next_multiple_of(PAGE) + PAGE
+    }
+
+    pub fn touch(&self, index: usize) {
+        let now = microseconds(SystemTime::now());
+        let _ = self.used_at[index].fetch_update(Relaxed, Relaxed, |time| (time != ABSENT).then_some(now));
+    }
+
+    fn data_offset(&self, index: usize) -> u64 {
+        table_offset(self.used_at.len()).next_multiple_of(PAGE) + self.id.bytes_of(index).start
+    }
+
+    pub fn read(&self, index: usize) -> io::Result<Chunk> {
+        let (file, mut checksum, mut bytes) =
+            (File::open(&self.path)?, [0; CHECKSUM], vec![0; self.id.length_of(index)]);
+        file.read_exact_at(&mut checksum, table_offset(index))?;
+        file.read_exact_at(&mut bytes, self.data_offset(index))?;
+        let chunk = Chunk::new(bytes.into());
+        if chunk.checksum == checksum { Ok(chunk) } else { Err(io::Error::other("a chunk is damaged")) }
+    }
+
+    /// Whether the chunk is new to the file.
+    pub fn write(&self, index: usize, chunk: &Chunk) -> io::Result<bool> {
+        let mut present = self.present.lock();
+        let open = || File::options().write(true).create(true).truncate(false).open(&self.path);
+        let file = open().or_else(|_| fs::create_dir_all(self.path.with_file_name("")).and_then(|()| open()))?;
+        file.write_all_at(&chunk.bytes, self.data_offset(index))?;
+        file.write_all_at(chunk.checksum.as_bytes(), table_offset(index))?;
+        let is_new = self.used_at[index].swap(microseconds(SystemTime::now()), Relaxed) == ABSENT;
+        *present += usize::from(is_new);
+        Ok(is_new)
+    }
+
+    /// Returns the cost that was freed: all of the file's, where holes cannot be punched.
+    pub fn remove(&self, index: usize) -> u64 {
+        let mut present = self.present.lock();
+        if self.used_at[index].swap(ABSENT, Relaxed) == ABSENT {
+            return 0;
+        }
+        *present -= 1;
+        let punch = || {
+            let file = File::options().write(true).open(&self.path)?;
+            let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            fallocate(&file, hole, self.data_offset(index), self.cost(index) - PAGE)?;
+            file.write_all_at(&[0; CHECKSUM], table_offset(index))
+        };
+        self.cost(index) + if *present > 0 && punch().is_ok() { 0 } else { self.unlink(&mut present) }
+    }
+
+    pub fn remove_all(&self) -> u64 {
+        self.unlink(&mut self.present.lock())
+    }
+
+    fn unlink(&self, present: &mut usize) -> u64 {
+        *present = 0;
+        let dropped = (0..self.used_at.len()).filter(|&index| self.used_at[index].swap(ABSENT, Relaxed) != ABSENT);
+        let freed = dropped.map(|index| self.cost(index)).sum();
+        let _ = fs::remove_file(&self.path);
+        freed
+    }
+}
+
+fn table_offset(index: usize) -> u64 {
+    (index * CHECKSUM) as u64
+}
+
+fn microseconds(time: SystemTime) -> u64 {
+    time.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_micros() as u64).max(ABSENT + 1)
+}

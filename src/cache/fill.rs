@@ -1,0 +1,218 @@
+//! The tasks that complete slots: a fill fetches a run of chunks with one request, a load reads one
+//! from the disk. However such a task ends, its slots end too.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    ops::Range,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
+use bytes::Bytes;
+use futures_util::future::join_all;
+
+use super::{
+    CHUNK, Chunk, Error, Linked, Reader, Tier,
+    blob::chunk_at,
+    blocking,
+    slot::{Ending, Slot},
+};
+use crate::{
+    store::Key,
+    upstream::{self, Part, Urgency},
+};
+
+pub type Slots = HashMap<usize, Arc<Slot>>;
+
+/// About a second in all: enough for a dropped connection, and within the time that a client gives us.
+pub fn pauses() -> ExponentialBackoff {
+    ExponentialBuilder::new().with_min_delay(Duration::from_millis(100)).with_max_times(3).with_jitter().build()
+}
+
+pub struct Fill {
+    linked: Linked,
+    /// The slots that this fill answers for, and has not yet completed.
+    owed: BTreeMap<usize, Arc<Slot>>,
+    urgency: Urgency,
+    error: Error,
+}
+
+impl Linked {
+    pub(super) fn is_missing(&self, slots: &Slots, index: usize) -> bool {
+        !slots.contains_key(&index) && !self.blob.file.contains(index) && !self.cache.memory.contains(&self.blob, index)
+    }
+
+    /// Reads a chunk from the disk.
+    pub(super) fn load(&self, slots: &mut Slots, index: usize) -> Arc<Slot> {
+        let slot = Slot::new(self.blob.id.length_of(index), Urgency::new(true));
+        slots.insert(index, slot.clone());
+        let (Self { cache, blob, .. }, loading) = (self.clone(), slot.clone());
+        tokio::task::spawn_blocking(move || {
+            let chunk = cache.disk.read(&blob.file, index, |chunk| blob.seal.admits(index, chunk));
+            if let Some(chunk) = chunk.as_ref().filter(|_| loading.is_for_client()) {
+                cache.memory.insert(&blob, index, chunk.clone());
+            }
+            blob.vacate(index, &loading);
+            loading.end(chunk.map_or(Ending::Missed, |chunk| Ending::Done(chunk, Tier::Disk)));
+        });
+        slot
+    }
+}
+
+impl Fill {
+    /// Every chunk of `run` must be missing.
+    pub fn start(linked: &Linked, slots: &mut Slots, run: Range<usize>, urgent: bool) {
+        tokio::spawn(Self::new(linked.clone(), slots, run, urgent).run(None));
+    }
+
+    /// Makes use of an answer that was asked for before the blob's size was known.
+    pub fn adopt(linked: Linked, part: Part) {
+        let (blob, first) = (linked.blob.clone(), chunk_at(part.range.start));
+        let mut slots = blob.slots.lock();
+        if !part.range.is_empty() && linked.is_missing(&slots, first) {
+            tokio::spawn(Self::new(linked, &mut slots, first..first + 1, true).run(Some(part)));
+        }
+    }
+
+    fn new(linked: Linked, slots: &mut Slots, run: Range<usize>, urgent: bool) -> Self {
+        let mut fill = Self { linked, owed: BTreeMap::new(), urgency: Urgency::new(urgent), error: Error::Abandoned };
+        run.for_each(|index| fill.claim(slots, index));
+        fill
+    }
+
+    fn claim(&mut self, slots: &mut Slots, index: usize) {
+        let slot = Slot::new(self.linked.blob.id.length_of(index), self.urgency.clone());
+        slots.insert(index, slot.clone());
+        self.owed.insert(index, slot);
+    }
+
+    /// From the first byte that is owed to the end of the last chunk that is.
+    fn remaining(&mut self) -> Option<Range<u64>> {
+        self.owed.retain(|_, slot| slot.arrived().is_some());
+        let ((&first, slot), (&last, _)) = self.owed.first_key_value().zip(self.owed.last_key_value())?;
+        Some(first as u64 * CHUNK + slot.arrived().unwrap_or(0) as u64..self.linked.blob.id.bytes_of(last).end)
+    }
+
+    async fn run(mut self, mut opened: Option<Part>) {
+        let mut pauses = pauses();
+        while let Some(range) = self.remaining() {
+            let Err(error) = self.fetch(range.clone(), opened.take()).await else { continue };
+            if self.remaining().is_some_and(|now| now.start >= range.start + CHUNK / 16) {
+                pauses = self::pauses();
+            }
+            // A bad chunk's slot has failed already. Its reader decides whether to try again.
+            match pauses.next() {
+                Some(pause) if error.is_retryable() => tokio::time::sleep(pause).await,
+                _ => return self.error = error,
+            }
+        }
+    }
+
+    async fn fetch(&mut self, range: Range<u64>, opened: Option<Part>) -> Result<(), Error> {
+        let Linked { cache, blob, remote, generated } = self.linked.clone();
+        if generated {
+            let key = Key::generated(&blob.id.upstream, &blob.id.digest);
+            let chunk = range.start..blob.id.bytes_of(chunk_at(range.start)).end;
+            return self.deliver(range.start, &cache.store.read_object(&key, chunk).await?, false).await;
+        }
+        // One pass over the whole blob serves every fill, if the upstream gives no less.
+        let mut pass = None;
+        if opened.is_none() && blob.ignores_ranges.load(Relaxed) {
+            let owed: Vec<_> = self.owed.values().cloned().collect();
+            tokio::select! {
+                biased;
+                _ = join_all(owed.iter().map(|slot| slot.ended())) => return Ok(()),
+                turn = blob.whole_pass.lock() => pass = Some(turn),
+            }
+        }
+        let mut part = match opened {
+            Some(part) => part,
+            None => remote.blob(&blob.id.digest, range, &self.urgency).await?,
+        };
+        if part.size != blob.id.size {
+            if part.size > 0 && !part.ignored_range && !blob.seal.is_set() {
+                self.linked.discard().await;
+            }
+            return Err(upstream::Error::Unusable("it gave two sizes for one blob".into()).into());
+        }
+        blob.ignores_ranges.store(part.ignored_range, Relaxed);
+        let _pass = match pass {
+            None if part.ignored_range => match blob.whole_pass.try_lock() {
+                Ok(turn) => Some(turn),
+                Err(_) => return Ok(()),
+            },
+            pass => pass.filter(|_| part.ignored_range),
+        };
+        while let Some((offset, piece)) = part.next().await? {
+            self.deliver(offset, &piece, part.ignored_range).await?;
+        }
+        Ok(())
+    }
+
+    /// A pass over the whole blob also takes on the chunks that nobody has asked for yet.
+    async fn deliver(&mut self, mut offset: u64, mut piece: &[u8], is_pass: bool) -> Result<(), Error> {
+        let blob = self.linked.blob.clone();
+        while !piece.is_empty() {
+            if blob.is_discarded() {
+                return Err(Error::WrongDigest);
+            }
+            let (index, within) = (chunk_at(offset), (offset % CHUNK) as usize);
+            let (own, rest) = piece.split_at(piece.len().min(CHUNK as usize - within));
+            let slot = {
+                let mut slots = blob.slots.lock();
+                if is_pass && within == 0 && self.linked.is_missing(&slots, index) {
+                    self.claim(&mut slots, index);
+                }
+                slots.get(&index).filter(|_| !blob.file.contains(index)).or(self.owed.get(&index)).cloned()
+            };
+            if let Some(slot) = slot
+                && let Some(bytes) = slot.write(within, own)
+            {
+                self.owed.remove(&index);
+                self.complete(index, slot, bytes).await;
+            }
+            (offset, piece) = (offset + own.len() as u64, rest);
+        }
+        Ok(())
+    }
+
+    /// Waiters get the chunk before the disk does.
+    async fn complete(&self, index: usize, slot: Arc<Slot>, bytes: Bytes) {
+        let (linked, chunk) = (self.linked.clone(), Chunk::new(bytes));
+        if !linked.blob.seal.admits(index, &chunk) {
+            linked.blob.vacate(index, &slot);
+            return slot.end(Ending::Failed(Error::WrongChunk, linked.remote));
+        }
+        let in_memory = slot.is_for_client() || linked.generated;
+        if in_memory {
+            linked.cache.memory.insert(&linked.blob, index, chunk.clone());
+        }
+        slot.end(Ending::Done(chunk.clone(), if linked.generated { Tier::Disk } else { Tier::Upstream }));
+        if linked.generated {
+            return linked.blob.vacate(index, &slot);
+        }
+        let turn = linked.cache.disk.turn_to_write().await;
+        tokio::spawn(async move {
+            let (Linked { cache, blob, .. }, written) = (linked.clone(), chunk.clone());
+            let write = move || turn.is_some() && !blob.is_discarded() && cache.disk.write(&blob.file, index, &written);
+            let on_disk = blocking(write).await.unwrap_or(false);
+            if !on_disk && !in_memory {
+                linked.cache.memory.insert(&linked.blob, index, chunk);
+            }
+            linked.blob.vacate(index, &slot);
+            if on_disk && linked.blob.file.is_complete() {
+                Reader::seal(linked).await;
+            }
+        });
+    }
+}
+
+impl Drop for Fill {
+    fn drop(&mut self) {
+        for (&index, slot) in self.owed.iter().filter(|(_, slot)| slot.arrived().is_some()) {
+            self.linked.blob.vacate(index, slot);
+            slot.end(Ending::Failed(self.error.clone(), self.linked.remote.clone()));
+        }
+    }
+}

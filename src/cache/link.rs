@@ -1,0 +1,179 @@
+//! Which repository holds which blob. A link is made only when the upstream has answered for that blob
+//! in that repository, or when we announce a blob of our own there; knowing a digest is not enough.
+
+use std::{ops::Range, sync::Arc};
+
+use bytes::Bytes;
+use moka::policy::EvictionPolicy;
+use reqwest::StatusCode;
+use serde::{Deserialize, Serialize};
+use tracing::warn;
+
+use super::{
+    CHUNK, Cache, Error, Priority, Reader,
+    blob::{Blob, BlobId},
+    fill::Fill,
+};
+use crate::{
+    flight::Flights,
+    oci::Digest,
+    store::{self, Key},
+    upstream::{self, Remote, Urgency},
+};
+
+/// A link keeps its blob's seal and disk table in memory: this is 30,000 small blobs, or 800 GB of large ones.
+const MEMORY_FOR_LINKS: u64 = 32 << 20;
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct Record {
+    size: u64,
+    /// Made by us, and so read from the store.
+    #[serde(default)]
+    generated: bool,
+}
+
+#[derive(Clone)]
+struct Link {
+    blob: Arc<Blob>,
+    generated: bool,
+}
+
+pub struct Links {
+    known: moka::sync::Cache<(Remote, Digest), Link>,
+    lookups: Flights<(Remote, Digest), Result<Link, Error>>,
+}
+
+impl Default for Links {
+    fn default() -> Self {
+        let known = moka::sync::Cache::builder()
+            .max_capacity(MEMORY_FOR_LINKS)
+            .eviction_policy(EvictionPolicy::lru())
+            .weigher(|_, link: &Link| 1024 + 40 * link.blob.id.chunks() as u32);
+        Self { known: known.build(), lookups: Flights::default() }
+    }
+}
+
+/// What the caller will do with a blob. If the upstream must be asked, the question fetches that.
+#[derive(Clone, Copy)]
+pub enum Wanted {
+    Size,
+    From(u64),
+}
+
+/// A blob, as one repository holds it.
+#[derive(Clone)]
+pub struct Linked {
+    pub(super) cache: Arc<Cache>,
+    pub(super) blob: Arc<Blob>,
+    pub(super) remote: Remote,
+    pub(super) generated: bool,
+}
+
+impl Linked {
+    pub fn size(&self) -> u64 {
+        self.blob.id.size
+    }
+
+    /// `range` lies within the blob.
+    pub fn read(self, range: Range<u64>, priority: Priority) -> Reader {
+        Reader::new(self, range, priority)
+    }
+
+    pub async fn read_all(self) -> Result<Vec<u8>, Error> {
+        let (size, mut bytes) = (self.size(), Vec::new());
+        let mut reader = self.read(0..size, Priority::Client);
+        while let Some(piece) = reader.next().await? {
+            bytes.extend_from_slice(&piece);
+        }
+        Ok(bytes)
+    }
+
+    /// Forgets a blob that does not match its digest. Its size may be what was wrong, so the link goes too.
+    pub(super) async fn discard(&self) {
+        if !self.blob.is_discarded() {
+            warn!(repository = %self.remote, blob = %self.blob.id.digest, "dropping a blob that does not match its digest");
+        }
+        if !self.generated {
+            self.cache.store.forget(&key(&self.remote, &self.blob.id.digest)).await;
+        }
+        self.cache.discard(&self.blob).await;
+    }
+}
+
+impl Cache {
+    pub async fn find(self: &Arc<Self>, remote: &Remote, digest: Digest, wanted: Wanted) -> Result<Linked, Error> {
+        let name = (remote.clone(), digest);
+        let link = match self.links.known.get(&name) {
+            Some(link) if !link.blob.is_discarded() => link,
+            _ => self.links.lookups.join(name, self.clone().look_up(remote.clone(), digest, wanted)).await?,
+        };
+        Ok(self.linked(remote.clone(), link))
+    }
+
+    /// Stores a blob of our own. No repository holds it until [`Cache::link_generated`].
+    pub async fn put_generated(&self, remote: &Remote, digest: &Digest, pieces: Vec<Bytes>) -> Result<(), Error> {
+        Ok(self.store.put_object(&Key::generated(remote.registry(), digest), pieces).await?)
+    }
+
+    pub async fn has_generated(&self, remote: &Remote, digest: &Digest, size: u64) -> Result<bool, Error> {
+        Ok(self.store.object_size(&Key::generated(remote.registry(), digest)).await? == Some(size))
+    }
+
+    pub async fn link_generated(&self, remote: &Remote, digest: Digest, size: u64) -> Result<(), Error> {
+        self.store.put_json(&key(remote, &digest), &Record { size, generated: true }).await?;
+        self.links.known.invalidate(&(remote.clone(), digest));
+        Ok(())
+    }
+
+    fn linked(self: &Arc<Self>, remote: Remote, Link { blob, generated }: Link) -> Linked {
+        Linked { cache: self.clone(), blob, remote, generated }
+    }
+
+    async fn look_up(self: Arc<Self>, remote: Remote, digest: Digest, wanted: Wanted) -> Result<Link, Error> {
+        let key = key(&remote, &digest);
+        let stored = self.store.recall(&key).await.and_then(|json| serde_json::from_slice(&json).ok());
+        let (record, part) = match stored {
+            Some(record) => (record, None),
+            None => {
+                let (size, part) = probe(&remote, &digest, wanted).await?;
+                let record = Record { size, generated: false };
+                self.store.remember(&key, store::json(&record)).await;
+                (record, part)
+            }
+        };
+        let blob = self.blob(BlobId { upstream: remote.registry().clone(), digest, size: record.size }).await?;
+        let link = Link { blob, generated: record.generated };
+        if let (Some(part), Wanted::From(_)) = (part, wanted) {
+            Fill::adopt(self.linked(remote.clone(), link.clone()), part);
+        }
+        self.links.known.insert((remote, digest), link.clone());
+        Ok(link)
+    }
+}
+
+fn key(remote: &Remote, digest: &Digest) -> Key {
+    Key::link(remote.registry(), remote.repository(), digest)
+}
+
+/// Asks the upstream for a little of the blob, which shows that it is there and tells its size.
+async fn probe(remote: &Remote, digest: &Digest, wanted: Wanted) -> Result<(u64, Option<upstream::Part>), Error> {
+    let mut range = match wanted {
+        Wanted::Size => 0..1,
+        Wanted::From(offset) => offset / CHUNK * CHUNK..(offset / CHUNK * CHUNK).saturating_add(CHUNK),
+    };
+    let mut pauses = super::fill::pauses();
+    loop {
+        match remote.blob(digest, range.clone(), &Urgency::new(true)).await {
+            Ok(part) if part.size == 0 && !digest.matches(b"") => return Err(Error::WrongDigest),
+            Ok(part) => return Ok((part.size, Some(part))),
+            Err(upstream::Error::Rejected(StatusCode::RANGE_NOT_SATISFIABLE)) if digest.matches(b"") => {
+                return Ok((0, None));
+            }
+            Err(upstream::Error::Rejected(_) | upstream::Error::Unusable(_)) if range.start > 0 => range = 0..CHUNK,
+            Err(error) => match pauses.next() {
+                Some(pause) if error.is_retryable() => tokio::time::sleep(pause).await,
+                _ => return Err(error.into()),
+            },
+        }
+    }
+}

@@ -1,0 +1,46 @@
+use std::sync::Arc;
+
+use moka::{policy::EvictionPolicy, sync::Cache};
+
+use super::{Chunk, blob::Blob};
+
+/// What an entry costs besides its bytes, its share of the blob's own state included.
+const OVERHEAD: u32 = 1024;
+
+/// Keyed by the blob's address, which an entry keeps from being reused by holding the blob.
+pub struct Memory(Cache<(usize, usize), (Chunk, Arc<Blob>)>);
+
+impl Memory {
+    pub fn new(size: u64) -> Self {
+        // The default policy may refuse a new chunk that a whole fleet is about to ask for.
+        let cache = Cache::builder().max_capacity(size).eviction_policy(EvictionPolicy::lru());
+        Self(cache.weigher(|_, (chunk, _): &(Chunk, _)| chunk.bytes.len() as u32 + OVERHEAD).build())
+    }
+
+    pub fn get(&self, blob: &Arc<Blob>, index: usize) -> Option<Chunk> {
+        let (chunk, _) = self.0.get(&key(blob, index))?;
+        if !blob.seal.admits(index, &chunk) {
+            self.remove(blob, index);
+            return None;
+        }
+        Some(chunk)
+    }
+
+    pub fn contains(&self, blob: &Arc<Blob>, index: usize) -> bool {
+        self.0.contains_key(&key(blob, index))
+    }
+
+    pub fn insert(&self, blob: &Arc<Blob>, index: usize, chunk: Chunk) {
+        self.0.insert(key(blob, index), (chunk, blob.clone()));
+        // Left to itself, moka evicts only after dozens of writes.
+        self.0.run_pending_tasks();
+    }
+
+    pub fn remove(&self, blob: &Arc<Blob>, index: usize) {
+        self.0.invalidate(&key(blob, index));
+    }
+}
+
+fn key(blob: &Arc<Blob>, index: usize) -> (usize, usize) {
+    (Arc::as_ptr(blob).addr(), index)
+}

@@ -1,0 +1,216 @@
+//! Walks through a range of a blob, a piece at a time. It holds no connection and no permit, so a slow
+//! consumer delays nobody; fills run ahead of it by a bounded window.
+
+use std::{mem, ops::Range, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use tokio::time::{Instant, sleep};
+
+use super::{
+    CHUNK, Chunk, Error, Linked, Tier,
+    blob::chunk_at,
+    fill::{Fill, Slots},
+    seal::{self, Absorbed},
+    slot::{Ending, Progress, Slot},
+};
+
+/// A client that hangs up early, as containerd's parallel fetch does, wastes no more than this.
+const FIRST_WINDOW: u64 = 8 << 20;
+/// Six requests of 8 MiB: about 380 MB/s from a source that is 40 ms away and gives each 90 MB/s.
+const LARGEST_WINDOW: u64 = 48 << 20;
+const LONGEST_RUN: usize = 8;
+/// An answer that has begun cannot be retried by the snapshotter, so we keep trying for it.
+const PATIENCE: Duration = Duration::from_secs(60);
+const PAUSE: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Priority {
+    Client,
+    Background,
+}
+
+pub struct Reader {
+    linked: Linked,
+    /// What is still to be delivered.
+    range: Range<u64>,
+    priority: Priority,
+    /// Whether it reads to the end from the first byte, or from the seal's frontier.
+    seals: bool,
+    /// What it delivered of the current chunk before that was complete.
+    unchecked: Vec<Bytes>,
+    ahead: ReadAhead,
+    first_tier: Option<Tier>,
+}
+
+struct ReadAhead {
+    window: u64,
+    /// Chunks before this one have been asked for.
+    planned: usize,
+    /// A chunk that was read ahead has vanished before its turn: the tiers are too small for the window.
+    overran: bool,
+}
+
+enum Found {
+    Whole(Chunk, Tier),
+    Unchecked(Bytes),
+}
+
+impl Reader {
+    pub(super) fn new(linked: Linked, range: Range<u64>, priority: Priority) -> Self {
+        let ahead = ReadAhead { window: FIRST_WINDOW, planned: 0, overran: false };
+        let seals = range == (0..linked.size());
+        Self { linked, range, priority, seals, unchecked: Vec::new(), ahead, first_tier: None }
+    }
+
+    /// Seals a blob whose chunks came in ranges, by reading what has not been hashed yet.
+    pub(super) async fn seal(linked: Linked) {
+        let (from, size) = (linked.blob.seal.frontier().await as u64 * CHUNK, linked.size());
+        let mut reader = Self { seals: true, ..Self::new(linked, from.min(size)..size, Priority::Background) };
+        while !reader.linked.blob.seal.is_set() && matches!(reader.next().await, Ok(Some(_))) {}
+    }
+
+    /// Where the first piece came from.
+    pub fn tier(&self) -> Option<Tier> {
+        self.first_tier
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.range.is_empty()
+    }
+
+    pub async fn next(&mut self) -> Result<Option<Bytes>, Error> {
+        if self.is_done() {
+            return Ok(None);
+        }
+        let index = chunk_at(self.range.start);
+        let bytes = self.linked.blob.id.bytes_of(index);
+        let wanted = (self.range.start - bytes.start) as usize..(self.range.end.min(bytes.end) - bytes.start) as usize;
+        let (piece, tier) = match self.find(index, wanted.clone()).await? {
+            Found::Unchecked(piece) => {
+                self.unchecked.push(piece.clone());
+                (piece, Tier::Upstream)
+            }
+            Found::Whole(chunk, tier) => {
+                self.check(index, &chunk, wanted.start).await?;
+                (chunk.bytes.slice(wanted), tier)
+            }
+        };
+        self.first_tier.get_or_insert(tier);
+        self.range.start += piece.len() as u64;
+        let growth = piece.len() as u64 / if self.ahead.overran { 16 } else { 1 };
+        self.ahead.window = LARGEST_WINDOW.min(self.ahead.window + growth);
+        Ok(Some(piece))
+    }
+
+    async fn find(&mut self, index: usize, wanted: Range<usize>) -> Result<Found, Error> {
+        let mut failing_since = None;
+        loop {
+            let Linked { cache, blob, .. } = &self.linked;
+            if blob.is_discarded() {
+                return Err(Error::WrongDigest);
+            }
+            if let Some(chunk) = cache.memory.get(blob, index) {
+                blob.file.touch(index);
+                if self.ahead.planned > 0 {
+                    self.plan(&mut self.linked.blob.clone().slots.lock(), index);
+                }
+                return Ok(Found::Whole(chunk, Tier::Memory));
+            }
+            let Some(slot) = self.slot(index) else { continue };
+            let ending = match self.may_stream(index) {
+                true => match slot.progress(wanted.start, wanted.end).await {
+                    Progress::Partial(piece) => return Ok(Found::Unchecked(piece)),
+                    Progress::Ended(ending) => ending,
+                },
+                false => slot.ended().await,
+            };
+            let (error, is_own) = match ending {
+                Ending::Done(chunk, tier) if self.linked.blob.seal.admits(index, &chunk) => {
+                    return Ok(Found::Whole(chunk, tier));
+                }
+                Ending::Done(..) => (Error::WrongChunk, false),
+                Ending::Failed(error, remote) => (error, remote == self.linked.remote),
+                Ending::Missed => continue,
+            };
+            self.ahead.planned = 0;
+            let has_begun = self.first_tier.is_some() || self.priority == Priority::Background;
+            let may_mend = !is_own || (has_begun && error.is_retryable());
+            if !may_mend || failing_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
+                return Err(error);
+            }
+            sleep(PAUSE).await;
+        }
+    }
+
+    fn may_stream(&self, index: usize) -> bool {
+        let blob = &self.linked.blob;
+        let held_back = self.seals && index + 1 == blob.id.chunks();
+        self.priority == Priority::Client && !blob.seal.is_set() && !held_back
+    }
+
+    /// The slot that will deliver the chunk, or `None` if that has just reached memory.
+    fn slot(&mut self, index: usize) -> Option<Arc<Slot>> {
+        let blob = self.linked.blob.clone();
+        let mut slots = blob.slots.lock();
+        if self.linked.is_missing(&slots, index) {
+            if index < self.ahead.planned {
+                self.ahead = ReadAhead { window: self.ahead.window / 2, planned: index, overran: true };
+            }
+        } else if !slots.contains_key(&index) {
+            if !blob.file.contains(index) {
+                return None;
+            }
+            self.linked.load(&mut slots, index);
+        }
+        self.plan(&mut slots, index);
+        let slot = slots.get(&index)?.clone();
+        if self.priority == Priority::Client {
+            slot.mark_for_client();
+            slot.urgency.raise();
+        }
+        Some(slot)
+    }
+
+    /// Starts fills for the missing chunks of the window, a quarter of it to a request.
+    fn plan(&mut self, slots: &mut Slots, index: usize) {
+        let (end, window) = (chunk_at(self.range.end - 1) + 1, chunk_at(self.ahead.window).max(1));
+        let horizon = end.min(index + window);
+        let run = ((horizon - index) / 4).clamp(1, LONGEST_RUN);
+        let for_client = self.priority == Priority::Client;
+        // A short range is waited for as a whole.
+        let urgent = for_client && self.ahead.planned == 0 && horizon == end;
+        let mut next = self.ahead.planned.max(index);
+        while next < end && end.min(next + run) <= horizon {
+            let missing = (next..end.min(next + run)).take_while(|&at| self.linked.is_missing(slots, at)).count();
+            if missing > 0 {
+                Fill::start(&self.linked, slots, next..next + missing, urgent);
+            }
+            let covered = next..next + missing.max(1);
+            next = covered.end;
+            covered.filter_map(|at| slots.get(&at).filter(|_| for_client)).for_each(|slot| slot.mark_for_client());
+        }
+        self.ahead.planned = next;
+    }
+
+    /// Makes sure that what has been delivered belongs to the blob, as far as that can be known yet.
+    async fn check(&mut self, index: usize, chunk: &Chunk, delivered: usize) -> Result<(), Error> {
+        // They may have come from a fill that failed, or from before the seal.
+        let mut rest = &chunk.bytes[..delivered];
+        for piece in mem::take(&mut self.unchecked).iter().rev() {
+            rest = rest.strip_suffix(&piece[..]).ok_or(Error::WrongChunk)?;
+        }
+        let Linked { cache, blob, .. } = &self.linked;
+        if !self.seals || blob.seal.is_set() {
+            return if blob.seal.admits(index, chunk) { Ok(()) } else { Err(Error::WrongChunk) };
+        }
+        match seal::absorb(blob, index, chunk).await? {
+            Absorbed::Consistent => {}
+            Absorbed::Sealed(seal) => cache.store.remember(&blob.id.seal_key(), seal).await,
+            Absorbed::Wrong => {
+                self.linked.discard().await;
+                return Err(Error::WrongDigest);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,115 @@
+//! One chunk on its way, and those who wait for it.
+
+use std::{
+    mem,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
+
+use bytes::Bytes;
+use tokio::sync::watch;
+
+use super::{Chunk, Error, Tier};
+use crate::upstream::{Remote, Urgency};
+
+pub struct Slot {
+    state: watch::Sender<State>,
+    length: usize,
+    /// That of the fill which is to complete it.
+    pub urgency: Urgency,
+    for_client: AtomicBool,
+}
+
+enum State {
+    Arriving(Vec<u8>),
+    /// All bytes have arrived, and are being checked.
+    Arrived,
+    Ended(Ending),
+}
+
+#[derive(Clone)]
+pub enum Ending {
+    Done(Chunk, Tier),
+    /// The disk did not have it after all.
+    Missed,
+    /// The fill through this repository failed. Another may yet succeed.
+    Failed(Error, Remote),
+}
+
+pub enum Progress {
+    /// Unchecked bytes from the offset asked for.
+    Partial(Bytes),
+    Ended(Ending),
+}
+
+impl Slot {
+    pub fn new(length: usize, urgency: Urgency) -> Arc<Self> {
+        let state = watch::Sender::new(State::Arriving(Vec::new()));
+        Arc::new(Self { state, length, urgency, for_client: AtomicBool::new(false) })
+    }
+
+    /// Chunks that only the indexer reads stay out of the memory tier, which they would flush.
+    pub fn mark_for_client(&self) {
+        self.for_client.store(true, Relaxed);
+    }
+
+    pub fn is_for_client(&self) -> bool {
+        self.for_client.load(Relaxed)
+    }
+
+    /// How much has arrived, unless all has or the slot has ended.
+    pub fn arrived(&self) -> Option<usize> {
+        match &*self.state.borrow() {
+            State::Arriving(bytes) => Some(bytes.len()),
+            _ => None,
+        }
+    }
+
+    /// Appends whatever part of `piece` is next, so that two fills may write the same slot. The one
+    /// that completes it gets the chunk, and must end the slot.
+    pub fn write(&self, offset: usize, piece: &[u8]) -> Option<Bytes> {
+        let mut complete = None;
+        self.state.send_if_modified(|state| {
+            let State::Arriving(bytes) = state else { return false };
+            let Some(new) = bytes.len().checked_sub(offset).and_then(|known| piece.get(known..)) else { return false };
+            bytes.reserve_exact(self.length - bytes.len());
+            bytes.extend_from_slice(new);
+            if bytes.len() < self.length {
+                return true;
+            }
+            complete = Some(mem::take(bytes).into());
+            *state = State::Arrived;
+            false
+        });
+        complete
+    }
+
+    pub fn end(&self, ending: Ending) {
+        self.state.send_replace(State::Ended(ending));
+    }
+
+    pub async fn ended(&self) -> Ending {
+        loop {
+            if let Progress::Ended(ending) = self.progress(usize::MAX, usize::MAX).await {
+                return ending;
+            }
+        }
+    }
+
+    /// Waits for the byte at `from`, and gives what there is of `from..to`.
+    pub async fn progress(&self, from: usize, to: usize) -> Progress {
+        let mut changes = self.state.subscribe();
+        loop {
+            match &*changes.borrow_and_update() {
+                State::Arriving(bytes) if bytes.len() > from => {
+                    return Progress::Partial(Bytes::copy_from_slice(&bytes[from..to.min(bytes.len())]));
+                }
+                State::Ended(ending) => return Progress::Ended(ending.clone()),
+                _ => {}
+            }
+            changes.changed().await.expect("this slot holds the sender");
+        }
+    }
+}

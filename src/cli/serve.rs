@@ -1,0 +1,110 @@
+use std::{
+    future::pending,
+    io::{self, Write},
+    net::SocketAddr,
+    path::PathBuf,
+    sync::Arc,
+};
+
+use anyhow::{Context, Result};
+use bytesize::ByteSize;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::{
+    net::{TcpListener, TcpSocket},
+    signal::unix::{SignalKind, signal},
+    sync::watch,
+    time::sleep,
+};
+use tracing::{info, warn};
+
+use crate::{
+    admin,
+    cache::Cache,
+    config::{Config, Settings},
+    http::{self, server},
+    registry::Registry,
+    store::Store,
+    telemetry,
+    upstream::Upstreams,
+};
+
+/// A fleet connects all at once. The kernel caps this at `net.core.somaxconn`.
+const BACKLOG: u32 = 8192;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A TOML file of settings, whose keys are these flags' names with _ for -
+    #[arg(long, env = "SOCI_PROXY_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let config = Config::load(arguments.config.as_deref(), arguments.settings)?;
+    telemetry::start(config.log_level)?;
+    // Each node holds connections open, and the usual soft limit is 1,024.
+    let files = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+    let runtime = tokio::runtime::Runtime::new()?;
+    let outcome = runtime.block_on(serve(&config));
+    // Fills and builds start afresh next time, from the chunks that they left.
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn serve(config: &Config) -> Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut signalled = async || tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () };
+    let pulls = bind(config.listen, "--listen")?;
+    let operators = bind(config.admin_listen, "--admin-listen")?;
+    let store = Store::open(&config.cache_dir);
+    let store = Arc::new(store.with_context(|| format!("cannot use the cache folder {}", config.cache_dir.display()))?);
+    let cache = Cache::open(&config.cache_dir, config.cache_size, config.memory_size, store.clone());
+    let upstreams = Upstreams::new(&config.upstreams).context("cannot set up the upstream client")?;
+    let router = http::router(Registry::new(config, cache.clone(), store), upstreams);
+    let _ = io::stdout().write_all(greeting(config, pulls.local_addr()?, operators.local_addr()?).as_bytes());
+
+    let (drain, mut draining) = watch::channel(false);
+    tokio::spawn(server::serve(operators, admin::router(draining.clone()), pending()));
+    let serving = tokio::spawn(server::serve(pulls, router, async move { drop(draining.changed().await) }));
+    signalled().await;
+    info!("draining");
+    drain.send_replace(true);
+    tokio::select! {
+        () = async { drop(serving.await); cache.flush().await } => {}
+        () = sleep(config.drain_timeout) => warn!("closing connections that are still busy"),
+        () = signalled() => {}
+    }
+    Ok(())
+}
+
+fn bind(address: SocketAddr, flag: &str) -> Result<TcpListener> {
+    let bind = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(BACKLOG)
+    };
+    bind().with_context(|| format!("cannot listen on {address} ({flag})"))
+}
+
+fn greeting(config: &Config, pulls: SocketAddr, operators: SocketAddr) -> String {
+    let names: Vec<_> = config.upstreams.iter().map(|upstream| upstream.name.as_str()).collect();
+    let image = if config.upstreams[0].name.is_docker_hub() { "library/python:3.12" } else { "<repository>:<tag>" };
+    let host = if pulls.ip().is_unspecified() { format!("<this host>:{}", pulls.port()) } else { pulls.to_string() };
+    format!(
+        "Listening on {pulls}\n\
+         Admin on {operators}\n\
+         Caching in {}, up to {} on disk and {} in memory\n\
+         Upstreams: {}\n\n\
+         Put the proxy's address before an image's full name:\n  \
+         ctr images pull --plain-http --snapshotter soci {host}/{}/{image}\n\
+         For a lazy start, the snapshotter's config needs [pull_modes.soci_v1] enable = true.\n",
+        config.cache_dir.display(),
+        ByteSize(config.cache_size),
+        ByteSize(config.memory_size),
+        names.join(", "),
+        names[0],
+    )
+}

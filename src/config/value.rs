@@ -1,0 +1,112 @@
+//! Values that read the same from a flag, a variable or the file.
+
+use std::{
+    net::{SocketAddr, ToSocketAddrs},
+    str::FromStr,
+    time::Duration,
+};
+
+use serde::{Deserialize, Deserializer, de};
+
+/// Gives a type that has `FromStr` its reading from the file, where a bare number needs no quotes.
+macro_rules! from_text {
+    ($($name:ty),*) => {$(
+        impl<'de> Deserialize<'de> for $name {
+            fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+                parse(from)
+            }
+        }
+    )*};
+}
+from_text!(Address, Level, Period, Size, SpanSize);
+
+pub fn parse<'de, D: Deserializer<'de>, T: FromStr<Err: std::fmt::Display>>(from: D) -> Result<T, D::Error> {
+    let text = match toml::Value::deserialize(from)? {
+        toml::Value::String(text) => text,
+        toml::Value::Integer(number) => number.to_string(),
+        other => return Err(de::Error::custom(format!("expected text in quotes, found {}", other.type_str()))),
+    };
+    text.trim().parse().map_err(de::Error::custom)
+}
+
+#[derive(Clone, Copy)]
+pub struct Address(pub SocketAddr);
+
+impl FromStr for Address {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let text = text.trim();
+        let all_interfaces = if text.starts_with(':') { "0.0.0.0" } else { "" };
+        let found = format!("{all_interfaces}{text}").to_socket_addrs().ok();
+        let address = found.and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
+        address.map(Self).ok_or_else(|| format!("{text:?} is not an address and port, such as 127.0.0.1:5000"))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Level(pub tracing::Level);
+
+impl FromStr for Level {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        text.trim().parse().map(Self).map_err(|_| format!("{text:?} is not one of error, warn, info and debug"))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Period(pub Duration);
+
+impl Period {
+    /// Far below where adding it to a clock reading could overflow.
+    const LONGEST: Duration = Duration::from_secs(100 * 365 * 86_400);
+
+    pub fn or_seconds(period: Option<Self>, seconds: u64) -> Duration {
+        period.map_or(Duration::from_secs(seconds), |period| period.0)
+    }
+}
+
+impl FromStr for Period {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let span = if text.trim() == "0" { Ok(jiff::Span::new()) } else { text.trim().parse() };
+        let duration = span.and_then(|span| span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()));
+        let duration = duration.and_then(Duration::try_from).ok().filter(|&duration| duration <= Self::LONGEST);
+        duration.map(Self).ok_or_else(|| format!("{text:?} is not a duration from 0 to 100 years, such as 30s or 7d"))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Size(pub u64);
+
+impl FromStr for Size {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let size = text.trim().parse::<bytesize::ByteSize>();
+        size.map(|size| Self(size.0)).map_err(|_| format!("{text:?} is not a size, such as 512MiB or 100GiB"))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct SpanSize(pub u64);
+
+impl Default for SpanSize {
+    fn default() -> Self {
+        Self(4 << 20)
+    }
+}
+
+impl FromStr for SpanSize {
+    type Err = String;
+
+    /// Each span costs 32 KiB of zTOC, and a node holds a whole span in memory.
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.parse()? {
+            Size(size) if (32 << 10..=1 << 30).contains(&size) => Ok(Self(size)),
+            _ => Err(format!("{text:?} is not a span size from 32KiB to 1GiB")),
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! Blobs and ranges of them. The status is sent only once the first piece is in hand; after that a
+//! failure cuts the body short, which every client notices.
+
+use std::{ops::Range, sync::Arc};
+
+use axum::{
+    body::Body,
+    http::{
+        HeaderName, HeaderValue, Method, StatusCode,
+        header::{ACCEPT_RANGES, CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE, RANGE},
+        request::Parts,
+    },
+    response::Response,
+};
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use tracing::warn;
+
+use super::{CONTENT_DIGEST, error::Refusal, range::Ranges, text};
+use crate::{
+    cache::{self, Linked, Priority, Reader, Wanted},
+    oci::Digest,
+    registry::Registry,
+    upstream::Remote,
+};
+
+const TIER: HeaderName = HeaderName::from_static("soci-proxy-tier");
+const OCTETS: &str = "application/octet-stream";
+
+pub async fn answer(
+    registry: &Arc<Registry>,
+    remote: &Remote,
+    digest: Digest,
+    request: &Parts,
+) -> Result<Response, Refusal> {
+    let failed = |error| Refusal::failed(error, "BLOB_UNKNOWN");
+    let is_head = request.method == Method::HEAD;
+    let ranges = Ranges::parse(request.headers.get(RANGE).filter(|_| !is_head));
+    let wanted = ranges.start().filter(|_| !is_head).map_or(Wanted::Size, Wanted::From);
+    let blob = registry.blob(remote, digest, wanted).await.map_err(failed)?;
+    let size = blob.size();
+    let ranges = ranges.within(size).map_err(|cause| Refusal::invalid_range(cause, size))?;
+    let first = ranges.first().cloned().unwrap_or(0..size);
+
+    let mut response = Response::new(Body::empty());
+    let headers = response.headers_mut();
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static(OCTETS));
+    headers.insert(CONTENT_LENGTH, (first.end - first.start).into());
+    headers.insert(CONTENT_DIGEST, text(digest));
+    // The snapshotter's parallel pull refuses a 206 without it.
+    headers.insert(ACCEPT_RANGES, HeaderValue::from_static("bytes"));
+    if is_head {
+        return Ok(response);
+    }
+
+    let mut reader = blob.clone().read(first.clone(), Priority::Client);
+    let piece = reader.next().await.map_err(failed)?.unwrap_or_default();
+    headers.extend(reader.tier().map(|tier| (TIER, HeaderValue::from_static(tier.name()))));
+    if ranges.len() == 1 {
+        headers.insert(CONTENT_RANGE, text(content_range(&first, size)));
+    }
+    *response.body_mut() = if ranges.len() > 1 {
+        // A blob cannot hold its own digest, so this is in none of its parts.
+        let boundary = digest.dashed()["sha256-".len()..][..64].to_owned();
+        headers.insert(CONTENT_TYPE, text(format_args!("multipart/byteranges; boundary={boundary}")));
+        let (length, parts) = multipart(&boundary, blob, &ranges, pieces(Some(piece), reader));
+        headers.insert(CONTENT_LENGTH, length.into());
+        body(digest, parts)
+    } else if reader.is_done() {
+        piece.into()
+    } else {
+        body(digest, pieces(Some(piece), reader))
+    };
+    if !ranges.is_empty() {
+        *response.status_mut() = StatusCode::PARTIAL_CONTENT;
+    }
+    Ok(response)
+}
+
+trait Pieces: Stream<Item = Result<Bytes, cache::Error>> + Send + 'static {}
+impl<S: Stream<Item = Result<Bytes, cache::Error>> + Send + 'static> Pieces for S {}
+
+fn pieces(first: Option<Bytes>, reader: Reader) -> impl Pieces {
+    let rest = stream::try_unfold(reader, async |mut reader| Ok(reader.next().await?.map(|piece| (piece, reader))));
+    stream::iter(first.map(Ok)).chain(rest)
+}
+
+fn body(blob: Digest, pieces: impl Pieces) -> Body {
+    Body::from_stream(pieces.inspect_err(move |error| warn!(%blob, %error, "cutting an answer short")))
+}
+
+fn content_range(range: &Range<u64>, size: u64) -> String {
+    format!("bytes {}-{}/{size}", range.start, range.end - 1)
+}
+
+/// `first` is the content of the first range.
+fn multipart(boundary: &str, blob: Linked, ranges: &[Range<u64>], first: impl Pieces) -> (u64, impl Pieces) {
+    let literal = |text: String| (text.len() as u64, stream::iter([Ok(text.into())]).boxed());
+    let (mut first, mut parts) = (Some(first.boxed()), Vec::new());
+    for range in ranges {
+        let (gap, place) = (if first.is_some() { "" } else { "\r\n" }, content_range(range, blob.size()));
+        parts.push(literal(format!("{gap}--{boundary}\r\nContent-Type: {OCTETS}\r\nContent-Range: {place}\r\n\r\n")));
+        let later = || pieces(None, blob.clone().read(range.clone(), Priority::Client)).boxed();
+        parts.push((range.end - range.start, first.take().unwrap_or_else(later)));
+    }
+    parts.push(literal(format!("\r\n--{boundary}--\r\n")));
+    let (lengths, parts): (Vec<_>, Vec<_>) = parts.into_iter().unzip();
+    (lengths.iter().sum(), stream::iter(parts).flatten())
+}

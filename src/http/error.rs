@@ -1,0 +1,104 @@
+//! Every way of saying no, with its status and its code from the distribution spec. Only the
+//! upstream's own "not found" is a 404: on that a client stops trying.
+
+use std::fmt::Display;
+
+use axum::{
+    http::{
+        HeaderName, HeaderValue, StatusCode,
+        header::{ALLOW, CONTENT_RANGE, CONTENT_TYPE, RETRY_AFTER, X_CONTENT_TYPE_OPTIONS},
+    },
+    response::{IntoResponse, Response},
+};
+use serde_json::json;
+use tracing::warn;
+
+use super::text;
+use crate::{cache, upstream};
+
+pub struct Refusal {
+    status: StatusCode,
+    code: &'static str,
+    message: String,
+    header: Option<(HeaderName, HeaderValue)>,
+}
+
+impl Refusal {
+    fn new(status: StatusCode, code: &'static str, message: impl Display) -> Self {
+        Self { status, code, message: message.to_string(), header: None }
+    }
+
+    fn with(self, name: HeaderName, value: impl ToString) -> Self {
+        Self { header: Some((name, text(value))), ..self }
+    }
+
+    pub fn read_only() -> Self {
+        let message = "this proxy only serves pulls: push to the registry itself";
+        Self::new(StatusCode::METHOD_NOT_ALLOWED, "UNSUPPORTED", message).with(ALLOW, "GET, HEAD")
+    }
+
+    pub fn no_such_route() -> Self {
+        Self::new(StatusCode::NOT_FOUND, "UNSUPPORTED", "this path is not part of the registry pull API")
+    }
+
+    pub fn invalid_name(cause: impl Display) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "NAME_INVALID", cause)
+    }
+
+    pub fn invalid_digest(cause: impl Display) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "DIGEST_INVALID", cause)
+    }
+
+    /// The spec has no code for this, and its conformance suite expects a 404.
+    pub fn invalid_tag(cause: impl Display) -> Self {
+        Self::new(StatusCode::NOT_FOUND, "MANIFEST_UNKNOWN", cause)
+    }
+
+    pub fn invalid_parameter(name: &str) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "UNSUPPORTED", format_args!("the parameter {name} must be a whole number"))
+    }
+
+    pub fn invalid_range(cause: impl Display, size: u64) -> Self {
+        Self::new(StatusCode::RANGE_NOT_SATISFIABLE, "SIZE_INVALID", format_args!("{cause}; the blob has {size} bytes"))
+            .with(CONTENT_RANGE, format_args!("bytes */{size}"))
+    }
+
+    pub fn unknown_upstream(name: &str) -> Self {
+        let message = format!("{name:?} is not an upstream of this proxy: add it with --upstream");
+        Self::new(StatusCode::NOT_FOUND, "NAME_UNKNOWN", message)
+    }
+
+    pub fn late() -> Self {
+        Self::unavailable("the upstream has not answered yet")
+    }
+
+    /// Never a 429, which containerd repeats without a pause. `Retry-After: 0` would crash the snapshotter.
+    fn unavailable(cause: impl Display) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, "UNAVAILABLE", cause).with(RETRY_AFTER, 1)
+    }
+
+    /// `unknown` is the code for what was asked for, should the upstream not have it.
+    pub fn failed(error: cache::Error, unknown: &'static str) -> Self {
+        use cache::Error::{Abandoned, Store, Upstream, WrongChunk, WrongDigest};
+        use upstream::Error::{Denied, NotFound, Rejected, Unavailable, Unusable};
+        match error {
+            Upstream(NotFound) => Self::new(StatusCode::NOT_FOUND, unknown, error),
+            Upstream(Denied(_)) => Self::new(StatusCode::FORBIDDEN, "DENIED", error),
+            Upstream(Unusable(_) | Rejected(_)) | WrongDigest | WrongChunk => {
+                Self::new(StatusCode::BAD_GATEWAY, "UNAVAILABLE", error)
+            }
+            Upstream(Unavailable(_)) | Store(_) | Abandoned => Self::unavailable(error),
+        }
+    }
+
+    pub fn into_response(self, path: &str) -> Response {
+        if self.status.is_server_error() || self.status == StatusCode::FORBIDDEN {
+            warn!(?path, status = self.status.as_u16(), "{}", self.message);
+        }
+        let body = json!({ "errors": [{ "code": self.code, "message": self.message }] }).to_string();
+        let headers = [(CONTENT_TYPE, "application/json"), (X_CONTENT_TYPE_OPTIONS, "nosniff")];
+        let mut response = (self.status, headers, body).into_response();
+        response.headers_mut().extend(self.header);
+        response
+    }
+}

@@ -1,0 +1,95 @@
+//! The `Range` header. A bad one is refused rather than ignored: a 200 makes the snapshotter read a
+//! whole layer, and corrupts one of containerd's parallel fetches.
+
+use std::ops::Range;
+
+use axum::http::HeaderValue;
+use http_range_header::{ParsedRanges, SyntacticallyCorrectRange as Spec, parse_range_header};
+
+pub enum Ranges {
+    Whole,
+    Some(ParsedRanges),
+    Malformed,
+}
+
+impl Ranges {
+    pub fn parse(header: Option<&HeaderValue>) -> Self {
+        let Some(header) = header else { return Self::Whole };
+        match header.to_str().ok().and_then(|text| text.split_once('=')) {
+            Some(("bytes", _)) => header.to_str().ok().and_then(|text| parse_range_header(text).ok()),
+            Some((unit, ranges)) if unit.eq_ignore_ascii_case("bytes") => {
+                parse_range_header(&format!("bytes={ranges}")).ok()
+            }
+            // RFC 9110, 14.2: a unit that the server does not know is ignored.
+            Some((unit, _)) if unit.bytes().all(|byte| byte.is_ascii_alphabetic()) => return Self::Whole,
+            _ => None,
+        }
+        .map_or(Self::Malformed, Self::Some)
+    }
+
+    /// The first byte wanted, if that can be known without the blob's size.
+    pub fn start(&self) -> Option<u64> {
+        match self {
+            Self::Whole => Some(0),
+            Self::Some(ranges) => match ranges.clone().into_ranges().first()? {
+                Spec::FromStart(start) | Spec::Indexed(start, _) => Some(*start),
+                Spec::FromLast(_) => None,
+            },
+            Self::Malformed => None,
+        }
+    }
+
+    /// Ranges within the blob, none of them empty. No ranges means all of it.
+    pub fn within(&self, size: u64) -> Result<Vec<Range<u64>>, &'static str> {
+        match self {
+            Self::Whole => Ok(Vec::new()),
+            Self::Some(ranges) => match ranges.validate(size) {
+                Ok(ranges) => Ok(ranges.into_iter().map(|range| *range.start()..range.end() + 1).collect()),
+                Err(_) => Err("the ranges overlap, or lie outside the blob"),
+            },
+            Self::Malformed => Err("the Range header is malformed, or has over 100 ranges"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    fn within(header: &str, size: u64) -> Option<Vec<(u64, u64)>> {
+        let ranges = Ranges::parse(Some(&header.parse().unwrap())).within(size).ok()?;
+        Some(ranges.into_iter().map(|range| (range.start, range.end)).collect())
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 4096, ..Default::default() })]
+
+        #[test]
+        fn each_form_selects_what_rfc_9110_says(size in 1..40_u64, a in 0..50_u64, b in 0..50_u64) {
+            let select = |keep: &dyn Fn(u64) -> bool| {
+                let kept: Vec<_> = (0..size).filter(|&at| keep(at)).collect();
+                Some(vec![(*kept.first()?, kept.last()? + 1)])
+            };
+            prop_assert_eq!(within(&format!("bytes={a}-{b}"), size), select(&|at| a <= at && at <= b));
+            prop_assert_eq!(within(&format!("bytes={a}-"), size), select(&|at| a <= at));
+            prop_assert_eq!(within(&format!("bytes=-{a}"), size), select(&|at| at + a >= size));
+        }
+
+        #[test]
+        fn no_header_gives_a_range_outside_the_blob(header in "bytes=[-0-9, ]{0,24}", size in 0..1000_u64) {
+            for (start, end) in within(header.trim_end(), size).unwrap_or_default() {
+                prop_assert!(start < end && end <= size);
+            }
+        }
+    }
+
+    #[test]
+    fn extremes_do_not_overflow() {
+        assert_eq!(within(&format!("bytes=0-{}", u64::MAX), 10), Some(vec![(0, 10)]));
+        assert_eq!(within(&format!("Bytes=-{}", u64::MAX), 10), Some(vec![(0, 10)]));
+        assert_eq!(within("bytes=0-99999999999999999999999", 10), None);
+        assert_eq!(within("pages=1-2", 10), Some(vec![]));
+    }
+}

@@ -1,0 +1,97 @@
+//! What a URL asks for, and of which upstream.
+
+use std::{borrow::Cow, sync::Arc};
+
+use axum::http::Uri;
+use percent_encoding::percent_decode_str;
+
+use super::error::Refusal;
+use crate::{
+    oci::{Digest, Reference, RegistryName},
+    upstream::{Remote, Upstream, Upstreams},
+};
+
+pub struct Route<'a> {
+    pub remote: Remote,
+    pub want: Want,
+    /// The repository as the client wrote it, with any upstream prefix.
+    pub name: &'a str,
+    pub by_namespace: bool,
+    uri: &'a Uri,
+}
+
+pub enum Want {
+    Manifest(Reference),
+    Blob(Digest),
+    Tags,
+    Referrers(Digest),
+}
+
+impl<'a> Route<'a> {
+    /// `None` for the API's root.
+    pub fn parse(uri: &'a Uri, upstreams: &Upstreams) -> Result<Option<Self>, Refusal> {
+        if matches!(uri.path(), "/v2" | "/v2/") {
+            return Ok(None);
+        }
+        let mut parts = uri.path().strip_prefix("/v2/").ok_or_else(Refusal::no_such_route)?.rsplitn(3, '/');
+        let (Some(last), Some(kind), Some(name)) = (parts.next(), parts.next(), parts.next()) else {
+            return Err(Refusal::no_such_route());
+        };
+        let last = percent_decode_str(last).decode_utf8_lossy();
+        let digest = || last.parse().map_err(Refusal::invalid_digest);
+        let want = match (kind, &*last) {
+            ("blobs", _) => Want::Blob(digest()?),
+            ("manifests", _) if last.contains(':') => Want::Manifest(Reference::Digest(digest()?)),
+            ("manifests", tag) => Want::Manifest(Reference::Tag(tag.parse().map_err(Refusal::invalid_tag)?)),
+            ("referrers", _) => Want::Referrers(digest()?),
+            ("tags", "list") => Want::Tags,
+            _ => return Err(Refusal::no_such_route()),
+        };
+        let (upstream, repository, by_namespace) = choose(upstreams, name, parameter(uri, "ns").as_deref())?;
+        let remote = Remote::new(upstream, repository.parse().map_err(Refusal::invalid_name)?);
+        Ok(Some(Self { remote, want, name, by_namespace, uri }))
+    }
+
+    pub fn parameter(&self, key: &str) -> Option<Cow<'a, str>> {
+        parameter(self.uri, key)
+    }
+
+    /// A `Link` to this same URL, with one parameter set.
+    pub fn next_page(&self, key: &str, value: &str) -> String {
+        let kept = form_urlencoded::parse(self.uri.query().unwrap_or_default().as_bytes());
+        let mut query = form_urlencoded::Serializer::new(String::new());
+        query.extend_pairs(kept.filter(|(other, _)| other != key)).append_pair(key, value);
+        format!("<{}?{}>; rel=\"next\"", self.uri.path(), query.finish())
+    }
+}
+
+fn parameter<'a>(uri: &'a Uri, key: &str) -> Option<Cow<'a, str>> {
+    let mut pairs = form_urlencoded::parse(uri.query()?.as_bytes());
+    pairs.find(|(name, value)| name == key && !value.is_empty()).map(|(_, value)| value)
+}
+
+/// The upstream, the repository's name there, and whether `ns` decided.
+fn choose<'a>(
+    upstreams: &Upstreams,
+    name: &'a str,
+    namespace: Option<&str>,
+) -> Result<(Arc<Upstream>, &'a str, bool), Refusal> {
+    let named = |name: &str| upstreams.named(&name.parse::<RegistryName>().ok()?);
+    let split = name.split_once('/');
+    let prefixed = split.and_then(|(prefix, rest)| Some((named(prefix)?, rest)));
+    match (namespace.map(|namespace| named(namespace).ok_or(namespace)), prefixed) {
+        (Some(Ok(upstream)), Some((same, rest))) if Arc::ptr_eq(&upstream, &same) => Ok((upstream, rest, true)),
+        (Some(Ok(upstream)), _) => Ok((upstream, name, true)),
+        // `ns` then names this proxy, reached through a mirror entry.
+        (_, Some((upstream, rest))) => Ok((upstream, rest, false)),
+        (Some(Err(unknown)), None) => Err(Refusal::unknown_upstream(unknown)),
+        // As in an image's name, a first part with a dot or a port is a host. Sending it on to the
+        // first upstream could fetch a stranger's image.
+        (None, None) => match split {
+            Some((host, _)) if host.contains(['.', ':']) && host.parse::<RegistryName>().is_ok() => {
+                Err(Refusal::unknown_upstream(host))
+            }
+            _ => Ok((upstreams.first().ok_or_else(|| Refusal::unknown_upstream(""))?, name, false)),
+        },
+    }
+}

@@ -1,0 +1,102 @@
+//! One layer's build: the cache's reader feeds the builder, which has a thread of its own.
+
+use std::{sync::Arc, thread, time::Instant};
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{mpsc, oneshot};
+use tracing::info;
+
+use super::Indexer;
+use crate::{
+    cache::{Error, Linked, Priority, Wanted},
+    oci::Digest,
+    soci::{self, Builder, Unindexable, Ztoc},
+    store::{self, Key},
+    upstream::Remote,
+};
+
+/// Enough that the builder does not wait for a disk read.
+const CHUNKS_QUEUED: usize = 4;
+/// A build makes way for a more pressing one this often: about every third of a second.
+const CHUNKS_A_TURN: usize = 64;
+/// Serving comes first when cores are short.
+const NICENESS: i32 = 10;
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Indexed(Built),
+    Refused(String),
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Built {
+    pub layer_size: u64,
+    pub diff_id: Digest,
+    pub ztoc: Digest,
+    pub ztoc_size: u64,
+    pub uses_xattrs: bool,
+}
+
+impl Indexer {
+    pub(super) async fn verdict(self: &Arc<Self>, remote: &Remote, digest: Digest) -> Result<Verdict, Error> {
+        // Even for a stored verdict: a zTOC shows file names and content, so this repository must hold the layer.
+        let layer = self.cache.find(remote, digest, Wanted::Size).await?;
+        let work = self.clone().recall_or_build(remote.clone(), digest, layer);
+        self.builds.join((remote.registry().clone(), digest), work).await
+    }
+
+    async fn recall_or_build(self: Arc<Self>, remote: Remote, digest: Digest, layer: Linked) -> Result<Verdict, Error> {
+        let key = Key::verdict(remote.registry(), &digest, soci::REVISION, self.span_size);
+        match self.store.recall(&key).await.and_then(|json| serde_json::from_slice(&json).ok()) {
+            Some(Verdict::Indexed(built))
+                if !self.cache.has_generated(&remote, &built.ztoc, built.ztoc_size).await? => {}
+            Some(verdict) => return Ok(verdict),
+            None => {}
+        }
+        let (started, layer_size) = (Instant::now(), layer.size());
+        let verdict = match self.build(digest, layer).await? {
+            Ok(Ztoc { pieces, digest: ztoc, size: ztoc_size, diff_id, uses_xattrs, entries, spans }) => {
+                self.cache.put_generated(&remote, &ztoc, pieces).await?;
+                let seconds = format_args!("{:.1}", started.elapsed().as_secs_f32());
+                info!(repository = %remote, layer = %digest, bytes = layer_size, entries, spans, seconds, "indexed a layer");
+                Verdict::Indexed(Built { layer_size, diff_id, ztoc, ztoc_size, uses_xattrs })
+            }
+            Err(reason) => {
+                info!(repository = %remote, layer = %digest, "the layer is served without an index: {reason}");
+                Verdict::Refused(reason.to_string())
+            }
+        };
+        self.store.remember(&key, store::json(&verdict)).await;
+        Ok(verdict)
+    }
+
+    async fn build(&self, digest: Digest, layer: Linked) -> Result<Result<Ztoc, Unindexable>, Error> {
+        let size = layer.size();
+        let mut turn = self.queue.turn(digest, size).await;
+        let (feed, mut chunks) = mpsc::channel::<Bytes>(CHUNKS_QUEUED);
+        let (report, outcome) = oneshot::channel();
+        let mut builder = Builder::new(self.span_size);
+        let work = move || {
+            // On Linux this applies to the calling thread alone.
+            let _ = rustix::process::nice(NICENESS);
+            let fed = std::iter::from_fn(|| chunks.blocking_recv()).try_for_each(|chunk| builder.push(&chunk));
+            drop(chunks);
+            let _ = report.send(fed.and_then(|()| builder.finish()));
+        };
+        thread::Builder::new().name("indexer".into()).spawn(work).map_err(|_| Error::Abandoned)?;
+
+        // To the end even if the builder has given up: only the digest shows that the damage is the layer's own.
+        let mut reader = layer.read(0..size, Priority::Background);
+        for count in 1_usize.. {
+            let Some(chunk) = reader.next().await? else { break };
+            let _ = feed.send(chunk).await;
+            if count.is_multiple_of(CHUNKS_A_TURN) {
+                turn.make_way().await;
+            }
+        }
+        drop(feed);
+        outcome.await.map_err(|_| Error::Abandoned)
+    }
+}

@@ -1,0 +1,163 @@
+//! Whose turn it is to build. Images that a node waits for go first, then the smallest image, and
+//! within an image the largest layer, since that one decides when the image is done.
+
+use std::{cmp::Reverse, collections::HashMap, num::NonZero, sync::Arc, thread, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::{sync::oneshot, time::Instant};
+
+use crate::oci::{Descriptor, Digest};
+
+/// A waiting node asks again every 2 s.
+const HURRY_LASTS: Duration = Duration::from_secs(10);
+
+pub struct Queue {
+    /// One a core. Each holds about 10 MiB and six upstream connections, hence the upper bound.
+    workers: usize,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    running: usize,
+    waiting: Vec<(Layer, oneshot::Sender<Permit>)>,
+    /// For each layer, the images that want it and their sizes.
+    wanted_by: HashMap<Digest, Vec<(Digest, u64)>>,
+    hurried: HashMap<Digest, Instant>,
+}
+
+type Layer = (Digest, u64);
+
+impl State {
+    /// Lower goes first.
+    fn rank(&self, (layer, size): Layer) -> impl Ord + use<> {
+        let can_wait = |image| self.hurried.get(image).is_none_or(|at| at.elapsed() > HURRY_LASTS);
+        let images = self.wanted_by.get(&layer).into_iter().flatten();
+        (images.map(|(image, size)| (can_wait(image), *size)).min().unwrap_or((true, u64::MAX)), Reverse(size))
+    }
+}
+
+impl Queue {
+    pub fn new() -> Arc<Self> {
+        Self::with_workers(thread::available_parallelism().map_or(1, NonZero::get).clamp(2, 8))
+    }
+
+    fn with_workers(workers: usize) -> Arc<Self> {
+        Arc::new(Self { workers, state: Mutex::default() })
+    }
+
+    pub fn hurry(&self, image: Digest) {
+        let hurried = &mut self.state.lock().hurried;
+        if hurried.len() == hurried.capacity() {
+            hurried.retain(|_, at| at.elapsed() <= HURRY_LASTS);
+        }
+        hurried.insert(image, Instant::now());
+    }
+
+    /// The layers rank as part of this image for as long as the result is held.
+    pub fn list(self: &Arc<Self>, image: Digest, layers: &[&Descriptor]) -> Listed {
+        let size = layers.iter().fold(0_u64, |sum, layer| sum.saturating_add(layer.size));
+        let mut state = self.state.lock();
+        layers.iter().for_each(|layer| state.wanted_by.entry(layer.digest).or_default().push((image, size)));
+        Listed { queue: self.clone(), image, layers: layers.iter().map(|layer| layer.digest).collect() }
+    }
+
+    pub async fn turn(self: &Arc<Self>, digest: Digest, size: u64) -> Turn {
+        let mut turn = Turn { queue: self.clone(), layer: (digest, size), permit: None };
+        turn.make_way().await;
+        turn
+    }
+
+    fn admit(self: &Arc<Self>) {
+        loop {
+            let mut state = self.state.lock();
+            if state.running == self.workers {
+                return;
+            }
+            let Some(best) = (0..state.waiting.len()).min_by_key(|&at| state.rank(state.waiting[at].0)) else { return };
+            let (_, waiter) = state.waiting.remove(best);
+            state.running += 1;
+            drop(state);
+            let _ = waiter.send(Permit(self.clone()));
+        }
+    }
+}
+
+pub struct Turn {
+    queue: Arc<Queue>,
+    layer: Layer,
+    permit: Option<Permit>,
+}
+
+impl Turn {
+    /// Lets builds of a better rank go first. Among equals this one stays ahead.
+    pub async fn make_way(&mut self) {
+        let (send, receive) = oneshot::channel();
+        {
+            let waiting = &mut self.queue.state.lock().waiting;
+            waiting.insert(if self.permit.is_some() { 0 } else { waiting.len() }, (self.layer, send));
+        }
+        self.permit = None;
+        self.queue.admit();
+        self.permit = receive.await.ok();
+    }
+}
+
+struct Permit(Arc<Queue>);
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        self.0.state.lock().running -= 1;
+        self.0.admit();
+    }
+}
+
+pub struct Listed {
+    queue: Arc<Queue>,
+    image: Digest,
+    layers: Vec<Digest>,
+}
+
+impl Drop for Listed {
+    fn drop(&mut self) {
+        let wanted_by = &mut self.queue.state.lock().wanted_by;
+        for layer in &self.layers {
+            let Some(images) = wanted_by.get_mut(layer) else { continue };
+            if let Some(at) = images.iter().position(|(image, _)| *image == self.image) {
+                images.swap_remove(at);
+            }
+            if images.is_empty() {
+                wanted_by.remove(layer);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::future::join_all;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn waited_for_images_go_first_then_small_images_then_large_layers() {
+        let queue = Queue::with_workers(1);
+        let layer = |size: u64| Descriptor::new("", Digest::of(&size.to_le_bytes()), size);
+        let images = [("huge", [9000, 8000]), ("small", [1, 2]), ("waited for", [30, 500]), ("medium", [100, 200])];
+        let _listed = images.map(|(name, [a, b])| queue.list(Digest::of(name.as_bytes()), &[&layer(a), &layer(b)]));
+        queue.hurry(Digest::of(b"waited for"));
+
+        let order = Mutex::new(Vec::new());
+        let mut running = queue.turn(layer(9000).digest, 9000).await;
+        let others = join_all([8000, 1, 2, 30, 500, 100, 200].map(async |size| {
+            let _turn = queue.turn(layer(size).digest, size).await;
+            order.lock().push(size);
+        }));
+        tokio::join!(biased; others, async {
+            running.make_way().await;
+            order.lock().push(9000);
+            drop(running);
+        });
+        assert_eq!(*order.lock(), [500, 30, 2, 1, 200, 100, 9000, 8000]);
+    }
+}

@@ -1,0 +1,26 @@
+//! A pull-through registry proxy that builds SOCI indexes on first request.
+//!
+//! The product is the `soci-proxy` command; [`run`] is all of the Rust API. `docs/architecture.md`
+//! describes the modules, each of which imports only those listed after it here.
+
+mod cli;
+
+mod admin;
+mod http;
+
+mod registry;
+
+mod indexer;
+
+mod cache;
+
+mod soci;
+mod store;
+mod upstream;
+
+mod config;
+mod flight;
+mod oci;
+mod telemetry;
+
+pub use cli::run;

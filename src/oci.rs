@@ -1,0 +1,10 @@
+//! The words of the OCI specs as types. Text is checked once, here, so a value of any of them is safe
+//! in a URL, a file name, a header or a log.
+
+mod digest;
+mod manifest;
+mod name;
+
+pub use digest::{Digest, Hasher};
+pub use manifest::{Descriptor, Image, ImageConfig, Manifest, Referrer, ReferrerList, media_type};
+pub use name::{Reference, RegistryName, Repository, Tag};

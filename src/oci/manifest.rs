@@ -1,0 +1,135 @@
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::{Map, Value};
+
+use super::Digest;
+
+pub mod media_type {
+    pub const OCI_MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
+    pub const OCI_INDEX: &str = "application/vnd.oci.image.index.v1+json";
+    pub const OCI_CONFIG: &str = "application/vnd.oci.image.config.v1+json";
+    pub const DOCKER_MANIFEST: &str = "application/vnd.docker.distribution.manifest.v2+json";
+    pub const DOCKER_LIST: &str = "application/vnd.docker.distribution.manifest.list.v2+json";
+    pub const DOCKER_CONFIG: &str = "application/vnd.docker.container.image.v1+json";
+
+    pub const MANIFESTS: [&str; 4] = [OCI_MANIFEST, OCI_INDEX, DOCKER_MANIFEST, DOCKER_LIST];
+}
+
+/// A manifest of any kind, as the bytes that its digest covers.
+#[derive(Clone, Debug)]
+pub struct Manifest {
+    pub digest: Digest,
+    /// Visible ASCII only.
+    pub media_type: String,
+    pub bytes: Bytes,
+}
+
+impl Manifest {
+    /// `None` unless the bytes are a manifest: an error page sent with status 200 is not.
+    pub fn new(digest: Digest, content_type: &str, bytes: Bytes) -> Option<Self> {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Head {
+            #[serde(rename = "schemaVersion")]
+            _schema_version: u32,
+            media_type: Option<String>,
+        }
+        let Head { media_type: declared, .. } = serde_json::from_slice(&bytes).ok()?;
+        let media_type = match declared {
+            Some(declared) if !media_type::MANIFESTS.contains(&content_type) => declared,
+            _ => content_type.to_owned(),
+        };
+        let printable = (1..=255).contains(&media_type.len()) && media_type.bytes().all(|byte| byte.is_ascii_graphic());
+        printable.then_some(Self { digest, media_type, bytes })
+    }
+
+    pub fn descriptor(&self) -> Descriptor {
+        Descriptor::new(&self.media_type, self.digest, self.bytes.len() as u64)
+    }
+
+    /// The config and layers, if this manifest has them: an image for one platform, or an artifact.
+    pub fn image(&self) -> Option<Image> {
+        let has_layers = [media_type::OCI_MANIFEST, media_type::DOCKER_MANIFEST].contains(&&*self.media_type);
+        has_layers.then(|| serde_json::from_slice(&self.bytes).ok())?
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Image {
+    pub config: Descriptor,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub layers: Vec<Descriptor>,
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub annotations: BTreeMap<String, String>,
+}
+
+impl Image {
+    /// Whether a container can be made from it, unlike a signature or a chart.
+    pub fn is_runnable(&self) -> bool {
+        [media_type::OCI_CONFIG, media_type::DOCKER_CONFIG].contains(&&*self.config.media_type)
+    }
+}
+
+#[derive(Deserialize)]
+pub struct ImageConfig {
+    pub rootfs: RootFs,
+}
+
+#[derive(Deserialize)]
+pub struct RootFs {
+    pub diff_ids: Vec<Digest>,
+}
+
+/// Fields are in the order in which Go writes them, which the digest of a SOCI index depends on.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Descriptor {
+    #[serde(default)]
+    pub media_type: String,
+    pub digest: Digest,
+    pub size: u64,
+    #[serde(default, deserialize_with = "null_as_default", skip_serializing_if = "BTreeMap::is_empty")]
+    pub annotations: BTreeMap<String, String>,
+}
+
+impl Descriptor {
+    pub fn new(media_type: &str, digest: Digest, size: u64) -> Self {
+        Self { media_type: media_type.to_owned(), digest, size, annotations: BTreeMap::new() }
+    }
+}
+
+/// An entry of a referrers list, with whatever fields its registry gave it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Referrer(Map<String, Value>);
+
+impl Referrer {
+    pub fn new(descriptor: &Descriptor, artifact_type: &str) -> Self {
+        let Ok(Value::Object(mut fields)) = serde_json::to_value(descriptor) else {
+            unreachable!("a descriptor is a JSON object")
+        };
+        fields.insert("artifactType".into(), artifact_type.into());
+        Self(fields)
+    }
+
+    pub fn digest(&self) -> Option<Digest> {
+        self.0.get("digest")?.as_str()?.parse().ok()
+    }
+
+    pub fn is_of_type(&self, artifact_type: &str) -> bool {
+        self.0.get("artifactType").is_some_and(|own| own == artifact_type)
+    }
+}
+
+#[derive(Deserialize)]
+pub struct ReferrerList {
+    #[serde(default, deserialize_with = "null_as_default")]
+    pub manifests: Vec<Referrer>,
+}
+
+/// Go writes an empty list or map as `null`.
+fn null_as_default<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(from: D) -> Result<T, D::Error> {
+    Ok(Option::deserialize(from)?.unwrap_or_default())
+}

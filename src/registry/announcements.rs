@@ -1,0 +1,93 @@
+//! The SOCI indexes that nodes have been told of. A snapshotter that restarts asks again, and cannot
+//! start if a layer that it had mounted has no zTOC any more. So an index is recorded before it is
+//! announced, is never taken back, and gives up its first place only to one that covers all its layers.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Registry, recent};
+use crate::{
+    cache::Error,
+    oci::{Digest, Manifest, Referrer},
+    soci::{self, IndexedLayer},
+    store::{self, Key},
+    upstream::Remote,
+};
+
+const MAX_HELD: u64 = 4096;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Announced {
+    pub referrer: Referrer,
+    layers: BTreeSet<Digest>,
+}
+
+/// The one that nodes take is first.
+pub type History = Arc<[Announced]>;
+
+/// Holds no empty history, which an announcement could overtake.
+pub struct Announcements(moka::sync::Cache<(Remote, Digest), History>);
+
+impl Default for Announcements {
+    fn default() -> Self {
+        Self(recent(MAX_HELD).build())
+    }
+}
+
+/// One image's history has one writer at a time: the lookup for that image.
+impl Registry {
+    pub(super) async fn history(&self, remote: &Remote, image: Digest) -> Result<History, store::Error> {
+        let name = (remote.clone(), image);
+        if let Some(history) = self.announcements.0.get(&name) {
+            return Ok(history);
+        }
+        Ok(match self.store.get_json(&key(remote, &image)).await? {
+            Some(history) => self.announcements.0.get_with(name, || history),
+            None => History::default(),
+        })
+    }
+
+    pub(super) async fn announce_ours(
+        &self,
+        remote: &Remote,
+        image: &Manifest,
+        layers: &[IndexedLayer],
+    ) -> Result<History, Error> {
+        let config = Digest::of(soci::EMPTY_CONFIG);
+        self.cache.put_generated(remote, &config, vec![soci::EMPTY_CONFIG.into()]).await?;
+        let ztocs = layers.iter().map(|layer| (layer.ztoc, layer.ztoc_size));
+        let blobs = ztocs.chain([(config, soci::EMPTY_CONFIG.len() as u64)]).collect::<Vec<_>>();
+        let links = blobs.into_iter().map(|(digest, size)| self.cache.link_generated(remote, digest, size));
+        futures_util::future::try_join_all(links).await?;
+
+        let index = soci::index_v1(image, layers);
+        let mut descriptor = index.descriptor();
+        descriptor.annotations = index.image().map(|index| index.annotations).unwrap_or_default();
+        self.announce(remote, image.digest, &[], Referrer::new(&descriptor, soci::INDEX_V1), &index).await
+    }
+
+    /// Leaves the history as it is if `index` covers less than its first entry.
+    pub(super) async fn announce(
+        &self,
+        remote: &Remote,
+        image: Digest,
+        earlier: &[Announced],
+        referrer: Referrer,
+        index: &Manifest,
+    ) -> Result<History, Error> {
+        let layers = index.image().map(|index| soci::covered_layers(&index)).unwrap_or_default();
+        if layers.is_empty() || earlier.first().is_some_and(|first| !first.layers.is_subset(&layers)) {
+            return Ok(earlier.into());
+        }
+        let history: History = [Announced { referrer, layers }].into_iter().chain(earlier.iter().cloned()).collect();
+        self.keep_manifest(remote, index).await?;
+        self.store.put_json(&key(remote, &image), &history).await?;
+        self.announcements.0.insert((remote.clone(), image), history.clone());
+        Ok(history)
+    }
+}
+
+fn key(remote: &Remote, image: &Digest) -> Key {
+    Key::announcements(remote.registry(), remote.repository(), image)
+}

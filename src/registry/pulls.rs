@@ -1,0 +1,71 @@
+//! Tells from a request for a layer which image is being pulled. The request does not say, so the
+//! images whose manifests were served lately are the candidates.
+
+use std::{
+    collections::{HashSet, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::recent;
+use crate::{
+    oci::{Digest, Image, Manifest},
+    soci,
+    upstream::Remote,
+};
+
+const CANDIDATE_LASTS: Duration = Duration::from_secs(600);
+const CANDIDATES_A_REPOSITORY: usize = 64;
+const REPOSITORIES: u64 = 1024;
+
+struct Candidate {
+    manifest: Digest,
+    layers: HashSet<Digest>,
+    served_at: Instant,
+    /// It stays a candidate all the same: else its layers would point to the images that share them.
+    reported: bool,
+}
+
+pub struct Pulls(moka::sync::Cache<Remote, Arc<Mutex<VecDeque<Candidate>>>>);
+
+impl Default for Pulls {
+    fn default() -> Self {
+        Self(recent(REPOSITORIES).build())
+    }
+}
+
+impl Pulls {
+    pub fn served(&self, remote: &Remote, manifest: &Manifest) {
+        let Some(image) = manifest.image().filter(Image::is_runnable) else { return };
+        let candidates = self.0.get_with_by_ref(remote, Arc::default);
+        let mut candidates = candidates.lock();
+        candidates.retain(|other| other.manifest != manifest.digest);
+        candidates.push_front(Candidate {
+            manifest: manifest.digest,
+            layers: image.layers.iter().map(|layer| layer.digest).collect(),
+            served_at: Instant::now(),
+            // One that names its own v2 index needs none of ours.
+            reported: image.annotations.contains_key(soci::INDEX_ANNOTATION),
+        });
+        candidates.truncate(CANDIDATES_A_REPOSITORY);
+    }
+
+    /// The images, each reported once, whose layers are wanted whichever candidate is being pulled.
+    pub fn shown_by(&self, remote: &Remote, layer: &Digest) -> Vec<Digest> {
+        let Some(candidates) = self.0.get(remote) else { return Vec::new() };
+        let mut candidates = candidates.lock();
+        if candidates.iter().all(|candidate| candidate.reported) {
+            return Vec::new();
+        }
+        candidates.retain(|candidate| candidate.served_at.elapsed() < CANDIDATE_LASTS);
+        let holders = || candidates.iter().filter(|candidate| candidate.layers.contains(layer));
+        let certain =
+            holders().filter(|one| !one.reported && holders().all(|other| one.layers.is_subset(&other.layers)));
+        let certain: Vec<_> = certain.map(|candidate| candidate.manifest).collect();
+        candidates.iter_mut().for_each(|candidate| candidate.reported |= certain.contains(&candidate.manifest));
+        certain
+    }
+}

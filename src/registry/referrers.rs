@@ -1,0 +1,202 @@
+//! Referrers: the upstream's, behind the SOCI indexes that we have announced.
+//!
+//! The snapshotter asks once for each image and keeps the answer, "none" too. It waits only 3 s for
+//! one, but follows any number of empty pages, so that is what it gets while the index is built.
+
+use std::{collections::HashSet, sync::Arc, time::Duration};
+
+use tokio::time::timeout;
+use tracing::{info, warn};
+
+use super::{
+    Registry,
+    announcements::{Announced, History},
+    recent,
+};
+use crate::{
+    cache::Error,
+    flight::{Flight, Flights},
+    oci::{Digest, Image, Referrer, ReferrerList, Tag},
+    soci::INDEX_V1,
+    store,
+    upstream::{self, Remote},
+};
+
+const PAGE_WAIT: Duration = Duration::from_secs(2);
+/// With an index in hand, a slow upstream may delay a node by this much.
+const UPSTREAM_WAIT: Duration = Duration::from_secs(1);
+/// Until then nodes are not held up for a build that has just failed.
+const REBUILD_AFTER: Duration = Duration::from_secs(30);
+const MAX_REMEMBERED: u64 = 10_000;
+
+pub enum Referrers {
+    Complete(Vec<Referrer>),
+    /// Ask again, saying that this much time has been spent.
+    Building {
+        waited: Duration,
+    },
+}
+
+type Subject = (Remote, Digest);
+type Listing = Result<Vec<Referrer>, Error>;
+
+pub struct Lookups {
+    upstream: Flights<Subject, Listing>,
+    indexes: Flights<Subject, Listing>,
+    unindexable: moka::sync::Cache<Subject, ()>,
+    failed: moka::sync::Cache<Subject, ()>,
+}
+
+impl Default for Lookups {
+    fn default() -> Self {
+        Self {
+            upstream: Flights::default(),
+            indexes: Flights::default(),
+            unindexable: recent(MAX_REMEMBERED).build(),
+            failed: recent(MAX_REMEMBERED).time_to_live(REBUILD_AFTER).build(),
+        }
+    }
+}
+
+impl Registry {
+    /// `waited` is what earlier pages have cost this client.
+    pub async fn referrers(
+        self: &Arc<Self>,
+        remote: &Remote,
+        subject: Digest,
+        artifact_type: Option<&str>,
+        waited: Duration,
+    ) -> Result<Referrers, Error> {
+        if artifact_type == Some(INDEX_V1) {
+            let lookup = self.look_for_index(remote, subject);
+            let history = self.history(remote, subject).await.unwrap_or_default();
+            if !history.is_empty() {
+                let fresh = timeout(UPSTREAM_WAIT, lookup).await.ok().and_then(Result::ok);
+                return Ok(Referrers::Complete(fresh.unwrap_or_else(|| merge(&history, Vec::new(), None))));
+            }
+            let wait = PAGE_WAIT.min(self.index_wait.saturating_sub(waited));
+            if !wait.is_zero() {
+                self.indexer.hurry(subject);
+                return match timeout(wait, lookup).await {
+                    Ok(found) => found.map(Referrers::Complete),
+                    Err(_) => Ok(Referrers::Building { waited: waited + wait }),
+                };
+            }
+        }
+        let listed = self.upstream_referrers(remote, subject).await?;
+        Ok(Referrers::Complete(merge(&self.history(remote, subject).await?, listed, artifact_type)))
+    }
+
+    /// For an image whose layers are being pulled in full, so that the next node need not.
+    pub(super) async fn index_unasked(self: Arc<Self>, remote: Remote, image: Digest) {
+        let has_index = self.history(&remote, image).await.is_ok_and(|history| !history.is_empty());
+        if !has_index && self.is_worth_building(&(remote.clone(), image)) {
+            drop(self.look_for_index(&remote, image));
+        }
+    }
+
+    fn is_worth_building(&self, subject: &Subject) -> bool {
+        !self.lookups.unindexable.contains_key(subject) && !self.lookups.failed.contains_key(subject)
+    }
+
+    fn look_for_index(self: &Arc<Self>, remote: &Remote, image: Digest) -> Flight<Listing> {
+        self.lookups.indexes.join((remote.clone(), image), self.clone().settle_index(remote.clone(), image))
+    }
+
+    /// The image's SOCI indexes, once it has the upstream's own, or ours, or it is known to get none.
+    async fn settle_index(self: Arc<Self>, remote: Remote, image: Digest) -> Listing {
+        let recorded = self.history(&remote, image).await;
+        let mut history = match &recorded {
+            // The same layers give the same index again.
+            Err(store::Error::Damaged) => History::default(),
+            recorded => recorded.clone()?,
+        };
+        let listed = self.upstream_referrers(&remote, image).await;
+        if let Some(theirs) = listed.iter().flatten().find(|referrer| referrer.is_of_type(INDEX_V1)) {
+            history = self.adopt(&remote, image, history, theirs).await?;
+        }
+        if history.is_empty() {
+            history = self.build(remote, image).await;
+        }
+        if !history.is_empty() {
+            return Ok(merge(&history, listed.unwrap_or_default(), Some(INDEX_V1)));
+        }
+        // "None" is said only when both the store and the upstream say so.
+        recorded?;
+        Ok(merge(&history, listed?, Some(INDEX_V1)))
+    }
+
+    async fn adopt(
+        self: &Arc<Self>,
+        remote: &Remote,
+        image: Digest,
+        history: History,
+        theirs: &Referrer,
+    ) -> Result<History, Error> {
+        let is_new = |digest: &Digest| history.iter().all(|known| known.referrer.digest() != Some(*digest));
+        let Some(digest) = theirs.digest().filter(is_new) else { return Ok(history) };
+        match self.manifest_by_digest(remote, digest).await {
+            Ok(index) => self.announce(remote, image, &history, theirs.clone(), &index).await,
+            // The tag that lists referrers outlives them.
+            Err(Error::Upstream(upstream::Error::NotFound)) => Ok(history),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Empty if the image gets no index, for now or for good.
+    async fn build(self: &Arc<Self>, remote: Remote, image: Digest) -> History {
+        let subject = (remote.clone(), image);
+        if !self.is_worth_building(&subject) {
+            return History::default();
+        }
+        let built = async {
+            let manifest = match self.manifest_by_digest(&remote, image).await {
+                Err(Error::Upstream(upstream::Error::NotFound | upstream::Error::Denied(_))) => {
+                    return Ok(History::default());
+                }
+                manifest => manifest?,
+            };
+            let layers = match manifest.image().filter(Image::is_runnable) {
+                Some(parsed) => self.indexer.index(&remote, image, &parsed).await?,
+                None => Vec::new(),
+            };
+            if layers.is_empty() {
+                self.lookups.unindexable.insert(subject.clone(), ());
+                return Ok(History::default());
+            }
+            let history = self.announce_ours(&remote, &manifest, &layers).await?;
+            info!(repository = %remote, manifest = %image, layers = layers.len(), "the image has a SOCI index");
+            Ok(history)
+        };
+        built.await.unwrap_or_else(|error: Error| {
+            warn!(repository = %remote, manifest = %image, %error, "the index build failed; nodes pull in full for now");
+            self.lookups.failed.insert(subject.clone(), ());
+            History::default()
+        })
+    }
+
+    /// From its API, or else from the tag that stands in for one.
+    fn upstream_referrers(self: &Arc<Self>, remote: &Remote, subject: Digest) -> Flight<Listing> {
+        let (registry, from) = (self.clone(), remote.clone());
+        self.lookups.upstream.join((remote.clone(), subject), async move {
+            if let Some(listed) = from.referrers(&subject).await? {
+                return Ok(listed);
+            }
+            match registry.resolve(&from, &Tag::for_referrers_of(&subject)).await {
+                Ok(list) => {
+                    Ok(serde_json::from_slice(&list.bytes).map_or(Vec::new(), |list: ReferrerList| list.manifests))
+                }
+                Err(Error::Upstream(upstream::Error::NotFound)) => Ok(Vec::new()),
+                Err(error) => Err(error),
+            }
+        })
+    }
+}
+
+fn merge(history: &[Announced], listed: Vec<Referrer>, artifact_type: Option<&str>) -> Vec<Referrer> {
+    let mut seen = HashSet::new();
+    let all = history.iter().map(|announced| announced.referrer.clone()).chain(listed);
+    all.filter(|referrer| artifact_type.is_none_or(|wanted| referrer.is_of_type(wanted)))
+        .filter(|referrer| referrer.digest().is_none_or(|digest| seen.insert(digest)))
+        .collect()
+}

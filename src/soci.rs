@@ -1,0 +1,44 @@
+//! SOCI's formats: a layer's bytes in, its zTOC out, and the index that lists an image's zTOCs.
+//! No I/O and no async. The output depends only on the layer and the span size, never on how the
+//! input was cut into pieces.
+//!
+//! The snapshotter reads a file's tar header again with Go's `archive/tar` and fails the read if it
+//! differs from the zTOC, long after the pull succeeded. So whatever it might see otherwise than we
+//! do makes the layer [`Unindexable`], and the node downloads that layer whole.
+
+mod builder;
+mod gzip;
+mod index;
+mod inflate;
+mod plain;
+mod tar;
+mod ztoc;
+
+pub use builder::Builder;
+pub use index::{EMPTY_CONFIG, INDEX_ANNOTATION, INDEX_V1, IndexedLayer, covered_layers, index_v1, is_indexable};
+pub use ztoc::Ztoc;
+
+/// Part of every stored verdict's key. Raise it when a layer's zTOC or verdict would change.
+pub const REVISION: u32 = 1;
+
+/// Names us in zTOCs and indexes. It holds no version, so that their digests are stable.
+const TOOL: &str = "soci-proxy";
+
+/// A verdict on a layer's content, which another try would not change.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Unindexable {
+    #[error("it is compressed with zstd, which SOCI cannot load lazily")]
+    Zstd,
+    #[error("its gzip stream is damaged near byte {0}")]
+    Gzip(u64),
+    #[error("it is not a valid tar archive: {cause}, near byte {offset} of the archive")]
+    Tar { offset: u64, cause: &'static str },
+    #[error("SOCI cannot describe the entry \"{}\": {cause}", name[..name.len().min(200)].escape_ascii())]
+    Entry { name: Vec<u8>, cause: &'static str },
+    #[error("its last file ends the archive on the edge of a span, where the snapshotter cannot read it")]
+    EndsOnSpanEdge,
+    #[error("it is empty")]
+    Empty,
+    #[error("its zTOC would be larger than 1 GiB")]
+    TooLarge,
+}

@@ -1,0 +1,222 @@
+//! Writes the zTOC, a FlatBuffer. Entries go into it as the archive passes, and the checkpoints, which
+//! are most of its size, are never copied: their vector is the buffer's last, so they can follow it.
+
+use std::collections::HashSet;
+
+use bytes::Bytes;
+use flatbuffers::{FlatBufferBuilder, TableFinishedWIPOffset, VOffsetT, WIPOffset, field_index_to_field_offset};
+
+use super::{
+    TOOL, Unindexable,
+    tar::{Entry, Kind, Parser},
+};
+use crate::oci::{Digest, Hasher};
+
+/// Half of what a FlatBuffer can address. At 4 MiB spans it is 128 GiB of files; or five million entries.
+pub const MAX_ZTOC: usize = 1 << 30;
+const VERSION: &str = "0.9";
+
+pub struct Ztoc {
+    /// The encoded zTOC, in order.
+    pub pieces: Vec<Bytes>,
+    pub digest: Digest,
+    pub size: u64,
+    /// The SHA-256 of the whole uncompressed layer.
+    pub diff_id: Digest,
+    /// Whether the mounted layer has extended attributes, or opaque folders, which overlayfs marks by one.
+    pub uses_xattrs: bool,
+    pub entries: usize,
+    pub spans: usize,
+}
+
+#[derive(Clone, Copy)]
+pub enum Compression {
+    Gzip = 1,
+    None = 2,
+}
+
+pub struct Spans {
+    pub compression: Compression,
+    pub layer_size: u64,
+    pub digests: Vec<Digest>,
+    pub checkpoints: Vec<Bytes>,
+}
+
+pub fn slot(field: VOffsetT) -> VOffsetT {
+    field_index_to_field_offset(field)
+}
+
+/// The table of files, fed with the uncompressed layer.
+pub struct Table {
+    parser: Parser,
+    diff_id: Hasher,
+    buffer: FlatBufferBuilder<'static>,
+    checkpoints: WIPOffset<flatbuffers::Vector<'static, u8>>,
+    entries: Vec<WIPOffset<TableFinishedWIPOffset>>,
+    paths: HashSet<blake3::Hash>,
+    end_of_last_file: u64,
+    uses_xattrs: bool,
+}
+
+impl Table {
+    pub fn new() -> Self {
+        let mut buffer = FlatBufferBuilder::new();
+        Self {
+            parser: Parser::default(),
+            diff_id: Hasher::sha256(),
+            checkpoints: buffer.create_vector::<u8>(&[]),
+            buffer,
+            entries: Vec::new(),
+            paths: HashSet::new(),
+            end_of_last_file: 0,
+            uses_xattrs: false,
+        }
+    }
+
+    pub fn push(&mut self, mut archive: &[u8]) -> Result<(), Unindexable> {
+        self.diff_id.update(archive);
+        while let Some(entry) = self.parser.next(&mut archive)? {
+            self.add(&entry)?;
+        }
+        Ok(())
+    }
+
+    /// The bytes so far, without padding after the archive's end.
+    pub fn archive_size(&self) -> u64 {
+        self.parser.position()
+    }
+
+    pub fn end_of_last_file(&self) -> u64 {
+        self.end_of_last_file
+    }
+
+    fn add(&mut self, entry: &Entry) -> Result<(), Unindexable> {
+        if entry.kind == Kind::HardLink && !self.paths.contains(&path_key(&entry.link)) {
+            let cause = "it is a hard link to a file that is not earlier in this layer";
+            return Err(Unindexable::Entry { name: entry.name.clone(), cause });
+        }
+        if self.buffer.unfinished_data().len() > MAX_ZTOC {
+            return Err(Unindexable::TooLarge);
+        }
+        self.paths.insert(path_key(&entry.name));
+        self.end_of_last_file = entry.offset + entry.size;
+        self.uses_xattrs |=
+            entry.name.ends_with(b".wh..wh..opq") || entry.pax.keys().any(|key| key.starts_with(b"SCHILY.xattr."));
+
+        let buffer = &mut self.buffer;
+        let records = entry.pax.iter().map(|(key, value)| {
+            let (key, value) = (buffer.create_byte_string(key), buffer.create_byte_string(value));
+            let record = buffer.start_table();
+            buffer.push_slot_always(slot(0), key);
+            buffer.push_slot_always(slot(1), value);
+            buffer.end_table(record)
+        });
+        let records: Vec<_> = records.collect();
+        let records = buffer.create_vector(&records);
+        let modified = entry.modified.to_string();
+        let strings = [
+            (0, &entry.name[..]),
+            (1, type_name(entry.kind).as_bytes()),
+            (4, &entry.link),
+            (8, &entry.user),
+            (9, &entry.group),
+            (10, modified.as_bytes()),
+        ]
+        .map(|(field, text)| (field, buffer.create_byte_string(text)));
+
+        let table = buffer.start_table();
+        buffer.push_slot(slot(2), entry.offset, 0);
+        buffer.push_slot(slot(3), entry.size, 0);
+        buffer.push_slot(slot(5), entry.mode, 0);
+        buffer.push_slot(slot(11), entry.device.0, 0);
+        buffer.push_slot(slot(12), entry.device.1, 0);
+        buffer.push_slot(slot(6), entry.uid, 0);
+        buffer.push_slot(slot(7), entry.gid, 0);
+        for (field, text) in strings {
+            buffer.push_slot_always(slot(field), text);
+        }
+        buffer.push_slot_always(slot(13), records);
+        self.entries.push(buffer.end_table(table));
+        Ok(())
+    }
+
+    pub fn finish(mut self, spans: Spans) -> Result<Ztoc, Unindexable> {
+        let archive_size = self.parser.finish()?;
+        if self.entries.is_empty() {
+            return Err(Unindexable::Empty);
+        }
+        let checkpoint_bytes: usize = spans.checkpoints.iter().map(Bytes::len).sum();
+        // A span's digest takes 80 bytes: its length, its text, and an offset in the vector.
+        if self.buffer.unfinished_data().len() + checkpoint_bytes + 80 * spans.digests.len() > MAX_ZTOC {
+            return Err(Unindexable::TooLarge);
+        }
+        let buffer = &mut self.buffer;
+
+        let entries = buffer.create_vector(&self.entries);
+        let toc = buffer.start_table();
+        buffer.push_slot_always(slot(0), entries);
+        let toc = buffer.end_table(toc);
+
+        let digests: Vec<_> = spans.digests.iter().map(|digest| buffer.create_string(&digest.to_string())).collect();
+        let digests = buffer.create_vector(&digests);
+        let compression = buffer.start_table();
+        buffer.push_slot(slot(1), spans.digests.len() as i32 - 1, 0);
+        buffer.push_slot_always(slot(2), digests);
+        buffer.push_slot_always(slot(3), self.checkpoints);
+        buffer.push_slot_always(slot(0), spans.compression as i8);
+        let compression = buffer.end_table(compression);
+
+        let (version, tool) = (buffer.create_string(VERSION), buffer.create_string(TOOL));
+        let root = buffer.start_table();
+        buffer.push_slot(slot(2), spans.layer_size, 0);
+        buffer.push_slot(slot(3), archive_size, 0);
+        buffer.push_slot_always(slot(0), version);
+        buffer.push_slot_always(slot(1), tool);
+        buffer.push_slot_always(slot(4), toc);
+        buffer.push_slot_always(slot(5), compression);
+        let root = buffer.end_table(root);
+        buffer.finish_minimal(root);
+
+        let (mut head, start) = self.buffer.collapse();
+        let length_of_checkpoints = head.len() - size_of::<u32>();
+        head[length_of_checkpoints..].copy_from_slice(&(checkpoint_bytes as u32).to_le_bytes());
+        let mut pieces = spans.checkpoints;
+        pieces.insert(0, Bytes::from(head).slice(start..));
+        let mut digest = Hasher::sha256();
+        pieces.iter().for_each(|piece| digest.update(piece));
+        Ok(Ztoc {
+            digest: digest.finish(),
+            size: pieces.iter().map(|piece| piece.len() as u64).sum(),
+            pieces,
+            diff_id: self.diff_id.finish(),
+            uses_xattrs: self.uses_xattrs,
+            entries: self.entries.len(),
+            spans: spans.digests.len(),
+        })
+    }
+}
+
+fn type_name(kind: Kind) -> &'static str {
+    match kind {
+        Kind::File => "reg",
+        Kind::HardLink => "hardlink",
+        Kind::Symlink => "symlink",
+        Kind::Char => "char",
+        Kind::Block => "block",
+        Kind::Folder => "dir",
+        Kind::Fifo => "fifo",
+    }
+}
+
+/// Equal for all spellings of a path that the snapshotter takes as one: `a/b`, `./a//b/`, `/a/c/../b`.
+fn path_key(path: &[u8]) -> blake3::Hash {
+    let mut parts = Vec::new();
+    for part in path.split(|&byte| byte == b'/') {
+        match part {
+            b"" | b"." => {}
+            b".." => drop(parts.pop()),
+            _ => parts.push(part),
+        }
+    }
+    blake3::hash(&parts.join(&b'/'))
+}

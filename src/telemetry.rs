@@ -1,0 +1,38 @@
+//! Logs. They go to standard error; text from a registry or a client is logged quoted, never bare.
+
+use std::{
+    io::{self, IsTerminal},
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use tracing_subscriber::{EnvFilter, filter::ParseError};
+
+/// Libraries log URLs, signatures included, below this level.
+const LIBRARIES: &str = "warn";
+
+pub fn start(level: tracing::Level) -> Result<(), ParseError> {
+    tracing_subscriber::fmt()
+        .with_env_filter(EnvFilter::try_new(format!("{LIBRARIES},soci_proxy={level}"))?)
+        .with_target(false)
+        .with_ansi(io::stderr().is_terminal())
+        .with_writer(io::stderr)
+        .log_internal_errors(false)
+        .init();
+    Ok(())
+}
+
+/// Keeps a fault that recurs with every chunk to one log line a minute.
+#[derive(Default)]
+pub struct Throttle(Mutex<Option<Instant>>);
+
+impl Throttle {
+    pub fn allows(&self) -> bool {
+        let mut last = self.0.lock();
+        let allowed = last.is_none_or(|last| last.elapsed() > Duration::from_secs(60));
+        if allowed {
+            *last = Some(Instant::now());
+        }
+        allowed
+    }
+}

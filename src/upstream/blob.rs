@@ -1,0 +1,116 @@
+//! Ranges of blobs. A blob's size comes from a ranged GET, since HEAD is unreliable on many registries.
+
+use std::{ops::Range, time::Duration};
+
+use bytes::Bytes;
+use reqwest::{
+    Method, Response, StatusCode,
+    header::{CONTENT_RANGE, HeaderMap, HeaderValue, RANGE},
+};
+use tokio::sync::OwnedSemaphorePermit;
+use url::Url;
+
+use super::{
+    Error, Remote, Urgency,
+    transport::{content_type, header},
+};
+use crate::oci::{Digest, Repository};
+
+/// Twenty times ECR's largest layer. It bounds the tables that a blob's size is trusted for.
+pub const MAX_BLOB: u64 = 1 << 40;
+
+/// Where blobs were redirected to, so that a layer costs the registry's quota one request and not one
+/// for each range. A target is used until it fails.
+pub struct Locations(moka::sync::Cache<(Repository, Digest), Url>);
+
+impl Default for Locations {
+    fn default() -> Self {
+        Self(moka::sync::Cache::builder().max_capacity(4096).time_to_idle(Duration::from_secs(3600)).build())
+    }
+}
+
+/// An answer whose headers have arrived.
+pub struct Part {
+    /// Of the whole blob.
+    pub size: u64,
+    /// What is still to come: at first the range asked for, or all of the blob.
+    pub range: Range<u64>,
+    pub ignored_range: bool,
+    response: Response,
+    _permit: OwnedSemaphorePermit,
+}
+
+impl Part {
+    /// The next piece and its offset.
+    pub async fn next(&mut self) -> Result<Option<(u64, Bytes)>, Error> {
+        let offset = self.range.start;
+        match self.response.chunk().await? {
+            Some(piece) if piece.len() as u64 <= self.range.end - offset => {
+                self.range.start += piece.len() as u64;
+                Ok(Some((offset, piece)))
+            }
+            Some(_) => Err(Error::unusable("a blob is longer than its headers said")),
+            None if self.range.is_empty() => Ok(None),
+            None => Err(Error::Unavailable("a blob ended early".into())),
+        }
+    }
+}
+
+impl Remote {
+    /// `range` is not empty, and may reach past the blob's end.
+    pub async fn blob(&self, digest: &Digest, range: Range<u64>, urgency: &Urgency) -> Result<Part, Error> {
+        let permit = self.upstream.permits.for_blob(urgency).await;
+        let wanted = HeaderValue::try_from(format!("bytes={}-{}", range.start, range.end - 1)).expect("it is ASCII");
+        let response = self.ask_for_blob(digest, &HeaderMap::from_iter([(RANGE, wanted)])).await?;
+        let ignored_range = response.status() == StatusCode::OK;
+        let (range, size) = match response.status() {
+            StatusCode::PARTIAL_CONTENT => header(response.headers(), CONTENT_RANGE)
+                .and_then(content_range)
+                .filter(|(sent, size)| {
+                    sent.start == range.start && sent.end <= range.end.min(*size) && !sent.is_empty()
+                })
+                .ok_or_else(|| Error::unusable("it sent another range than was asked for"))?,
+            StatusCode::OK if content_type(response.headers()) == "text/html" => {
+                return Err(Error::unusable("it sent a web page for a blob"));
+            }
+            StatusCode::OK => {
+                let size = response.content_length().ok_or_else(|| Error::unusable("it gave no size for a blob"))?;
+                (0..size, size)
+            }
+            status => return Err(Error::from_status(status)),
+        };
+        if size > MAX_BLOB {
+            return Err(Error::unusable("the blob is over 1 TiB"));
+        }
+        Ok(Part { size, range, ignored_range, response, _permit: permit })
+    }
+
+    async fn ask_for_blob(&self, digest: &Digest, headers: &HeaderMap) -> Result<Response, Error> {
+        let (locations, key) = (&self.upstream.locations.0, (self.repository.clone(), *digest));
+        if let Some(location) = locations.get(&key) {
+            match self.send(&Method::GET, location, headers).await {
+                Ok(response) if response.status().is_success() => return Ok(response),
+                _ => locations.invalidate(&key),
+            }
+        }
+        let url = self.url("blobs", digest);
+        let response = self.send(&Method::GET, url.clone(), headers).await?;
+        let (status, redirected) = (response.status(), *response.url() != url);
+        if redirected && status.is_success() {
+            locations.insert(key, response.url().clone());
+        }
+        // The registry said that it has the blob. Only another registry, which speaks JSON, can unsay it.
+        let from_storage = redirected && !content_type(response.headers()).ends_with("json");
+        if from_storage && matches!(status.as_u16(), 400 | 401 | 403 | 404) {
+            return Err(Error::Unavailable(format!("its blob storage gave status {status}")));
+        }
+        Ok(response)
+    }
+}
+
+/// Reads `bytes <first>-<last>/<size>`.
+fn content_range(text: &str) -> Option<(Range<u64>, u64)> {
+    let (range, size) = text.strip_prefix("bytes ")?.split_once('/')?;
+    let (first, last) = range.split_once('-')?;
+    Some((first.parse().ok()?..last.parse::<u64>().ok()?.checked_add(1)?, size.parse().ok()?))
+}

@@ -1,0 +1,45 @@
+use std::{error::Error as _, iter};
+
+use reqwest::StatusCode;
+
+/// No variant holds a URL, which may be signed, or text that the upstream wrote.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the upstream does not have it")]
+    NotFound,
+    #[error("the upstream refused with status {0}: the repository is private, or does not exist")]
+    Denied(StatusCode),
+    #[error("the upstream is unavailable: {0}")]
+    Unavailable(String),
+    #[error("the upstream's answer is unusable: {0}")]
+    Unusable(String),
+    #[error("the upstream rejected the request with status {0}")]
+    Rejected(StatusCode),
+}
+
+impl Error {
+    pub fn is_retryable(&self) -> bool {
+        matches!(self, Self::Unavailable(_))
+    }
+
+    pub(super) fn unusable(cause: impl ToString) -> Self {
+        Self::Unusable(cause.to_string())
+    }
+
+    pub(super) fn from_status(status: StatusCode) -> Self {
+        match status.as_u16() {
+            404 => Self::NotFound,
+            401 | 403 => Self::Denied(status),
+            408 | 429 | 500.. => Self::Unavailable(format!("status {status}")),
+            _ => Self::Rejected(status),
+        }
+    }
+}
+
+impl From<reqwest::Error> for Error {
+    fn from(error: reqwest::Error) -> Self {
+        let error = error.without_url();
+        let root = iter::successors(error.source(), |&cause| cause.source()).last();
+        Self::Unavailable(root.map_or_else(|| error.to_string(), |root| format!("{error}: {root}")))
+    }
+}

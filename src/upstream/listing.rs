@@ -1,0 +1,80 @@
+//! Tags and referrers, gathered from all their pages. An upstream's page links are its own affair.
+
+use reqwest::{
+    Method,
+    header::{HeaderMap, LINK},
+};
+use serde::{Deserialize, de::DeserializeOwned};
+use url::Url;
+
+use super::{
+    Error, Remote,
+    transport::{Document, content_type},
+};
+use crate::oci::{Digest, Referrer, ReferrerList, media_type};
+
+/// Quay gives 100 tags a page, so this is 200,000 tags there.
+const MAX_PAGES: usize = 2000;
+const MAX_LIST: usize = 32 << 20;
+
+impl Remote {
+    /// Sorted.
+    pub async fn tags(&self) -> Result<Vec<String>, Error> {
+        #[derive(Deserialize)]
+        struct Page {
+            tags: Option<Vec<String>>,
+        }
+        let first = self.page(self.url("tags", "list")).await?;
+        let mut tags = self.gather(first, |page: Page| page.tags.unwrap_or_default()).await?;
+        tags.sort_unstable();
+        tags.dedup();
+        Ok(tags)
+    }
+
+    /// Of every type, since ECR's filter is unreliable. `None` if the upstream has no referrers API.
+    pub async fn referrers(&self, subject: &Digest) -> Result<Option<Vec<Referrer>>, Error> {
+        match self.page(self.url("referrers", subject)).await {
+            Ok(first) if content_type(&first.headers) == media_type::OCI_INDEX => {
+                self.gather(first, |page: ReferrerList| page.manifests).await.map(Some)
+            }
+            // Registries say so in all these ways.
+            Ok(_) | Err(Error::NotFound | Error::Rejected(_) | Error::Denied(_)) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    async fn page(&self, url: Url) -> Result<Document, Error> {
+        self.document(Method::GET, url, HeaderMap::new()).await
+    }
+
+    async fn gather<P: DeserializeOwned, T>(
+        &self,
+        mut page: Document,
+        items: fn(P) -> Vec<T>,
+    ) -> Result<Vec<T>, Error> {
+        let (mut all, mut size) = (Vec::new(), 0);
+        for _ in 0..MAX_PAGES {
+            size += page.body.len();
+            if size > MAX_LIST {
+                break;
+            }
+            all.extend(items(serde_json::from_slice(&page.body).map_err(|_| Error::unusable("a list is malformed"))?));
+            let Some(next) = next_page(&page) else { return Ok(all) };
+            if next.origin() != page.url.origin() {
+                return Err(Error::unusable("a list goes on at another host"));
+            }
+            page = self.page(next).await.map_err(|error| match error {
+                Error::NotFound => Error::unusable("a page of a list is missing"),
+                error => error,
+            })?;
+        }
+        Err(Error::unusable(format!("a list is over {MAX_PAGES} pages or {} MiB", MAX_LIST >> 20)))
+    }
+}
+
+fn next_page(page: &Document) -> Option<Url> {
+    let links = page.headers.get_all(LINK).iter().filter_map(|value| value.to_str().ok());
+    let mut links = links.flat_map(|value| value.split('<')).filter_map(|link| link.split_once('>'));
+    let (target, _) = links.find(|(_, parameters)| parameters.replace('"', "").contains("rel=next"))?;
+    page.url.join(target).ok()
+}

@@ -1,0 +1,38 @@
+use reqwest::{
+    Method,
+    header::{ACCEPT, HeaderMap, HeaderValue},
+};
+
+use super::{
+    Error, Remote,
+    transport::{Document, content_type, header},
+};
+use crate::oci::{Digest, Manifest, Reference, Tag, media_type};
+
+impl Remote {
+    /// What a tag points to, if a HEAD tells. Docker Hub does not count a HEAD as a pull.
+    pub async fn tag_digest(&self, tag: &Tag) -> Result<Option<Digest>, Error> {
+        match self.ask_for_manifest(Method::HEAD, &Reference::Tag(tag.clone())).await {
+            Ok(head) => Ok(header(&head.headers, "docker-content-digest").and_then(|digest| digest.parse().ok())),
+            Err(Error::Rejected(_)) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    pub async fn manifest(&self, reference: &Reference) -> Result<Manifest, Error> {
+        let Document { headers, body, .. } = self.ask_for_manifest(Method::GET, reference).await?;
+        let digest = match reference {
+            // Digest headers are often absent, and sometimes wrong.
+            Reference::Tag(_) => Digest::of(&body),
+            Reference::Digest(digest) if digest.matches(&body) => *digest,
+            Reference::Digest(_) => return Err(Error::unusable("the manifest does not match its digest")),
+        };
+        Manifest::new(digest, content_type(&headers), body).ok_or_else(|| Error::unusable("it is not a manifest"))
+    }
+
+    /// Whatever the client accepts, we accept every kind: else a registry converts the manifest.
+    async fn ask_for_manifest(&self, method: Method, reference: &Reference) -> Result<Document, Error> {
+        let accept = HeaderValue::try_from(media_type::MANIFESTS.join(", ")).expect("media types are ASCII");
+        self.document(method, self.url("manifests", reference), HeaderMap::from_iter([(ACCEPT, accept)])).await
+    }
+}

@@ -1,0 +1,16 @@
+//! The proxy, judged by real programs. These tests need root and `tests/rig/install.sh`.
+
+mod awkward;
+mod clients;
+mod node;
+mod reference;
+
+use rig::{Network, Proxy};
+
+const BINARY: &str = env!("CARGO_BIN_EXE_soci-proxy");
+
+/// At `proxy.test:5000`, in front of one upstream named `origin.test`.
+fn proxy(_: &Network, upstream: &str, more: &[&str]) -> Proxy {
+    let (listen, upstream) = (format!("{}:5000", Network::HOST), format!("origin.test={upstream}"));
+    Proxy::start(BINARY, &[&["--listen", &listen, "--upstream", &upstream], more].concat())
+}

@@ -1,0 +1,33 @@
+//! Everything that the tests and `loadtest` start. Each value owns its processes, sockets and folders,
+//! and ends them when it is dropped. Any failure panics, with the logs that explain it.
+
+mod client;
+mod image;
+mod network;
+mod node;
+mod origin;
+mod process;
+mod proxy;
+mod registry;
+
+use std::path::PathBuf;
+
+pub use client::{Answer, Client};
+pub use image::{Image, Layer, Manifest, archive, digest, gzip, media_type, noise};
+pub use network::Network;
+pub use node::{Node, Snapshotter};
+pub use origin::{Behaviour, Fault, Origin, Seen};
+pub use process::{Daemon, eventually, output};
+pub use proxy::Proxy;
+pub use registry::Registry;
+
+/// A program or layer that `install.sh` made.
+pub fn installed(path: &str) -> PathBuf {
+    let path = dirs::cache_dir().expect("a cache folder").join("soci-proxy-rig").join(path);
+    assert!(path.exists(), "{} is missing: run tests/rig/install.sh as root", path.display());
+    path
+}
+
+pub fn scratch() -> tempfile::TempDir {
+    tempfile::Builder::new().prefix("soci-proxy-rig-").tempdir().expect("a scratch folder")
+}

@@ -1,0 +1,45 @@
+#![allow(unsafe_code)]
+
+use std::{cell::Cell, process::Command};
+
+use rustix::thread::{UnshareFlags, unshare_unsafe};
+
+use crate::output;
+
+/// A network namespace for the calling thread and all that it starts. Nothing outside can be reached
+/// from it, and every port is free.
+pub struct Network {
+    links: Cell<u8>,
+}
+
+impl Network {
+    /// Where the test's servers listen. Nodes know it by each of [`Network::NAMES`].
+    pub const HOST: &str = "10.77.0.1";
+    pub const NAMES: [&str; 2] = ["proxy.test:5000", "origin.test:5002"];
+
+    pub fn enter() -> Self {
+        assert!(rustix::process::geteuid().is_root(), "this test needs root, to make namespaces and mounts");
+        // SAFETY: only unsharing the table of file descriptors is unsound, and that is not asked for.
+        unsafe { unshare_unsafe(UnshareFlags::NEWNET) }.expect("a network namespace");
+        ip(Command::new("ip"), "link set lo up");
+        ip(Command::new("ip"), &format!("address add {}/32 dev lo", Self::HOST));
+        Self { links: Cell::new(0) }
+    }
+
+    /// Gives the network namespace of process `pid` an `eth0` that leads here.
+    pub(crate) fn connect(&self, pid: u32, ip_inside: impl Fn() -> Command) {
+        let link = self.links.get() + 1;
+        self.links.set(link);
+        ip(Command::new("ip"), &format!("link add node{link} type veth peer name eth0 netns {pid}"));
+        ip(Command::new("ip"), &format!("address add 10.77.{link}.1/30 dev node{link}"));
+        ip(Command::new("ip"), &format!("link set node{link} up"));
+        ip(ip_inside(), "link set lo up");
+        ip(ip_inside(), &format!("address add 10.77.{link}.2/30 dev eth0"));
+        ip(ip_inside(), "link set eth0 up");
+        ip(ip_inside(), &format!("route add {} via 10.77.{link}.1", Self::HOST));
+    }
+}
+
+fn ip(mut ip: Command, arguments: &str) {
+    output(ip.args(arguments.split(' ')));
+}

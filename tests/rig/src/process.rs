@@ -1,0 +1,100 @@
+use std::{
+    ffi::OsStr,
+    fs::{self, File},
+    process::{Child, Command, ExitStatus, Stdio},
+    thread,
+    time::{Duration, Instant},
+};
+
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::NamedTempFile;
+
+const PATIENCE: Duration = Duration::from_secs(90);
+
+/// Polls until `check` gives a value.
+pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
+    let started = Instant::now();
+    loop {
+        if let Some(value) = check() {
+            return value;
+        }
+        assert!(started.elapsed() < PATIENCE, "gave up waiting until {what}");
+        thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// Runs a command that must succeed, and gives its standard output.
+pub fn output(command: &mut Command) -> String {
+    let ran = command.stdin(Stdio::null()).output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
+    let [out, err] = [&ran.stdout, &ran.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    assert!(ran.status.success(), "{command:?} gave {}\n{}\n{}", ran.status, tail(&out), tail(&err));
+    out.into_owned()
+}
+
+fn tail(text: &str) -> String {
+    let lines: Vec<_> = text.lines().collect();
+    lines[lines.len().saturating_sub(40)..].join("\n")
+}
+
+/// A background process, whose log is shown if the test fails.
+pub struct Daemon {
+    name: String,
+    child: Child,
+    log: NamedTempFile,
+}
+
+impl Daemon {
+    /// The program gets no settings or credentials from the environment, and dies with the thread that starts it.
+    pub fn command(program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new("setpriv");
+        command.args(["--pdeathsig", "KILL"]).arg(program).env_clear().env("AWS_EC2_METADATA_DISABLED", "true");
+        command.envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+        command
+    }
+
+    pub fn start(name: &str, command: &mut Command) -> Self {
+        let log = NamedTempFile::new().expect("a log file");
+        let append = || File::options().append(true).open(&log).expect("the log file");
+        let child = command.stdin(Stdio::null()).stdout(append()).stderr(append()).spawn();
+        Self { name: name.into(), child: child.unwrap_or_else(|error| panic!("cannot start {name}: {error}")), log }
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(&self.log).expect("the log file")).into_owned()
+    }
+
+    /// Polls until `check` gives a value, as long as the process lives.
+    pub fn until<T>(&mut self, what: &str, mut check: impl FnMut(&Self) -> Option<T>) -> T {
+        eventually(what, || {
+            let exit = self.child.try_wait().expect("the process's status");
+            assert!(exit.is_none(), "{} ended with {exit:?} before {what}", self.name);
+            check(self)
+        })
+    }
+
+    pub fn terminate(&self) {
+        kill_process(Pid::from_child(&self.child), Signal::TERM).expect("the process is ours");
+    }
+
+    pub fn exit_status(&mut self) -> ExitStatus {
+        eventually("the process ends", || self.child.try_wait().expect("the process's status"))
+    }
+
+    pub fn kill(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        self.kill();
+        if thread::panicking() {
+            eprintln!("--- the end of {}'s log\n{}", self.name, tail(&self.log()));
+        }
+    }
+}
