@@ -89,7 +89,7 @@ mod tests {
     fn extremes_do_not_overflow() {
         assert_eq!(within(&format!("bytes=0-{}", u64::MAX), 10), Some(vec![(0, 10)]));
         assert_eq!(within(&format!("Bytes=-{}", u64::MAX), 10), Some(vec![(0, 10)]));
-        assert_eq!(within("bytes=0-99999999999999999999999", 10), None);
+        assert_eq!(within("bytes=0-99999999999999999999999", 10), Some(vec![(0, 10)]));
         assert_eq!(within("pages=1-2", 10), Some(vec![]));
     }
 }

@@ -64,7 +64,7 @@ impl FromStr for RegistryName {
         let text = text.to_ascii_lowercase();
         let (host, port) = text.split_once(':').map_or((&*text, None), |(host, port)| (host, Some(port)));
         let port_is_valid = port.is_none_or(|port| !port.starts_with('+') && port.parse::<u16>().is_ok());
-        if text.len() > MAX_NAME || !is_component(host) || !port_is_valid {
+        if text.len() > MAX_NAME || !is_component(host) || url::Host::parse(host).is_err() || !port_is_valid {
             return Err(InvalidName::Registry);
         }
         Ok(Self(match text.strip_suffix(":443").unwrap_or(&text) {

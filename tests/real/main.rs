@@ -1,4 +1,5 @@
 //! The proxy, judged by real programs. These tests need root and `tests/rig/install.sh`.
+#![allow(clippy::unwrap_used)]
 
 mod awkward;
 mod clients;

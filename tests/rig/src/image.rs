@@ -138,7 +138,7 @@ impl Image {
     fn of_types(manifest_type: &str, config_type: &str, layers: Vec<Layer>) -> Self {
         let config = json!({
             "os": "linux",
-            "architecture": if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" },
+            "architecture": "amd64",
             "config": { "Env": ["PATH=/usr/local/bin:/usr/bin:/bin"], "Cmd": ["true"] },
             "rootfs": { "type": "layers", "diff_ids": layers.iter().map(|layer| &layer.diff_id).collect::<Vec<_>>() },
         });

@@ -1,6 +1,9 @@
 #![allow(unsafe_code)]
 
-use std::{cell::Cell, process::Command};
+use std::{
+    process::Command,
+    sync::atomic::{AtomicU8, Ordering::Relaxed},
+};
 
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
@@ -9,7 +12,7 @@ use crate::output;
 /// A network namespace for the calling thread and all that it starts. Nothing outside can be reached
 /// from it, and every port is free.
 pub struct Network {
-    links: Cell<u8>,
+    links: AtomicU8,
 }
 
 impl Network {
@@ -23,13 +26,12 @@ impl Network {
         unsafe { unshare_unsafe(UnshareFlags::NEWNET) }.expect("a network namespace");
         ip(Command::new("ip"), "link set lo up");
         ip(Command::new("ip"), &format!("address add {}/32 dev lo", Self::HOST));
-        Self { links: Cell::new(0) }
+        Self { links: AtomicU8::new(0) }
     }
 
     /// Gives the network namespace of process `pid` an `eth0` that leads here.
     pub(crate) fn connect(&self, pid: u32, ip_inside: impl Fn() -> Command) {
-        let link = self.links.get() + 1;
-        self.links.set(link);
+        let link = self.links.fetch_add(1, Relaxed) + 1;
         ip(Command::new("ip"), &format!("link add node{link} type veth peer name eth0 netns {pid}"));
         ip(Command::new("ip"), &format!("address add 10.77.{link}.1/30 dev node{link}"));
         ip(Command::new("ip"), &format!("link set node{link} up"));

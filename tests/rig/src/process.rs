@@ -33,7 +33,7 @@ pub fn output(command: &mut Command) -> String {
 
 fn tail(text: &str) -> String {
     let lines: Vec<_> = text.lines().collect();
-    lines[lines.len().saturating_sub(40)..].join("\n")
+    lines[lines.len().saturating_sub(15)..].join("\n")
 }
 
 /// A background process, whose log is shown if the test fails.

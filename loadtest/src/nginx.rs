@@ -1,0 +1,43 @@
+//! nginx as a slicing cache, tuned as its documentation advises: one worker, sendfile, no access log.
+
+use std::{fs, net::TcpStream};
+
+use rig::{Daemon, Network};
+use tempfile::TempDir;
+
+pub struct Nginx {
+    pub address: String,
+    _daemon: Daemon,
+    _folder: TempDir,
+}
+
+impl Nginx {
+    pub fn start(upstream: &str) -> Self {
+        let (folder, address) = (rig::scratch(), format!("{}:5003", Network::HOST));
+        let config = format!(
+            "daemon off; master_process off; pid nginx.pid; error_log stderr;
+            events {{ worker_connections 4096; }}
+            http {{
+                access_log off; sendfile on; tcp_nopush on; keepalive_requests 100000000;
+                open_file_cache max=4096;
+                client_body_temp_path temp; proxy_temp_path temp; fastcgi_temp_path temp;
+                uwsgi_temp_path temp; scgi_temp_path temp;
+                proxy_cache_path cache keys_zone=blobs:16m inactive=1d use_temp_path=off;
+                server {{
+                    listen {address};
+                    location / {{
+                        slice 1m; proxy_cache blobs; proxy_cache_key $uri$slice_range; proxy_cache_lock on;
+                        proxy_cache_valid 200 206 1d; proxy_set_header Range $slice_range;
+                        proxy_http_version 1.1; proxy_pass {upstream};
+                    }}
+                }}
+            }}"
+        );
+        fs::write(folder.path().join("nginx.conf"), config).expect("a scratch file");
+        let mut command = Daemon::command("nginx");
+        let mut daemon =
+            Daemon::start("nginx", command.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(folder.path()));
+        daemon.until("it listens", |_| TcpStream::connect(&address).ok());
+        Self { address, _daemon: daemon, _folder: folder }
+    }
+}

@@ -1,0 +1,32 @@
+//! The binary over HTTP, in front of the fake origin. These tests need no root and no other program.
+#![allow(clippy::unwrap_used)]
+
+mod cache;
+mod command;
+mod faults;
+mod index;
+mod pull;
+mod referrers;
+
+use rig::{Origin, Proxy};
+
+const BINARY: &str = env!("CARGO_BIN_EXE_soci-proxy");
+const MIB: usize = 1 << 20;
+
+/// In front of `origin`, which is named `origin.test`. It indexes layers of 1 MiB and more.
+fn proxy(origin: &Origin, more: &[&str]) -> Proxy {
+    let upstream = format!("origin.test={}", origin.url());
+    Proxy::start(BINARY, &[&["--upstream", &upstream, "--min-layer-size", "1MiB"], more].concat())
+}
+
+fn start(more: &[&str]) -> (Origin, Proxy) {
+    let origin = Origin::start();
+    let proxy = proxy(&origin, more);
+    (origin, proxy)
+}
+
+/// The files under a folder, at any depth.
+fn files(folder: &std::path::Path) -> Vec<std::path::PathBuf> {
+    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    entries.flat_map(|path| if path.is_dir() { files(&path) } else { vec![path] }).collect()
+}
