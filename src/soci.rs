@@ -7,6 +7,7 @@
 //! do makes the layer [`Unindexable`], and the node downloads that layer whole.
 
 mod builder;
+mod decoder;
 mod gzip;
 mod index;
 mod inflate;

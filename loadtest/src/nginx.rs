@@ -1,4 +1,5 @@
-//! nginx as a slicing cache, tuned as its documentation advises: one worker, sendfile, no access log.
+//! nginx as a slicing cache, with one worker, sendfile, open files kept and no access log. `tcp_nopush`
+//! stays off: it delays each small answer by 40 ms.
 
 use std::{fs, net::TcpStream};
 
@@ -18,7 +19,7 @@ impl Nginx {
             "daemon off; master_process off; pid nginx.pid; error_log stderr;
             events {{ worker_connections 4096; }}
             http {{
-                access_log off; sendfile on; tcp_nopush on; keepalive_requests 100000000;
+                access_log off; sendfile on; keepalive_requests 100000000;
                 open_file_cache max=4096;
                 client_body_temp_path temp; proxy_temp_path temp; fastcgi_temp_path temp;
                 uwsgi_temp_path temp; scgi_temp_path temp;

@@ -1,6 +1,6 @@
 use std::{
     fs::{self, File},
-    io::{BufRead, BufReader, BufWriter, Write},
+    io::{BufWriter, Read, Write},
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
@@ -12,6 +12,8 @@ use crate::{
     config::SpanSize,
     soci::{Builder, Ztoc},
 };
+
+const PIECE: usize = 1 << 20;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -43,16 +45,12 @@ fn build(layer: &Path, span_size: u64) -> Result<Ztoc> {
     let file = File::open(layer)?;
     let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}")?;
     let progress = ProgressBar::new(file.metadata()?.len()).with_style(style).with_finish(ProgressFinish::AndClear);
-    let (mut input, mut builder) =
-        (BufReader::with_capacity(1 << 20, progress.wrap_read(file)), Builder::new(span_size));
+    let (mut input, mut builder) = (progress.wrap_read(file), Builder::new(span_size));
     loop {
-        let piece = input.fill_buf()?;
-        if piece.is_empty() {
+        let mut piece = Vec::with_capacity(PIECE);
+        if (&mut input).take(PIECE as u64).read_to_end(&mut piece)? == 0 || builder.push(piece.into()).is_break() {
             return Ok(builder.finish()?);
         }
-        builder.push(piece)?;
-        let length = piece.len();
-        input.consume(length);
     }
 }
 

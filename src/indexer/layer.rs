@@ -79,11 +79,11 @@ impl Indexer {
         let (report, outcome) = oneshot::channel();
         let mut builder = Builder::new(self.span_size);
         let work = move || {
-            // On Linux this applies to the calling thread alone.
+            // On Linux this applies to the calling thread alone, and to those that it starts.
             let _ = rustix::process::nice(NICENESS);
-            let fed = std::iter::from_fn(|| chunks.blocking_recv()).try_for_each(|chunk| builder.push(&chunk));
+            let _ = std::iter::from_fn(|| chunks.blocking_recv()).try_for_each(|chunk| builder.push(chunk));
             drop(chunks);
-            let _ = report.send(fed.and_then(|()| builder.finish()));
+            let _ = report.send(builder.finish());
         };
         thread::Builder::new().name("indexer".into()).spawn(work).map_err(|_| Error::Abandoned)?;
 

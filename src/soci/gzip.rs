@@ -5,26 +5,22 @@ use bytes::{BufMut, Bytes};
 
 use super::{
     Unindexable,
-    inflate::{Inflater, Stop},
+    decoder::{Ends, Inflated},
     ztoc::{Compression, MAX_ZTOC, Spans, Table},
 };
 use crate::oci::{Digest, Hasher};
 
 const WINDOW: usize = 32 << 10;
-/// With the window, it stays in a core's L2 cache between inflating and hashing.
-const OUTPUT: usize = 256 << 10;
 const CHECKPOINT: usize = 8 + 8 + 1 + WINDOW;
 
 pub struct GzipSpans {
     span_size: u64,
-    inflater: Inflater,
-    /// At least a window of earlier output, zeros at first, up to `filled`.
-    output: Box<[u8]>,
-    filled: usize,
+    /// The last of the output, and zeros before its start.
+    window: Vec<u8>,
     consumed: u64,
     produced: u64,
     last_byte: u8,
-    between_members: bool,
+    ends: Ends,
     /// Where the open span starts in the output, and the digest of its input so far.
     span: Option<(u64, Hasher)>,
     digests: Vec<Digest>,
@@ -35,51 +31,47 @@ impl GzipSpans {
     pub fn new(span_size: u64) -> Self {
         Self {
             span_size,
-            inflater: Inflater::new(),
-            output: vec![0; WINDOW + OUTPUT].into(),
-            filled: WINDOW,
+            window: vec![0; WINDOW],
             consumed: 0,
             produced: 0,
             last_byte: 0,
-            between_members: false,
+            ends: Ends::InMember,
             span: None,
             digests: Vec::new(),
             checkpoints: Vec::new(),
         }
     }
 
-    pub fn push(&mut self, mut input: &[u8], table: &mut Table) -> Result<(), Unindexable> {
-        // Output that inflate still holds when the input runs out comes with the next piece: at the
-        // latest with the member's trailer, which is not consumed before it.
-        while !input.is_empty() {
-            if self.filled == self.output.len() {
-                self.output.copy_within(OUTPUT.., 0);
-                self.filled = WINDOW;
-            }
-            let step = self.inflater.step(input, &mut self.output[self.filled..]);
-            let used = input.split_off(..step.consumed).unwrap_or_default();
-            if let Some((_, hasher)) = &mut self.span {
-                hasher.update(used);
-            }
-            self.last_byte = used.last().copied().unwrap_or(self.last_byte);
-            self.consumed += used.len() as u64;
-            table.push(&self.output[self.filled..][..step.produced])?;
-            self.filled += step.produced;
-            self.produced += step.produced as u64;
-            self.between_members = matches!(step.stop, Stop::EndOfMember);
-            match step.stop {
-                Stop::BeforeBlock { bits } if self.span_is_full(table) => self.start_span(bits)?,
-                Stop::Damaged => return Err(Unindexable::Gzip(self.consumed)),
-                _ => {}
+    pub fn push(&mut self, stretch: &Inflated, table: &mut Table) -> Result<(), Unindexable> {
+        table.push(&stretch.output)?;
+        let (mut input, mut output) = (0, 0);
+        for boundary in &stretch.boundaries {
+            if self.span_is_full(self.produced + (boundary.output - output) as u64, table) {
+                self.advance(&stretch.input[input..boundary.input], &stretch.output[output..boundary.output]);
+                (input, output) = (boundary.input, boundary.output);
+                self.start_span(boundary.bits)?;
             }
         }
-        Ok(())
+        self.advance(&stretch.input[input..], &stretch.output[output..]);
+        self.ends = stretch.ends;
+        if self.ends == Ends::InDamage { Err(Unindexable::Gzip(self.consumed)) } else { Ok(()) }
+    }
+
+    fn advance(&mut self, input: &[u8], output: &[u8]) {
+        if let Some((_, hasher)) = &mut self.span {
+            hasher.update(input);
+        }
+        self.last_byte = input.last().copied().unwrap_or(self.last_byte);
+        self.consumed += input.len() as u64;
+        self.produced += output.len() as u64;
+        let newest = &output[output.len().saturating_sub(WINDOW)..];
+        self.window.drain(..newest.len());
+        self.window.extend_from_slice(newest);
     }
 
     /// The client ends the last span where the archive ends, so none may start in padding beyond that.
-    fn span_is_full(&self, table: &Table) -> bool {
-        self.span.as_ref().is_none_or(|(start, _)| self.produced - start > self.span_size)
-            && self.produced <= table.archive_size()
+    fn span_is_full(&self, at: u64, table: &Table) -> bool {
+        self.span.as_ref().is_none_or(|(start, _)| at - start > self.span_size) && at <= table.archive_size()
     }
 
     fn start_span(&mut self, bits: u8) -> Result<(), Unindexable> {
@@ -95,13 +87,13 @@ impl GzipSpans {
         checkpoint.put_u64_le(self.consumed);
         checkpoint.put_u64_le(self.produced);
         checkpoint.put_u8(bits);
-        checkpoint.put_slice(&self.output[self.filled - WINDOW..self.filled]);
+        checkpoint.put_slice(&self.window);
         self.checkpoints.push(checkpoint.into());
         Ok(())
     }
 
     pub fn finish(mut self) -> Result<Spans, Unindexable> {
-        let (Some((_, last)), true) = (self.span, self.between_members) else {
+        let (Some((_, last)), Ends::BetweenMembers) = (self.span, self.ends) else {
             return Err(Unindexable::Gzip(self.consumed));
         };
         self.digests.push(last.finish());

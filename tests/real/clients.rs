@@ -88,9 +88,10 @@ fn the_conformance_suites_read_only_run_passes() {
     suite.envs(
         ["PUSH", "BLOBS_DELETE", "MANIFESTS_DELETE", "TAGS_DELETE"].map(|api| (format!("OCI_API_{api}"), "false")),
     );
-    let report = output(&mut suite);
-    // It also exits with 0 when it could not load its settings.
-    assert!(folder.path().join("results.yaml").exists(), "{report}");
+    // The printed report is the verdict. The exit status is 0 for settings that do not load, and with
+    // pushes off the suite crashes after that report, while it writes the same into results.yaml.
+    let report = String::from_utf8(suite.output().unwrap().stdout).unwrap();
+    assert!(report.contains("OCI Conformance Result: Pass"), "{report}");
     for api in ["Tag listing", "Blob get", "Blob head", "Manifest get by digest", "Manifest get by tag", "Referrers"] {
         assert!(
             report.lines().any(|line| line.trim_start().starts_with(api) && line.ends_with("Pass")),

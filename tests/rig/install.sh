@@ -7,7 +7,7 @@ source ./layers.sh
 
 packages=(build-essential debootstrap docker-registry fuse3 iproute2 nginx-light openssl pigz runc shellcheck
     skopeo zlib1g-dev zstd)
-python3 -m pip --version >/dev/null 2>&1 || packages+=(python3-pip)
+python3 -c 'import ensurepip, pip' 2>/dev/null || packages+=(python3-pip python3-venv)
 missing=()
 for package in "${packages[@]}"; do
     [ "$(dpkg-query --show --showformat '${db:Status-Status}' "$package" 2>/dev/null)" = installed ] || missing+=("$package")
@@ -37,6 +37,13 @@ mkdir -p "$RIG/bin"
 CGO_ENABLED=0 build_module containerd -tags no_btrfs tool
 build_module soci ./...
 build_module conformance tool
+
+if ! cmp --silent requirements.txt "$RIG/python/requirements.txt"; then
+    echo "Installing the Python tools"
+    python3 -m venv "$RIG/python"
+    "$RIG/python/bin/pip" install --quiet --requirement requirements.txt
+    cp requirements.txt "$RIG/python/"
+fi
 
 scratch=$(mktemp -d)
 trap 'rm -rf --one-file-system "$scratch"' EXIT
