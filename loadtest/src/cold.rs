@@ -34,7 +34,7 @@ pub fn crowd(bench: &Bench, report: &mut Report) {
 }
 
 /// The image is twelve times the memory tier, which is therefore full at the peak.
-pub fn memory(bench: &Bench, report: &mut Report) {
+fn beyond_the_tier(bench: &Bench) -> f64 {
     let proxy = bench.proxy(&["--memory-size", &format!("{MEMORY_TIER_MIB}MiB")]);
     thread::scope(|scope| {
         scope.spawn(|| assert_eq!(proxy.soci_indexes(REPOSITORY, &bench.image.manifest.digest).len(), 1));
@@ -44,7 +44,11 @@ pub fn memory(bench: &Bench, report: &mut Report) {
     });
     let status = fs::read_to_string(format!("/proc/{}/status", proxy.daemon.pid())).expect("the proxy's status");
     let peak = status.split_once("VmHWM:").and_then(|(_, rest)| rest.split_whitespace().next()?.parse::<f64>().ok());
-    let beyond = peak.expect("a peak in KiB") / 1024.0 - MEMORY_TIER_MIB;
+    peak.expect("a peak in KiB") / 1024.0 - MEMORY_TIER_MIB
+}
+
+pub fn memory(bench: &Bench, report: &mut Report) {
+    let [beyond] = bench.medians(|| [beyond_the_tier(bench)]);
     let (ours, limit) = (format!("{beyond:.0} MiB"), format!("The allowance: {ALLOWANCE_MIB} MiB"));
     let measure = "Peak memory beyond the memory tier, indexing the image while four clients pull it";
     report.add(measure, ours, limit, beyond / ALLOWANCE_MIB, Target::AtMost(1.0));

@@ -1,5 +1,5 @@
-//! Asks for random ranges as fast as a server answers, from one thread. It checks each answer's status,
-//! length and first bytes, and has the kernel drop the rest uncopied, so that the server is the limit.
+//! Asks for random ranges as fast as a server answers, from one thread, and checks each answer's
+//! status, length and first bytes.
 
 use std::{
     io,
@@ -14,7 +14,9 @@ use tokio::{
 };
 
 const CONNECTIONS: u64 = 16;
-const DURATION: Duration = Duration::from_secs(4);
+const READ: usize = 256 << 10;
+/// Short, because a shared machine changes speed from one second to the next.
+const DURATION: Duration = Duration::from_millis(500);
 
 pub struct Load<'a> {
     pub address: &'a str,
@@ -23,6 +25,8 @@ pub struct Load<'a> {
     pub headers: &'a str,
     pub blob: &'a [u8],
     pub length: usize,
+    /// Has the kernel drop each body uncopied. Behind `sendfile`, nothing then touches the bytes at all.
+    pub discards: bool,
 }
 
 impl Load<'_> {
@@ -35,7 +39,7 @@ impl Load<'_> {
     }
 
     async fn connection(&self, mut random: u64, started: Instant) -> io::Result<u32> {
-        let (mut socket, mut buffer, mut count) = (TcpStream::connect(self.address).await?, vec![0; self.length], 0);
+        let (mut socket, mut buffer, mut count) = (TcpStream::connect(self.address).await?, vec![0; READ], 0);
         while started.elapsed() < DURATION {
             random = random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
             let first = (random >> 32) as usize % (self.blob.len() - self.length);
@@ -56,10 +60,11 @@ impl Load<'_> {
             assert!(self.blob[first..].starts_with(body), "wrong bytes at {first}");
             let mut left = self.length - body.len();
             while left > 0 {
-                let discard = || Ok(recv(&socket, &mut buffer[..left], RecvFlags::TRUNC)?.1);
-                let dropped = socket.async_io(Interest::READABLE, discard).await?;
-                assert!(dropped > 0, "the server hung up");
-                left -= dropped;
+                let flags = if self.discards { RecvFlags::TRUNC } else { RecvFlags::empty() };
+                let receive = || Ok(recv(&socket, &mut buffer[..left.min(READ)], flags)?.1);
+                let received = socket.async_io(Interest::READABLE, receive).await?;
+                assert!(received > 0, "the server hung up");
+                left -= received;
             }
             count += 1;
         }

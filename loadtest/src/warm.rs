@@ -23,6 +23,13 @@ pub fn on_core<T>(nth: usize, work: impl FnOnce() -> T) -> T {
     result
 }
 
+/// The mean of several short turns each.
+pub fn in_turns<const N: usize>(turn: impl Fn() -> [f64; N]) -> [f64; N] {
+    const TURNS: u8 = 6;
+    let turns: Vec<_> = (0..TURNS).map(|_| turn()).collect();
+    std::array::from_fn(|nth| turns.iter().map(|turn| turn[nth]).sum::<f64>() / f64::from(TURNS))
+}
+
 pub fn measure(bench: &Bench, report: &mut Report) {
     let blob = rig::noise(1, BLOB);
     let path = bench.origin.push_blob(REPOSITORY, &blob);
@@ -31,13 +38,23 @@ pub fn measure(bench: &Bench, report: &mut Report) {
     servers.iter().for_each(|server| assert!(Client::new(server).get(&path).body == blob));
 
     let before = bench.origin.blob_bytes();
-    for (name, length) in [("64 KiB", 64 << 10), ("1.5 MiB", 3 << 19)] {
-        let rate =
-            |address: &String| on_core(1, || Load { address, path: &path, headers: "", blob: &blob, length }.rate());
-        let [ours, theirs] = bench.medians(|| servers.map(rate));
+    let sizes = [("64 KiB", 64 << 10), ("1.5 MiB", 3 << 19)];
+    for ((name, length), discards) in [false, true].into_iter().flat_map(|discards| sizes.map(|size| (size, discards)))
+    {
+        let rate = |address: &String| {
+            on_core(1, || Load { address, path: &path, headers: "", blob: &blob, length, discards }.rate())
+        };
+        let [ours, theirs] = bench.medians(|| in_turns(|| servers.map(rate)));
         let show = |rate: f64| format!("{rate:.0}/s, {:.1} GB/s", rate * length as f64 / 1e9);
         let peer = format!("nginx: {}", show(theirs));
-        report.add(&format!("Warm {name} ranges, one core"), show(ours), peer, ours / theirs, Target::AtLeast(1.0));
+        let client = if discards { "discards them unread" } else { "reads them" };
+        report.add(
+            &format!("Warm {name} ranges, to a client that {client}"),
+            show(ours),
+            peer,
+            ours / theirs,
+            Target::AtLeast(1.0),
+        );
     }
     assert_eq!(bench.origin.blob_bytes(), before, "both caches were warm");
 }

@@ -82,8 +82,14 @@ impl Disk {
         file.clone()
     }
 
-    pub fn read(&self, file: &ChunkFile, index: usize, admits: impl FnOnce(&Chunk) -> bool) -> Option<Chunk> {
-        let error = match file.read(index) {
+    pub fn read(
+        &self,
+        file: &ChunkFile,
+        index: usize,
+        buffer: Vec<u8>,
+        admits: impl FnOnce(&Chunk) -> bool,
+    ) -> Option<Chunk> {
+        let error = match file.read(index, buffer) {
             Ok(chunk) if admits(&chunk) => {
                 file.touch(index);
                 return Some(chunk);

@@ -48,8 +48,10 @@ impl Linked {
         let slot = Slot::new(self.blob.id.length_of(index), Urgency::new(true));
         slots.insert(index, slot.clone());
         let (Self { cache, blob, .. }, loading) = (self.clone(), slot.clone());
+        // Allocated here: else each of the many blocking threads would keep a stock of freed chunks.
+        let buffer = Vec::with_capacity(blob.id.length_of(index));
         tokio::task::spawn_blocking(move || {
-            let chunk = cache.disk.read(&blob.file, index, |chunk| blob.seal.admits(index, chunk));
+            let chunk = cache.disk.read(&blob.file, index, buffer, |chunk| blob.seal.admits(index, chunk));
             if let Some(chunk) = chunk.as_ref().filter(|_| loading.is_for_client()) {
                 cache.memory.insert(&blob, index, chunk.clone());
             }

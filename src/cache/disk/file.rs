@@ -11,7 +11,11 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use rustix::fs::{FallocateFlags, fallocate};
+use rustix::{
+    buffer::spare_capacity,
+    fs::{FallocateFlags, fallocate},
+    io::pread,
+};
 
 use crate::cache::{Chunk, blob::BlobId};
 
@@ -76,11 +80,16 @@ impl ChunkFile {
         table_offset(self.used_at.len()).next_multiple_of(PAGE) + self.id.bytes_of(index).start
     }
 
-    pub fn read(&self, index: usize) -> io::Result<Chunk> {
-        let (file, mut checksum, mut bytes) =
-            (File::open(&self.path)?, [0; CHECKSUM], vec![0; self.id.length_of(index)]);
+    /// `bytes` is empty, with room for exactly the chunk.
+    pub fn read(&self, index: usize, mut bytes: Vec<u8>) -> io::Result<Chunk> {
+        let (file, mut checksum) = (File::open(&self.path)?, [0; CHECKSUM]);
         file.read_exact_at(&mut checksum, table_offset(index))?;
-        file.read_exact_at(&mut bytes, self.data_offset(index))?;
+        while bytes.len() < bytes.capacity() {
+            let offset = self.data_offset(index) + bytes.len() as u64;
+            if pread(&file, spare_capacity(&mut bytes), offset)? == 0 {
+                break;
+            }
+        }
         let chunk = Chunk::new(bytes.into());
         if chunk.checksum == checksum { Ok(chunk) } else { Err(io::Error::other("a chunk is damaged")) }
     }
