@@ -1,3 +1,4 @@
+mod hash_password;
 mod serve;
 mod ztoc;
 
@@ -13,6 +14,8 @@ enum Command {
     Serve(Box<serve::Arguments>),
     /// Build the zTOC of a layer file
     Ztoc(ztoc::Arguments),
+    /// Read a password from standard input, and print its password_hash
+    HashPassword,
 }
 
 /// Runs the `soci-proxy` command with this process's arguments.
@@ -20,6 +23,7 @@ pub fn run() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Serve(arguments) => serve::run(*arguments),
         Command::Ztoc(arguments) => ztoc::run(&arguments),
+        Command::HashPassword => hash_password::run(),
     };
     outcome.map_or_else(
         |error| {

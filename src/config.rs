@@ -1,7 +1,12 @@
 //! Settings. Each has one name: a key in the file, a flag, and a `SOCI_PROXY_*` variable. A flag beats
 //! a variable, which beats the file.
 
+mod access;
+mod ecr;
 mod file;
+mod pattern;
+mod secret;
+mod settings;
 mod upstream;
 mod value;
 
@@ -11,11 +16,17 @@ use std::{
     time::Duration,
 };
 
-use serde::Deserialize;
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
-use self::value::{Address, Level, Period, Size};
-pub use self::{upstream::UpstreamConfig, value::SpanSize};
+use self::value::Period;
+pub use self::{
+    access::{AccessMode, ClientConfig, Network},
+    ecr::EcrHost,
+    secret::Secret,
+    settings::Settings,
+    upstream::UpstreamConfig,
+    value::SpanSize,
+};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -23,52 +34,40 @@ pub enum Error {
     Unreadable { path: PathBuf, cause: std::io::Error },
     #[error("{}:{line}: {key}{cause}", path.display())]
     Invalid { path: PathBuf, line: usize, key: String, cause: String },
-    #[error("--upstream: {0}")]
-    Upstreams(String),
-    #[error("this user has no home folder: set --cache-dir to a full path")]
+    #[error("--{flag}: {cause}")]
+    Flag { flag: String, cause: String },
+    #[error("this user has no home folder: set --cache-dir")]
     NoHome,
+    #[error(
+        "anyone who can reach {listen} could pull from {upstream} with the proxy's credentials. \
+         Choose --access open if the network is the boundary, or else passthrough or clients"
+    )]
+    AccessUnchosen { listen: SocketAddr, upstream: String },
+    #[error("{0}")]
+    Incomplete(&'static str),
 }
 
-#[derive(Default, clap::Args, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Settings {
-    /// Where nodes pull from [default: 127.0.0.1:5000]
-    #[arg(long, env = "SOCI_PROXY_LISTEN", value_name = "ADDR")]
-    listen: Option<Address>,
-    /// Where /healthz and /readyz are served [default: 127.0.0.1:5001]
-    #[arg(long, env = "SOCI_PROXY_ADMIN_LISTEN", value_name = "ADDR")]
-    admin_listen: Option<Address>,
-    /// A registry to stand in front of. Repeat it for more; it replaces the well-known public ones
-    #[arg(long, env = "SOCI_PROXY_UPSTREAM", value_name = "NAME[=URL]", value_delimiter = ',')]
-    #[serde(default, deserialize_with = "upstream::distinct")]
-    upstream: Vec<UpstreamConfig>,
-    /// Where layers and indexes are kept [default: soci-proxy in the user's cache folder]
-    #[arg(long, env = "SOCI_PROXY_CACHE_DIR", value_name = "DIR")]
-    cache_dir: Option<PathBuf>,
-    /// The most that the cache folder holds [default: 100GiB]
-    #[arg(long, env = "SOCI_PROXY_CACHE_SIZE", value_name = "SIZE")]
-    cache_size: Option<Size>,
-    /// The most layer data held in memory [default: a quarter of what the process may use]
-    #[arg(long, env = "SOCI_PROXY_MEMORY_SIZE", value_name = "SIZE")]
-    memory_size: Option<Size>,
-    /// How long a tag is served without asking the upstream [default: 0, the next pull sees a push]
-    #[arg(long, env = "SOCI_PROXY_TAG_TTL", value_name = "DURATION")]
-    tag_ttl: Option<Period>,
-    /// How much of a layer, uncompressed, a node fetches at a time [default: 4MiB]
-    #[arg(long, env = "SOCI_PROXY_SPAN_SIZE", value_name = "SIZE")]
-    span_size: Option<SpanSize>,
-    /// Smaller layers are not indexed, and nodes download them whole [default: 10MiB]
-    #[arg(long, env = "SOCI_PROXY_MIN_LAYER_SIZE", value_name = "SIZE")]
-    min_layer_size: Option<Size>,
-    /// How long a node waits for an index before it pulls in full [default: 10m]
-    #[arg(long, env = "SOCI_PROXY_INDEX_WAIT", value_name = "DURATION")]
-    index_wait: Option<Period>,
-    /// How long answers under way may take to finish after SIGTERM [default: 25s]
-    #[arg(long, env = "SOCI_PROXY_DRAIN_TIMEOUT", value_name = "DURATION")]
-    drain_timeout: Option<Period>,
-    /// error, warn, info or debug, which logs each request [default: info]
-    #[arg(long, env = "SOCI_PROXY_LOG_LEVEL", value_name = "LEVEL")]
-    log_level: Option<Level>,
+/// A wrong setting, under a key such as `upstream[2].password`.
+struct Mistake {
+    key: String,
+    cause: String,
+}
+
+impl Mistake {
+    fn new(key: impl Into<String>, cause: impl Into<String>) -> Self {
+        Self { key: key.into(), cause: cause.into() }
+    }
+
+    fn unless(holds: bool, key: &str, cause: &str) -> Result<(), Self> {
+        if holds { Ok(()) } else { Err(Self::new(key, cause)) }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct TlsConfig {
+    pub cert: PathBuf,
+    pub key: PathBuf,
+    pub client_ca: Option<PathBuf>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -81,29 +80,49 @@ pub struct Config {
     pub cache_size: u64,
     pub memory_size: u64,
     pub tag_ttl: Duration,
+    pub stale_ttl: Duration,
     pub span_size: u64,
     pub min_layer_size: u64,
     pub index_wait: Duration,
     pub drain_timeout: Duration,
     pub log_level: tracing::Level,
+    pub access_ttl: Duration,
+    pub access_grace: Duration,
+    pub token_ttl: Duration,
+    pub clients: Vec<ClientConfig>,
+    pub tls: Option<TlsConfig>,
+    pub proxy_protocol_from: Vec<Network>,
 }
 
 impl Config {
-    pub fn load(path: Option<&Path>, given: Settings) -> Result<Self, Error> {
+    pub fn load(path: Option<&Path>, mut given: Settings) -> Result<Self, Error> {
         let file = path.map(file::read).transpose()?.unwrap_or_default();
-        upstream::check_distinct(&given.upstream).map_err(Error::Upstreams)?;
-        let cache_dir = match (given.cache_dir, file.cache_dir, path.and_then(Path::parent)) {
-            (Some(dir), ..) => locate(&dir, Path::new(""))?,
-            (_, Some(dir), Some(beside_file)) => locate(&dir, beside_file)?,
-            _ => dirs::cache_dir().ok_or(Error::NoHome)?.join("soci-proxy"),
-        };
+        given.settle(Path::new("")).map_err(|Mistake { key, cause }| Error::Flag {
+            flag: key.split('[').next().unwrap_or_default().replace('_', "-"),
+            cause,
+        })?;
+        let cache_dir = given.cache_dir.or(file.cache_dir).or_else(|| Some(dirs::cache_dir()?.join("soci-proxy")));
         let loopback = |port| SocketAddr::from(([127, 0, 0, 1], port));
         let upstreams = [given.upstream, file.upstream].into_iter().find(|list| !list.is_empty());
-        Ok(Self {
+        let mut upstreams = upstreams.unwrap_or_else(upstream::well_known);
+        let (allow_from, docker_config) =
+            (given.allow_from.or(file.allow_from), given.docker_config.or(file.docker_config));
+        for upstream in &mut upstreams {
+            upstream.access = upstream.access.or(given.access).or(file.access);
+            upstream.allow_from = upstream.allow_from.take().or_else(|| allow_from.clone());
+            upstream.docker_config = upstream.docker_config.take().or_else(|| docker_config.clone());
+        }
+        let client_ca = given.tls_client_ca.or(file.tls_client_ca);
+        let tls = match (given.tls_cert.or(file.tls_cert), given.tls_key.or(file.tls_key)) {
+            (Some(cert), Some(key)) => Some(TlsConfig { cert, key, client_ca }),
+            (None, None) if client_ca.is_none() => None,
+            _ => return Err(Error::Incomplete("TLS needs both tls_cert and tls_key")),
+        };
+        Self {
             listen: given.listen.or(file.listen).map_or(loopback(5000), |value| value.0),
             admin_listen: given.admin_listen.or(file.admin_listen).map_or(loopback(5001), |value| value.0),
-            upstreams: upstreams.unwrap_or_else(upstream::well_known),
-            cache_dir,
+            upstreams,
+            cache_dir: cache_dir.ok_or(Error::NoHome)?,
             cache_size: given.cache_size.or(file.cache_size).map_or(100 << 30, |value| value.0),
             memory_size: given.memory_size.or(file.memory_size).map_or_else(|| usable_memory() / 4, |value| value.0),
             tag_ttl: Period::or_seconds(given.tag_ttl.or(file.tag_ttl), 0),
@@ -113,15 +132,36 @@ impl Config {
             // Kubernetes kills a pod 30 s after SIGTERM.
             drain_timeout: Period::or_seconds(given.drain_timeout.or(file.drain_timeout), 25),
             log_level: given.log_level.or(file.log_level).map_or(tracing::Level::INFO, |value| value.0),
-        })
+            stale_ttl: Period::or_seconds(given.stale_ttl.or(file.stale_ttl), 86_400),
+            access_ttl: Period::or_seconds(given.access_ttl.or(file.access_ttl), 60),
+            access_grace: Period::or_seconds(given.access_grace.or(file.access_grace), 7 * 86_400),
+            token_ttl: Period::or_seconds(given.token_ttl.or(file.token_ttl), 900),
+            clients: file.client,
+            tls,
+            proxy_protocol_from: given.proxy_protocol_from.or(file.proxy_protocol_from).unwrap_or_default(),
+        }
+        .check_access()
     }
-}
 
-/// No shell expands `~` in a file, or after `--flag=`.
-fn locate(path: &Path, base: &Path) -> Result<PathBuf, Error> {
-    match path.strip_prefix("~") {
-        Ok(rest) => Ok(dirs::home_dir().ok_or(Error::NoHome)?.join(rest)),
-        Err(_) => Ok(base.join(path)),
+    fn check_access(self) -> Result<Self, Error> {
+        let exposed = self.upstreams.iter().find(|upstream| upstream.access.is_none() && upstream.has_credentials());
+        if let Some(upstream) = exposed.filter(|_| !self.listen.ip().is_loopback()) {
+            return Err(Error::AccessUnchosen { listen: self.listen, upstream: upstream.name.to_string() });
+        }
+        let verifies_certificates = self.tls.as_ref().is_some_and(|tls| tls.client_ca.is_some());
+        Err(Error::Incomplete(match (self.has_mode(AccessMode::Clients), self.clients.is_empty()) {
+            (true, true) => "access is \"clients\", but the config file has no [[client]]",
+            (false, false) => "the config file has a [[client]], but access is not \"clients\" for any upstream",
+            _ if !verifies_certificates && self.clients.iter().any(|client| client.certificate.is_some()) => {
+                "a [[client]] is known by its certificate, which needs tls_client_ca"
+            }
+            _ if self.token_ttl < Duration::from_secs(1) => "token_ttl must be at least 1s",
+            _ => return Ok(self),
+        }))
+    }
+
+    pub fn has_mode(&self, mode: AccessMode) -> bool {
+        self.upstreams.iter().any(|upstream| upstream.access.unwrap_or_default() == mode)
     }
 }
 

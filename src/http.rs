@@ -3,25 +3,35 @@
 mod blob;
 mod documents;
 mod error;
+mod login;
+mod proxy_protocol;
 mod range;
 mod route;
 pub mod server;
+pub mod tls;
 
 use std::{sync::Arc, time::Duration};
 
 use axum::{
-    Router,
+    Extension, Router,
+    body::Body,
     extract::{Request, State},
-    http::{HeaderName, HeaderValue, Method, header::USER_AGENT, request::Parts},
+    http::{
+        HeaderName, HeaderValue, Method, StatusCode,
+        header::{AUTHORIZATION, USER_AGENT},
+        request::Parts,
+    },
     response::Response,
 };
 use tracing::debug;
 
-use self::{
-    error::Refusal,
-    route::{Route, Want},
+use self::{error::Refusal, route::Route};
+use crate::{
+    access::{Access, Pass, Peer},
+    oci::Object,
+    registry::Registry,
+    upstream::Upstreams,
 };
-use crate::{registry::Registry, upstream::Upstreams};
 
 /// The snapshotter gives up on headers after 3 s, but asks again after a 503, by when the fill has gone on.
 const SNAPSHOTTER_PATIENCE: Duration = Duration::from_millis(2500);
@@ -30,43 +40,80 @@ const OTHERS_PATIENCE: Duration = Duration::from_secs(28);
 
 const CONTENT_DIGEST: HeaderName = HeaderName::from_static("docker-content-digest");
 
-struct Api {
-    registry: Arc<Registry>,
-    upstreams: Upstreams,
+pub struct Api {
+    pub access: Access,
+    pub registry: Arc<Registry>,
+    pub upstreams: Upstreams,
 }
 
-pub fn router(registry: Arc<Registry>, upstreams: Upstreams) -> Router {
+pub fn router(api: Api) -> Router {
     // Repository names hold slashes, which no route pattern can match in the middle of a path.
-    Router::new().fallback(handle).with_state(Arc::new(Api { registry, upstreams }))
+    Router::new().fallback(handle).with_state(Arc::new(api))
 }
 
-async fn handle(State(api): State<Arc<Api>>, request: Request) -> Response {
-    let (request, _) = request.into_parts();
+async fn handle(State(api): State<Arc<Api>>, Extension(peer): Extension<Arc<Peer>>, request: Request) -> Response {
+    let (request, body) = request.into_parts();
     let agent = request.headers.get(USER_AGENT).map_or(&b""[..], HeaderValue::as_bytes);
     let patience = if agent.starts_with(b"soci-snapshotter") { SNAPSHOTTER_PATIENCE } else { OTHERS_PATIENCE };
-    let answer = tokio::time::timeout(patience, answer(&api, &request)).await.unwrap_or_else(|_| Err(Refusal::late()));
-    let response = answer.unwrap_or_else(|refusal| refusal.into_response(request.uri.path()));
+    let answer = tokio::time::timeout(patience, api.answer(&peer, &request, body)).await;
+    let response = answer
+        .unwrap_or_else(|_| Err(Refusal::late()))
+        .unwrap_or_else(|refusal| refusal.into_response(request.uri.path()));
     let range = request.headers.get(axum::http::header::RANGE);
     debug!(method = %request.method, path = ?request.uri.path(), ?range, status = response.status().as_u16());
     response
 }
 
-async fn answer(api: &Api, request: &Parts) -> Result<Response, Refusal> {
-    if request.method != Method::GET && request.method != Method::HEAD {
-        return Err(Refusal::read_only());
+impl Api {
+    async fn answer(&self, peer: &Peer, request: &Parts, body: Body) -> Result<Response, Refusal> {
+        if request.uri.path() == login::PATH {
+            return Box::pin(login::token(&self.access, peer, request, body)).await;
+        }
+        if request.method != Method::GET && request.method != Method::HEAD {
+            return Err(Refusal::read_only());
+        }
+        let authorization = request.headers.get(AUTHORIZATION).map(HeaderValue::as_bytes);
+        let Some(route) = Route::parse(&request.uri, &self.upstreams)? else {
+            self.access.greet(peer, authorization).await.map_err(|error| login::refusal(error, peer, request, None))?;
+            return Ok(documents::ping());
+        };
+        let pass = self.access.admit(peer, authorization, &route.remote, &route.object).await;
+        let pass = pass.map_err(|error| login::refusal(error, peer, request, Some(&route)).about(&route.remote))?;
+        let mut response = self.serve(peer, &pass, &route, request).await;
+        // The fetch that was refused may have been shared, and made with another client's credentials.
+        if pass.remote.is_lent() && response.as_ref().is_err_and(|refusal| refusal.status == StatusCode::FORBIDDEN) {
+            response = Box::pin(self.serve(peer, &pass, &route, request)).await;
+        }
+        let mut response = response.map_err(|refusal| refusal.about(&route.remote))?;
+        if let Some(namespace) = route.parameter("ns").filter(|_| route.by_namespace) {
+            response.headers_mut().insert("oci-namespace", text(namespace));
+        }
+        Ok(response)
     }
-    let Some(route) = Route::parse(&request.uri, &api.upstreams)? else { return Ok(documents::ping()) };
-    let mut response = match &route.want {
-        Want::Blob(digest) => blob::answer(&api.registry, &route.remote, *digest, request).await?,
-        // Boxed, so that the future of every blob request is not as large as theirs.
-        Want::Manifest(reference) => Box::pin(documents::manifest(&api.registry, &route, reference)).await?,
-        Want::Tags => Box::pin(documents::tags(&api.registry, &route)).await?,
-        Want::Referrers(subject) => Box::pin(documents::referrers(&api.registry, &route, *subject)).await?,
-    };
-    if let Some(namespace) = route.parameter("ns").filter(|_| route.by_namespace) {
-        response.headers_mut().insert("oci-namespace", text(namespace));
+
+    async fn serve(&self, peer: &Peer, pass: &Pass, route: &Route<'_>, request: &Parts) -> Result<Response, Refusal> {
+        let (registry, remote) = (&self.registry, &pass.remote);
+        let failed = |error| Refusal::failed(error, &route.object);
+        if let Object::Blob(digest) = route.object {
+            return blob::answer(registry, remote, digest, request).await;
+        }
+        // Boxed, so that the future of every blob request is not as large as this.
+        Box::pin(async {
+            let (response, pulled) = match &route.object {
+                Object::Manifest(reference) => {
+                    let resolved = registry.manifest(remote, reference).await.map_err(failed)?;
+                    (documents::manifest(&resolved), resolved.manifest.digest)
+                }
+                Object::Referrers(subject) => {
+                    (documents::referrers(registry, remote, route, *subject).await?, *subject)
+                }
+                _ => return documents::tags(registry, remote, route).await,
+            };
+            self.access.pulled(peer, pass, &route.object, pulled).await;
+            Ok(response)
+        })
+        .await
     }
-    Ok(response)
 }
 
 /// For checked names, digests and numbers, all of which are visible ASCII.

@@ -8,6 +8,8 @@ mod cli;
 mod admin;
 mod http;
 
+mod access;
+
 mod registry;
 
 mod indexer;
@@ -18,6 +20,7 @@ mod soci;
 mod store;
 mod upstream;
 
+mod clock;
 mod config;
 mod flight;
 mod oci;

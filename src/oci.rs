@@ -7,4 +7,4 @@ mod name;
 
 pub use digest::{Digest, Hasher};
 pub use manifest::{Descriptor, Image, ImageConfig, Manifest, Referrer, ReferrerList, media_type};
-pub use name::{Reference, RegistryName, Repository, Tag};
+pub use name::{Object, Reference, RegistryName, Repository, Tag};

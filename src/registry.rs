@@ -6,15 +6,16 @@ mod pulls;
 mod referrers;
 mod tags;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
-pub use self::referrers::Referrers;
 use self::{announcements::Announcements, manifests::Manifests, pulls::Pulls, referrers::Lookups, tags::Tags};
+pub use self::{referrers::Referrers, tags::Resolved};
 use crate::{
     cache::{Cache, Error, Linked, Wanted},
     config::Config,
     indexer::Indexer,
-    oci::{Digest, Manifest, Reference},
+    oci::{Digest, Reference, Referrer},
+    soci,
     store::Store,
     upstream::Remote,
 };
@@ -39,7 +40,7 @@ impl Registry {
             store,
             index_wait: config.index_wait,
             manifests: Manifests::default(),
-            tags: Tags::new(config.tag_ttl),
+            tags: Tags::new(config),
             lookups: Lookups::default(),
             announcements: Announcements::default(),
             pulls: Pulls::default(),
@@ -47,13 +48,32 @@ impl Registry {
     }
 
     /// Downloads nothing else: a scanner asks for manifests by the thousand.
-    pub async fn manifest(self: &Arc<Self>, remote: &Remote, reference: &Reference) -> Result<Manifest, Error> {
-        let manifest = match reference {
+    pub async fn manifest(self: &Arc<Self>, remote: &Remote, reference: &Reference) -> Result<Resolved, Error> {
+        let resolved = match reference {
             Reference::Tag(tag) => self.resolve(remote, tag).await?,
-            Reference::Digest(digest) => self.manifest_by_digest(remote, *digest).await?,
+            Reference::Digest(digest) => self.manifest_by_digest(remote, *digest).await?.into(),
         };
-        self.pulls.served(remote, &manifest);
-        Ok(manifest)
+        self.pulls.served(remote, &resolved.manifest);
+        Ok(resolved)
+    }
+
+    /// All that these manifests lead to, as far as we hold it: platforms, configs, layers, SOCI indexes and zTOCs.
+    pub async fn parts_of(&self, remote: &Remote, mut manifests: Vec<Digest>) -> HashSet<Digest> {
+        let mut parts = HashSet::new();
+        let mut seen = HashSet::new();
+        while let Some(digest) = manifests.pop() {
+            let manifest = if seen.insert(digest) { self.held_manifest(remote, digest).await } else { None };
+            let Some(manifest) = manifest else { continue };
+            manifests.extend(manifest.children().iter().filter_map(Referrer::digest));
+            let Some(image) = manifest.image() else { continue };
+            parts.extend(image.layers.iter().chain([&image.config]).map(|blob| blob.digest));
+            manifests
+                .extend(image.annotations.get(soci::INDEX_ANNOTATION).and_then(|index| index.parse::<Digest>().ok()));
+            let history = self.history(remote, digest).await.unwrap_or_default();
+            manifests.extend(history.iter().filter_map(|announced| announced.referrer.digest()));
+        }
+        parts.extend(seen);
+        parts
     }
 
     /// Reading a layer shows that its image is being pulled, and starts the image's index.

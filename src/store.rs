@@ -17,6 +17,9 @@ use self::folder::Folder;
 pub use self::key::Key;
 use crate::telemetry::Throttle;
 
+/// Records that can be amended at one time.
+const AMENDING: usize = 32;
+
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
     #[error("the cache folder failed: {0}")]
@@ -36,11 +39,12 @@ impl From<io::Error> for Error {
 pub struct Store {
     folder: Arc<Folder>,
     complaints: Throttle,
+    amending: [tokio::sync::Mutex<()>; AMENDING],
 }
 
 impl Store {
     pub fn open(cache_dir: &Path) -> io::Result<Self> {
-        Ok(Self { folder: Folder::open(cache_dir)?, complaints: Throttle::default() })
+        Ok(Self { folder: Folder::open(cache_dir)?, complaints: Throttle::default(), amending: Default::default() })
     }
 
     /// Bytes on disk.
@@ -80,6 +84,34 @@ impl Store {
     /// For a record that can be had again from the upstream: any failure is a logged miss.
     pub async fn recall(&self, key: &Key) -> Option<Bytes> {
         self.tolerate(key, self.get(key).await).flatten()
+    }
+
+    pub async fn recall_json<T: DeserializeOwned>(&self, key: &Key) -> Option<T> {
+        self.tolerate(key, self.get_json(key).await).flatten()
+    }
+
+    /// The record's payload, which is `payload` unless it had a whole one already.
+    pub async fn get_or_put(&self, key: &Key, payload: Bytes) -> Result<Bytes, Error> {
+        match self.get(key).await {
+            Ok(None) | Err(Error::Damaged) => self.put(key, payload.clone()).await.map(|()| payload),
+            earlier => Ok(earlier?.unwrap_or_default()),
+        }
+    }
+
+    /// Changes a record without losing another writer's change, and gives the result. A failure is only logged.
+    pub async fn amend<T: Default + Serialize + DeserializeOwned>(
+        &self,
+        key: &Key,
+        change: impl Fn(&mut T),
+    ) -> Option<T> {
+        let _turn = self.amending[blake3::hash(key.as_str().as_bytes()).as_bytes()[0] as usize % AMENDING].lock().await;
+        let mut value = match self.get_json(key).await {
+            Err(Error::Damaged) => T::default(),
+            earlier => self.tolerate(key, earlier)?.unwrap_or_default(),
+        };
+        change(&mut value);
+        self.remember(key, json(&value)).await;
+        Some(value)
     }
 
     /// For a record that can be had again from the upstream: it is not synced, and a failure is only logged.

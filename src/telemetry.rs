@@ -11,9 +11,12 @@ use tracing_subscriber::{EnvFilter, filter::ParseError};
 /// Libraries log URLs, signatures included, below this level.
 const LIBRARIES: &str = "warn";
 
+/// The target of audit lines, which are written at every log level.
+pub const AUDIT: &str = "audit";
+
 pub fn start(level: tracing::Level) -> Result<(), ParseError> {
     tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::try_new(format!("{LIBRARIES},soci_proxy={level}"))?)
+        .with_env_filter(EnvFilter::try_new(format!("{LIBRARIES},soci_proxy={level},{AUDIT}=info"))?)
         .with_target(false)
         .with_ansi(io::stderr().is_terminal())
         .with_writer(io::stderr)

@@ -2,110 +2,138 @@
 //! back checked as far as it can be alone: a manifest against its digest, a range against the request.
 
 mod blob;
+mod challenge;
+mod client;
+mod credential;
+mod document;
 mod error;
+mod guard;
 mod listing;
+mod login;
 mod manifest;
+mod pauses;
 mod permits;
+mod remote;
 mod token;
 mod transport;
 
 use std::{
-    fmt,
-    hash::{Hash, Hasher},
-    sync::Arc,
+    collections::HashMap,
+    sync::{Arc, atomic::AtomicBool},
 };
 
+use parking_lot::RwLock;
 use url::Url;
 
-use self::{blob::Locations, permits::Permits, token::Tokens};
+use self::{
+    blob::Locations,
+    client::Dialler,
+    guard::Guard,
+    login::{Login, Logins},
+    pauses::Pauses,
+    permits::Permits,
+    token::Tokens,
+};
 pub use self::{
     blob::{MAX_BLOB, Part},
+    credential::Credential,
     error::Error,
     permits::Urgency,
+    remote::Remote,
 };
-use crate::{
-    config::UpstreamConfig,
-    oci::{RegistryName, Repository},
-};
+use crate::{config::UpstreamConfig, oci::RegistryName};
+
+/// Clients choose the names that match a pattern. Past this many, those not in use are dropped.
+const MAX_UPSTREAMS: usize = 1024;
 
 pub struct Upstream {
     name: RegistryName,
+    config: Arc<UpstreamConfig>,
     api: Url,
     client: reqwest::Client,
+    guard: Arc<Guard>,
+    login: Login,
     tokens: Tokens,
     permits: Permits,
+    pauses: Pauses,
     locations: Locations,
+    /// Whether its last manifest or list failed or was overdue.
+    ailing: AtomicBool,
 }
 
-/// The only registries that are ever dialled.
-pub struct Upstreams(Vec<Arc<Upstream>>);
+#[derive(Debug, thiserror::Error)]
+#[error("upstream {name}: {cause}")]
+pub struct SetupError {
+    name: String,
+    cause: String,
+}
+
+struct Entry {
+    config: Arc<UpstreamConfig>,
+    dialler: Dialler,
+    logins: Logins,
+}
+
+impl Entry {
+    fn upstream(&self, name: &RegistryName) -> Result<Arc<Upstream>, String> {
+        let (config, api) = (self.config.clone(), self.config.api(name));
+        let guard = Arc::new(Guard::new(api.clone(), config.has_url() || config.name.exact().is_some()));
+        Ok(Arc::new(Upstream {
+            name: name.clone(),
+            client: self.dialler.client(guard.clone())?,
+            login: self.logins.for_registry(&config, name),
+            tokens: Tokens::default(),
+            permits: Permits::new(config.max_connections),
+            pauses: Pauses::default(),
+            locations: Locations::default(),
+            ailing: AtomicBool::new(false),
+            config,
+            api,
+            guard,
+        }))
+    }
+}
+
+/// The only registries that are ever dialled. An exact name beats a pattern, and an earlier pattern a later.
+pub struct Upstreams {
+    entries: Vec<Entry>,
+    made: RwLock<HashMap<RegistryName, Arc<Upstream>>>,
+}
 
 impl Upstreams {
-    pub fn new(configs: &[UpstreamConfig]) -> Result<Self, Error> {
-        let upstream = |config: &UpstreamConfig| {
-            Ok(Arc::new(Upstream {
-                name: config.name.clone(),
-                client: transport::client(&config.api())?,
-                api: config.api(),
-                tokens: Tokens::default(),
-                permits: Permits::default(),
-                locations: Locations::default(),
-            }))
-        };
-        configs.iter().map(upstream).collect::<Result<_, _>>().map(Self)
+    pub async fn new(configs: &[UpstreamConfig]) -> Result<Self, SetupError> {
+        let (mut entries, mut made) = (Vec::new(), HashMap::new());
+        for config in configs {
+            let wrong = |cause| SetupError { name: config.name.to_string(), cause };
+            let (dialler, logins) =
+                (Dialler::new(config).await.map_err(wrong)?, Logins::new(config).await.map_err(wrong)?);
+            let entry = Entry { config: Arc::new(config.clone()), dialler, logins };
+            if let Some(name) = config.name.exact() {
+                made.insert(name.clone(), entry.upstream(name).map_err(wrong)?);
+            }
+            entries.push(entry);
+        }
+        Ok(Self { entries, made: RwLock::new(made) })
     }
 
     pub fn named(&self, name: &RegistryName) -> Option<Arc<Upstream>> {
-        self.0.iter().find(|upstream| upstream.name == *name).cloned()
+        if let Some(upstream) = self.made.read().get(name) {
+            return Some(upstream.clone());
+        }
+        let entry = self.entries.iter().find(|entry| entry.config.name.matches(name))?;
+        let upstream = entry.upstream(name).inspect_err(|cause| tracing::error!(upstream = %name, "{cause}")).ok()?;
+        let mut made = self.made.write();
+        if made.len() >= MAX_UPSTREAMS {
+            made.retain(|_, upstream| upstream.config.name.exact().is_some() || Arc::strong_count(upstream) > 1);
+        }
+        Some(made.entry(name.clone()).or_insert(upstream).clone())
     }
 
+    /// The first that is not a pattern.
     pub fn first(&self) -> Option<Arc<Upstream>> {
-        self.0.first().cloned()
+        self.named(self.entries.iter().find_map(|entry| entry.config.name.exact())?)
     }
 }
 
-#[derive(Clone)]
-pub struct Remote {
-    upstream: Arc<Upstream>,
-    repository: Repository,
-}
-
-impl Remote {
-    pub fn new(upstream: Arc<Upstream>, repository: Repository) -> Self {
-        Self { repository: upstream.name.canonical(repository), upstream }
-    }
-
-    pub fn registry(&self) -> &RegistryName {
-        &self.upstream.name
-    }
-
-    pub fn repository(&self) -> &Repository {
-        &self.repository
-    }
-
-    fn url(&self, kind: &str, last: impl fmt::Display) -> Url {
-        let mut url = self.upstream.api.clone();
-        url.set_path(&format!("{}{}/{kind}/{last}", url.path(), self.repository));
-        url
-    }
-}
-
-impl PartialEq for Remote {
-    fn eq(&self, other: &Self) -> bool {
-        (self.registry(), self.repository()) == (other.registry(), other.repository())
-    }
-}
-
-impl Eq for Remote {}
-
-impl Hash for Remote {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        (self.registry(), self.repository()).hash(state);
-    }
-}
-
-impl fmt::Display for Remote {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.registry(), self.repository)
-    }
-}
+#[cfg(test)]
+mod tests;

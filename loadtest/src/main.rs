@@ -1,5 +1,6 @@
 //! Measures the proxy, each time beside a peer in the same run, and prints a table. It needs root.
 
+mod access;
 mod bench;
 mod build;
 mod cold;
@@ -25,6 +26,8 @@ enum Measure {
     Crowd,
     /// Memory while indexing and serving
     Memory,
+    /// The cost of passthrough, and of pulls of an unchanged tag
+    Access,
 }
 
 #[derive(Parser)]
@@ -45,6 +48,7 @@ fn main() {
             Measure::Build => build::measure(&bench, &mut report),
             Measure::Warm => warm::measure(&bench, &mut report),
             Measure::Crowd => cold::crowd(&bench, &mut report),
+            Measure::Access => access::measure(&bench, &mut report),
             Measure::Memory => cold::memory(&bench, &mut report),
         }
     }

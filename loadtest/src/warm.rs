@@ -11,7 +11,13 @@ use crate::{
 };
 
 /// Far more than any processor cache holds.
-const BLOB: usize = 256 << 20;
+pub const BLOB: usize = 256 << 20;
+/// A small read, and the usual compressed span.
+pub const SIZES: [(&str, usize); 2] = [("64 KiB", 64 << 10), ("1.5 MiB", 3 << 19)];
+
+pub fn show(rate: f64, length: usize) -> String {
+    format!("{rate:.0}/s, {:.1} GB/s", rate * length as f64 / 1e9)
+}
 
 /// Runs `work` on the nth core that we may use. Processes that it starts stay there.
 pub fn on_core<T>(nth: usize, work: impl FnOnce() -> T) -> T {
@@ -38,19 +44,17 @@ pub fn measure(bench: &Bench, report: &mut Report) {
     servers.iter().for_each(|server| assert!(Client::new(server).get(&path).body == blob));
 
     let before = bench.origin.blob_bytes();
-    let sizes = [("64 KiB", 64 << 10), ("1.5 MiB", 3 << 19)];
-    for ((name, length), discards) in [false, true].into_iter().flat_map(|discards| sizes.map(|size| (size, discards)))
+    for ((name, length), discards) in [false, true].into_iter().flat_map(|discards| SIZES.map(|size| (size, discards)))
     {
         let rate = |address: &String| {
             on_core(1, || Load { address, path: &path, headers: "", blob: &blob, length, discards }.rate())
         };
         let [ours, theirs] = bench.medians(|| in_turns(|| servers.map(rate)));
-        let show = |rate: f64| format!("{rate:.0}/s, {:.1} GB/s", rate * length as f64 / 1e9);
-        let peer = format!("nginx: {}", show(theirs));
+        let peer = format!("nginx: {}", show(theirs, length));
         let client = if discards { "discards them unread" } else { "reads them" };
         report.add(
             &format!("Warm {name} ranges, to a client that {client}"),
-            show(ours),
+            show(ours, length),
             peer,
             ours / theirs,
             Target::AtLeast(1.0),

@@ -73,7 +73,10 @@ impl Fill {
         let (blob, first) = (linked.blob.clone(), chunk_at(part.range.start));
         let mut slots = blob.slots.lock();
         if !part.range.is_empty() && linked.is_missing(&slots, first) {
-            tokio::spawn(Self::new(linked, &mut slots, first..first + 1, true).run(Some(part)));
+            let fill = Self::new(linked, &mut slots, first..first + 1, true);
+            // It may end before its reader has reached it.
+            fill.owed.values().for_each(|slot| slot.mark_for_client());
+            tokio::spawn(fill.run(Some(part)));
         }
     }
 
@@ -130,7 +133,7 @@ impl Fill {
         }
         let mut part = match opened {
             Some(part) => part,
-            None => remote.blob(&blob.id.digest, range, &self.urgency).await?,
+            None => remote.blob(&blob.id.digest, range, Some(blob.id.size), &self.urgency).await?,
         };
         if part.size != blob.id.size {
             if part.size > 0 && !part.ignored_range && !blob.seal.is_set() {

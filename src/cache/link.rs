@@ -5,7 +5,6 @@ use std::{ops::Range, sync::Arc};
 
 use bytes::Bytes;
 use moka::policy::EvictionPolicy;
-use reqwest::StatusCode;
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
@@ -131,14 +130,14 @@ impl Cache {
 
     async fn look_up(self: Arc<Self>, remote: Remote, digest: Digest, wanted: Wanted) -> Result<Link, Error> {
         let key = key(&remote, &digest);
-        let stored = self.store.recall(&key).await.and_then(|json| serde_json::from_slice(&json).ok());
+        let stored = self.store.recall_json(&key).await;
         let (record, part) = match stored {
             Some(record) => (record, None),
             None => {
-                let (size, part) = probe(&remote, &digest, wanted).await?;
-                let record = Record { size, generated: false };
+                let part = probe(&remote, &digest, wanted).await?;
+                let record = Record { size: part.size, generated: false };
                 self.store.remember(&key, store::json(&record)).await;
-                (record, part)
+                (record, Some(part))
             }
         };
         let blob = self.blob(BlobId { upstream: remote.registry().clone(), digest, size: record.size }).await?;
@@ -146,7 +145,7 @@ impl Cache {
         if let (Some(part), Wanted::From(_)) = (part, wanted) {
             Fill::adopt(self.linked(remote.clone(), link.clone()), part);
         }
-        self.links.known.insert((remote, digest), link.clone());
+        self.links.known.insert((remote.key(), digest), link.clone());
         Ok(link)
     }
 }
@@ -156,19 +155,16 @@ fn key(remote: &Remote, digest: &Digest) -> Key {
 }
 
 /// Asks the upstream for a little of the blob, which shows that it is there and tells its size.
-async fn probe(remote: &Remote, digest: &Digest, wanted: Wanted) -> Result<(u64, Option<upstream::Part>), Error> {
+async fn probe(remote: &Remote, digest: &Digest, wanted: Wanted) -> Result<upstream::Part, Error> {
     let mut range = match wanted {
         Wanted::Size => 0..1,
         Wanted::From(offset) => offset / CHUNK * CHUNK..(offset / CHUNK * CHUNK).saturating_add(CHUNK),
     };
     let mut pauses = super::fill::pauses();
     loop {
-        match remote.blob(digest, range.clone(), &Urgency::new(true)).await {
+        match remote.blob(digest, range.clone(), None, &Urgency::new(true)).await {
             Ok(part) if part.size == 0 && !digest.matches(b"") => return Err(Error::WrongDigest),
-            Ok(part) => return Ok((part.size, Some(part))),
-            Err(upstream::Error::Rejected(StatusCode::RANGE_NOT_SATISFIABLE)) if digest.matches(b"") => {
-                return Ok((0, None));
-            }
+            Ok(part) => return Ok(part),
             Err(upstream::Error::Rejected(_) | upstream::Error::Unusable(_)) if range.start > 0 => range = 0..CHUNK,
             Err(error) => match pauses.next() {
                 Some(pause) if error.is_retryable() => tokio::time::sleep(pause).await,

@@ -129,7 +129,7 @@ impl Reader {
                     return Ok(Found::Whole(chunk, tier));
                 }
                 Ending::Done(..) => (Error::WrongChunk, false),
-                Ending::Failed(error, remote) => (error, remote == self.linked.remote),
+                Ending::Failed(error, remote) => (error, remote.asks_like(&self.linked.remote)),
                 Ending::Missed => continue,
             };
             self.ahead.planned = 0;

@@ -18,10 +18,11 @@ use tokio::{
 use tracing::{info, warn};
 
 use crate::{
+    access::Access,
     admin,
     cache::Cache,
-    config::{Config, Settings},
-    http::{self, server},
+    config::{AccessMode, Config, Settings},
+    http::{self, Api, server::Server, tls::Tls},
     registry::Registry,
     store::Store,
     telemetry,
@@ -61,13 +62,22 @@ async fn serve(config: &Config) -> Result<()> {
     let store = Store::open(&config.cache_dir);
     let store = Arc::new(store.with_context(|| format!("cannot use the cache folder {}", config.cache_dir.display()))?);
     let cache = Cache::open(&config.cache_dir, config.cache_size, config.memory_size, store.clone());
-    let upstreams = Upstreams::new(&config.upstreams).context("cannot set up the upstream client")?;
-    let router = http::router(Registry::new(config, cache.clone(), store), upstreams);
+    let (upstreams, registry) =
+        (Upstreams::new(&config.upstreams).await?, Registry::new(config, cache.clone(), store.clone()));
+    let api = Api { access: Access::new(config, registry.clone(), store).await, registry, upstreams };
+    let tls = config.tls.as_ref().map(Tls::start).transpose()?;
+    let takes_credentials = config.has_mode(AccessMode::Passthrough) || config.has_mode(AccessMode::Clients);
+    if takes_credentials && tls.is_none() && !config.listen.ip().is_loopback() {
+        warn!(
+            "clients' credentials cross the network in clear, unless a load balancer adds TLS: set tls_cert and tls_key"
+        );
+    }
+    let server = Server::new(http::router(api), tls, config.proxy_protocol_from.clone());
     let _ = io::stdout().write_all(greeting(config, pulls.local_addr()?, operators.local_addr()?).as_bytes());
 
     let (drain, mut draining) = watch::channel(false);
-    tokio::spawn(server::serve(operators, admin::router(draining.clone()), pending()));
-    let serving = tokio::spawn(server::serve(pulls, router, async move { drop(draining.changed().await) }));
+    tokio::spawn(Server::new(admin::router(draining.clone()), None, Vec::new()).serve(operators, pending()));
+    let serving = tokio::spawn(server.serve(pulls, async move { drop(draining.changed().await) }));
     signalled().await;
     info!("draining");
     drain.send_replace(true);
@@ -90,16 +100,17 @@ fn bind(address: SocketAddr, flag: &str) -> Result<TcpListener> {
 }
 
 fn greeting(config: &Config, pulls: SocketAddr, operators: SocketAddr) -> String {
-    let names: Vec<_> = config.upstreams.iter().map(|upstream| upstream.name.as_str()).collect();
-    let image = if config.upstreams[0].name.is_docker_hub() { "library/python:3.12" } else { "<repository>:<tag>" };
+    let names: Vec<_> = config.upstreams.iter().map(|upstream| upstream.name.to_string()).collect();
+    let image = if names[0] == "docker.io" { "library/python:3.12" } else { "<repository>:<tag>" };
     let host = if pulls.ip().is_unspecified() { format!("<this host>:{}", pulls.port()) } else { pulls.to_string() };
+    let plain = if config.tls.is_none() { " --plain-http" } else { "" };
     format!(
         "Listening on {pulls}\n\
          Admin on {operators}\n\
          Caching in {}, up to {} on disk and {} in memory\n\
          Upstreams: {}\n\n\
          Put the proxy's address before an image's full name:\n  \
-         ctr images pull --plain-http --snapshotter soci {host}/{}/{image}\n\
+         ctr images pull{plain} --snapshotter soci {host}/{}/{image}\n\
          For a lazy start, the snapshotter's config needs [pull_modes.soci_v1] enable = true.\n",
         config.cache_dir.display(),
         ByteSize(config.cache_size),

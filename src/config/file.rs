@@ -1,20 +1,34 @@
-use std::{fs, path::Path};
+use std::{fs, ops::Range, path::Path};
 
-use super::{Error, Settings};
+use toml::de::{DeTable, DeValue};
+
+use super::{Error, Mistake, Settings};
 
 /// An error names the line and the key, but does not quote the line, which may hold a secret.
 pub fn read(path: &Path) -> Result<Settings, Error> {
     let text = fs::read_to_string(path).map_err(|cause| Error::Unreadable { path: path.into(), cause })?;
-    let invalid = |error: toml::de::Error, key: Option<String>| {
-        let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start.min(text.len()))];
+    let invalid = |span: Option<Range<usize>>, key: Option<String>, cause: &str| {
+        let before = &text.as_bytes()[..span.map_or(0, |span| span.start.min(text.len()))];
         let line = 1 + before.iter().filter(|&&byte| byte == b'\n').count();
         let key = key.or_else(|| Some(text.lines().nth(line - 1)?.split_once('=')?.0.trim().to_owned()));
-        let key = key.map(|key| format!("{}: ", key.escape_debug())).unwrap_or_default();
-        Error::Invalid { path: path.into(), line, key, cause: error.message().to_owned() }
+        // A line that does not parse may be part of a pasted secret.
+        let key = key.filter(|key| key.len() < 40).map(|key| format!("{}: ", key.escape_debug())).unwrap_or_default();
+        Error::Invalid { path: path.into(), line, key, cause: cause.into() }
     };
-    let document = toml::Deserializer::parse(&text).map_err(|error| invalid(error, None))?;
-    serde_path_to_error::deserialize(document).map_err(|error| {
-        let key = error.path().to_string();
-        invalid(error.into_inner(), Some(key))
-    })
+    let document = DeTable::parse(&text).map_err(|error| invalid(error.span(), None, error.message()))?;
+    let mut settings: Settings = serde_path_to_error::deserialize(toml::Deserializer::from(document.clone()))
+        .map_err(|error| invalid(error.inner().span(), Some(error.path().to_string()), error.inner().message()))?;
+    settings.settle(path.parent().unwrap_or(path)).map_err(|Mistake { key, cause }| {
+        invalid(span_of(&DeValue::Table(document.into_inner()), &key), Some(key), &cause)
+    })?;
+    Ok(settings)
+}
+
+fn span_of(mut value: &DeValue<'_>, key: &str) -> Option<Range<usize>> {
+    let mut span = None;
+    for part in key.split(['.', '[', ']']).filter(|part| !part.is_empty()) {
+        let Some(inner) = part.parse().map_or_else(|_| value.get(part), |nth: usize| value.get(nth)) else { break };
+        (value, span) = (inner.get_ref(), Some(inner.span()));
+    }
+    span
 }

@@ -14,7 +14,7 @@ fn the_example_states_the_defaults() {
     assert_eq!(load(include_str!("../../config/soci-proxy.toml")), load(""));
     let defaults = load("").unwrap();
     assert_eq!(
-        (defaults.listen.port(), defaults.upstreams[0].api().as_str()),
+        (defaults.listen.port(), defaults.upstreams[0].api(&"docker.io".parse().unwrap()).as_str()),
         (5000, "https://registry-1.docker.io/v2/")
     );
     assert!(defaults.memory_size > 0);
@@ -43,7 +43,23 @@ fn a_mistake_is_named_with_its_file_line_key_and_cause() {
         ("listen = \":1\"\nlisten = \":2\"", "proxy.toml:2: listen: duplicate key"),
         ("[[upstream]]\nname = \"a\"\nurl = \"a:5000\"", "proxy.toml:3: upstream[0].url: expected a URL"),
         ("[[upstream]]\nurl = \"http://a\"", "proxy.toml:1: upstream[0]: missing field `name`"),
-        ("[[upstream]]\nname = \"a\"\n[[upstream]]\nname = \"A\"", "upstream: a is named twice"),
+        ("[[upstream]]\nname = \"a\"\n[[upstream]]\nname = \"A\"", "proxy.toml:4: upstream[1].name: a is named twice"),
+        ("[[upstream]]\nname = 'a'\npassword = 'hunter2'", "proxy.toml:3: upstream[0].password: it needs a username"),
+        ("[[upstream]]\nname = 'a'\npassword = ['hunter2']", "proxy.toml:3: upstream[0].password: expected"),
+        ("[[upstream]]\nname = 'a'\npassword = hunter2", "proxy.toml:3: password: "),
+        ("[[upstream]]\nname = 'a'\npassword.file = 'none'", "proxy.toml:3: upstream[0].password: cannot read"),
+        (
+            "[[upstream]]\nname = '*.example.com'\nidentity_token = 'hunter2'",
+            "proxy.toml:2: upstream[0].name: a client",
+        ),
+        (
+            "[[client]]\nname = 'a'\npassword_hash = 'hunter2'\nrepositories = []",
+            "proxy.toml:3: client[0].password_hash",
+        ),
+        ("access = 'closed'", "proxy.toml:1: access: \"closed\" is not one of"),
+        ("access = 'clients'", "no [[client]]"),
+        ("listen = ':1'\n[[upstream]]\nname = '*.dkr.ecr.*.amazonaws.com'", "Choose --access"),
+        ("listen = ':1'\n[[upstream]]\nname = 'a'\nidentity_token = 'hunter2'", "Choose --access"),
         ("[[upstream]]\nname = \"1.2.3.999\"", "proxy.toml:2: upstream[0].name: a registry name"),
         ("[[upstream]]\nname = \"a\"\nurl = \"https://me:hunter2@a\"", "proxy.toml:3: upstream[0].url: "),
     ] {

@@ -1,9 +1,9 @@
-use std::{collections::HashSet, str::FromStr};
+use std::{path::PathBuf, str::FromStr};
 
-use serde::{Deserialize, Deserializer, de};
+use serde::Deserialize;
 use url::Url;
 
-use super::value;
+use super::{AccessMode, EcrHost, Mistake, Network, Secret, pattern::NamePattern};
 use crate::oci::RegistryName;
 
 const WELL_KNOWN: [&str; 9] = [
@@ -21,17 +21,102 @@ const WELL_KNOWN: [&str; 9] = [
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct UpstreamConfig {
-    #[serde(deserialize_with = "value::parse")]
-    pub name: RegistryName,
+    pub name: NamePattern,
     url: Option<Endpoint>,
+    pub access: Option<AccessMode>,
+    pub allow_from: Option<Vec<Network>>,
+
+    pub username: Option<String>,
+    pub password: Option<Secret>,
+    /// An OAuth refresh token, as Azure gives.
+    pub identity_token: Option<Secret>,
+    pub docker_config: Option<PathBuf>,
+    /// Whether to log in with the AWS credential chain. By default only a private ECR does.
+    aws: Option<bool>,
+    pub role_arn: Option<String>,
+    pub external_id: Option<String>,
+    /// Token services outside the registry's own domain that may be given its credentials.
+    #[serde(default)]
+    pub token_hosts: Vec<String>,
+
+    pub ca_cert: Option<PathBuf>,
+    pub client_cert: Option<PathBuf>,
+    pub client_key: Option<PathBuf>,
+    /// Its URL may hold a password.
+    pub proxy: Option<Secret>,
+    pub max_connections: Option<u16>,
 }
 
 impl UpstreamConfig {
-    /// The root of the registry's API, ending in `/v2/`.
-    pub fn api(&self) -> Url {
-        let host = if self.name.is_docker_hub() { "registry-1.docker.io" } else { self.name.as_str() };
+    /// The root of the API of a registry that this entry matches, ending in `/v2/`.
+    pub fn api(&self, name: &RegistryName) -> Url {
+        let host = if name.is_docker_hub() { "registry-1.docker.io" } else { name.as_str() };
         let by_name = || format!("https://{host}").parse().expect("a registry name is a valid host");
         self.url.clone().unwrap_or_else(by_name).0
+    }
+
+    pub fn has_url(&self) -> bool {
+        self.url.is_some()
+    }
+
+    /// The ECR to get a password from, for a registry that this entry matches.
+    pub fn ecr(&self, name: &RegistryName) -> Option<EcrHost> {
+        let host = EcrHost::recognise(name.as_str())?;
+        self.aws.unwrap_or(host != EcrHost::Public || self.role_arn.is_some()).then_some(host)
+    }
+
+    pub(super) fn has_credentials(&self) -> bool {
+        let may_be_ecr = match self.name.exact() {
+            Some(name) => self.ecr(name).is_some(),
+            None => self.aws != Some(false) && EcrHost::may_be_among(&self.name),
+        };
+        may_be_ecr
+            || self.password.as_ref().or(self.identity_token.as_ref()).is_some()
+            || self.docker_config.as_ref().or(self.client_cert.as_ref()).is_some()
+    }
+
+    pub(super) fn paths(&mut self) -> [(&'static str, Option<&mut PathBuf>); 7] {
+        [
+            ("password", self.password.as_mut().and_then(Secret::path)),
+            ("identity_token", self.identity_token.as_mut().and_then(Secret::path)),
+            ("proxy", self.proxy.as_mut().and_then(Secret::path)),
+            ("docker_config", self.docker_config.as_mut()),
+            ("ca_cert", self.ca_cert.as_mut()),
+            ("client_cert", self.client_cert.as_mut()),
+            ("client_key", self.client_key.as_mut()),
+        ]
+    }
+
+    pub(super) fn check(&self) -> Result<(), Mistake> {
+        let (has_password, has_token) = (self.password.is_some(), self.identity_token.is_some());
+        Mistake::unless(self.username.is_some() || !has_password, "password", "it needs a username")?;
+        Mistake::unless(self.username.is_none() || has_password, "username", "it needs a password")?;
+        Mistake::unless(!(has_password && has_token), "identity_token", "give either this or a password")?;
+        Mistake::unless(
+            !(has_password || has_token) || self.name.exact().is_some() || self.url.is_some(),
+            "name",
+            "a client could have this credential sent to any host that matches: name one host, or use docker_config",
+        )?;
+        let is_ecr = self
+            .name
+            .exact()
+            .map_or(EcrHost::may_be_among(&self.name), |name| EcrHost::recognise(name.as_str()).is_some());
+        Mistake::unless(is_ecr || self.aws != Some(true), "aws", "the name is not that of an ECR registry")?;
+        Mistake::unless(is_ecr || self.role_arn.is_none(), "role_arn", "the name is not that of an ECR registry")?;
+        let is_arn = self.role_arn.as_ref().is_none_or(|arn| arn.starts_with("arn:") && arn.contains(":role/"));
+        Mistake::unless(is_arn, "role_arn", "expected an ARN, such as arn:aws:iam::123456789012:role/pull")?;
+        Mistake::unless(self.role_arn.is_some() || self.external_id.is_none(), "external_id", "it needs a role_arn")?;
+        Mistake::unless(
+            self.client_cert.is_some() || self.client_key.is_none(),
+            "client_key",
+            "it needs a client_cert",
+        )?;
+        Mistake::unless(
+            self.client_key.is_some() || self.client_cert.is_none(),
+            "client_cert",
+            "it needs a client_key",
+        )?;
+        Mistake::unless(self.max_connections.is_none_or(|most| most >= 4), "max_connections", "it must be at least 4")
     }
 }
 
@@ -43,13 +128,14 @@ impl FromStr for UpstreamConfig {
         if name.contains("://") {
             return Err("give the upstream a name, as in local=http://127.0.0.1:5002".into());
         }
-        let name = name.trim().parse().map_err(|cause| format!("{cause}"))?;
-        Ok(Self { name, url: url.map(str::parse).transpose()? })
+        let entry = [("name", Some(name)), ("url", url)].into_iter().filter_map(|(key, value)| Some((key, value?)));
+        let entry: toml::Table = entry.map(|(key, value)| (key.into(), value.into())).collect();
+        entry.try_into().map_err(|error: toml::de::Error| error.message().into())
     }
 }
 
 #[derive(Clone, Debug, PartialEq)]
-struct Endpoint(Url);
+pub struct Endpoint(Url);
 
 impl FromStr for Endpoint {
     type Err = String;
@@ -65,24 +151,6 @@ impl FromStr for Endpoint {
     }
 }
 
-impl<'de> Deserialize<'de> for Endpoint {
-    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        value::parse(from)
-    }
-}
-
 pub fn well_known() -> Vec<UpstreamConfig> {
     WELL_KNOWN.iter().map(|name| name.parse().expect("a well-known name is valid")).collect()
-}
-
-pub fn check_distinct(upstreams: &[UpstreamConfig]) -> Result<(), String> {
-    let mut names = HashSet::new();
-    let repeated = upstreams.iter().find(|upstream| !names.insert(&upstream.name));
-    repeated.map_or(Ok(()), |upstream| Err(format!("{} is named twice", upstream.name)))
-}
-
-pub fn distinct<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<UpstreamConfig>, D::Error> {
-    let upstreams = Vec::deserialize(from)?;
-    check_distinct(&upstreams).map_err(de::Error::custom)?;
-    Ok(upstreams)
 }

@@ -8,6 +8,12 @@ use std::{
 
 use serde::{Deserialize, Deserializer, de};
 
+use super::{
+    AccessMode, Network,
+    pattern::{NamePattern, RepositoryPattern},
+    upstream::Endpoint,
+};
+
 /// Gives a type that has `FromStr` its reading from the file, where a bare number needs no quotes.
 macro_rules! from_text {
     ($($name:ty),*) => {$(
@@ -18,9 +24,9 @@ macro_rules! from_text {
         }
     )*};
 }
-from_text!(Address, Level, Period, Size, SpanSize);
+from_text!(AccessMode, Address, Endpoint, Level, NamePattern, Network, Period, RepositoryPattern, Size, SpanSize);
 
-pub fn parse<'de, D: Deserializer<'de>, T: FromStr<Err: std::fmt::Display>>(from: D) -> Result<T, D::Error> {
+fn parse<'de, D: Deserializer<'de>, T: FromStr<Err: std::fmt::Display>>(from: D) -> Result<T, D::Error> {
     let text = match toml::Value::deserialize(from)? {
         toml::Value::String(text) => text,
         toml::Value::Integer(number) => number.to_string(),

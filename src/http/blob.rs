@@ -19,7 +19,7 @@ use tracing::warn;
 use super::{CONTENT_DIGEST, error::Refusal, range::Ranges, text};
 use crate::{
     cache::{self, Linked, Priority, Reader, Wanted},
-    oci::Digest,
+    oci::{Digest, Object},
     registry::Registry,
     upstream::Remote,
 };
@@ -33,7 +33,7 @@ pub async fn answer(
     digest: Digest,
     request: &Parts,
 ) -> Result<Response, Refusal> {
-    let failed = |error| Refusal::failed(error, "BLOB_UNKNOWN");
+    let failed = |error| Refusal::failed(error, &Object::Blob(digest));
     let is_head = request.method == Method::HEAD;
     let ranges = Ranges::parse(request.headers.get(RANGE).filter(|_| !is_head));
     let wanted = ranges.start().filter(|_| !is_head).map_or(Wanted::Size, Wanted::From);

@@ -14,22 +14,31 @@ use serde_json::json;
 use tracing::warn;
 
 use super::text;
-use crate::{cache, upstream};
+use crate::{
+    cache,
+    oci::{Object, RegistryName},
+    upstream::{self, Remote},
+};
 
 pub struct Refusal {
-    status: StatusCode,
+    pub status: StatusCode,
     code: &'static str,
     message: String,
-    header: Option<(HeaderName, HeaderValue)>,
+    header: Option<Box<(HeaderName, HeaderValue)>>,
+    upstream: Option<RegistryName>,
 }
 
 impl Refusal {
-    fn new(status: StatusCode, code: &'static str, message: impl Display) -> Self {
-        Self { status, code, message: message.to_string(), header: None }
+    pub fn new(status: StatusCode, code: &'static str, message: impl Display) -> Self {
+        Self { status, code, message: message.to_string(), header: None, upstream: None }
     }
 
-    fn with(self, name: HeaderName, value: impl ToString) -> Self {
-        Self { header: Some((name, text(value))), ..self }
+    pub fn with(self, name: HeaderName, value: impl ToString) -> Self {
+        Self { header: Some(Box::new((name, text(value)))), ..self }
+    }
+
+    pub fn about(self, remote: &Remote) -> Self {
+        Self { upstream: Some(remote.registry().clone()), ..self }
     }
 
     pub fn read_only() -> Self {
@@ -77,13 +86,17 @@ impl Refusal {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, "UNAVAILABLE", cause).with(RETRY_AFTER, 1)
     }
 
-    /// `unknown` is the code for what was asked for, should the upstream not have it.
-    pub fn failed(error: cache::Error, unknown: &'static str) -> Self {
+    pub fn failed(error: cache::Error, object: &Object) -> Self {
+        let unknown = match object {
+            Object::Manifest(_) => "MANIFEST_UNKNOWN",
+            Object::Blob(_) => "BLOB_UNKNOWN",
+            Object::Tags | Object::Referrers(_) => "NAME_UNKNOWN",
+        };
         use cache::Error::{Abandoned, Store, Upstream, WrongChunk, WrongDigest};
-        use upstream::Error::{Denied, NotFound, Rejected, Unavailable, Unusable};
+        use upstream::Error::{Denied, NoLogin, NotFound, Rejected, Unavailable, Unusable};
         match error {
             Upstream(NotFound) => Self::new(StatusCode::NOT_FOUND, unknown, error),
-            Upstream(Denied(_)) => Self::new(StatusCode::FORBIDDEN, "DENIED", error),
+            Upstream(Denied(_) | NoLogin(_)) => Self::new(StatusCode::FORBIDDEN, "DENIED", error),
             Upstream(Unusable(_) | Rejected(_)) | WrongDigest | WrongChunk => {
                 Self::new(StatusCode::BAD_GATEWAY, "UNAVAILABLE", error)
             }
@@ -93,12 +106,18 @@ impl Refusal {
 
     pub fn into_response(self, path: &str) -> Response {
         if self.status.is_server_error() || self.status == StatusCode::FORBIDDEN {
-            warn!(?path, status = self.status.as_u16(), "{}", self.message);
+            warn!(
+                upstream = self.upstream.as_ref().map(display),
+                ?path,
+                status = self.status.as_u16(),
+                "{}",
+                self.message
+            );
         }
         let body = json!({ "errors": [{ "code": self.code, "message": self.message }] }).to_string();
         let headers = [(CONTENT_TYPE, "application/json"), (X_CONTENT_TYPE_OPTIONS, "nosniff")];
         let mut response = (self.status, headers, body).into_response();
-        response.headers_mut().extend(self.header);
+        response.headers_mut().extend(self.header.map(|header| *header));
         response
     }
 }

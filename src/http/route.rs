@@ -7,24 +7,17 @@ use percent_encoding::percent_decode_str;
 
 use super::error::Refusal;
 use crate::{
-    oci::{Digest, Reference, RegistryName},
+    oci::{Object, Reference, RegistryName},
     upstream::{Remote, Upstream, Upstreams},
 };
 
 pub struct Route<'a> {
     pub remote: Remote,
-    pub want: Want,
+    pub object: Object,
     /// The repository as the client wrote it, with any upstream prefix.
     pub name: &'a str,
     pub by_namespace: bool,
     uri: &'a Uri,
-}
-
-pub enum Want {
-    Manifest(Reference),
-    Blob(Digest),
-    Tags,
-    Referrers(Digest),
 }
 
 impl<'a> Route<'a> {
@@ -39,17 +32,17 @@ impl<'a> Route<'a> {
         };
         let last = percent_decode_str(last).decode_utf8_lossy();
         let digest = || last.parse().map_err(Refusal::invalid_digest);
-        let want = match (kind, &*last) {
-            ("blobs", _) => Want::Blob(digest()?),
-            ("manifests", _) if last.contains(':') => Want::Manifest(Reference::Digest(digest()?)),
-            ("manifests", tag) => Want::Manifest(Reference::Tag(tag.parse().map_err(Refusal::invalid_tag)?)),
-            ("referrers", _) => Want::Referrers(digest()?),
-            ("tags", "list") => Want::Tags,
+        let object = match (kind, &*last) {
+            ("blobs", _) => Object::Blob(digest()?),
+            ("manifests", _) if last.contains(':') => Object::Manifest(Reference::Digest(digest()?)),
+            ("manifests", tag) => Object::Manifest(Reference::Tag(tag.parse().map_err(Refusal::invalid_tag)?)),
+            ("referrers", _) => Object::Referrers(digest()?),
+            ("tags", "list") => Object::Tags,
             _ => return Err(Refusal::no_such_route()),
         };
         let (upstream, repository, by_namespace) = choose(upstreams, name, parameter(uri, "ns").as_deref())?;
         let remote = Remote::new(upstream, repository.parse().map_err(Refusal::invalid_name)?);
-        Ok(Some(Self { remote, want, name, by_namespace, uri }))
+        Ok(Some(Self { remote, object, name, by_namespace, uri }))
     }
 
     pub fn parameter(&self, key: &str) -> Option<Cow<'a, str>> {

@@ -1,47 +1,106 @@
-//! Accepts connections, and drains them.
+//! Accepts connections, finds out who is at the other end, and drains them.
 
-use std::{pin::pin, time::Duration};
+use std::{io, net::IpAddr, pin::pin, sync::Arc, time::Duration};
 
 use axum::Router;
+use hyper::{Request, body::Incoming, service::service_fn};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
-    server::{conn::auto, graceful::GracefulShutdown},
-    service::TowerToHyperService,
+    server::{
+        conn::auto,
+        graceful::{GracefulShutdown, Watcher},
+    },
 };
-use tokio::net::TcpListener;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::{TcpListener, TcpStream},
+    time::{Instant, timeout_at},
+};
+use tower::ServiceExt;
 use tracing::warn;
 
-use crate::telemetry::Throttle;
+use super::{proxy_protocol, tls::Tls};
+use crate::{access::Peer, config::Network, telemetry::Throttle};
 
 /// Also how long an idle connection is kept. Go's clients keep theirs for 90 s, and should be the ones to close.
 const HEADER_TIMEOUT: Duration = Duration::from_secs(120);
+/// For a balancer's header and the TLS handshake. containerd allows as much.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// Out of descriptors, accepting again at once would only spin.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
-/// Serves until `stop`, and returns once the answers under way have ended.
-pub async fn serve(listener: TcpListener, router: Router, stop: impl Future<Output = ()>) {
-    let mut protocols = auto::Builder::new(TokioExecutor::new());
-    protocols.http1().timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT);
-    let (connections, complaints, mut stop) = (GracefulShutdown::new(), Throttle::default(), pin!(stop));
-    loop {
-        let accepted = tokio::select! {
-            accepted = listener.accept() => accepted,
-            () = &mut stop => break,
-        };
-        match accepted {
-            Ok((socket, _)) => {
-                let _ = socket.set_nodelay(true);
-                let service = TowerToHyperService::new(router.clone());
-                tokio::spawn(connections.watch(protocols.serve_connection(TokioIo::new(socket), service).into_owned()));
-            }
-            Err(error) => {
-                if complaints.allows() {
-                    warn!(%error, "cannot accept a connection");
+pub struct Server {
+    router: Router,
+    tls: Option<Arc<Tls>>,
+    balancers: Vec<Network>,
+    protocols: auto::Builder<TokioExecutor>,
+    complaints: Throttle,
+}
+
+impl Server {
+    /// Connections from `balancers` start with a PROXY protocol header.
+    pub fn new(router: Router, tls: Option<Arc<Tls>>, balancers: Vec<Network>) -> Arc<Self> {
+        let mut protocols = auto::Builder::new(TokioExecutor::new());
+        protocols.http1().timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT);
+        Arc::new(Self { router, tls, balancers, protocols, complaints: Throttle::default() })
+    }
+
+    /// Serves until `stop`, and returns once the answers under way have ended.
+    pub async fn serve(self: Arc<Self>, listener: TcpListener, stop: impl Future<Output = ()>) {
+        let (connections, mut stop) = (GracefulShutdown::new(), pin!(stop));
+        loop {
+            let accepted = tokio::select! {
+                accepted = listener.accept() => accepted,
+                () = &mut stop => break,
+            };
+            match accepted {
+                Ok((socket, from)) => {
+                    drop(tokio::spawn(self.clone().connection(socket, from.ip(), connections.watcher())))
                 }
-                tokio::time::sleep(ACCEPT_PAUSE).await;
+                Err(error) => {
+                    if self.complaints.allows() {
+                        warn!(%error, "cannot accept a connection");
+                    }
+                    tokio::time::sleep(ACCEPT_PAUSE).await;
+                }
             }
         }
+        drop(listener);
+        connections.shutdown().await;
     }
-    drop(listener);
-    connections.shutdown().await;
+
+    async fn connection(self: Arc<Self>, socket: TcpStream, from: IpAddr, watcher: Watcher) {
+        // A health check connects and hangs up.
+        if let Err(error) = self.open(socket, from, watcher).await
+            && !matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset)
+            && self.complaints.allows()
+        {
+            warn!(%from, %error, "a connection failed before its first request");
+        }
+    }
+
+    async fn open(&self, mut socket: TcpStream, from: IpAddr, watcher: Watcher) -> io::Result<()> {
+        let (mut peer, deadline) = (Peer::new(from), Instant::now() + HANDSHAKE_TIMEOUT);
+        socket.set_nodelay(true)?;
+        if Network::any_holds(&self.balancers, from) {
+            timeout_at(deadline, proxy_protocol::read(&mut socket, &mut peer)).await??;
+        }
+        match &self.tls {
+            Some(tls) => {
+                let stream = timeout_at(deadline, Box::pin(tls.accept(socket, &mut peer))).await??;
+                Box::pin(self.speak(stream, peer, watcher)).await;
+            }
+            None => self.speak(socket, peer, watcher).await,
+        }
+        Ok(())
+    }
+
+    async fn speak(&self, stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, peer: Peer, watcher: Watcher) {
+        let (router, peer) = (self.router.clone(), Arc::new(peer));
+        let service = service_fn(move |mut request: Request<Incoming>| {
+            request.extensions_mut().insert(peer.clone());
+            router.clone().oneshot(request)
+        });
+        let _ = watcher.watch(self.protocols.serve_connection(TokioIo::new(stream), service)).await;
+    }
 }

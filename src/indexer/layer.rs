@@ -49,7 +49,7 @@ impl Indexer {
 
     async fn recall_or_build(self: Arc<Self>, remote: Remote, digest: Digest, layer: Linked) -> Result<Verdict, Error> {
         let key = Key::verdict(remote.registry(), &digest, soci::REVISION, self.span_size);
-        match self.store.recall(&key).await.and_then(|json| serde_json::from_slice(&json).ok()) {
+        match self.store.recall_json(&key).await {
             Some(Verdict::Indexed(built))
                 if !self.cache.has_generated(&remote, &built.ztoc, built.ztoc_size).await? => {}
             Some(verdict) => return Ok(verdict),

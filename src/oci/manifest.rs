@@ -49,6 +49,15 @@ impl Manifest {
         Descriptor::new(&self.media_type, self.digest, self.bytes.len() as u64)
     }
 
+    /// The manifests that it lists, if it is an index.
+    pub fn children(&self) -> Vec<Referrer> {
+        let is_list = [media_type::OCI_INDEX, media_type::DOCKER_LIST].contains(&&*self.media_type);
+        serde_json::from_slice(&self.bytes)
+            .ok()
+            .filter(|_| is_list)
+            .map_or(Vec::new(), |list: ReferrerList| list.manifests)
+    }
+
     /// The config and layers, if this manifest has them: an image for one platform, or an artifact.
     pub fn image(&self) -> Option<Image> {
         let has_layers = [media_type::OCI_MANIFEST, media_type::DOCKER_MANIFEST].contains(&&*self.media_type);

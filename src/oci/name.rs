@@ -114,6 +114,24 @@ pub enum Reference {
     Digest(Digest),
 }
 
+/// What can be asked of a repository.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Object {
+    Manifest(Reference),
+    Blob(Digest),
+    Tags,
+    Referrers(Digest),
+}
+
+impl Object {
+    pub fn digest(&self) -> Option<Digest> {
+        match *self {
+            Self::Manifest(Reference::Digest(digest)) | Self::Blob(digest) | Self::Referrers(digest) => Some(digest),
+            Self::Manifest(Reference::Tag(_)) | Self::Tags => None,
+        }
+    }
+}
+
 impl fmt::Display for Reference {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

@@ -38,7 +38,7 @@ impl Default for Announcements {
 /// One image's history has one writer at a time: the lookup for that image.
 impl Registry {
     pub(super) async fn history(&self, remote: &Remote, image: Digest) -> Result<History, store::Error> {
-        let name = (remote.clone(), image);
+        let name = (remote.key(), image);
         if let Some(history) = self.announcements.0.get(&name) {
             return Ok(history);
         }
@@ -83,7 +83,7 @@ impl Registry {
         let history: History = [Announced { referrer, layers }].into_iter().chain(earlier.iter().cloned()).collect();
         self.keep_manifest(remote, index).await?;
         self.store.put_json(&key(remote, &image), &history).await?;
-        self.announcements.0.insert((remote.clone(), image), history.clone());
+        self.announcements.0.insert((remote.key(), image), history.clone());
         Ok(history)
     }
 }

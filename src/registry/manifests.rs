@@ -50,7 +50,7 @@ impl Registry {
     }
 
     pub(super) async fn held_manifest(&self, remote: &Remote, digest: Digest) -> Option<Manifest> {
-        let name = (remote.clone(), digest);
+        let name = (remote.key(), digest);
         if let Some(manifest) = self.manifests.held.get(&name) {
             return Some(manifest);
         }
@@ -64,7 +64,7 @@ impl Registry {
 
     pub(super) async fn fetch_manifest(&self, remote: &Remote, reference: &Reference) -> Result<Manifest, Error> {
         let manifest = remote.manifest(reference).await?;
-        self.manifests.held.insert((remote.clone(), manifest.digest), manifest.clone());
+        self.manifests.held.insert((remote.key(), manifest.digest), manifest.clone());
         self.store.remember(&key(remote, &manifest.digest), record(&manifest)).await;
         Ok(manifest)
     }

@@ -40,7 +40,7 @@ impl Default for Pulls {
 impl Pulls {
     pub fn served(&self, remote: &Remote, manifest: &Manifest) {
         let Some(image) = manifest.image().filter(Image::is_runnable) else { return };
-        let candidates = self.0.get_with_by_ref(remote, Arc::default);
+        let candidates = self.0.get_with(remote.key(), Arc::default);
         let mut candidates = candidates.lock();
         candidates.retain(|other| other.manifest != manifest.digest);
         candidates.push_front(Candidate {

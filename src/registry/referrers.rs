@@ -16,7 +16,7 @@ use super::{
 use crate::{
     cache::Error,
     flight::{Flight, Flights},
-    oci::{Digest, Image, Referrer, ReferrerList, Tag},
+    oci::{Digest, Image, Referrer, Tag},
     soci::INDEX_V1,
     store,
     upstream::{self, Remote},
@@ -71,7 +71,7 @@ impl Registry {
             let lookup = self.look_for_index(remote, subject);
             let history = self.history(remote, subject).await.unwrap_or_default();
             if !history.is_empty() {
-                let fresh = timeout(UPSTREAM_WAIT, lookup).await.ok().and_then(Result::ok);
+                let fresh = timeout(UPSTREAM_WAIT, remote.briefly(lookup)).await.ok().and_then(Result::ok);
                 return Ok(Referrers::Complete(fresh.unwrap_or_else(|| merge(&history, Vec::new(), None))));
             }
             let wait = PAGE_WAIT.min(self.index_wait.saturating_sub(waited));
@@ -145,7 +145,7 @@ impl Registry {
 
     /// Empty if the image gets no index, for now or for good.
     async fn build(self: &Arc<Self>, remote: Remote, image: Digest) -> History {
-        let subject = (remote.clone(), image);
+        let subject = (remote.key(), image);
         if !self.is_worth_building(&subject) {
             return History::default();
         }
@@ -183,9 +183,7 @@ impl Registry {
                 return Ok(listed);
             }
             match registry.resolve(&from, &Tag::for_referrers_of(&subject)).await {
-                Ok(list) => {
-                    Ok(serde_json::from_slice(&list.bytes).map_or(Vec::new(), |list: ReferrerList| list.manifests))
-                }
+                Ok(list) => Ok(list.manifest.children()),
                 Err(Error::Upstream(upstream::Error::NotFound)) => Ok(Vec::new()),
                 Err(error) => Err(error),
             }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::oci::{Digest, RegistryName, Repository};
+use crate::oci::{Digest, RegistryName, Repository, Tag};
 
 /// A relative path that starts with the upstream's name, and is made only of checked names.
 #[derive(Clone, Debug)]
@@ -24,6 +24,19 @@ impl Key {
 
     pub fn announcements(upstream: &RegistryName, repository: &Repository, image: &Digest) -> Self {
         Self::in_repository(upstream, repository, "indexes", &image.dashed())
+    }
+
+    pub fn tag(upstream: &RegistryName, repository: &Repository, tag: &Tag) -> Self {
+        Self::in_repository(upstream, repository, "tags", tag.as_str())
+    }
+
+    pub fn grant(upstream: &RegistryName, repository: &Repository, fingerprint: &blake3::Hash) -> Self {
+        Self::in_repository(upstream, repository, "grants", &fingerprint.to_hex())
+    }
+
+    /// No upstream's name starts with `_`.
+    pub fn secret() -> Self {
+        Self("_secret".into())
     }
 
     pub fn seal(upstream: &RegistryName, blob: &Digest, size: u64) -> Self {

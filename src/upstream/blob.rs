@@ -5,14 +5,15 @@ use std::{ops::Range, time::Duration};
 use bytes::Bytes;
 use reqwest::{
     Method, Response, StatusCode,
-    header::{CONTENT_RANGE, HeaderMap, HeaderValue, RANGE},
+    header::{CONTENT_LENGTH, CONTENT_RANGE, HeaderMap, HeaderValue, RANGE},
 };
 use tokio::sync::OwnedSemaphorePermit;
 use url::Url;
 
 use super::{
     Error, Remote, Urgency,
-    transport::{content_type, header},
+    document::{content_type, header},
+    remote::Asker,
 };
 use crate::oci::{Digest, Repository};
 
@@ -57,11 +58,22 @@ impl Part {
 }
 
 impl Remote {
-    /// `range` is not empty, and may reach past the blob's end.
-    pub async fn blob(&self, digest: &Digest, range: Range<u64>, urgency: &Urgency) -> Result<Part, Error> {
+    /// `range` is not empty, and may reach past the blob's end, unless its `size` is known.
+    pub async fn blob(
+        &self,
+        digest: &Digest,
+        range: Range<u64>,
+        size: Option<u64>,
+        urgency: &Urgency,
+    ) -> Result<Part, Error> {
         let permit = self.upstream.permits.for_blob(urgency).await;
         let wanted = HeaderValue::try_from(format!("bytes={}-{}", range.start, range.end - 1)).expect("it is ASCII");
-        let response = self.ask_for_blob(digest, &HeaderMap::from_iter([(RANGE, wanted)])).await?;
+        let mut response = self.ask_for_blob(digest, &HeaderMap::from_iter([(RANGE, wanted)])).await?;
+        let is_satisfiable = range.start == 0 || size.is_some();
+        // Some Artifactory versions fail any ranged request. So does every registry, for an empty blob.
+        if matches!(response.status().as_u16(), 400 | 405 | 501) || (response.status() == 416 && is_satisfiable) {
+            response = self.ask_for_blob(digest, &HeaderMap::new()).await?;
+        }
         let ignored_range = response.status() == StatusCode::OK;
         let (range, size) = match response.status() {
             StatusCode::PARTIAL_CONTENT => header(response.headers(), CONTENT_RANGE)
@@ -74,7 +86,10 @@ impl Remote {
                 return Err(Error::unusable("it sent a web page for a blob"));
             }
             StatusCode::OK => {
-                let size = response.content_length().ok_or_else(|| Error::unusable("it gave no size for a blob"))?;
+                let size = match response.content_length().or(size) {
+                    Some(size) => size,
+                    None => self.measure(digest).await?,
+                };
                 (0..size, size)
             }
             status => return Err(Error::from_status(status)),
@@ -85,9 +100,27 @@ impl Remote {
         Ok(Part { size, range, ignored_range, response, _permit: permit })
     }
 
+    /// For an upstream that streams a blob without its length, as a cache does on a miss.
+    async fn measure(&self, digest: &Digest) -> Result<u64, Error> {
+        let head = self.send(&Method::HEAD, self.url("blobs", digest), &HeaderMap::new()).await?;
+        let stated = header(head.headers(), CONTENT_LENGTH).and_then(|length| length.parse().ok());
+        if let Some(size) = stated.filter(|&size| size > 0 && head.status().is_success()) {
+            return Ok(size);
+        }
+        let (mut response, mut size) = (self.ask_for_blob(digest, &HeaderMap::new()).await?, 0);
+        if response.status() != StatusCode::OK {
+            return Err(Error::from_status(response.status()));
+        }
+        while let Some(piece) = response.chunk().await?.filter(|_| size <= MAX_BLOB) {
+            size += piece.len() as u64;
+        }
+        Ok(size)
+    }
+
     async fn ask_for_blob(&self, digest: &Digest, headers: &HeaderMap) -> Result<Response, Error> {
         let (locations, key) = (&self.upstream.locations.0, (self.repository.clone(), *digest));
-        if let Some(location) = locations.get(&key) {
+        // A signed URL shows nothing about what a client may read.
+        if let Some(location) = locations.get(&key).filter(|_| !matches!(self.asker, Asker::Only(_))) {
             match self.send(&Method::GET, location, headers).await {
                 Ok(response) if response.status().is_success() => return Ok(response),
                 _ => locations.invalidate(&key),

@@ -7,8 +7,12 @@ use reqwest::StatusCode;
 pub enum Error {
     #[error("the upstream does not have it")]
     NotFound,
-    #[error("the upstream refused with status {0}: the repository is private, or does not exist")]
+    #[error(
+        "the upstream refused with status {0}: the credentials are missing, wrong or expired, or there is no such repository"
+    )]
     Denied(StatusCode),
+    #[error("the proxy has no credentials for the upstream: {0}")]
+    NoLogin(String),
     #[error("the upstream is unavailable: {0}")]
     Unavailable(String),
     #[error("the upstream's answer is unusable: {0}")]
@@ -20,6 +24,11 @@ pub enum Error {
 impl Error {
     pub fn is_retryable(&self) -> bool {
         matches!(self, Self::Unavailable(_))
+    }
+
+    /// Whether the upstream's own word could not be had, so that an older one may stand in for it.
+    pub fn is_outage(&self) -> bool {
+        matches!(self, Self::Unavailable(_) | Self::Unusable(_) | Self::NoLogin(_))
     }
 
     pub(super) fn unusable(cause: impl ToString) -> Self {
@@ -38,8 +47,12 @@ impl Error {
 
 impl From<reqwest::Error> for Error {
     fn from(error: reqwest::Error) -> Self {
-        let error = error.without_url();
-        let root = iter::successors(error.source(), |&cause| cause.source()).last();
-        Self::Unavailable(root.map_or_else(|| error.to_string(), |root| format!("{error}: {root}")))
+        Self::Unavailable(describe(error))
     }
+}
+
+pub fn describe(error: reqwest::Error) -> String {
+    let error = error.without_url();
+    let root = iter::successors(error.source(), |&cause| cause.source()).last();
+    root.map_or_else(|| error.to_string(), |root| format!("{error}: {root}"))
 }

@@ -9,23 +9,35 @@ use url::Url;
 
 use super::{
     Error, Remote,
-    transport::{Document, content_type},
+    document::{Document, content_type},
 };
-use crate::oci::{Digest, Referrer, ReferrerList, media_type};
+use crate::oci::{Digest, Referrer, ReferrerList, Tag, media_type};
 
 /// Quay gives 100 tags a page, so this is 200,000 tags there.
 const MAX_PAGES: usize = 2000;
 const MAX_LIST: usize = 32 << 20;
 
+#[derive(Deserialize)]
+struct TagPage {
+    tags: Option<Vec<String>>,
+}
+
 impl Remote {
+    pub(super) async fn has_tags(&self) -> Result<(), Error> {
+        let mut url = self.url("tags", "list");
+        url.set_query(Some("n=1"));
+        // An empty list may be how a registry hides a repository.
+        let page = serde_json::from_slice::<TagPage>(&self.page(url).await?.body)
+            .map_err(|_| Error::unusable("a list is malformed"))?;
+        page.tags.filter(|tags| !tags.is_empty()).map(drop).ok_or(Error::NotFound)
+    }
+
     /// Sorted.
     pub async fn tags(&self) -> Result<Vec<String>, Error> {
-        #[derive(Deserialize)]
-        struct Page {
-            tags: Option<Vec<String>>,
-        }
         let first = self.page(self.url("tags", "list")).await?;
-        let mut tags = self.gather(first, |page: Page| page.tags.unwrap_or_default()).await?;
+        let mut tags = self.gather(first, |page: TagPage| page.tags.unwrap_or_default()).await?;
+        // Artifactory lists digests too.
+        tags.retain(|tag| tag.parse::<Tag>().is_ok());
         tags.sort_unstable();
         tags.dedup();
         Ok(tags)

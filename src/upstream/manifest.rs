@@ -5,7 +5,7 @@ use reqwest::{
 
 use super::{
     Error, Remote,
-    transport::{Document, content_type, header},
+    document::{Document, content_type, header},
 };
 use crate::oci::{Digest, Manifest, Reference, Tag, media_type};
 
@@ -15,6 +15,15 @@ impl Remote {
         match self.ask_for_manifest(Method::HEAD, &Reference::Tag(tag.clone())).await {
             Ok(head) => Ok(header(&head.headers, "docker-content-digest").and_then(|digest| digest.parse().ok())),
             Err(Error::Rejected(_)) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    pub(super) async fn has_manifest(&self, reference: &Reference) -> Result<(), Error> {
+        match self.ask_for_manifest(Method::HEAD, reference).await {
+            Ok(head) if media_type::MANIFESTS.contains(&content_type(&head.headers)) => Ok(()),
+            // A sign-in page comes with status 200 too.
+            Ok(_) | Err(Error::Rejected(_)) => self.manifest(reference).await.map(drop),
             Err(error) => Err(error),
         }
     }

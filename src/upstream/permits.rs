@@ -5,10 +5,8 @@ use std::sync::Arc;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
-/// At the 90 MB/s that S3 gives a connection, these carry 35 and 17 Gbit/s.
-const URGENT: usize = 48;
-const BACKGROUND: usize = 24;
-const METADATA: usize = 32;
+/// Half are for urgent reads: at the 90 MB/s that S3 gives a connection, they carry 35 Gbit/s.
+const DEFAULT_CONNECTIONS: u16 = 96;
 
 /// Whether a client is waiting for a fetch. It can become so while the fetch is queued.
 #[derive(Clone)]
@@ -34,14 +32,14 @@ pub struct Permits {
     metadata: Arc<Semaphore>,
 }
 
-impl Default for Permits {
-    fn default() -> Self {
-        let [urgent, background, metadata] = [URGENT, BACKGROUND, METADATA].map(|size| Arc::new(Semaphore::new(size)));
+impl Permits {
+    pub fn new(connections: Option<u16>) -> Self {
+        let all = usize::from(connections.unwrap_or(DEFAULT_CONNECTIONS));
+        let [urgent, background, metadata] =
+            [all - all / 4 * 2, all / 4, all / 4].map(|size| Arc::new(Semaphore::new(size)));
         Self { urgent, background, metadata }
     }
-}
 
-impl Permits {
     pub async fn for_blob(&self, urgency: &Urgency) -> OwnedSemaphorePermit {
         tokio::select! {
             biased;
@@ -69,8 +67,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_queued_background_fetch_starts_once_a_client_waits_for_it() {
-        let (permits, background) = (Permits::default(), Urgency::new(false));
-        let _busy = join_all((0..BACKGROUND).map(|_| permits.for_blob(&background))).await;
+        let (permits, background) = (Permits::new(Some(8)), Urgency::new(false));
+        let _busy = join_all((0..2).map(|_| permits.for_blob(&background))).await;
         let urgency = Urgency::new(false);
         let mut queued = pin!(permits.for_blob(&urgency));
         assert!(poll!(&mut queued).is_pending());

@@ -1,21 +1,20 @@
-//! Bearer tokens: one for each host and repository, shared by every request and fetched once.
+//! Bearer tokens: one for each host, repository and credential, shared by every request and fetched once.
 
 use std::time::Duration;
 
-use http_auth::ChallengeParser;
-use reqwest::{
-    Response,
-    header::{HeaderValue, WWW_AUTHENTICATE},
-};
+use moka::{policy::EvictionPolicy, sync::Cache};
+use reqwest::header::{AUTHORIZATION, HeaderValue};
 use serde::Deserialize;
 use tokio::time::Instant;
+use tracing::warn;
 use url::{Origin, Url};
 
 use super::{
-    Error, Remote,
-    transport::{DOCUMENT_TIMEOUT, Document, within},
+    Credential, Error, Remote,
+    challenge::{Challenge, Realm},
+    document::{Document, in_time},
 };
-use crate::{flight::Flights, oci::Repository};
+use crate::{flight::Flights, oci::Repository, telemetry::Throttle};
 
 /// What the token spec says to assume.
 const DEFAULT_LIFETIME: u64 = 60;
@@ -24,116 +23,105 @@ const LONGEST_LIFETIME: u64 = 86_400;
 const MAX_TOKENS: u64 = 4096;
 
 #[derive(Clone)]
-pub struct Challenge {
-    realm: Url,
-    service: Option<String>,
-    scope: Option<String>,
-}
-
-impl Challenge {
-    pub fn find(response: &Response) -> Option<Self> {
-        let headers = response.headers().get_all(WWW_AUTHENTICATE).iter().filter_map(|value| value.to_str().ok());
-        let mut offered = headers.flat_map(ChallengeParser::new).flatten();
-        let bearer = offered.find(|challenge| challenge.scheme.eq_ignore_ascii_case("bearer"))?;
-        let parameter = |wanted: &str| {
-            bearer
-                .params
-                .iter()
-                .find(|(name, _)| name.eq_ignore_ascii_case(wanted))
-                .map(|(_, value)| value.to_unescaped())
-        };
-        let realm = response.url().join(&parameter("realm")?).ok()?;
-        Some(Self { realm, service: parameter("service"), scope: parameter("scope") })
-    }
-
-    fn token_url(&self, repository: &Repository) -> Url {
-        let ours = format!("repository:{repository}:pull");
-        let theirs = self.scope.iter().flat_map(|scopes| scopes.split_whitespace()).filter(|&scope| scope != ours);
-        let mut url = self.realm.clone();
-        url.query_pairs_mut()
-            .extend_pairs(self.service.iter().map(|service| ("service", service)))
-            .extend_pairs(theirs.chain([&*ours]).map(|scope| ("scope", scope)));
-        url
-    }
-}
-
-#[derive(Clone)]
-struct Grant {
-    challenge: Challenge,
+struct Token {
     authorization: HeaderValue,
     renew_at: Instant,
 }
 
-type Audience = (Origin, Repository);
+type Audience = (Origin, Repository, Option<blake3::Hash>);
 
 pub struct Tokens {
-    grants: moka::sync::Cache<Audience, Grant>,
+    /// The last that was answered with success, so that later requests skip the 401.
+    pub challenges: Cache<(Origin, Repository), Challenge>,
+    held: Cache<Audience, Token>,
     requests: Flights<Audience, Result<HeaderValue, Error>>,
+    complaints: Throttle,
 }
 
 impl Default for Tokens {
     fn default() -> Self {
-        let grants = moka::sync::Cache::builder().eviction_policy(moka::policy::EvictionPolicy::lru());
-        Self { grants: grants.max_capacity(MAX_TOKENS).build(), requests: Flights::default() }
+        Self {
+            challenges: Cache::builder().eviction_policy(EvictionPolicy::lru()).max_capacity(MAX_TOKENS).build(),
+            held: Cache::builder().eviction_policy(EvictionPolicy::lru()).max_capacity(MAX_TOKENS).build(),
+            requests: Flights::default(),
+            complaints: Throttle::default(),
+        }
     }
 }
 
 impl Remote {
-    fn audience(&self, url: &Url) -> Audience {
-        (url.origin(), self.repository.clone())
-    }
-
-    /// A live token, if this host has ever asked for one.
-    pub(super) async fn token(&self, url: &Url) -> Result<Option<HeaderValue>, Error> {
-        match self.upstream.tokens.grants.get(&self.audience(url)) {
-            Some(grant) => self.answer(url, grant.challenge, None).await.map(Some),
-            None => Ok(None),
-        }
-    }
-
-    /// A live token other than `refused`. Another request may have fetched one already.
-    pub(super) async fn answer(
+    /// The answer to a challenge. A token is live, and is not `refused`; another request may have fetched it.
+    pub(super) async fn authorization(
         &self,
         url: &Url,
-        challenge: Challenge,
-        refused: Option<HeaderValue>,
-    ) -> Result<HeaderValue, Error> {
-        let (audience, tokens) = (self.audience(url), &self.upstream.tokens);
-        if let Some(grant) = tokens.grants.get(&audience)
-            && Instant::now() < grant.renew_at
-            && Some(&grant.authorization) != refused.as_ref()
+        challenge: Option<&Challenge>,
+        credential: Option<&Credential>,
+        refused: Option<&HeaderValue>,
+    ) -> Result<Option<HeaderValue>, Error> {
+        let Some(Challenge::Bearer(realm)) = challenge else {
+            return Ok(challenge.and(credential).map(Credential::basic));
+        };
+        let (audience, tokens) =
+            ((url.origin(), self.repository.clone(), credential.map(Credential::id)), &self.upstream.tokens);
+        if let Some(token) = tokens.held.get(&audience)
+            && Instant::now() < token.renew_at
+            && Some(&token.authorization) != refused
         {
-            return Ok(grant.authorization);
+            return Ok(Some(token.authorization));
         }
-        let remote = self.clone();
+        let (remote, realm, credential) = (self.clone(), realm.clone(), credential.cloned());
         let request = tokens.requests.join(audience.clone(), async move {
-            let grant = within(DOCUMENT_TIMEOUT, remote.request_token(challenge)).await?;
-            remote.upstream.tokens.grants.insert(audience, grant.clone());
-            Ok(grant.authorization)
+            let token = in_time(remote.request_token(&realm, credential.as_ref())).await?;
+            remote.upstream.tokens.held.insert(audience, token.clone());
+            Ok(token.authorization)
         });
-        request.await
+        request.await.map(Some)
     }
 
-    async fn request_token(&self, challenge: Challenge) -> Result<Grant, Error> {
-        #[derive(Deserialize)]
-        struct Issued {
-            token: Option<String>,
-            access_token: Option<String>,
-            expires_in: Option<u64>,
+    async fn request_token(&self, realm: &Realm, credential: Option<&Credential>) -> Result<Token, Error> {
+        let (upstream, mut parameters) = (&self.upstream, realm.parameters(&self.repository));
+        let is_trusted = upstream.guard.trusts_realm(&realm.url, &upstream.config.token_hosts);
+        if credential.is_some() && !is_trusted && upstream.tokens.complaints.allows() {
+            let host = realm.url.host_str();
+            warn!(upstream = %upstream.name, host, "asking for a token without credentials: its host is not in token_hosts");
         }
-        let response = self.upstream.client.get(challenge.token_url(&self.repository)).send().await?;
-        let document = Document::read(response).await.map_err(|error| match error {
-            Error::NotFound => Error::unusable("its token service gave status 404"),
-            error => error,
-        })?;
-        let no_token = || Error::unusable("its token service gave no token");
-        let issued: Issued = serde_json::from_slice(&document.body).map_err(|_| no_token())?;
-        let token = issued.token.into_iter().chain(issued.access_token).find(|token| !token.is_empty());
-        let authorization = token.and_then(|token| HeaderValue::try_from(format!("Bearer {token}")).ok());
-        let mut authorization = authorization.ok_or_else(no_token)?;
-        authorization.set_sensitive(true);
-        let lifetime = issued.expires_in.filter(|&seconds| seconds > 0).unwrap_or(DEFAULT_LIFETIME);
-        let renew_at = Instant::now() + Duration::from_secs(lifetime.min(LONGEST_LIFETIME)) * 9 / 10;
-        Ok(Grant { challenge, authorization, renew_at })
+        let credential = credential.filter(|_| is_trusted);
+        // Support for POST varies, so it is used only where nothing else will do.
+        let request = match credential.filter(|credential| credential.is_identity_token()) {
+            Some(token) => {
+                let grant =
+                    [("grant_type", "refresh_token"), ("client_id", "soci-proxy"), ("refresh_token", token.secret())];
+                parameters.extend(grant.map(|(key, value)| (key, value.to_owned())));
+                upstream.client.post(realm.url.clone()).form(&parameters)
+            }
+            None => {
+                let mut url = realm.url.clone();
+                url.query_pairs_mut().extend_pairs(parameters);
+                upstream.client.get(url).headers(credential.iter().map(|own| (AUTHORIZATION, own.basic())).collect())
+            }
+        };
+        match Document::read(self.dispatch(request, credential).await?).await {
+            Ok(document) => parse(&document.body).ok_or_else(|| Error::unusable("its token service gave no token")),
+            // OAuth's answer to a bad grant.
+            Err(Error::Rejected(status)) if status == 400 => Err(Error::Denied(status)),
+            Err(Error::Rejected(status)) => Err(Error::unusable(format!("its token service gave status {status}"))),
+            Err(Error::NotFound) => Err(Error::unusable("its token service gave status 404")),
+            Err(error) => Err(error),
+        }
     }
+}
+
+fn parse(body: &[u8]) -> Option<Token> {
+    #[derive(Deserialize)]
+    struct Issued {
+        token: Option<String>,
+        access_token: Option<String>,
+        expires_in: Option<u64>,
+    }
+    let issued: Issued = serde_json::from_slice(body).ok()?;
+    let token = issued.token.into_iter().chain(issued.access_token).find(|token| !token.is_empty())?;
+    let mut authorization = HeaderValue::try_from(format!("Bearer {token}")).ok()?;
+    authorization.set_sensitive(true);
+    let lifetime = issued.expires_in.filter(|&seconds| seconds > 0).unwrap_or(DEFAULT_LIFETIME).min(LONGEST_LIFETIME);
+    Some(Token { authorization, renew_at: Instant::now() + Duration::from_secs(lifetime) * 9 / 10 })
 }

@@ -1,100 +1,67 @@
 //! One request to a registry, through its challenges and redirects. Redirects are followed by hand, so
-//! that each host gets only the token that it asked for.
+//! that each host gets only what it asked for, and credentials go to the registry alone.
 
-use std::time::Duration;
-
-use backon::{ExponentialBuilder, Retryable};
-use bytes::Bytes;
 use reqwest::{
-    Client, Method, Response, StatusCode,
-    header::{AUTHORIZATION, AsHeaderName, CONTENT_TYPE, HeaderMap, HeaderValue, LOCATION},
-    redirect,
+    Method, RequestBuilder, Response, StatusCode,
+    header::{AUTHORIZATION, HeaderMap, HeaderValue, LOCATION},
 };
-use url::{Host, Url};
+use url::Url;
 
-use super::{Error, Remote, token::Challenge};
+use super::{Credential, Error, Remote, challenge::Challenge, document::header, pauses::Lane, remote::Asker};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// For headers, and then between bytes. containerd waits 30 s for our headers, which leaves one retry.
-const SILENCE_TIMEOUT: Duration = Duration::from_secs(12);
-/// For a whole manifest, list or token, which could otherwise trickle for ever.
-pub const DOCUMENT_TIMEOUT: Duration = Duration::from_secs(25);
 const MAX_REDIRECTS: usize = 10;
-/// Twice what the spec asks a registry to take, and what containerd reads.
-const MAX_DOCUMENT: usize = 8 << 20;
 
-pub fn client(api: &Url) -> Result<Client, Error> {
-    let builder = Client::builder()
-        .user_agent(concat!("soci-proxy/", env!("CARGO_PKG_VERSION")))
-        .redirect(redirect::Policy::none())
-        // Parallel ranges are for getting several connections' worth of bandwidth.
-        .http1_only()
-        .connect_timeout(CONNECT_TIMEOUT)
-        .read_timeout(SILENCE_TIMEOUT);
-    Ok(if is_loopback(api) { builder.no_proxy() } else { builder }.build()?)
-}
-
-fn is_loopback(url: &Url) -> bool {
-    match url.host() {
-        Some(Host::Ipv4(address)) => address.is_loopback(),
-        Some(Host::Ipv6(address)) => address.is_loopback(),
-        host => host == Some(Host::Domain("localhost")),
-    }
-}
-
-/// A successful answer that was read whole.
-pub struct Document {
-    pub url: Url,
-    pub headers: HeaderMap,
-    pub body: Bytes,
-}
-
-impl Document {
-    pub async fn read(mut response: Response) -> Result<Self, Error> {
-        if !response.status().is_success() {
-            return Err(Error::from_status(response.status()));
-        }
-        let mut body = Vec::new();
-        while let Some(piece) = response.chunk().await? {
-            if body.len() + piece.len() > MAX_DOCUMENT {
-                return Err(Error::unusable(format!("a manifest or list is over {} MiB", MAX_DOCUMENT >> 20)));
-            }
-            body.extend_from_slice(&piece);
-        }
-        body.shrink_to_fit();
-        Ok(Self { url: response.url().clone(), headers: response.headers().clone(), body: body.into() })
-    }
-}
-
-pub fn header(headers: &HeaderMap, name: impl AsHeaderName) -> Option<&str> {
-    headers.get(name)?.to_str().ok()
-}
-
-/// Without its parameters.
-pub fn content_type(headers: &HeaderMap) -> &str {
-    header(headers, CONTENT_TYPE).and_then(|value| value.split(';').next()).unwrap_or_default().trim()
-}
-
-pub async fn within<T>(limit: Duration, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-    let late = |_| Error::Unavailable(format!("no whole answer in {} s", limit.as_secs()));
-    tokio::time::timeout(limit, work).await.map_err(late)?
-}
+type Answer = Result<Response, Error>;
 
 impl Remote {
-    pub(super) async fn document(&self, method: Method, url: Url, headers: HeaderMap) -> Result<Document, Error> {
-        let attempt = || async {
-            let _permit = self.upstream.permits.for_metadata().await;
-            Document::read(self.send(&method, url.clone(), &headers).await?).await
+    /// The last answer, whatever its status.
+    pub(super) async fn send(&self, method: &Method, url: Url, headers: &HeaderMap) -> Answer {
+        let ask = |credential| self.follow(method, url.clone(), headers, credential);
+        let login = &self.upstream.login;
+        let credential = match &self.asker {
+            Asker::Only(credential) => return ask(credential.clone()).await,
+            // A signed URL needs no login, and must go on working when none can be had.
+            _ if !self.is_home(&url) => return ask(None).await,
+            Asker::Proxy => login.current().await?,
+            Asker::ClientThenProxy(client) => match ask(Some(client.clone())).await {
+                answer if !self.is_refusal(&answer) => return answer,
+                refusal => match login.current().await {
+                    Ok(Some(own)) => Some(own),
+                    _ => return refusal,
+                },
+            },
         };
-        let pauses =
-            ExponentialBuilder::new().with_min_delay(Duration::from_millis(50)).with_max_times(2).with_jitter();
-        within(DOCUMENT_TIMEOUT, attempt.retry(pauses).when(Error::is_retryable)).await
+        let answer = ask(credential.clone()).await;
+        // ECR answers an expired password with a bare 403.
+        if self.is_refusal(&answer)
+            && let Some(renewed) = login.other_than(credential).await
+        {
+            return ask(Some(renewed)).await;
+        }
+        answer
     }
 
-    /// The last answer, whatever its status.
-    pub(super) async fn send(&self, method: &Method, mut url: Url, headers: &HeaderMap) -> Result<Response, Error> {
+    pub(super) fn is_home(&self, url: &Url) -> bool {
+        url.origin() == self.upstream.api.origin()
+    }
+
+    fn is_refusal(&self, answer: &Answer) -> bool {
+        match answer {
+            Ok(response) => matches!(response.status().as_u16(), 401 | 403) && self.is_home(response.url()),
+            Err(error) => matches!(error, Error::Denied(_)),
+        }
+    }
+
+    async fn follow(
+        &self,
+        method: &Method,
+        mut url: Url,
+        headers: &HeaderMap,
+        credential: Option<Credential>,
+    ) -> Answer {
         for _ in 0..=MAX_REDIRECTS {
-            let response = self.send_authorized(method, &url, headers).await?;
+            let credential = credential.as_ref().filter(|_| self.is_home(&url));
+            let response = self.send_authorized(method, &url, headers, credential).await?;
             if !response.status().is_redirection() {
                 return Ok(response);
             }
@@ -104,19 +71,55 @@ impl Remote {
         Err(Error::unusable(format!("more than {MAX_REDIRECTS} redirects")))
     }
 
-    async fn send_authorized(&self, method: &Method, url: &Url, headers: &HeaderMap) -> Result<Response, Error> {
+    async fn send_authorized(
+        &self,
+        method: &Method,
+        url: &Url,
+        headers: &HeaderMap,
+        credential: Option<&Credential>,
+    ) -> Answer {
+        let (client, challenges) = (&self.upstream.client, &self.upstream.tokens.challenges);
         let send = |authorization: Option<HeaderValue>| {
             let mut headers = headers.clone();
             headers.extend(authorization.map(|value| (AUTHORIZATION, value)));
-            self.upstream.client.request(method.clone(), url.clone()).headers(headers).send()
+            self.dispatch(client.request(method.clone(), url.clone()).headers(headers), credential)
         };
-        let token = self.token(url).await?;
-        let response = send(token.clone()).await?;
-        match Challenge::find(&response) {
-            Some(challenge) if response.status() == StatusCode::UNAUTHORIZED => {
-                Ok(send(Some(self.answer(url, challenge, token).await?)).await?)
-            }
-            _ => Ok(response),
+        let place = (url.origin(), self.repository.clone());
+        let known = challenges.get(&place);
+        let first = self.authorization(url, known.as_ref(), credential, None).await?;
+        let mut response = send(first.clone()).await?;
+        if response.status() != StatusCode::UNAUTHORIZED {
+            return Ok(response);
         }
+        let challenge = match (Challenge::find(&response), known) {
+            // Harbor answers an expired token with a Basic challenge.
+            (Some(bearer @ Challenge::Bearer(_)), _) | (_, Some(bearer @ Challenge::Bearer(_))) => Some(bearer),
+            // gcr.io challenged only at the API's root.
+            (None, None) if self.is_home(url) => {
+                Challenge::find(&self.dispatch(client.get(self.upstream.api.clone()), credential).await?)
+            }
+            (basic, _) => basic,
+        };
+        let second = self.authorization(url, challenge.as_ref(), credential, first.as_ref()).await?;
+        if second.is_some() && second != first {
+            response = send(second).await?;
+        }
+        match challenge.filter(|_| response.status() != StatusCode::UNAUTHORIZED) {
+            Some(challenge) => challenges.insert(place, challenge),
+            None => challenges.invalidate(&place),
+        }
+        Ok(response)
+    }
+
+    /// Every request leaves through here.
+    pub(super) async fn dispatch(&self, request: RequestBuilder, credential: Option<&Credential>) -> Answer {
+        let (upstream, request) = (&self.upstream, request.build()?);
+        let refuse = |cause| Error::unusable(format!("not following a redirect or token realm: {cause}"));
+        upstream.guard.check(request.url()).map_err(refuse)?;
+        let lane = Lane::of(&request, credential);
+        upstream.pauses.wait(&lane).await?;
+        let response = upstream.client.execute(request).await?;
+        upstream.pauses.note(lane, &response);
+        Ok(response)
     }
 }

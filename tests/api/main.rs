@@ -5,8 +5,12 @@ mod cache;
 mod command;
 mod faults;
 mod index;
+mod listener;
+mod outage;
+mod passthrough;
 mod pull;
 mod referrers;
+mod upstreams;
 
 use rig::{Origin, Proxy};
 

@@ -24,7 +24,7 @@ fn skopeo_copies_every_platform_unchanged() {
     let (network, folder) = (Network::enter(), rig::scratch());
     let registry = Registry::start(&network);
     let (list, images) = push(&registry);
-    let proxy = proxy(&network, &registry.url(), &[]);
+    let proxy = proxy(&network, &registry.url, &[]);
 
     let mut skopeo = Daemon::command("skopeo");
     skopeo.env("HOME", folder.path()).args([
@@ -49,7 +49,7 @@ fn the_snapshotters_codec_gives_our_index_back_byte_for_byte() {
     let (network, folder) = (Network::enter(), rig::scratch());
     let registry = Registry::start(&network);
     let (_, [image, _]) = push(&registry);
-    let proxy = proxy(&network, &registry.url(), &[]);
+    let proxy = proxy(&network, &registry.url, &[]);
 
     let listed = proxy.soci_indexes(NAME, &image.manifest.digest);
     let index = proxy.get(&format!("/v2/{NAME}/manifests/{}", listed[0]["digest"].as_str().unwrap())).expect(200).body;
@@ -68,7 +68,7 @@ fn the_conformance_suites_read_only_run_passes() {
     registry.push_manifest("team/app", &signature.digest, &signature);
     let listing = json!({ "schemaVersion": 2, "mediaType": media_type::INDEX, "manifests": [signature.descriptor()] });
     registry.push_manifest("team/app", &image.manifest.digest.replace(':', "-"), &Manifest::new(&listing));
-    let proxy = proxy(&network, &registry.url(), &[]);
+    let proxy = proxy(&network, &registry.url, &[]);
     let index = proxy.soci_indexes(NAME, &image.manifest.digest).remove(0);
 
     let blobs: Vec<_> = image.blobs().map(|(digest, _)| digest).collect();

@@ -1,8 +1,10 @@
 //! The proxy, judged by real programs. These tests need root and `tests/rig/install.sh`.
 #![allow(clippy::unwrap_used)]
 
+mod access;
 mod awkward;
 mod clients;
+mod ecr;
 mod node;
 mod reference;
 

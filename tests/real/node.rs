@@ -31,7 +31,7 @@ fn first_and_later_nodes_start_an_unindexed_image_lazily() {
     let (network, image) = (Network::enter(), image());
     let registry = Registry::start(&network);
     registry.push("team/app", "v1", &image);
-    let proxy = proxy(&network, &registry.url(), &[]);
+    let proxy = proxy(&network, &registry.url, &[]);
     for _ in ["first", "later"] {
         let node = Node::start(&network, Snapshotter::Soci);
         node.pull(IMAGE);
@@ -55,7 +55,7 @@ fn every_file_in_a_lazy_container_equals_that_of_a_full_pull() {
     ]);
     let registry = Registry::start(&network);
     registry.push("team/app", "v1", &image);
-    let _proxy = proxy(&network, &registry.url(), &["--min-layer-size", "0", "--span-size", "1MiB"]);
+    let _proxy = proxy(&network, &registry.url, &["--min-layer-size", "0", "--span-size", "1MiB"]);
 
     let describe = |snapshotter, name, lazy_layers| {
         let node = Node::start(&network, snapshotter);
@@ -95,7 +95,7 @@ fn a_snapshotter_restarts_with_lazy_images_whatever_the_proxy_is_now_set_to() {
     let (network, image) = (Network::enter(), image());
     let registry = Registry::start(&network);
     registry.push("team/app", "v1", &image);
-    let mut proxy = proxy(&network, &registry.url(), &[]);
+    let mut proxy = proxy(&network, &registry.url, &[]);
     let mut node = Node::start(&network, Snapshotter::Soci);
     node.pull(IMAGE);
 
@@ -115,7 +115,7 @@ fn a_zstd_layer_is_pulled_whole_beside_lazy_ones() {
     let zstd = Layer::new(media_type::ZSTD, fs::read(folder.path().join("layer.zst")).unwrap().into(), &archive);
     let registry = Registry::start(&network);
     registry.push("team/app", "v1", &Image::new(&[Layer::installed("base"), zstd.clone()]));
-    let proxy = proxy(&network, &registry.url(), &[]);
+    let proxy = proxy(&network, &registry.url, &[]);
 
     let node = Node::start(&network, Snapshotter::Soci);
     node.pull(IMAGE);
@@ -131,7 +131,7 @@ fn plain_containerd_pulls_a_docker_image_in_full_and_so_makes_the_next_node_lazy
     registry.push("team/app", &image.manifest.digest, &image);
     let list = rig::Manifest::list(media_type::DOCKER_LIST, &[("amd64", &image), ("arm64", &image)]);
     registry.push_manifest("team/app", "v1", &list);
-    let proxy = proxy(&network, &registry.url(), &[]);
+    let proxy = proxy(&network, &registry.url, &[]);
 
     let plain = Node::start(&network, Snapshotter::Overlay);
     plain.pull(IMAGE);

@@ -38,6 +38,23 @@ CGO_ENABLED=0 build_module containerd -tags no_btrfs tool
 build_module soci ./...
 build_module conformance tool
 
+# from_conda PROGRAM PACKAGE: takes the program from PATH, or else from conda-forge.
+from_conda() {
+    local found
+    [ -x "$RIG/bin/$1" ] && return
+    if ! found=$(command -v "$1"); then
+        command -v micromamba >/dev/null || {
+            echo "The tests need $1: put it on PATH, or put micromamba there to have it installed." >&2
+            exit 1
+        }
+        echo "Installing $2"
+        micromamba create --yes --quiet --prefix "$RIG/conda/$1" --channel conda-forge "$2" >/dev/null
+        found=$RIG/conda/$1/bin/$1
+    fi
+    ln -sf "$found" "$RIG/bin/$1"
+}
+from_conda crane crane
+
 if ! cmp --silent requirements.txt "$RIG/python/requirements.txt"; then
     echo "Installing the Python tools"
     python3 -m venv "$RIG/python"

@@ -1,15 +1,17 @@
-use std::time::Duration;
+use std::{fs, time::Duration};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
 
 use bytes::Bytes;
 use reqwest::{
-    Method,
-    blocking::{RequestBuilder, Response},
+    Certificate, Identity, Method,
+    blocking::{ClientBuilder, RequestBuilder, Response},
     header::HeaderMap,
     redirect,
 };
 use serde_json::Value;
 
-use crate::media_type::SOCI_INDEX;
+use crate::{Authority, Issued, media_type::SOCI_INDEX};
 
 /// An HTTP client of one server.
 #[derive(Clone)]
@@ -28,9 +30,30 @@ pub struct Answer {
 
 impl Client {
     pub fn new(address: &str) -> Self {
+        Self::build(format!("http://{address}"), |http| http.tls_certs_only([]))
+    }
+
+    /// Over TLS, which negotiates HTTP/2.
+    pub fn secure(address: &str, trusted: &Authority, own: Option<&Issued>) -> Self {
+        Self::build(format!("https://{address}"), |http| {
+            let http = http.tls_certs_only(Certificate::from_pem(trusted.pem().as_bytes()));
+            let pem = own.map(|own| [&own.cert, &own.key].map(|path| fs::read(path).expect("an issued file")).concat());
+            pem.into_iter().fold(http, |http, pem| http.identity(Identity::from_pem(&pem).expect("PEM")))
+        })
+    }
+
+    pub fn build(base: String, change: impl FnOnce(ClientBuilder) -> ClientBuilder) -> Self {
         let http = reqwest::blocking::Client::builder().no_proxy().redirect(redirect::Policy::none());
-        let http = http.tls_certs_only([]).timeout(Duration::from_secs(90)).build().expect("an HTTP client");
-        Self { http, base: format!("http://{address}"), headers: Vec::new() }
+        Self {
+            http: change(http.timeout(Duration::from_secs(90))).build().expect("an HTTP client"),
+            base,
+            headers: Vec::new(),
+        }
+    }
+
+    /// The same client, sending `user:password` as Basic.
+    pub fn login(&self, login: &str) -> Self {
+        self.with("authorization", &format!("Basic {}", BASE64_STANDARD.encode(login)))
     }
 
     /// The same client, sending one more header.

@@ -1,8 +1,10 @@
 //! Everything that the tests and `loadtest` start. Each value owns its processes, sockets and folders,
 //! and ends them when it is dropped. Any failure panics, with the logs that explain it.
 
+mod authority;
 mod client;
 mod image;
+mod moto;
 mod network;
 mod node;
 mod origin;
@@ -12,13 +14,15 @@ mod registry;
 
 use std::path::PathBuf;
 
+pub use authority::{Authority, Issued};
 pub use client::{Answer, Client};
 pub use image::{Image, Layer, Manifest, archive, digest, gzip, media_type, noise};
+pub use moto::{Moto, aws_variables};
 pub use network::Network;
-pub use node::{Node, Snapshotter};
-pub use origin::{Behaviour, Fault, Origin, Seen};
+pub use node::{Container, Node, Snapshotter};
+pub use origin::{Behaviour, Fault, Origin, Quirk, Seen};
 pub use process::{Daemon, eventually, output};
-pub use proxy::Proxy;
+pub use proxy::{Launch, Proxy};
 pub use registry::Registry;
 
 /// A program or layer that `install.sh` made.

@@ -13,7 +13,7 @@ use std::{
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
-use crate::{Daemon, Network, eventually, installed, output};
+use crate::{Authority, Daemon, Network, eventually, installed, output};
 
 /// `/etc` and `/var/lib` become the node's own. The first process then only reaps the others.
 const INIT: &str = r#"
@@ -33,8 +33,14 @@ while :; do sleep 3600 & wait; done
 const SNAPSHOTTER_SOCKET: &str = "/run/soci-snapshotter-grpc/soci-snapshotter-grpc.sock";
 const SNAPSHOTTER_CONFIG: &str = "/etc/soci-snapshotter-grpc/config.toml";
 
+const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
+
 const CONTAINERD: &str = r#"version = 3
-disabled_plugins = ["io.containerd.grpc.v1.cri", "io.containerd.nri.v1.nri"]
+disabled_plugins = ["io.containerd.nri.v1.nri"]
+
+[plugins."io.containerd.cri.v1.images"]
+snapshotter = "soci"
+disable_snapshot_annotations = false
 
 [proxy_plugins.soci]
 type = "snapshot"
@@ -62,24 +68,41 @@ pub struct Node {
 }
 
 impl Node {
+    /// It speaks plain HTTP.
     pub fn start(network: &Network, snapshotter: Snapshotter) -> Self {
-        let mut node = Self::boot(network, snapshotter);
-        node.write("/etc/containerd/config.toml", CONTAINERD);
         // The snapshotter speaks plain HTTP only to a host that has an insecure mirror.
         let mirror =
             |name| format!("[[resolver.host.\"{name}\".mirrors]]\nhost = \"http://{name}\"\ninsecure = true\n");
-        node.write(
-            SNAPSHOTTER_CONFIG,
-            &format!("[pull_modes.soci_v1]\nenable = true\n{}", Network::NAMES.map(mirror).concat()),
-        );
-        if snapshotter == Snapshotter::Soci {
-            node.start_snapshotter();
-        }
-        node.containerd = Some(node.daemon("containerd", &[], "/run/containerd/containerd.sock"));
-        node
+        Self::boot(network, snapshotter).by_hand(&Network::NAMES.map(mirror).concat())
     }
 
-    fn boot(network: &Network, snapshotter: Snapshotter) -> Self {
+    /// It speaks TLS, and its snapshotter takes credentials from pulls through CRI.
+    pub fn secure(network: &Network, trusted: &Authority) -> Self {
+        let node = Self::boot(network, Snapshotter::Soci);
+        node.trust(trusted);
+        node.by_hand(&format!("[cri_keychain]\nenable_keychain = true\nimage_service_path = \"{CONTAINERD_SOCKET}\"\n"))
+    }
+
+    fn by_hand(mut self, more: &str) -> Self {
+        self.write("/etc/containerd/config.toml", CONTAINERD);
+        self.write(SNAPSHOTTER_CONFIG, &format!("[pull_modes.soci_v1]\nenable = true\n{more}"));
+        self.start_daemons();
+        self
+    }
+
+    pub fn trust(&self, authority: &Authority) {
+        self.write("/etc/ssl/certs/ca-certificates.crt", &authority.pem());
+    }
+
+    pub fn start_daemons(&mut self) {
+        if self.snapshotter == Snapshotter::Soci {
+            self.start_snapshotter();
+        }
+        self.containerd = Some(self.daemon("containerd", &[], CONTAINERD_SOCKET));
+    }
+
+    /// With no config and no daemon.
+    pub fn boot(network: &Network, snapshotter: Snapshotter) -> Self {
         let (folder, mut unshare) = (crate::scratch(), Daemon::command("unshare"));
         unshare.args(["--net", "--mount", "--pid", "--uts", "--ipc", "--fork", "--kill-child", "--mount-proc"]);
         let mut init = Daemon::start("the node", unshare.args(["bash", "-c", INIT]).arg(folder.path()));
@@ -106,7 +129,7 @@ impl Node {
         format!("/proc/{}/root{inside}", self.pid)
     }
 
-    fn write(&self, path: &str, text: &str) {
+    pub fn write(&self, path: &str, text: &str) {
         let folder = path.rsplit_once('/').map_or("/", |(folder, _)| folder);
         fs::create_dir_all(self.path(folder)).and_then(|()| fs::write(self.path(path), text)).expect("a node's file");
     }
@@ -128,7 +151,7 @@ impl Node {
 
     pub fn ctr(&self, subcommand: &str) -> Command {
         let mut command = self.command("ctr");
-        command.args(subcommand.split(' '));
+        command.args(subcommand.split(' ')).env("CONTAINERD_NAMESPACE", "k8s.io");
         command.env("CONTAINERD_SNAPSHOTTER", if self.snapshotter == Snapshotter::Soci { "soci" } else { "overlayfs" });
         command
     }
@@ -143,12 +166,37 @@ impl Node {
         output(&mut self.pull_command(image));
     }
 
+    /// As the kubelet pulls, with a pod's `user:password` or none: through the snapshotter's CRI proxy, if there is one.
+    pub fn cri_pull_command(&self, image: &str, login: &str) -> Command {
+        let mut command = self.command("cri-pull");
+        command.args([
+            if self.snapshotter == Snapshotter::Soci { SNAPSHOTTER_SOCKET } else { CONTAINERD_SOCKET },
+            image,
+            login,
+        ]);
+        command
+    }
+
+    pub fn cri_pull(&self, image: &str, login: &str) {
+        output(&mut self.cri_pull_command(image, login));
+    }
+
     /// Runs a container to its end, and gives its output.
     pub fn run(&self, image: &str, command: &[&str]) -> String {
-        // The name becomes a control group, and those are shared by the whole machine.
-        static CONTAINERS: AtomicU32 = AtomicU32::new(0);
-        let name = format!("soci-proxy-rig-{}-{}", process::id(), CONTAINERS.fetch_add(1, Relaxed));
-        output(self.ctr("run --rm").args(["--cgroup", &format!("/{name}"), image, &name]).args(command))
+        output(&mut self.container(image, command).1)
+    }
+
+    pub fn keep_running(&self, image: &str) -> Container<'_> {
+        let (name, mut command) = self.container(image, &["sh", "-c", "echo running; exec sleep 3600"]);
+        let mut container = Daemon::start("a container", &mut command);
+        container.until("it runs", |container| container.log().contains("running").then_some(()));
+        Container { node: self, name, task: container }
+    }
+
+    fn container(&self, image: &str, arguments: &[&str]) -> (String, Command) {
+        let (name, mut command) = (unique_name(), self.ctr("run --rm"));
+        command.args(["--cgroup", &format!("/{name}"), image, &name]).args(arguments);
+        (name, command)
     }
 
     /// The digest that containerd holds for an image.
@@ -183,4 +231,37 @@ impl Drop for Node {
             self.init.exit_status();
         }
     }
+}
+
+pub struct Container<'a> {
+    node: &'a Node,
+    name: String,
+    task: Daemon,
+}
+
+impl Container<'_> {
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = self.node.ctr("tasks exec --exec-id");
+        command.args([&unique_name(), &self.name]).args(arguments);
+        command
+    }
+
+    pub fn exec(&self, arguments: &[&str]) -> String {
+        output(&mut self.command(arguments))
+    }
+}
+
+impl Drop for Container<'_> {
+    /// Through containerd, which removes its control group.
+    fn drop(&mut self) {
+        if self.node.ctr("tasks kill --signal KILL").arg(&self.name).output().is_ok_and(|ran| ran.status.success()) {
+            self.task.exit_status();
+        }
+    }
+}
+
+/// A container's name becomes a control group, and those are shared by the whole machine.
+fn unique_name() -> String {
+    static NAMES: AtomicU32 = AtomicU32::new(0);
+    format!("soci-proxy-rig-{}-{}", process::id(), NAMES.fetch_add(1, Relaxed))
 }

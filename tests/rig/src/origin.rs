@@ -2,7 +2,9 @@
 //! another registry's dialect. It records every request.
 
 mod answer;
+mod auth;
 mod body;
+mod dialect;
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -19,27 +21,14 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::{runtime::Runtime, sync::watch};
 
+pub use self::dialect::{Behaviour, Quirk};
 use crate::{Image, Manifest, digest};
-
-#[derive(Clone, Default)]
-pub struct Behaviour {
-    /// Asks for an anonymous Bearer token.
-    pub bearer: bool,
-    /// Sends blob requests to a signed URL on another port.
-    pub redirect: bool,
-    pub ignore_range: bool,
-    pub referrers_api: bool,
-    /// Raising it makes earlier tokens and signed URLs invalid.
-    pub generation: u32,
-    /// Before each answer.
-    pub latency: Duration,
-    /// For each answer, in bytes a second.
-    pub rate: Option<f64>,
-}
 
 #[derive(Clone)]
 pub enum Fault {
     Status(u16),
+    /// Status 429, with this `Retry-After`.
+    Throttle(u32),
     /// Status 200, with this content type and body.
     Page(&'static str, Bytes),
     Delay(Duration),
@@ -55,6 +44,8 @@ pub struct Seen {
     pub path: String,
     pub query: String,
     pub headers: HeaderMap,
+    /// Set if it came as to a forward proxy.
+    pub target: Option<String>,
 }
 
 impl Seen {

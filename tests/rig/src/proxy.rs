@@ -1,4 +1,5 @@
 use std::{
+    fs,
     ops::Deref,
     path::{Path, PathBuf},
 };
@@ -7,31 +8,73 @@ use tempfile::TempDir;
 
 use crate::{Client, Daemon};
 
+#[derive(Clone, Default)]
+pub struct Launch {
+    pub binary: PathBuf,
+    pub arguments: Vec<String>,
+    /// The text of a config file.
+    pub config: Option<String>,
+    pub variables: Vec<(String, String)>,
+}
+
 /// The real binary, with a cache folder of its own. It derefs to a client of its pull listener.
 pub struct Proxy {
     pub daemon: Daemon,
     pub address: String,
     pub admin: Client,
+    pub launch: Launch,
     client: Client,
-    binary: PathBuf,
-    arguments: Vec<String>,
     cache: TempDir,
 }
 
+impl Launch {
+    pub fn new(binary: impl Into<PathBuf>, arguments: &[&str]) -> Self {
+        Self { binary: binary.into(), arguments: owned(arguments), ..Self::default() }
+    }
+
+    pub fn config(self, text: &str) -> Self {
+        Self { config: Some(text.into()), ..self }
+    }
+
+    pub fn variables(self, more: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>) -> Self {
+        let more = more.into_iter().map(|(name, value)| (name.into(), value.into()));
+        Self { variables: self.variables.into_iter().chain(more).collect(), ..self }
+    }
+
+    pub fn start(self) -> Proxy {
+        let names_upstream = self.arguments.contains(&"--upstream".into())
+            || self.config.as_ref().is_some_and(|config| config.contains("[[upstream]]"));
+        assert!(names_upstream, "no default upstream may be dialled");
+        let cache = crate::scratch();
+        let (daemon, address, admin) = self.run(cache.path(), &[]);
+        Proxy { daemon, client: Client::new(&address), address, admin, launch: self, cache }
+    }
+
+    fn run(&self, cache: &Path, more: &[&str]) -> (Daemon, String, Client) {
+        let (mut command, folder) = (Daemon::command(&self.binary), crate::scratch());
+        command.arg("serve").args(&self.arguments).args(more).env("SOCI_PROXY_CACHE_DIR", cache);
+        command.env("SOCI_PROXY_LISTEN", "127.0.0.1:0").env("SOCI_PROXY_ADMIN_LISTEN", "127.0.0.1:0");
+        if let Some(config) = &self.config {
+            fs::write(folder.path().join("proxy.toml"), config).expect("a scratch file");
+            command.arg("--config").arg(folder.path().join("proxy.toml"));
+        }
+        let mut daemon = Daemon::start("the proxy", command.envs(self.variables.clone()));
+        let [address, admin] = ["Listening on ", "Admin on "].map(|label| {
+            daemon.until("it listens", |daemon| Some(daemon.log().split_once(label)?.1.split_once('\n')?.0.to_owned()))
+        });
+        (daemon, address, Client::new(&admin))
+    }
+}
+
 impl Proxy {
-    /// `arguments` must name an upstream, so that no default one can be dialled.
     pub fn start(binary: impl Into<PathBuf>, arguments: &[&str]) -> Self {
-        assert!(arguments.contains(&"--upstream") || arguments.contains(&"--config"));
-        let (binary, cache, arguments) = (binary.into(), crate::scratch(), owned(arguments));
-        let (daemon, address, admin) = launch(&binary, cache.path(), &arguments);
-        Self { daemon, client: Client::new(&address), address, admin, binary, arguments, cache }
+        Launch::new(binary, arguments).start()
     }
 
     /// Kills it if it still runs, and starts it on the same folder, with `more` arguments for this run.
     pub fn restart(&mut self, more: &[&str]) {
         self.daemon.kill();
-        let arguments = [self.arguments.clone(), owned(more)].concat();
-        (self.daemon, self.address, self.admin) = launch(&self.binary, self.cache.path(), &arguments);
+        (self.daemon, self.address, self.admin) = self.launch.run(self.cache.path(), more);
         self.client = Client::new(&self.address);
     }
 
@@ -61,15 +104,4 @@ impl Deref for Proxy {
 
 fn owned(arguments: &[&str]) -> Vec<String> {
     arguments.iter().map(|&argument| argument.into()).collect()
-}
-
-fn launch(binary: &Path, cache: &Path, arguments: &[String]) -> (Daemon, String, Client) {
-    let mut command = Daemon::command(binary);
-    command.arg("serve").args(arguments).env("SOCI_PROXY_CACHE_DIR", cache);
-    command.env("SOCI_PROXY_LISTEN", "127.0.0.1:0").env("SOCI_PROXY_ADMIN_LISTEN", "127.0.0.1:0");
-    let mut daemon = Daemon::start("the proxy", &mut command);
-    let [address, admin] = ["Listening on ", "Admin on "].map(|label| {
-        daemon.until("it listens", |daemon| Some(daemon.log().split_once(label)?.1.split_once('\n')?.0.to_owned()))
-    });
-    (daemon, address, Client::new(&admin))
 }

@@ -2,37 +2,52 @@ use std::{fs, net::TcpStream};
 
 use bytes::Bytes;
 use reqwest::Method;
-use serde_json::json;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::{Answer, Client, Daemon, Image, Manifest, Network};
+use crate::{Answer, Authority, Client, Daemon, Image, Issued, Manifest, Network};
 
 /// Debian's `docker-registry`, which has no referrers API.
 pub struct Registry {
     pub daemon: Daemon,
     pub client: Client,
-    pub address: String,
-    _folder: TempDir,
+    pub url: String,
+    folder: TempDir,
 }
 
 impl Registry {
+    /// The login that pushes.
+    const OWNER: &str = "owner:owner-password";
+
     pub fn start(_: &Network) -> Self {
-        let (folder, address) = (crate::scratch(), format!("{}:5002", Network::HOST));
-        let config = json!({
-            "version": "0.1",
-            "log": { "level": "error" },
-            "storage": { "filesystem": { "rootdirectory": folder.path().join("data") } },
-            "http": { "addr": address },
+        Self::run(crate::scratch(), Client::new(&address()), "http", json!({ "http": { "addr": address() } }))
+    }
+
+    /// With TLS, and passwords. `client` is the certificate with which to push, if it is to ask for one.
+    pub fn private(_: &Network, authority: &Authority, logins: &[&str], client: Option<&Issued>) -> Self {
+        let (folder, own) = (crate::scratch(), authority.issue(&["origin.test", Network::HOST]));
+        write_logins(&folder, logins);
+        let issuers: Vec<_> = client.map(|_| authority.path()).into_iter().collect();
+        let settings = json!({
+            "http": { "addr": address(), "tls": { "certificate": own.cert, "key": own.key, "clientcas": issuers } },
+            "auth": { "htpasswd": { "realm": "rig", "path": folder.path().join("htpasswd") } },
         });
+        Self::run(folder, Client::secure(&address(), authority, client).login(Self::OWNER), "https", settings)
+    }
+
+    fn run(folder: TempDir, client: Client, scheme: &str, mut config: Value) -> Self {
+        (config["version"], config["log"]) = (json!("0.1"), json!({ "level": "error" }));
+        config["storage"] = json!({ "filesystem": { "rootdirectory": folder.path().join("data") } });
         fs::write(folder.path().join("config.yml"), config.to_string()).expect("a scratch file");
         let mut command = Daemon::command("docker-registry");
         let mut daemon = Daemon::start("the registry", command.arg("serve").arg(folder.path().join("config.yml")));
-        daemon.until("it listens", |_| TcpStream::connect(&address).ok());
-        Self { daemon, client: Client::new(&address), address, _folder: folder }
+        daemon.until("it listens", |_| TcpStream::connect(address()).ok());
+        Self { daemon, client, url: format!("{scheme}://{}", address()), folder }
     }
 
-    pub fn url(&self) -> String {
-        format!("http://{}", self.address)
+    /// Replaces those that it accepts.
+    pub fn set_logins(&self, logins: &[&str]) {
+        write_logins(&self.folder, logins);
     }
 
     pub fn push(&self, repository: &str, tag: &str, image: &Image) {
@@ -51,4 +66,17 @@ impl Registry {
         let request = self.client.request(Method::PUT, &format!("/v2/{repository}/manifests/{reference}"));
         Answer::to(request.header("content-type", &manifest.media_type).body(manifest.bytes.clone())).expect(201);
     }
+}
+
+fn address() -> String {
+    format!("{}:5002", Network::HOST)
+}
+
+fn write_logins(folder: &TempDir, logins: &[&str]) {
+    let line = |login: &&str| {
+        let (user, password) = login.split_once(':').expect("user:password");
+        format!("{user}:{}\n", bcrypt::hash(password, 4).expect("a hash"))
+    };
+    let lines: String = logins.iter().chain([&Registry::OWNER]).map(line).collect();
+    fs::write(folder.path().join("htpasswd"), lines).expect("a scratch file");
 }

@@ -7,17 +7,19 @@ use axum::{
 };
 use serde_json::json;
 
-use super::{Behaviour, Fault, Repository, Seen, State, body};
+use super::{Behaviour, Fault, Quirk, Repository, Seen, State, body};
 use crate::media_type;
 
 const TAGS_A_PAGE: usize = 3;
 
 pub(super) async fn answer(extract::State(state): extract::State<Arc<State>>, request: Request) -> Response {
-    let (request, _) = request.into_parts();
+    let (request, form) = request.into_parts();
+    let form = axum::body::to_bytes(form, 1 << 20).await.unwrap_or_default();
     let seen = Seen {
         method: request.method.to_string(),
         path: request.uri.path().into(),
-        query: request.uri.query().unwrap_or_default().into(),
+        query: request.uri.query().map_or_else(|| String::from_utf8_lossy(&form).into(), String::from),
+        target: request.uri.host().map(String::from),
         headers: request.headers,
     };
     state.requests.lock().push(seen.clone());
@@ -28,12 +30,13 @@ pub(super) async fn answer(extract::State(state): extract::State<Arc<State>>, re
     }
     match fault {
         Some(Fault::Status(status)) => refuse(status, "INJECTED"),
+        Some(Fault::Throttle(seconds)) => ([("retry-after", seconds)], refuse(429, "TOOMANYREQUESTS")).into_response(),
         Some(Fault::Page(content_type, body)) => ([("content-type", content_type)], body).into_response(),
         fault => Exchange { state, behaviour, seen, fault }.route(),
     }
 }
 
-fn refuse(status: u16, code: &str) -> Response {
+pub(super) fn refuse(status: u16, code: &str) -> Response {
     let body = json!({ "errors": [{ "code": code, "message": "from the fake origin" }] }).to_string();
     (StatusCode::from_u16(status).expect("a status"), [("content-type", "application/json")], body).into_response()
 }
@@ -48,62 +51,88 @@ pub(super) struct Exchange {
 impl Exchange {
     fn route(&self) -> Response {
         let Self { state, behaviour, seen, .. } = self;
-        if seen.path == "/token" {
-            return json!({ "token": self.token(&seen.parameter("scope").unwrap_or_default()) })
-                .to_string()
-                .into_response();
+        if seen.path == self.realm() {
+            return self.token();
         }
         let Some((area, path)) = seen.path[1..].split_once('/') else { return refuse(404, "UNSUPPORTED") };
-        let [last, kind, name] = path.rsplitn(3, '/').collect::<Vec<_>>()[..] else { return "{}".into_response() };
-        if area == "storage" {
-            // As S3 does: a second credential is an error.
-            if seen.headers.contains_key("authorization") || seen.parameter("signature") != Some(self.signature()) {
-                return (StatusCode::FORBIDDEN, [("content-type", "application/xml")], "<Error/>").into_response();
+        let [last, kind, name] = path.rsplitn(3, '/').collect::<Vec<_>>()[..] else {
+            return self.guard("", behaviour.bearer).unwrap_or_else(|| "{}".into_response());
+        };
+        let elsewhere = |location: String| (StatusCode::TEMPORARY_REDIRECT, [("location", location)]).into_response();
+        let refusal = match area {
+            "storage" => self.check_signature(),
+            "v2" if behaviour.has(Quirk::RedirectsToAnotherRegistry) => {
+                Some(elsewhere(format!("http://{}/other/{path}", state.storage_address)))
             }
-        } else if let Some(challenge) = self.challenge(name) {
-            return challenge;
+            _ => self.guard(name, behaviour.bearer || area == "other"),
+        };
+        let odd = behaviour.quirks.iter().find_map(|quirk| match (quirk, kind) {
+            (&Quirk::BlobHead(status), "blobs") if seen.method == "HEAD" => Some(status),
+            (Quirk::RangesFail, "blobs") if seen.headers.contains_key("range") => Some(400),
+            (&Quirk::NoReferrers(status), "referrers") => Some(status),
+            _ => None,
+        });
+        if let Some(refusal) = refusal.or(odd.map(|status| refuse(status, "UNSUPPORTED"))) {
+            return refusal;
         }
         let repositories = state.repositories.lock();
         let Some(repository) = repositories.get(name) else { return refuse(404, "NAME_UNKNOWN") };
         match (kind, repository.manifests.get(last), repository.blobs.get(last)) {
-            ("manifests", Some(manifest), _) => {
-                let headers = [("content-type", &*manifest.media_type), ("docker-content-digest", &*manifest.digest)];
-                (headers, manifest.bytes.clone()).into_response()
+            // As distribution does: `*/*` does not count.
+            ("manifests", Some(manifest), _) if self.accepts(&manifest.media_type) => {
+                let digest = (seen.method == "HEAD" || !behaviour.has(Quirk::NoDigestOnGet))
+                    .then_some([("docker-content-digest", &*manifest.digest)]);
+                ([("content-type", &*manifest.media_type)], digest, manifest.bytes.clone()).into_response()
             }
             ("blobs", _, Some(_)) if behaviour.redirect && area == "v2" => {
-                let location =
-                    format!("http://{}/storage/{path}?signature={}", state.storage_address, self.signature());
-                (StatusCode::TEMPORARY_REDIRECT, [("location", location)]).into_response()
+                let host = if behaviour.has(Quirk::RelativeRedirects) {
+                    String::new()
+                } else {
+                    format!("http://{}", state.storage_address)
+                };
+                elsewhere(format!("{host}/storage/{path}?signature={}", self.issue("signature", behaviour.url_life)))
             }
             ("blobs", _, Some(blob)) => body::blob(self, blob.clone()),
             ("tags", ..) => self.tags(name, repository),
+            ("referrers", ..) if behaviour.has(Quirk::FilterEmptiesReferrers) && !seen.query.is_empty() => {
+                referrers(repository, "")
+            }
             ("referrers", ..) if behaviour.referrers_api => referrers(repository, last),
             ("blobs", ..) => refuse(404, "BLOB_UNKNOWN"),
             _ => refuse(404, "MANIFEST_UNKNOWN"),
         }
     }
 
-    fn token(&self, scope: &str) -> String {
-        format!("secret-token-{}-{scope}", self.behaviour.generation)
+    fn accepts(&self, media_type: &str) -> bool {
+        let listed = self
+            .seen
+            .headers
+            .get_all("accept")
+            .iter()
+            .any(|accept| accept.to_str().is_ok_and(|accept| accept.contains(media_type)));
+        listed || ![media_type::MANIFEST, media_type::INDEX].contains(&media_type)
     }
 
-    fn signature(&self) -> String {
-        format!("secret-signature-{}", self.behaviour.generation)
-    }
-
-    fn challenge(&self, repository: &str) -> Option<Response> {
-        let scope = format!("repository:{repository}:pull");
-        let admitted = self.seen.header("authorization") == Some(&format!("Bearer {}", self.token(&scope)));
-        let challenge =
-            format!(r#"Bearer realm="http://{}/token",service="origin",scope="{scope}""#, self.state.address);
-        (self.behaviour.bearer && !admitted)
-            .then(|| ([("www-authenticate", challenge)], refuse(401, "UNAUTHORIZED")).into_response())
+    /// As S3 does: a second credential is an error.
+    fn check_signature(&self) -> Option<Response> {
+        let has_second =
+            self.seen.headers.contains_key("authorization") && !self.behaviour.has(Quirk::RelativeRedirects);
+        let is_signed = self.is_live("signature", &self.seen.parameter("signature").unwrap_or_default());
+        let status =
+            if self.behaviour.has(Quirk::StaleUrlIs400) { StatusCode::BAD_REQUEST } else { StatusCode::FORBIDDEN };
+        (has_second || !is_signed).then(|| (status, [("content-type", "application/xml")], "<Error/>").into_response())
     }
 
     /// In reverse order, and in pages with links of its own.
     fn tags(&self, name: &str, repository: &Repository) -> Response {
         let skipped = self.seen.parameter("page").map_or(0, |page| page.parse().expect("our own link"));
-        let tags: Vec<_> = repository.manifests.keys().rev().filter(|tag| !tag.contains(':')).skip(skipped).collect();
+        let tags: Vec<_> = repository
+            .manifests
+            .keys()
+            .rev()
+            .filter(|tag| !tag.contains(':') || self.behaviour.has(Quirk::DigestsAmongTags))
+            .skip(skipped)
+            .collect();
         let link = format!("</v2/{name}/tags/list?page={}>; rel=\"next\"", skipped + TAGS_A_PAGE);
         let body = json!({ "name": name, "tags": tags[..tags.len().min(TAGS_A_PAGE)] }).to_string();
         ((tags.len() > TAGS_A_PAGE).then_some([("link", link)]), body).into_response()

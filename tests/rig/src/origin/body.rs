@@ -11,7 +11,7 @@ use bytes::Bytes;
 use futures_util::stream;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::{Fault, answer::Exchange};
+use super::{Fault, Quirk, answer::Exchange};
 
 const PIECE: usize = 256 << 10;
 
@@ -54,8 +54,8 @@ pub(super) fn blob(exchange: &Exchange, mut blob: Bytes) -> Response {
     });
     let partial = asked.map(|_| [("content-range", format!("bytes {start}-{}/{size}", end - 1))]);
     let status = if partial.is_some() { StatusCode::PARTIAL_CONTENT } else { StatusCode::OK };
-    let headers = [("content-length", (end - start).to_string()), ("accept-ranges", "bytes".into())];
-    (status, partial, headers, Body::from_stream(pieces)).into_response()
+    let length = (!exchange.behaviour.has(Quirk::NoBlobLength)).then(|| [("content-length", end - start)]);
+    (status, partial, length, [("accept-ranges", "bytes")], Body::from_stream(pieces)).into_response()
 }
 
 fn parse(header: &str, size: usize) -> Option<Range<usize>> {

@@ -1,0 +1,216 @@
+//! Who may read what. Every request is judged here first, so a cache hit grants nothing that a miss
+//! would not, and indexes and zTOCs, which live in their image's repository, are guarded with it.
+
+mod audit;
+mod clients;
+mod grant;
+mod keys;
+mod passthrough;
+mod peer;
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::Instant;
+
+pub use self::peer::Peer;
+use self::{
+    clients::{Client, Clients},
+    keys::{Fingerprint, Keys},
+    passthrough::{Passthrough, Standing},
+};
+use crate::{
+    config::{AccessMode, Config, Network},
+    oci::{Digest, Object},
+    registry::Registry,
+    store::Store,
+    upstream::{self, Credential, Remote},
+};
+
+/// How long a connection's `Authorization` header is not looked at again. A withdrawn token lags by this.
+const HEADER_TRUSTED_FOR: Duration = Duration::from_secs(5);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("credentials are needed")]
+    Unidentified,
+    #[error("the token is wrong or has expired")]
+    BadToken,
+    #[error("the credentials are not those of any client")]
+    UnknownClient,
+    #[error("this client may not read this repository")]
+    NotListed,
+    #[error("this address may not pull from this upstream")]
+    Address,
+    #[error(transparent)]
+    Upstream(#[from] upstream::Error),
+}
+
+/// What an `Authorization` header shows.
+#[derive(Clone)]
+enum Identity {
+    /// It has been challenged, and has no credentials.
+    Anonymous,
+    Client(Arc<Client>),
+    /// Only an upstream can tell what it is worth.
+    Holder(Credential, Fingerprint),
+}
+
+/// Leave to read one repository.
+pub struct Pass {
+    /// With the credentials that a miss is to be fetched with.
+    pub remote: Remote,
+    who: Who,
+    standing: Option<Arc<Standing>>,
+}
+
+/// For the audit log.
+#[derive(Clone)]
+enum Who {
+    Anonymous,
+    Client(Arc<Client>),
+    Holder(Fingerprint),
+}
+
+pub struct Access {
+    keys: Keys,
+    clients: Clients,
+    passthrough: Arc<Passthrough>,
+    token_ttl: Duration,
+    has_passthrough: bool,
+    has_clients: bool,
+}
+
+impl Access {
+    pub async fn new(config: &Config, registry: Arc<Registry>, store: Arc<Store>) -> Self {
+        let [has_passthrough, has_clients] =
+            [AccessMode::Passthrough, AccessMode::Clients].map(|mode| config.has_mode(mode));
+        Self {
+            keys: if has_passthrough || has_clients { Keys::load(&store).await } else { Keys::random() },
+            clients: Clients::new(&config.clients),
+            passthrough: Passthrough::new(config, registry, store),
+            token_ttl: config.token_ttl,
+            has_passthrough,
+            has_clients,
+        }
+    }
+
+    /// For the API's root, from which podman, skopeo and Docker learn whether to log in at all.
+    pub async fn greet(&self, peer: &Peer, header: Option<&[u8]>) -> Result<(), Error> {
+        if !self.has_passthrough && !self.has_clients {
+            return Ok(());
+        }
+        match self.identify(peer, header).await? {
+            None => Err(Error::Unidentified),
+            Some(Identity::Holder(..)) if !self.has_passthrough => Err(Error::UnknownClient),
+            Some(_) => Ok(()),
+        }
+    }
+
+    /// A token that stands for `credential`, and how long it lasts. It grants nothing of itself.
+    pub async fn token(&self, peer: &Peer, credential: Option<Credential>) -> Result<(String, Duration), Error> {
+        if let Some(credential) = credential.as_ref().filter(|_| self.has_clients && !self.has_passthrough)
+            && self.clients.by_credential(credential).await.or_else(|| self.clients.by_certificate(peer)).is_none()
+        {
+            audit::login_refused(peer, &Who::Holder(self.keys.fingerprint(Some(credential))));
+            return Err(Error::UnknownClient);
+        }
+        Ok((self.keys.seal(credential.as_ref(), self.token_ttl), self.token_ttl))
+    }
+
+    pub async fn admit(
+        &self,
+        peer: &Peer,
+        header: Option<&[u8]>,
+        remote: &Remote,
+        object: &Object,
+    ) -> Result<Pass, Error> {
+        let mut pass = Pass { remote: remote.clone(), who: Who::Anonymous, standing: None };
+        let config = remote.config();
+        let verdict = match config.access.unwrap_or_default() {
+            _ if config.allow_from.as_ref().is_some_and(|allowed| !Network::any_holds(allowed, peer.address)) => {
+                Err(Error::Address)
+            }
+            AccessMode::Open => Ok(()),
+            AccessMode::Clients => self.admit_client(peer, header, &mut pass).await,
+            // Boxed, so that an open proxy's requests do not carry its large future.
+            AccessMode::Passthrough => Box::pin(self.admit_holder(peer, header, object, &mut pass)).await,
+        };
+        verdict.inspect_err(|error| audit::refused(peer, &pass, object, error)).map(|()| pass)
+    }
+
+    /// Notes that the image or artifact `manifest`, asked for as `object`, was served.
+    pub async fn pulled(&self, peer: &Peer, pass: &Pass, object: &Object, manifest: Digest) {
+        if let Some(standing) = &pass.standing {
+            self.passthrough.record(standing, manifest).await;
+        }
+        if matches!(object, Object::Manifest(_)) {
+            audit::allowed(peer, pass, object, manifest);
+        }
+    }
+
+    async fn admit_client(&self, peer: &Peer, header: Option<&[u8]>, pass: &mut Pass) -> Result<(), Error> {
+        // A node that is known by its certificate sends its pods' credentials too, if asked.
+        let client = match (self.identify(peer, header).await, self.clients.by_certificate(peer)) {
+            (Ok(Some(Identity::Client(client))), _) | (_, Some(client)) => client,
+            (Ok(Some(Identity::Holder(_, fingerprint))), None) => {
+                pass.who = Who::Holder(fingerprint);
+                return Err(Error::UnknownClient);
+            }
+            (Ok(Some(Identity::Anonymous)), None) => return Err(Error::UnknownClient),
+            (Ok(None), None) => return Err(Error::Unidentified),
+            (Err(error), None) => return Err(error),
+        };
+        pass.who = Who::Client(client.clone());
+        if client.may_read(&pass.remote) { Ok(()) } else { Err(Error::NotListed) }
+    }
+
+    async fn admit_holder(
+        &self,
+        peer: &Peer,
+        header: Option<&[u8]>,
+        object: &Object,
+        pass: &mut Pass,
+    ) -> Result<(), Error> {
+        let (identity, mut refusal) = (self.identify(peer, header).await?, None);
+        // A named client's password is for us, and goes no further.
+        if let Some(Identity::Holder(credential, fingerprint)) = &identity {
+            pass.who = Who::Holder(*fingerprint);
+            match self.passthrough.admit(pass, Some(credential), *fingerprint, object).await {
+                Err(error) => refusal = Some(error),
+                Ok(()) => return Ok(()),
+            }
+        }
+        match self.passthrough.admit(pass, None, self.keys.fingerprint(None), object).await {
+            Ok(()) => Ok(()),
+            // Whatever the upstream tells a stranger, this client may have credentials that it has not sent yet.
+            Err(_) if identity.is_none() => Err(Error::Unidentified),
+            Err(error) => Err(refusal.unwrap_or(error).into()),
+        }
+    }
+
+    /// `None` without a header.
+    async fn identify(&self, peer: &Peer, header: Option<&[u8]>) -> Result<Option<Identity>, Error> {
+        let Some(header) = header else { return Ok(None) };
+        if let Some(identity) = peer.recall(header) {
+            return Ok(Some(identity));
+        }
+        let (scheme, value) =
+            str::from_utf8(header).ok().and_then(|text| text.split_once(' ')).ok_or(Error::BadToken)?;
+        let (credential, lasts) = if scheme.eq_ignore_ascii_case("basic") {
+            (Some(Credential::from_base64(value).ok_or(Error::BadToken)?), HEADER_TRUSTED_FOR)
+        } else if let Some(opened) = self.keys.open(value.trim()) {
+            opened
+        } else {
+            let client = self.clients.by_token(value.trim()).await.ok_or(Error::BadToken)?;
+            return Ok(Some(peer.remember(header, Identity::Client(client), Instant::now() + HEADER_TRUSTED_FOR)));
+        };
+        let identity = match credential.filter(|credential| !credential.secret().is_empty()) {
+            None => Identity::Anonymous,
+            Some(credential) => match self.clients.by_credential(&credential).await {
+                Some(client) => Identity::Client(client),
+                None => Identity::Holder(credential.clone(), self.keys.fingerprint(Some(&credential))),
+            },
+        };
+        Ok(Some(peer.remember(header, identity, Instant::now() + lasts.min(HEADER_TRUSTED_FOR))))
+    }
+}

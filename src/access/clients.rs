@@ -1,0 +1,95 @@
+//! The named clients of the `clients` mode.
+
+use std::{sync::Arc, time::Duration};
+
+use moka::sync::Cache;
+use tokio::sync::Semaphore;
+
+use super::Peer;
+use crate::{
+    config::ClientConfig,
+    flight::Flights,
+    upstream::{Credential, Remote},
+};
+
+const MAX_REMEMBERED: u64 = 10_000;
+/// Of a token's file.
+const READ_AGAIN_AFTER: Duration = Duration::from_secs(2);
+
+pub struct Client(ClientConfig);
+
+impl Client {
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    pub fn may_read(&self, remote: &Remote) -> bool {
+        self.0.repositories.iter().any(|pattern| pattern.matches(remote.registry(), remote.repository()))
+    }
+}
+
+pub struct Clients {
+    all: Vec<Arc<Client>>,
+    /// Hashes, whose comparison takes constant time.
+    tokens: Cache<String, Option<blake3::Hash>>,
+    /// Whether a password was right. Hashes change only with a restart.
+    passwords: Cache<blake3::Hash, bool>,
+    checks: Flights<blake3::Hash, bool>,
+    /// bcrypt takes a core for a quarter of a second, and guesses must not take them all.
+    hashing: Arc<Semaphore>,
+}
+
+impl Clients {
+    pub fn new(configs: &[ClientConfig]) -> Self {
+        Self {
+            all: configs.iter().cloned().map(Client).map(Arc::new).collect(),
+            tokens: Cache::builder().time_to_live(READ_AGAIN_AFTER).build(),
+            passwords: Cache::new(MAX_REMEMBERED),
+            checks: Flights::default(),
+            hashing: Arc::new(Semaphore::new(1)),
+        }
+    }
+
+    pub fn by_certificate(&self, peer: &Peer) -> Option<Arc<Client>> {
+        let is_named = |name: &String| peer.certificate.contains(name);
+        self.all.iter().find(|client| client.0.certificate.as_ref().is_some_and(is_named)).cloned()
+    }
+
+    pub async fn by_token(&self, token: &str) -> Option<Arc<Client>> {
+        let given = blake3::hash(token.as_bytes());
+        for client in &self.all {
+            let Some(secret) = &client.0.token else { continue };
+            let own = match self.tokens.get(client.name()) {
+                Some(own) => own,
+                None => {
+                    let own = secret.read().await.ok().map(|own| blake3::hash(own.as_bytes()));
+                    self.tokens.get_with_by_ref(client.name(), || own)
+                }
+            };
+            if own == Some(given) {
+                return Some(client.clone());
+            }
+        }
+        None
+    }
+
+    /// A token serves as the password of any user name, for clients that can send nothing else.
+    pub async fn by_credential(&self, credential: &Credential) -> Option<Arc<Client>> {
+        if let Some(client) = self.by_token(credential.secret()).await {
+            return Some(client);
+        }
+        let client = self.all.iter().find(|client| client.name() == credential.user())?;
+        let (hash, id) = (client.0.password_hash.clone()?, blake3::hash(credential.pair().as_bytes()));
+        if let Some(is_right) = self.passwords.get(&id) {
+            return is_right.then(|| client.clone());
+        }
+        let (hashing, passwords, credential) = (self.hashing.clone(), self.passwords.clone(), credential.clone());
+        let check = self.checks.join(id, async move {
+            let _turn = hashing.acquire().await;
+            let verify = move || bcrypt::verify(credential.secret(), &hash).unwrap_or(false);
+            let is_right = tokio::task::spawn_blocking(verify).await.unwrap_or(false);
+            passwords.get_with(id, || is_right)
+        });
+        check.await.then(|| client.clone())
+    }
+}

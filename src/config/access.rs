@@ -1,0 +1,70 @@
+use std::{net::IpAddr, str::FromStr};
+
+use ipnet::IpNet;
+use serde::Deserialize;
+
+use super::{Mistake, Secret, pattern::RepositoryPattern};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum AccessMode {
+    #[default]
+    Open,
+    Passthrough,
+    Clients,
+}
+
+impl FromStr for AccessMode {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match &*text.trim().to_ascii_lowercase() {
+            "open" => Ok(Self::Open),
+            "passthrough" => Ok(Self::Passthrough),
+            "clients" => Ok(Self::Clients),
+            _ => Err(format!("{text:?} is not one of open, passthrough and clients")),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Network(IpNet);
+
+impl Network {
+    pub fn any_holds(networks: &[Self], address: IpAddr) -> bool {
+        networks.iter().any(|network| network.0.contains(&address.to_canonical()))
+    }
+}
+
+impl FromStr for Network {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let network = text.trim().parse().or_else(|_| text.trim().parse::<IpAddr>().map(IpNet::from));
+        network.map(Self).map_err(|_| format!("{text:?} is not an address or a range, such as 10.0.0.0/8"))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ClientConfig {
+    /// Also its user name.
+    pub name: String,
+    /// bcrypt.
+    pub password_hash: Option<String>,
+    pub token: Option<Secret>,
+    /// The common name, or a DNS or URI name, of its TLS certificate.
+    pub certificate: Option<String>,
+    pub repositories: Vec<RepositoryPattern>,
+}
+
+impl ClientConfig {
+    pub(super) fn check(&self) -> Result<(), Mistake> {
+        let is_plain =
+            !self.name.is_empty() && !self.name.contains(|c: char| c == ':' || c.is_whitespace() || c.is_control());
+        Mistake::unless(is_plain, "name", "a client's name is not empty, and has no space or colon")?;
+        let is_known = self.password_hash.is_some() || self.token.is_some() || self.certificate.is_some();
+        Mistake::unless(is_known, "name", "the client needs a password_hash, a token or a certificate")?;
+        let is_bcrypt = self.password_hash.as_ref().is_none_or(|hash| hash.parse::<bcrypt::HashParts>().is_ok());
+        Mistake::unless(is_bcrypt, "password_hash", "expected a bcrypt hash, as `soci-proxy hash-password` prints")
+    }
+}

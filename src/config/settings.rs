@@ -1,0 +1,151 @@
+//! The settings as one source gives them: the file, or flags and variables.
+
+use std::{
+    collections::HashSet,
+    fs,
+    path::{Path, PathBuf},
+};
+
+use serde::Deserialize;
+
+use super::{
+    AccessMode, ClientConfig, Mistake, Network, Secret, UpstreamConfig,
+    value::{Address, Level, Period, Size, SpanSize},
+};
+
+#[derive(Default, clap::Args, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Settings {
+    /// Where nodes pull from [default: 127.0.0.1:5000]
+    #[arg(long, env = "SOCI_PROXY_LISTEN", value_name = "ADDR")]
+    pub(super) listen: Option<Address>,
+    /// Where /healthz and /readyz are served [default: 127.0.0.1:5001]
+    #[arg(long, env = "SOCI_PROXY_ADMIN_LISTEN", value_name = "ADDR")]
+    pub(super) admin_listen: Option<Address>,
+    /// A registry to stand in front of. Repeat it for more; it replaces the well-known public ones
+    #[arg(long, env = "SOCI_PROXY_UPSTREAM", value_name = "NAME[=URL]", value_delimiter = ',')]
+    #[serde(default)]
+    pub(super) upstream: Vec<UpstreamConfig>,
+    /// Where layers and indexes are kept [default: soci-proxy in the user's cache folder]
+    #[arg(long, env = "SOCI_PROXY_CACHE_DIR", value_name = "DIR")]
+    pub(super) cache_dir: Option<PathBuf>,
+    /// The most that the cache folder holds [default: 100GiB]
+    #[arg(long, env = "SOCI_PROXY_CACHE_SIZE", value_name = "SIZE")]
+    pub(super) cache_size: Option<Size>,
+    /// The most layer data held in memory [default: a quarter of what the process may use]
+    #[arg(long, env = "SOCI_PROXY_MEMORY_SIZE", value_name = "SIZE")]
+    pub(super) memory_size: Option<Size>,
+    /// How long a tag is served without asking the upstream [default: 0, the next pull sees a push]
+    #[arg(long, env = "SOCI_PROXY_TAG_TTL", value_name = "DURATION")]
+    pub(super) tag_ttl: Option<Period>,
+    /// How long a cached tag is served while its upstream is down or throttling [default: 24h]
+    #[arg(long, env = "SOCI_PROXY_STALE_TTL", value_name = "DURATION")]
+    pub(super) stale_ttl: Option<Period>,
+    /// How much of a layer, uncompressed, a node fetches at a time [default: 4MiB]
+    #[arg(long, env = "SOCI_PROXY_SPAN_SIZE", value_name = "SIZE")]
+    pub(super) span_size: Option<SpanSize>,
+    /// Smaller layers are not indexed, and nodes download them whole [default: 10MiB]
+    #[arg(long, env = "SOCI_PROXY_MIN_LAYER_SIZE", value_name = "SIZE")]
+    pub(super) min_layer_size: Option<Size>,
+    /// How long a node waits for an index before it pulls in full [default: 10m]
+    #[arg(long, env = "SOCI_PROXY_INDEX_WAIT", value_name = "DURATION")]
+    pub(super) index_wait: Option<Period>,
+    /// How long answers under way may take to finish after SIGTERM [default: 25s]
+    #[arg(long, env = "SOCI_PROXY_DRAIN_TIMEOUT", value_name = "DURATION")]
+    pub(super) drain_timeout: Option<Period>,
+    /// error, warn, info or debug, which logs each request [default: info]
+    #[arg(long, env = "SOCI_PROXY_LOG_LEVEL", value_name = "LEVEL")]
+    pub(super) log_level: Option<Level>,
+
+    /// A Docker config.json to take upstream credentials from
+    #[arg(long, env = "SOCI_PROXY_DOCKER_CONFIG", value_name = "FILE", help_heading = "Access")]
+    pub(super) docker_config: Option<PathBuf>,
+    /// Who may pull: open, passthrough or clients [default: open]
+    #[arg(long, env = "SOCI_PROXY_ACCESS", value_name = "MODE", help_heading = "Access")]
+    pub(super) access: Option<AccessMode>,
+    /// Serve only these addresses. Repeat it for more
+    #[arg(long, env = "SOCI_PROXY_ALLOW_FROM", value_name = "RANGE", value_delimiter = ',', help_heading = "Access")]
+    pub(super) allow_from: Option<Vec<Network>>,
+    /// passthrough: how long the upstream's answer about a credential is remembered [default: 1m]
+    #[arg(long, env = "SOCI_PROXY_ACCESS_TTL", value_name = "DURATION", help_heading = "Access")]
+    pub(super) access_ttl: Option<Period>,
+    /// passthrough: how long a credential that has expired still reads the images that it pulled [default: 7d]
+    #[arg(long, env = "SOCI_PROXY_ACCESS_GRACE", value_name = "DURATION", help_heading = "Access")]
+    pub(super) access_grace: Option<Period>,
+    /// How long the proxy's own Bearer tokens last [default: 15m]
+    #[arg(long, env = "SOCI_PROXY_TOKEN_TTL", value_name = "DURATION", help_heading = "Access")]
+    pub(super) token_ttl: Option<Period>,
+    #[arg(skip)]
+    #[serde(default)]
+    pub(super) client: Vec<ClientConfig>,
+
+    /// Serve TLS with this PEM certificate chain, which is read again when it changes
+    #[arg(long, env = "SOCI_PROXY_TLS_CERT", value_name = "FILE", help_heading = "Listener")]
+    pub(super) tls_cert: Option<PathBuf>,
+    /// The certificate's PEM key
+    #[arg(long, env = "SOCI_PROXY_TLS_KEY", value_name = "FILE", help_heading = "Listener")]
+    pub(super) tls_key: Option<PathBuf>,
+    /// The PEM certificates of those who issue client certificates
+    #[arg(long, env = "SOCI_PROXY_TLS_CLIENT_CA", value_name = "FILE", help_heading = "Listener")]
+    pub(super) tls_client_ca: Option<PathBuf>,
+    /// Load balancers whose connections start with a PROXY protocol v2 header. Repeat it for more
+    #[arg(
+        long,
+        env = "SOCI_PROXY_PROXY_PROTOCOL_FROM",
+        value_name = "RANGE",
+        value_delimiter = ',',
+        help_heading = "Listener"
+    )]
+    pub(super) proxy_protocol_from: Option<Vec<Network>>,
+}
+
+impl Settings {
+    /// Every path in them, with the keys that lead to it.
+    pub(super) fn paths(&mut self) -> Vec<(String, &mut PathBuf)> {
+        let mut paths = vec![
+            ("cache_dir".into(), self.cache_dir.as_mut()),
+            ("docker_config".into(), self.docker_config.as_mut()),
+            ("tls_cert".into(), self.tls_cert.as_mut()),
+            ("tls_key".into(), self.tls_key.as_mut()),
+            ("tls_client_ca".into(), self.tls_client_ca.as_mut()),
+        ];
+        for (nth, upstream) in self.upstream.iter_mut().enumerate() {
+            paths.extend(upstream.paths().map(|(key, path)| (format!("upstream[{nth}].{key}"), path)));
+        }
+        for (nth, client) in self.client.iter_mut().enumerate() {
+            paths.push((format!("client[{nth}].token"), client.token.as_mut().and_then(Secret::path)));
+        }
+        paths.into_iter().filter_map(|(key, path)| Some((key, path?))).collect()
+    }
+
+    /// Checks what no single value shows, and makes paths start at `base`.
+    pub(super) fn settle(&mut self, base: &Path) -> Result<(), Mistake> {
+        for (key, path) in self.paths() {
+            // No shell expands `~` in a file, or after `--flag=`.
+            *path = match (path.strip_prefix("~"), dirs::home_dir()) {
+                (Ok(rest), Some(home)) => home.join(rest),
+                _ => base.join(&*path),
+            };
+            if key != "cache_dir" {
+                fs::read(&*path)
+                    .map_err(|cause| Mistake::new(key, format!("cannot read {}: {cause}", path.display())))?;
+            }
+        }
+        check_each("upstream", &self.upstream, |upstream| upstream.name.to_string(), UpstreamConfig::check)?;
+        check_each("client", &self.client, |client| client.name.clone(), ClientConfig::check)
+    }
+}
+
+fn check_each<T>(
+    table: &str,
+    items: &[T],
+    name: fn(&T) -> String,
+    check: fn(&T) -> Result<(), Mistake>,
+) -> Result<(), Mistake> {
+    let mut names = HashSet::new();
+    items.iter().enumerate().try_for_each(|(nth, item)| {
+        let repeated = Mistake::new("name", format!("{} is named twice", name(item)));
+        let checked = if names.insert(name(item)) { check(item) } else { Err(repeated) };
+        checked.map_err(|Mistake { key, cause }| Mistake { key: format!("{table}[{nth}].{key}"), cause })
+    })
+}

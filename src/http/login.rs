@@ -1,0 +1,78 @@
+//! Challenges, and the token service that they point to. They are Bearer challenges, because containerd
+//! and Docker take a Basic one as an error when they have no credentials, as for a public image.
+
+use axum::{
+    body::{Body, to_bytes},
+    http::{
+        Method, StatusCode,
+        header::{AUTHORIZATION, CACHE_CONTROL, CONTENT_TYPE, HOST, WWW_AUTHENTICATE},
+        request::Parts,
+        uri::Authority,
+    },
+    response::{IntoResponse, Response},
+};
+use serde_json::json;
+
+use super::{error::Refusal, route::Route};
+use crate::{
+    access::{Access, Error, Peer},
+    upstream::{self, Credential},
+};
+
+pub const PATH: &str = "/v2/token";
+/// Google's passwords, which are whole key files, have 2.4 KiB.
+const MAX_FORM: usize = 64 << 10;
+
+pub async fn token(access: &Access, peer: &Peer, request: &Parts, body: Body) -> Result<Response, Refusal> {
+    let credential = match request.method {
+        Method::GET => {
+            let header = request.headers.get(AUTHORIZATION).and_then(|header| header.to_str().ok()?.split_once(' '));
+            header
+                .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("basic"))
+                .and_then(|(_, pair)| Credential::from_base64(pair))
+        }
+        Method::POST => {
+            let too_long = |_| Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, "UNSUPPORTED", "the form is over 64 KiB");
+            let form = to_bytes(body, MAX_FORM).await.map_err(too_long)?;
+            let field = |name| form_urlencoded::parse(&form).find(|(key, _)| key == name).map(|(_, value)| value);
+            match (field("refresh_token"), field("password")) {
+                (Some(token), _) => Some(Credential::identity_token(&token)),
+                (_, password) => {
+                    password.map(|password| Credential::new(&field("username").unwrap_or_default(), &password))
+                }
+            }
+        }
+        _ => return Err(Refusal::read_only()),
+    };
+    let (token, lasts) = access.token(peer, credential).await.map_err(|error| refusal(error, peer, request, None))?;
+    let body = json!({ "token": token, "access_token": token, "expires_in": lasts.as_secs() }).to_string();
+    Ok(([(CONTENT_TYPE, "application/json"), (CACHE_CONTROL, "no-store")], body).into_response())
+}
+
+/// Credentials that the upstream refuses get a 401 too, on which the snapshotter looks for newer ones.
+pub fn refusal(error: Error, peer: &Peer, request: &Parts, route: Option<&Route<'_>>) -> Refusal {
+    // containerd drops a token only if the challenge names an error.
+    let problem = match (&error, route) {
+        (Error::Unidentified, _) => "",
+        (Error::BadToken, _) => r#",error="invalid_token""#,
+        (Error::UnknownClient | Error::Upstream(upstream::Error::Denied(_)), _) => r#",error="insufficient_scope""#,
+        (Error::Upstream(error), Some(route)) => return Refusal::failed(error.clone().into(), &route.object),
+        _ => return Refusal::new(StatusCode::FORBIDDEN, "DENIED", error),
+    };
+    let is_tls = match request.uri.scheme_str() {
+        Some(scheme) if request.version < axum::http::Version::HTTP_2 => scheme == "https",
+        _ => peer.is_tls || request.headers.get("x-forwarded-proto").is_some_and(|scheme| scheme == "https"),
+    };
+    let host =
+        request.uri.authority().cloned().or_else(|| Authority::try_from(request.headers.get(HOST)?.as_bytes()).ok());
+    let Some(host) = host else {
+        return Refusal::new(StatusCode::BAD_REQUEST, "UNSUPPORTED", "the Host header is missing or malformed");
+    };
+    let (scheme, scope) = (
+        if is_tls { "https" } else { "http" },
+        route.map(|route| format!(r#",scope="repository:{}:pull""#, route.name)),
+    );
+    let challenge =
+        format!(r#"Bearer realm="{scheme}://{host}{PATH}",service="soci-proxy"{}{problem}"#, scope.unwrap_or_default());
+    Refusal::new(StatusCode::UNAUTHORIZED, "UNAUTHORIZED", error).with(WWW_AUTHENTICATE, challenge)
+}

@@ -1,0 +1,33 @@
+//! The header with which a load balancer names its client, in version 2 of the PROXY protocol.
+
+use std::io;
+
+use ppp::v2::{Addresses, Command, Header, PROTOCOL_PREFIX};
+use tokio::{io::AsyncReadExt, net::TcpStream};
+
+use crate::access::Peer;
+
+const FIXED: usize = 16;
+/// AWS's field, and its kind for a PrivateLink endpoint's ID.
+const AWS: (u8, u8) = (0xEA, 0x01);
+
+/// Reads no further than the header. A balancer's own health check leaves the peer as it is.
+pub async fn read(socket: &mut TcpStream, peer: &mut Peer) -> io::Result<()> {
+    let mut bytes = vec![0; FIXED];
+    socket.read_exact(&mut bytes).await?;
+    if !bytes.starts_with(PROTOCOL_PREFIX) {
+        return Err(io::Error::other("it is in proxy_protocol_from, but sent no PROXY protocol v2 header"));
+    }
+    bytes.resize(FIXED + usize::from(u16::from_be_bytes([bytes[14], bytes[15]])), 0);
+    socket.read_exact(&mut bytes[FIXED..]).await?;
+    let header = Header::try_from(&bytes[..]).map_err(io::Error::other)?;
+    peer.address = match (header.command, header.addresses) {
+        (Command::Proxy, Addresses::IPv4(addresses)) => addresses.source_address.into(),
+        (Command::Proxy, Addresses::IPv6(addresses)) => addresses.source_address.to_canonical(),
+        _ => return Ok(()),
+    };
+    let ours =
+        header.tlvs().map_while(Result::ok).find(|field| field.kind == AWS.0 && field.value.first() == Some(&AWS.1));
+    peer.endpoint = ours.map(|field| String::from_utf8_lossy(&field.value[1..]).into());
+    Ok(())
+}

@@ -1,0 +1,58 @@
+//! Honours `Retry-After`, for every request that it concerns and not only the one that got it.
+
+use std::{
+    collections::HashMap,
+    time::{Duration, SystemTime},
+};
+
+use parking_lot::Mutex;
+use reqwest::{Method, Request, Response, StatusCode, header::RETRY_AFTER};
+use tokio::time::{Instant, sleep};
+use url::Origin;
+
+use super::{Credential, Error, document::header};
+
+/// A request waits out a shorter pause. During a longer one it fails at once, so that a stale tag can be served.
+const LONGEST_WAIT: Duration = Duration::from_secs(5);
+/// Docker Hub names hours, though its window slides.
+const LONGEST_PAUSE: Duration = Duration::from_secs(600);
+
+/// Limits are for each credential, and Docker Hub's is only on manifest GETs.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Lane(Origin, Option<blake3::Hash>, bool);
+
+impl Lane {
+    pub fn of(request: &Request, credential: Option<&Credential>) -> Self {
+        let is_pull = request.method() == Method::GET && request.url().path().rsplit('/').nth(1) == Some("manifests");
+        Self(request.url().origin(), credential.map(Credential::id), is_pull)
+    }
+}
+
+#[derive(Default)]
+pub struct Pauses(Mutex<HashMap<Lane, Instant>>);
+
+impl Pauses {
+    pub async fn wait(&self, lane: &Lane) -> Result<(), Error> {
+        let until = self.0.lock().get(lane).copied();
+        match until.and_then(|until| until.checked_duration_since(Instant::now())) {
+            Some(left) if left > LONGEST_WAIT => {
+                return Err(Error::Unavailable(format!("it asked us to wait {} s more", left.as_secs())));
+            }
+            Some(left) => sleep(left).await,
+            None => {}
+        }
+        Ok(())
+    }
+
+    pub fn note(&self, lane: Lane, response: &Response) {
+        let is_throttling =
+            matches!(response.status(), StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE);
+        let Some(text) = header(response.headers(), RETRY_AFTER).filter(|_| is_throttling) else { return };
+        let until_date = || httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok();
+        if let Some(pause) = text.parse().ok().map(Duration::from_secs).or_else(until_date) {
+            let (mut pauses, now) = (self.0.lock(), Instant::now());
+            pauses.retain(|_, until| *until > now);
+            pauses.insert(lane, now + pause.min(LONGEST_PAUSE));
+        }
+    }
+}

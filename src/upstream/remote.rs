@@ -1,0 +1,139 @@
+use std::{
+    fmt,
+    hash::{Hash, Hasher},
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use url::Url;
+
+use super::{Credential, Error, Upstream, Urgency};
+use crate::{
+    config::UpstreamConfig,
+    oci::{Digest, Object, Reference, RegistryName, Repository},
+};
+
+/// Above a first request to a far registry, with its TLS handshakes and token; within the snapshotter's 3 s.
+const PATIENCE: Duration = Duration::from_secs(2);
+const PATIENCE_WHEN_AILING: Duration = Duration::from_millis(100);
+
+/// Equal to another for the same repository, whoever asks: what is cached does not depend on that.
+#[derive(Clone)]
+pub struct Remote {
+    pub(super) upstream: Arc<Upstream>,
+    pub(super) repository: Repository,
+    pub(super) asker: Asker,
+}
+
+/// Whose credentials a request carries.
+#[derive(Clone, PartialEq)]
+pub(super) enum Asker {
+    Proxy,
+    /// A client's, and the proxy's own if those are refused.
+    ClientThenProxy(Credential),
+    /// A client's or none, to see what that client may do.
+    Only(Option<Credential>),
+}
+
+impl Remote {
+    pub fn new(upstream: Arc<Upstream>, repository: Repository) -> Self {
+        Self { repository: upstream.name.canonical(repository), upstream, asker: Asker::Proxy }
+    }
+
+    pub fn on_behalf_of(&self, client: &Credential) -> Self {
+        Self { asker: Asker::ClientThenProxy(client.clone()), ..self.clone() }
+    }
+
+    /// Without any client's credential, for keeping beyond the work that it was lent for.
+    pub fn key(&self) -> Self {
+        Self::new(self.upstream.clone(), self.repository.clone())
+    }
+
+    /// Whether it carries a client's credential.
+    pub fn is_lent(&self) -> bool {
+        self.asker != Asker::Proxy
+    }
+
+    /// Whether a refusal of one would be a refusal of the other.
+    pub fn asks_like(&self, other: &Self) -> bool {
+        self == other && self.asker == other.asker
+    }
+
+    pub fn registry(&self) -> &RegistryName {
+        &self.upstream.name
+    }
+
+    pub fn repository(&self) -> &Repository {
+        &self.repository
+    }
+
+    pub fn config(&self) -> &UpstreamConfig {
+        &self.upstream.config
+    }
+
+    /// Waits for the upstream only as long as is worthwhile with an older answer in hand.
+    pub async fn briefly<T, E: From<Error>>(&self, answer: impl Future<Output = Result<T, E>>) -> Result<T, E> {
+        let ailing = &self.upstream.ailing;
+        let patience = if ailing.load(Relaxed) { PATIENCE_WHEN_AILING } else { PATIENCE };
+        tokio::time::timeout(patience, answer).await.unwrap_or_else(|_| {
+            ailing.store(true, Relaxed);
+            Err(Error::Unavailable("it has not answered yet".into()).into())
+        })
+    }
+
+    /// Asks whether `credential`, or a stranger, may read this repository. Only a 200 says so: some
+    /// registries hide a repository behind a 404. But `object` may be deleted, or be ours, so a manifest
+    /// that was pulled before and the tags list can say it too.
+    pub async fn admits(
+        &self,
+        credential: Option<Credential>,
+        object: &Object,
+        pulled: Option<Digest>,
+    ) -> Result<(), Error> {
+        let remote = Self { asker: Asker::Only(credential), ..self.clone() };
+        let shows = async |object: &Object| match object {
+            Object::Manifest(reference) => remote.has_manifest(reference).await,
+            Object::Referrers(digest) => remote.has_manifest(&Reference::Digest(*digest)).await,
+            Object::Blob(digest) => remote.blob(digest, 0..1, None, &Urgency::new(true)).await.map(drop),
+            Object::Tags => remote.has_tags().await,
+        };
+        let shown = shows(object).await;
+        if matches!(shown, Err(Error::NotFound | Error::Rejected(_))) {
+            let others =
+                pulled.map(|digest| Object::Manifest(Reference::Digest(digest))).into_iter().chain([Object::Tags]);
+            for other in others.filter(|other| other != object) {
+                match shows(&other).await {
+                    Err(error) if !error.is_outage() => {}
+                    decided => return decided,
+                }
+            }
+        }
+        shown
+    }
+
+    pub(super) fn url(&self, kind: &str, last: impl fmt::Display) -> Url {
+        let mut url = self.upstream.api.clone();
+        url.set_path(&format!("{}{}/{kind}/{last}", url.path(), self.repository));
+        url
+    }
+}
+
+impl PartialEq for Remote {
+    fn eq(&self, other: &Self) -> bool {
+        (self.registry(), self.repository()) == (other.registry(), other.repository())
+    }
+}
+
+impl Eq for Remote {}
+
+impl Hash for Remote {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.registry(), self.repository()).hash(state);
+    }
+}
+
+impl fmt::Display for Remote {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.registry(), self.repository)
+    }
+}

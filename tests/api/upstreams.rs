@@ -1,0 +1,92 @@
+//! The proxy's own logins, and how many connections it opens.
+
+use std::{fs, os::unix::fs::PermissionsExt, thread, time::Duration};
+
+use rig::{Image, Launch, Layer, Origin, Proxy, eventually, noise};
+
+use crate::{BINARY, MIB};
+
+fn private(origin: &Origin) {
+    origin.behave(|origin| (origin.bearer, origin.logins) = (true, Some(vec!["robot:hunter2".into()])));
+    origin.push("app", "v1", &Image::new(&[Layer::seeded(1, 100)]));
+}
+
+fn launch(origin: &Origin, name: &str, settings: &str) -> Launch {
+    let config = format!("log_level = 'debug'\n[[upstream]]\nname = '{name}'\nurl = '{}'\n{settings}", origin.url());
+    Launch::new(BINARY, &[]).config(&config)
+}
+
+#[test]
+fn a_password_comes_from_a_variable_and_a_wrong_one_is_named_without_being_shown() {
+    let origin = Origin::start();
+    private(&origin);
+    for (password, status) in [("hunter2", 200), ("hunter3", 403)] {
+        let launch = launch(&origin, "origin.test", "username = 'robot'\npassword.env = 'PASSWORD'");
+        let proxy = launch.variables([("PASSWORD", password)]).start();
+        proxy.get("/v2/app/manifests/v1").expect(status);
+        assert_eq!(proxy.logged("no such repository upstream=origin.test"), usize::from(status == 403));
+        assert_eq!(proxy.logged("hunter") + proxy.logged("secret-token"), 0);
+    }
+}
+
+#[test]
+fn a_credential_program_is_asked_for_each_registry_of_a_pattern_and_again_after_a_refusal() {
+    let (origin, folder) = (Origin::start(), rig::scratch());
+    private(&origin);
+    let file = |name: &str| folder.path().join(name);
+    let script = r#"#!/bin/sh
+        cd "$(dirname "$0")" && echo "$1 $(cat)" >>asked && echo "{\"Username\":\"robot\",\"Secret\":\"$(cat password)\"}""#;
+    fs::write(file("program"), script).unwrap();
+    fs::set_permissions(file("program"), fs::Permissions::from_mode(0o755)).unwrap();
+    fs::rename(file("program"), file("docker-credential-rig")).unwrap();
+    fs::write(file("password"), "hunter2").unwrap();
+    fs::write(file("config.json"), r#"{"credHelpers": {"a.pool.test": "rig", "b.pool.test": "missing"}}"#).unwrap();
+    let path = format!("{}:/usr/bin:/bin", folder.path().display());
+    let launch = launch(&origin, "*.pool.test", &format!("docker_config = {:?}", file("config.json")));
+    let proxy = launch.variables([("PATH", path)]).start();
+
+    proxy.get("/v2/a.pool.test/app/manifests/v1").expect(200);
+    proxy.get("/v2/app/manifests/v1?ns=a.pool.test").expect(200);
+    origin.behave(|origin| origin.logins = Some(vec!["robot:rotated".into()]));
+    fs::write(file("password"), "rotated").unwrap();
+    proxy.get("/v2/a.pool.test/app/manifests/v1").expect(200);
+    assert_eq!(fs::read_to_string(file("asked")).unwrap(), "get a.pool.test\n".repeat(2));
+
+    proxy.get("/v2/b.pool.test/app/manifests/v1").expect(403);
+    assert_eq!(proxy.logged("docker-credential-missing"), 1);
+    proxy.get("/v2/c.pool.test/app/manifests/v1").expect(403);
+    assert_eq!(proxy.get("/v2/a.b.pool.test/app/manifests/v1").refusal(), (404, "NAME_UNKNOWN".into()));
+}
+
+#[test]
+fn a_signed_url_that_expires_in_mid_fill_is_renewed() {
+    let (origin, blob) = (Origin::start(), noise(1, 40 * MIB));
+    origin.behave(|origin| (origin.redirect, origin.url_life) = (true, Some(60)));
+    let (path, proxy) = (origin.push_blob("app", &blob), launch(&origin, "origin.test", "").start());
+    origin.hold_from(2 * MIB);
+    thread::scope(|scope| {
+        let download = scope.spawn(|| proxy.get(&path).expect(200).body);
+        eventually("the fill has begun", || (origin.blob_bytes() >= 2 * MIB as u64).then_some(()));
+        assert_eq!(origin.count("GET", "/v2/"), 1);
+        origin.behave(|origin| origin.clock = 61);
+        origin.release();
+        assert!(download.join().unwrap() == blob);
+    });
+    assert!(origin.count("GET", "/v2/") > 1 && proxy.logged("secret-signature") == 0);
+}
+
+#[test]
+fn connections_to_an_upstream_are_bounded() {
+    let origin = Origin::start();
+    let proxy: Proxy = launch(&origin, "origin.test", "max_connections = 8").start();
+    let paths: Vec<_> = (0..20).map(|seed| origin.push_blob("app", &noise(seed, 1000))).collect();
+    origin.hold_from(0);
+    thread::scope(|scope| {
+        paths.iter().for_each(|path| drop(scope.spawn(|| proxy.get(path).expect(200))));
+        eventually("the pools for blobs are in use", || (origin.requests().len() >= 6).then_some(()));
+        thread::sleep(Duration::from_millis(300));
+        let open = origin.requests().len();
+        origin.release();
+        assert_eq!(open, 6);
+    });
+}
