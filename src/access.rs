@@ -106,15 +106,15 @@ impl Access {
         }
     }
 
-    /// A token that stands for `credential`, and how long it lasts. It grants nothing of itself.
-    pub async fn token(&self, peer: &Peer, credential: Option<Credential>) -> Result<(String, Duration), Error> {
+    /// A token that stands for `credential`. It grants nothing of itself.
+    pub async fn token(&self, peer: &Peer, credential: Option<Credential>) -> Result<String, Error> {
         if let Some(credential) = credential.as_ref().filter(|_| self.has_clients && !self.has_passthrough)
             && self.clients.by_credential(credential).await.or_else(|| self.clients.by_certificate(peer)).is_none()
         {
             audit::login_refused(peer, &Who::Holder(self.keys.fingerprint(Some(credential))));
             return Err(Error::UnknownClient);
         }
-        Ok((self.keys.seal(credential.as_ref(), self.token_ttl), self.token_ttl))
+        Ok(self.keys.seal(credential.as_ref(), self.token_ttl))
     }
 
     pub async fn admit(

@@ -1,4 +1,6 @@
+mod doctor;
 mod hash_password;
+mod node_config;
 mod serve;
 mod ztoc;
 
@@ -12,6 +14,10 @@ use clap::Parser;
 enum Command {
     /// Run the proxy
     Serve(Box<serve::Arguments>),
+    /// Write the settings with which a node pulls through the proxy
+    NodeConfig(node_config::Arguments),
+    /// Say whether an image would start lazily on this node, and if not, what to change
+    Doctor(doctor::Arguments),
     /// Build the zTOC of a layer file
     Ztoc(ztoc::Arguments),
     /// Read a password from standard input, and print its password_hash
@@ -20,16 +26,24 @@ enum Command {
 
 /// Runs the `soci-proxy` command with this process's arguments.
 pub fn run() -> ExitCode {
+    let done = |()| ExitCode::SUCCESS;
     let outcome = match Command::parse() {
-        Command::Serve(arguments) => serve::run(*arguments),
-        Command::Ztoc(arguments) => ztoc::run(&arguments),
-        Command::HashPassword => hash_password::run(),
+        Command::Serve(arguments) => serve::run(*arguments).map(done),
+        Command::NodeConfig(arguments) => node_config::run(arguments).map(done),
+        Command::Doctor(arguments) => doctor::run(&arguments),
+        Command::Ztoc(arguments) => ztoc::run(&arguments).map(done),
+        Command::HashPassword => hash_password::run().map(done),
     };
-    outcome.map_or_else(
-        |error| {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        },
-        |()| ExitCode::SUCCESS,
-    )
+    outcome.unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+/// Tasks that are still running then are dropped: fills and builds start afresh from the chunks that they left.
+fn block_on<T>(work: impl Future<Output = T>) -> std::io::Result<T> {
+    let runtime = tokio::runtime::Runtime::new()?;
+    let outcome = runtime.block_on(work);
+    runtime.shutdown_background();
+    Ok(outcome)
 }

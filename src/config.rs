@@ -5,6 +5,7 @@ mod access;
 mod ecr;
 mod file;
 mod pattern;
+mod rule;
 mod secret;
 mod settings;
 mod upstream;
@@ -22,6 +23,7 @@ use self::value::Period;
 pub use self::{
     access::{AccessMode, ClientConfig, Network},
     ecr::EcrHost,
+    rule::{Rule, Rules},
     secret::Secret,
     settings::Settings,
     upstream::UpstreamConfig,
@@ -63,10 +65,17 @@ impl Mistake {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct TlsConfig {
+#[derive(Clone, Debug, PartialEq, serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Certificate {
     pub cert: PathBuf,
     pub key: PathBuf,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct TlsConfig {
+    /// Never empty. The first serves names that none is for.
+    pub certificates: Vec<Certificate>,
     pub client_ca: Option<PathBuf>,
 }
 
@@ -81,9 +90,7 @@ pub struct Config {
     pub memory_size: u64,
     pub tag_ttl: Duration,
     pub stale_ttl: Duration,
-    pub span_size: u64,
-    pub min_layer_size: u64,
-    pub index_wait: Duration,
+    pub rules: Rules,
     pub drain_timeout: Duration,
     pub log_level: tracing::Level,
     pub access_ttl: Duration,
@@ -113,10 +120,19 @@ impl Config {
             upstream.docker_config = upstream.docker_config.take().or_else(|| docker_config.clone());
         }
         let client_ca = given.tls_client_ca.or(file.tls_client_ca);
-        let tls = match (given.tls_cert.or(file.tls_cert), given.tls_key.or(file.tls_key)) {
-            (Some(cert), Some(key)) => Some(TlsConfig { cert, key, client_ca }),
-            (None, None) if client_ca.is_none() => None,
+        let main = match (given.tls_cert.or(file.tls_cert), given.tls_key.or(file.tls_key)) {
+            (Some(cert), Some(key)) => Some(Certificate { cert, key }),
+            (None, None) if client_ca.is_none() || !file.certificate.is_empty() => None,
             _ => return Err(Error::Incomplete("TLS needs both tls_cert and tls_key")),
+        };
+        let certificates: Vec<_> = main.into_iter().chain(file.certificate).collect();
+        let tls = (!certificates.is_empty()).then_some(TlsConfig { certificates, client_ca });
+        let otherwise = Rule {
+            index: true,
+            platforms: None,
+            span_size: given.span_size.or(file.span_size).unwrap_or_default().0,
+            min_layer_size: given.min_layer_size.or(file.min_layer_size).map_or(10 << 20, |value| value.0),
+            index_wait: Period::or_seconds(given.index_wait.or(file.index_wait), 600),
         };
         Self {
             listen: given.listen.or(file.listen).map_or(loopback(5000), |value| value.0),
@@ -126,9 +142,7 @@ impl Config {
             cache_size: given.cache_size.or(file.cache_size).map_or(100 << 30, |value| value.0),
             memory_size: given.memory_size.or(file.memory_size).map_or_else(|| usable_memory() / 4, |value| value.0),
             tag_ttl: Period::or_seconds(given.tag_ttl.or(file.tag_ttl), 0),
-            span_size: given.span_size.or(file.span_size).unwrap_or_default().0,
-            min_layer_size: given.min_layer_size.or(file.min_layer_size).map_or(10 << 20, |value| value.0),
-            index_wait: Period::or_seconds(given.index_wait.or(file.index_wait), 600),
+            rules: Rules { otherwise, rules: file.rule.into() },
             // Kubernetes kills a pod 30 s after SIGTERM.
             drain_timeout: Period::or_seconds(given.drain_timeout.or(file.drain_timeout), 25),
             log_level: given.log_level.or(file.log_level).map_or(tracing::Level::INFO, |value| value.0),

@@ -18,7 +18,7 @@ use axum::{
     extract::{Request, State},
     http::{
         HeaderName, HeaderValue, Method, StatusCode,
-        header::{AUTHORIZATION, USER_AGENT},
+        header::{AUTHORIZATION, USER_AGENT, VIA},
         request::Parts,
     },
     response::Response,
@@ -30,7 +30,7 @@ use crate::{
     access::{Access, Pass, Peer},
     oci::Object,
     registry::Registry,
-    upstream::Upstreams,
+    upstream::{self, Upstreams},
 };
 
 /// The snapshotter gives up on headers after 3 s, but asks again after a 503, by when the fill has gone on.
@@ -66,6 +66,13 @@ async fn handle(State(api): State<Arc<Api>>, Extension(peer): Extension<Arc<Peer
 
 impl Api {
     async fn answer(&self, peer: &Peer, request: &Parts, body: Body) -> Result<Response, Refusal> {
+        if request.method == Method::CONNECT {
+            return Err(Refusal::no_tunnels());
+        }
+        if request.headers.get_all(VIA).iter().any(|via| via == *upstream::VIA) {
+            return Err(Refusal::looped());
+        }
+        route::check_target(request, &self.upstreams)?;
         if request.uri.path() == login::PATH {
             return Box::pin(login::token(&self.access, peer, request, body)).await;
         }
@@ -73,7 +80,7 @@ impl Api {
             return Err(Refusal::read_only());
         }
         let authorization = request.headers.get(AUTHORIZATION).map(HeaderValue::as_bytes);
-        let Some(route) = Route::parse(&request.uri, &self.upstreams)? else {
+        let Some(route) = Route::parse(request, &self.upstreams)? else {
             self.access.greet(peer, authorization).await.map_err(|error| login::refusal(error, peer, request, None))?;
             return Ok(documents::ping());
         };

@@ -11,7 +11,7 @@ use tracing::{info, warn};
 use self::{layer::Verdict, queue::Queue};
 use crate::{
     cache::{Cache, Error, Wanted},
-    config::Config,
+    config::{Config, Rule, Rules},
     flight::Flights,
     oci::{Descriptor, Digest, Image, ImageConfig, RegistryName},
     soci::{self, IndexedLayer},
@@ -27,10 +27,9 @@ const MAX_LAYERS: usize = 1000;
 pub struct Indexer {
     cache: Arc<Cache>,
     store: Arc<Store>,
-    span_size: u64,
-    min_layer_size: u64,
+    rules: Rules,
     queue: Arc<Queue>,
-    builds: Flights<(RegistryName, Digest), Result<Verdict, Error>>,
+    builds: Flights<(RegistryName, Digest, u64), Result<Verdict, Error>>,
     /// Layers left out for their media type. That is only a manifest's word, so it is no stored verdict.
     mentioned: moka::sync::Cache<Digest, ()>,
 }
@@ -40,8 +39,7 @@ impl Indexer {
         Arc::new(Self {
             cache,
             store,
-            span_size: config.span_size,
-            min_layer_size: config.min_layer_size,
+            rules: config.rules.clone(),
             queue: Queue::new(),
             builds: Flights::default(),
             mentioned: moka::sync::Cache::new(10_000),
@@ -68,18 +66,21 @@ impl Indexer {
         if image.layers.len() > MAX_LAYERS {
             return refuse("it has over 1,000 layers");
         }
-        let mut seen = HashSet::new();
-        let chosen = image.layers.iter().filter(|layer| self.is_chosen(remote, layer) && seen.insert(layer.digest));
+        let (rule, mut seen) = (self.rules.of(remote.registry(), remote.repository()), HashSet::new());
+        let chosen =
+            image.layers.iter().filter(|layer| self.is_chosen(remote, &rule, layer) && seen.insert(layer.digest));
         let chosen: Vec<_> = chosen.collect();
         if chosen.is_empty() {
             return Ok(Vec::new());
         }
-        let Some(diff_ids) = self.diff_ids(remote, image).await? else {
+        let diff_ids = self.config(remote, image).await?.map(|config| config.rootfs.diff_ids);
+        let Some(diff_ids) = diff_ids.filter(|diff_ids| diff_ids.len() == image.layers.len()) else {
             return refuse("its config does not give one diff ID for each layer");
         };
 
         let _listed = self.queue.list(name, &chosen);
-        let verdicts = try_join_all(chosen.iter().map(|layer| self.verdict(remote, layer.digest))).await?;
+        let verdicts =
+            try_join_all(chosen.iter().map(|layer| self.verdict(remote, layer.digest, rule.span_size))).await?;
         let mut indexed = Vec::new();
         for (layer, verdict) in chosen.into_iter().zip(verdicts) {
             let Verdict::Indexed(built) = verdict else { continue };
@@ -93,15 +94,15 @@ impl Indexer {
                 layer: layer.clone(),
                 ztoc,
                 ztoc_size,
-                span_size: self.span_size,
+                span_size: rule.span_size,
                 uses_xattrs,
             });
         }
         Ok(indexed)
     }
 
-    fn is_chosen(&self, remote: &Remote, layer: &Descriptor) -> bool {
-        if layer.size < self.min_layer_size {
+    fn is_chosen(&self, remote: &Remote, rule: &Rule, layer: &Descriptor) -> bool {
+        if !rule.index || layer.size < rule.min_layer_size {
             return false;
         }
         let indexable = soci::is_indexable(&layer.media_type);
@@ -112,12 +113,12 @@ impl Indexer {
         indexable
     }
 
-    async fn diff_ids(&self, remote: &Remote, image: &Image) -> Result<Option<Vec<Digest>>, Error> {
+    /// `None` if it is malformed or too large.
+    pub async fn config(&self, remote: &Remote, image: &Image) -> Result<Option<ImageConfig>, Error> {
         let config = self.cache.find(remote, image.config.digest, Wanted::From(0)).await?;
         if config.size() > MAX_CONFIG {
             return Ok(None);
         }
-        let config = serde_json::from_slice::<ImageConfig>(&config.read_all().await?).ok();
-        Ok(config.map(|config| config.rootfs.diff_ids).filter(|diff_ids| diff_ids.len() == image.layers.len()))
+        Ok(serde_json::from_slice(&config.read_all().await?).ok())
     }
 }

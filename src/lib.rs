@@ -5,6 +5,8 @@
 
 mod cli;
 
+mod node;
+
 mod admin;
 mod http;
 

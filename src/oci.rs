@@ -2,9 +2,13 @@
 //! in a URL, a file name, a header or a log.
 
 mod digest;
+mod image_name;
 mod manifest;
 mod name;
+mod platform;
 
 pub use digest::{Digest, Hasher};
+pub use image_name::ImageName;
 pub use manifest::{Descriptor, Image, ImageConfig, Manifest, Referrer, ReferrerList, media_type};
 pub use name::{Object, Reference, RegistryName, Repository, Tag};
+pub use platform::Platform;

@@ -5,14 +5,18 @@ mod manifests;
 mod pulls;
 mod referrers;
 mod tags;
+mod variants;
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{collections::HashSet, sync::Arc};
 
-use self::{announcements::Announcements, manifests::Manifests, pulls::Pulls, referrers::Lookups, tags::Tags};
+use self::{
+    announcements::Announcements, manifests::Manifests, pulls::Pulls, referrers::Lookups, tags::Tags,
+    variants::Variants,
+};
 pub use self::{referrers::Referrers, tags::Resolved};
 use crate::{
     cache::{Cache, Error, Linked, Wanted},
-    config::Config,
+    config::{Config, Rule, Rules},
     indexer::Indexer,
     oci::{Digest, Reference, Referrer},
     soci,
@@ -24,7 +28,8 @@ pub struct Registry {
     cache: Arc<Cache>,
     store: Arc<Store>,
     indexer: Arc<Indexer>,
-    index_wait: Duration,
+    rules: Rules,
+    variants: Variants,
     manifests: Manifests,
     tags: Tags,
     lookups: Lookups,
@@ -38,7 +43,8 @@ impl Registry {
             indexer: Indexer::new(config, cache.clone(), store.clone()),
             cache,
             store,
-            index_wait: config.index_wait,
+            rules: config.rules.clone(),
+            variants: Variants::new(config.tag_ttl),
             manifests: Manifests::default(),
             tags: Tags::new(config),
             lookups: Lookups::default(),
@@ -47,10 +53,17 @@ impl Registry {
         })
     }
 
-    /// Downloads nothing else: a scanner asks for manifests by the thousand.
+    fn rule(&self, remote: &Remote) -> Rule {
+        self.rules.of(remote.registry(), remote.repository())
+    }
+
+    /// Downloads nothing else, unless a variant is asked for: a scanner asks for manifests by the thousand.
     pub async fn manifest(self: &Arc<Self>, remote: &Remote, reference: &Reference) -> Result<Resolved, Error> {
         let resolved = match reference {
-            Reference::Tag(tag) => self.resolve(remote, tag).await?,
+            Reference::Tag(tag) => match soci::tag_behind(tag) {
+                Some(behind) => self.resolve_variant(remote, tag, &behind).await?,
+                None => self.resolve(remote, tag).await?,
+            },
             Reference::Digest(digest) => self.manifest_by_digest(remote, *digest).await?.into(),
         };
         self.pulls.served(remote, &resolved.manifest);

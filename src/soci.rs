@@ -13,10 +13,12 @@ mod index;
 mod inflate;
 mod plain;
 mod tar;
+mod variant;
 mod ztoc;
 
 pub use builder::Builder;
-pub use index::{EMPTY_CONFIG, INDEX_ANNOTATION, INDEX_V1, IndexedLayer, covered_layers, index_v1, is_indexable};
+pub use index::{EMPTY_CONFIG, INDEX_ANNOTATION, INDEX_V1, IndexedLayer, covered_layers, index, is_indexable};
+pub use variant::{Converted, source_of, tag_behind, variant};
 pub use ztoc::Ztoc;
 
 /// Part of every stored verdict's key. Raise it when a layer's zTOC or verdict would change.

@@ -36,9 +36,10 @@ use self::{
 };
 pub use self::{
     blob::{MAX_BLOB, Part},
+    client::{PRODUCT, VIA},
     credential::Credential,
     error::Error,
-    permits::Urgency,
+    permits::{Interest, Urgency},
     remote::Remote,
 };
 use crate::{config::UpstreamConfig, oci::RegistryName};

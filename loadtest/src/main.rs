@@ -6,6 +6,7 @@ mod build;
 mod cold;
 mod generator;
 mod nginx;
+mod parallel;
 mod report;
 mod start;
 mod warm;
@@ -28,6 +29,8 @@ enum Measure {
     Memory,
     /// The cost of passthrough, and of pulls of an unchanged tag
     Access,
+    /// Eight nodes pulling in full, in parallel parts
+    Parallel,
 }
 
 #[derive(Parser)]
@@ -49,6 +52,7 @@ fn main() {
             Measure::Warm => warm::measure(&bench, &mut report),
             Measure::Crowd => cold::crowd(&bench, &mut report),
             Measure::Access => access::measure(&bench, &mut report),
+            Measure::Parallel => parallel::measure(&bench, &mut report),
             Measure::Memory => cold::memory(&bench, &mut report),
         }
     }

@@ -14,7 +14,7 @@ use crate::{
     clock::Timestamp,
     config::Config,
     flight::{Flight, Flights},
-    oci::{Digest, Object},
+    oci::{Digest, Object, Reference},
     registry::Registry,
     store::{Key, Store},
     upstream::{Credential, Error, Remote},
@@ -141,7 +141,12 @@ impl Passthrough {
         object: &Object,
     ) -> Result<(), Error> {
         let pulled = standing.state.lock().grant.images.last().copied();
-        let answer = standing.remote.admits(credential.cloned(), object, pulled).await;
+        let mut related = Vec::new();
+        for object in [Some(object.clone()), pulled.map(|digest| Object::Manifest(Reference::Digest(digest)))] {
+            let Some(Object::Manifest(reference)) = object else { continue };
+            related.push(self.registry.source_of(&standing.remote, &reference).await.unwrap_or(reference));
+        }
+        let answer = standing.remote.admits(credential.cloned(), object, related).await;
         let is_due = {
             let State { answer: remembered, grant, stored } = &mut *standing.state.lock();
             match answer {

@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     store::Key,
-    upstream::{self, Part, Urgency},
+    upstream::{self, Interest, Part, Urgency},
 };
 
 pub type Slots = HashMap<usize, Arc<Slot>>;
@@ -64,8 +64,11 @@ impl Linked {
 
 impl Fill {
     /// Every chunk of `run` must be missing.
-    pub fn start(linked: &Linked, slots: &mut Slots, run: Range<usize>, urgent: bool) {
-        tokio::spawn(Self::new(linked.clone(), slots, run, urgent).run(None));
+    pub fn start(linked: &Linked, slots: &mut Slots, run: Range<usize>, urgent: bool) -> Interest {
+        let fill = Self::new(linked.clone(), slots, run, urgent);
+        let interest = fill.urgency.interest();
+        tokio::spawn(fill.run(None));
+        interest
     }
 
     /// Makes use of an answer that was asked for before the blob's size was known.
@@ -133,7 +136,14 @@ impl Fill {
         }
         let mut part = match opened {
             Some(part) => part,
-            None => remote.blob(&blob.id.digest, range, Some(blob.id.size), &self.urgency).await?,
+            None => tokio::select! {
+                biased;
+                () = self.urgency.called_off() => {
+                    self.end(Ending::Missed);
+                    return Ok(());
+                }
+                part = remote.blob(&blob.id.digest, range, Some(blob.id.size), &self.urgency) => part?,
+            },
         };
         if part.size != blob.id.size {
             if part.size > 0 && !part.ignored_range && !blob.seal.is_set() {
@@ -211,13 +221,17 @@ impl Fill {
             }
         });
     }
+
+    fn end(&self, ending: Ending) {
+        for (&index, slot) in self.owed.iter().filter(|(_, slot)| slot.arrived().is_some()) {
+            self.linked.blob.vacate(index, slot);
+            slot.end(ending.clone());
+        }
+    }
 }
 
 impl Drop for Fill {
     fn drop(&mut self) {
-        for (&index, slot) in self.owed.iter().filter(|(_, slot)| slot.arrived().is_some()) {
-            self.linked.blob.vacate(index, slot);
-            slot.end(Ending::Failed(self.error.clone(), self.linked.remote.clone()));
-        }
+        self.end(Ending::Failed(self.error.clone(), self.linked.remote.clone()));
     }
 }

@@ -1,7 +1,7 @@
 //! Walks through a range of a blob, a piece at a time. It holds no connection and no permit, so a slow
 //! consumer delays nobody; fills run ahead of it by a bounded window.
 
-use std::{mem, ops::Range, sync::Arc, time::Duration};
+use std::{collections::VecDeque, mem, ops::Range, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use tokio::time::{Instant, sleep};
@@ -13,6 +13,7 @@ use super::{
     seal::{self, Absorbed},
     slot::{Ending, Progress, Slot},
 };
+use crate::upstream::Interest;
 
 /// A client that hangs up early, as containerd's parallel fetch does, wastes no more than this.
 const FIRST_WINDOW: u64 = 8 << 20;
@@ -48,6 +49,8 @@ struct ReadAhead {
     planned: usize,
     /// A chunk that was read ahead has vanished before its turn: the tiers are too small for the window.
     overran: bool,
+    /// In the fills of the chunks ahead, each with its chunk.
+    interests: VecDeque<(usize, Interest)>,
 }
 
 enum Found {
@@ -57,7 +60,7 @@ enum Found {
 
 impl Reader {
     pub(super) fn new(linked: Linked, range: Range<u64>, priority: Priority) -> Self {
-        let ahead = ReadAhead { window: FIRST_WINDOW, planned: 0, overran: false };
+        let ahead = ReadAhead { window: FIRST_WINDOW, planned: 0, overran: false, interests: VecDeque::new() };
         let seals = range == (0..linked.size());
         Self { linked, range, priority, seals, unchecked: Vec::new(), ahead, first_tier: None }
     }
@@ -154,7 +157,7 @@ impl Reader {
         let mut slots = blob.slots.lock();
         if self.linked.is_missing(&slots, index) {
             if index < self.ahead.planned {
-                self.ahead = ReadAhead { window: self.ahead.window / 2, planned: index, overran: true };
+                (self.ahead.window, self.ahead.planned, self.ahead.overran) = (self.ahead.window / 2, index, true);
             }
         } else if !slots.contains_key(&index) {
             if !blob.file.contains(index) {
@@ -182,13 +185,17 @@ impl Reader {
         let mut next = self.ahead.planned.max(index);
         while next < end && end.min(next + run) <= horizon {
             let missing = (next..end.min(next + run)).take_while(|&at| self.linked.is_missing(slots, at)).count();
-            if missing > 0 {
-                Fill::start(&self.linked, slots, next..next + missing, urgent);
-            }
+            let _started = (missing > 0).then(|| Fill::start(&self.linked, slots, next..next + missing, urgent));
             let covered = next..next + missing.max(1);
             next = covered.end;
-            covered.filter_map(|at| slots.get(&at).filter(|_| for_client)).for_each(|slot| slot.mark_for_client());
+            for (at, slot) in covered.filter_map(|at| Some((at, slots.get(&at)?))) {
+                self.ahead.interests.push_back((at, slot.urgency.interest()));
+                if for_client {
+                    slot.mark_for_client();
+                }
+            }
         }
+        self.ahead.interests.retain(|(at, _)| *at >= index);
         self.ahead.planned = next;
     }
 

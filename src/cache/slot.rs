@@ -32,7 +32,7 @@ enum State {
 #[derive(Clone)]
 pub enum Ending {
     Done(Chunk, Tier),
-    /// The disk did not have it after all.
+    /// The disk did not have it after all, or its fill was called off.
     Missed,
     /// The fill through this repository failed. Another may yet succeed.
     Failed(Error, Remote),

@@ -47,11 +47,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     // Each node holds connections open, and the usual soft limit is 1,024.
     let files = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
-    let runtime = tokio::runtime::Runtime::new()?;
-    let outcome = runtime.block_on(serve(&config));
-    // Fills and builds start afresh next time, from the chunks that they left.
-    runtime.shutdown_background();
-    outcome
+    super::block_on(serve(&config))?
 }
 
 async fn serve(config: &Config) -> Result<()> {
@@ -111,7 +107,8 @@ fn greeting(config: &Config, pulls: SocketAddr, operators: SocketAddr) -> String
          Upstreams: {}\n\n\
          Put the proxy's address before an image's full name:\n  \
          ctr images pull{plain} --snapshotter soci {host}/{}/{image}\n\
-         For a lazy start, the snapshotter's config needs [pull_modes.soci_v1] enable = true.\n",
+         For a lazy start, the snapshotter's config needs [pull_modes.soci_v1] enable = true.\n\
+         To keep images' own names instead, see `soci-proxy node-config --help`.\n",
         config.cache_dir.display(),
         ByteSize(config.cache_size),
         ByteSize(config.memory_size),

@@ -9,7 +9,8 @@ use std::{
 use serde::Deserialize;
 
 use super::{
-    AccessMode, ClientConfig, Mistake, Network, Secret, UpstreamConfig,
+    AccessMode, Certificate, ClientConfig, Mistake, Network, Secret, UpstreamConfig,
+    rule::RuleConfig,
     value::{Address, Level, Period, Size, SpanSize},
 };
 
@@ -78,6 +79,12 @@ pub struct Settings {
     #[arg(skip)]
     #[serde(default)]
     pub(super) client: Vec<ClientConfig>,
+    #[arg(skip)]
+    #[serde(default)]
+    pub(super) rule: Vec<RuleConfig>,
+    #[arg(skip)]
+    #[serde(default)]
+    pub(super) certificate: Vec<Certificate>,
 
     /// Serve TLS with this PEM certificate chain, which is read again when it changes
     #[arg(long, env = "SOCI_PROXY_TLS_CERT", value_name = "FILE", help_heading = "Listener")]
@@ -115,6 +122,11 @@ impl Settings {
         for (nth, client) in self.client.iter_mut().enumerate() {
             paths.push((format!("client[{nth}].token"), client.token.as_mut().and_then(Secret::path)));
         }
+        for (nth, Certificate { cert, key }) in self.certificate.iter_mut().enumerate() {
+            paths.extend(
+                [("cert", cert), ("key", key)].map(|(key, path)| (format!("certificate[{nth}].{key}"), Some(path))),
+            );
+        }
         paths.into_iter().filter_map(|(key, path)| Some((key, path?))).collect()
     }
 
@@ -131,21 +143,23 @@ impl Settings {
                     .map_err(|cause| Mistake::new(key, format!("cannot read {}: {cause}", path.display())))?;
             }
         }
-        check_each("upstream", &self.upstream, |upstream| upstream.name.to_string(), UpstreamConfig::check)?;
-        check_each("client", &self.client, |client| client.name.clone(), ClientConfig::check)
+        check_each("upstream", &self.upstream, |upstream| Some(upstream.name.to_string()), UpstreamConfig::check)?;
+        check_each("rule", &self.rule, |_| None, RuleConfig::check)?;
+        check_each("client", &self.client, |client| Some(client.name.clone()), ClientConfig::check)
     }
 }
 
 fn check_each<T>(
     table: &str,
     items: &[T],
-    name: fn(&T) -> String,
+    name: fn(&T) -> Option<String>,
     check: fn(&T) -> Result<(), Mistake>,
 ) -> Result<(), Mistake> {
     let mut names = HashSet::new();
     items.iter().enumerate().try_for_each(|(nth, item)| {
-        let repeated = Mistake::new("name", format!("{} is named twice", name(item)));
-        let checked = if names.insert(name(item)) { check(item) } else { Err(repeated) };
+        let repeated = name(item).filter(|name| !names.insert(name.clone()));
+        let checked =
+            repeated.map_or_else(|| check(item), |name| Err(Mistake::new("name", format!("{name} is named twice"))));
         checked.map_err(|Mistake { key, cause }| Mistake { key: format!("{table}[{nth}].{key}"), cause })
     })
 }

@@ -50,8 +50,7 @@ pub struct UpstreamConfig {
 impl UpstreamConfig {
     /// The root of the API of a registry that this entry matches, ending in `/v2/`.
     pub fn api(&self, name: &RegistryName) -> Url {
-        let host = if name.is_docker_hub() { "registry-1.docker.io" } else { name.as_str() };
-        let by_name = || format!("https://{host}").parse().expect("a registry name is a valid host");
+        let by_name = || format!("https://{}", name.host()).parse().expect("a registry name is a valid host");
         self.url.clone().unwrap_or_else(by_name).0
     }
 

@@ -26,6 +26,16 @@ macro_rules! from_text {
 }
 from_text!(AccessMode, Address, Endpoint, Level, NamePattern, Network, Period, RepositoryPattern, Size, SpanSize);
 
+/// The same, for a type that reads otherwise from JSON.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Parsed<T>(pub T);
+
+impl<'de, T: FromStr<Err: std::fmt::Display>> Deserialize<'de> for Parsed<T> {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        parse(from).map(Self)
+    }
+}
+
 fn parse<'de, D: Deserializer<'de>, T: FromStr<Err: std::fmt::Display>>(from: D) -> Result<T, D::Error> {
     let text = match toml::Value::deserialize(from)? {
         toml::Value::String(text) => text,
@@ -35,7 +45,7 @@ fn parse<'de, D: Deserializer<'de>, T: FromStr<Err: std::fmt::Display>>(from: D)
     text.trim().parse().map_err(de::Error::custom)
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Address(pub SocketAddr);
 
 impl FromStr for Address {
@@ -50,7 +60,7 @@ impl FromStr for Address {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Level(pub tracing::Level);
 
 impl FromStr for Level {
@@ -61,7 +71,7 @@ impl FromStr for Level {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Period(pub Duration);
 
 impl Period {
@@ -84,7 +94,7 @@ impl FromStr for Period {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Size(pub u64);
 
 impl FromStr for Size {
@@ -96,7 +106,7 @@ impl FromStr for Size {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct SpanSize(pub u64);
 
 impl Default for SpanSize {

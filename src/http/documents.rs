@@ -12,11 +12,19 @@ use super::{CONTENT_DIGEST, error::Refusal, route::Route, text};
 use crate::{
     oci::{Digest, media_type},
     registry::{Referrers, Registry, Resolved},
-    upstream::Remote,
+    upstream::{PRODUCT, Remote},
 };
 
 pub fn ping() -> Response {
-    ([("content-type", "application/json"), ("docker-distribution-api-version", "registry/2.0")], "{}").into_response()
+    (
+        [
+            ("content-type", "application/json"),
+            ("docker-distribution-api-version", "registry/2.0"),
+            ("server", PRODUCT),
+        ],
+        "{}",
+    )
+        .into_response()
 }
 
 pub fn manifest(Resolved { manifest, warning }: &Resolved) -> Response {

@@ -6,7 +6,7 @@ use std::fmt::Display;
 use axum::{
     http::{
         HeaderName, HeaderValue, StatusCode,
-        header::{ALLOW, CONTENT_RANGE, CONTENT_TYPE, RETRY_AFTER, X_CONTENT_TYPE_OPTIONS},
+        header::{ALLOW, CONTENT_RANGE, CONTENT_TYPE, RETRY_AFTER, SERVER, X_CONTENT_TYPE_OPTIONS},
     },
     response::{IntoResponse, Response},
 };
@@ -77,6 +77,25 @@ impl Refusal {
         Self::new(StatusCode::NOT_FOUND, "NAME_UNKNOWN", message)
     }
 
+    pub fn not_forwarded(host: &str) -> Self {
+        Self::new(
+            StatusCode::FORBIDDEN,
+            "DENIED",
+            format_args!("{host:?} is not an upstream of this proxy, which forwards nothing else"),
+        )
+    }
+
+    pub fn no_tunnels() -> Self {
+        let message = "this proxy opens no tunnels: name it in HTTP_PROXY, not in HTTPS_PROXY";
+        Self::new(StatusCode::METHOD_NOT_ALLOWED, "UNSUPPORTED", message).with(ALLOW, "GET, HEAD")
+    }
+
+    pub fn looped() -> Self {
+        let message =
+            "the upstream's name leads back to this proxy: resolve it otherwise here, or give the upstream a url";
+        Self::new(StatusCode::LOOP_DETECTED, "UNAVAILABLE", message)
+    }
+
     pub fn late() -> Self {
         Self::unavailable("the upstream has not answered yet")
     }
@@ -115,7 +134,8 @@ impl Refusal {
             );
         }
         let body = json!({ "errors": [{ "code": self.code, "message": self.message }] }).to_string();
-        let headers = [(CONTENT_TYPE, "application/json"), (X_CONTENT_TYPE_OPTIONS, "nosniff")];
+        let headers =
+            [(CONTENT_TYPE, "application/json"), (X_CONTENT_TYPE_OPTIONS, "nosniff"), (SERVER, upstream::PRODUCT)];
         let mut response = (self.status, headers, body).into_response();
         response.headers_mut().extend(self.header.map(|header| *header));
         response

@@ -5,7 +5,7 @@ use axum::{
     body::{Body, to_bytes},
     http::{
         Method, StatusCode,
-        header::{AUTHORIZATION, CACHE_CONTROL, CONTENT_TYPE, HOST, WWW_AUTHENTICATE},
+        header::{AUTHORIZATION, CACHE_CONTROL, CONTENT_TYPE, WWW_AUTHENTICATE},
         request::Parts,
         uri::Authority,
     },
@@ -13,7 +13,10 @@ use axum::{
 };
 use serde_json::json;
 
-use super::{error::Refusal, route::Route};
+use super::{
+    error::Refusal,
+    route::{self, Route},
+};
 use crate::{
     access::{Access, Error, Peer},
     upstream::{self, Credential},
@@ -44,8 +47,10 @@ pub async fn token(access: &Access, peer: &Peer, request: &Parts, body: Body) ->
         }
         _ => return Err(Refusal::read_only()),
     };
-    let (token, lasts) = access.token(peer, credential).await.map_err(|error| refusal(error, peer, request, None))?;
-    let body = json!({ "token": token, "access_token": token, "expires_in": lasts.as_secs() }).to_string();
+    let token = access.token(peer, credential).await.map_err(|error| refusal(error, peer, request, None))?;
+    // No `expires_in`: by it the snapshotter would ask for a new token during an outage, and it keeps
+    // that failure for good. Without it, it asks only after our 401.
+    let body = json!({ "token": token, "access_token": token }).to_string();
     Ok(([(CONTENT_TYPE, "application/json"), (CACHE_CONTROL, "no-store")], body).into_response())
 }
 
@@ -63,8 +68,7 @@ pub fn refusal(error: Error, peer: &Peer, request: &Parts, route: Option<&Route<
         Some(scheme) if request.version < axum::http::Version::HTTP_2 => scheme == "https",
         _ => peer.is_tls || request.headers.get("x-forwarded-proto").is_some_and(|scheme| scheme == "https"),
     };
-    let host =
-        request.uri.authority().cloned().or_else(|| Authority::try_from(request.headers.get(HOST)?.as_bytes()).ok());
+    let host = route::host(request).and_then(|host| Authority::try_from(host).ok());
     let Some(host) = host else {
         return Refusal::new(StatusCode::BAD_REQUEST, "UNSUPPORTED", "the Host header is missing or malformed");
     };

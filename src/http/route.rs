@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, sync::Arc};
 
-use axum::http::Uri;
+use axum::http::{Uri, Version, header::HOST, request::Parts};
 use percent_encoding::percent_decode_str;
 
 use super::error::Refusal;
@@ -22,7 +22,8 @@ pub struct Route<'a> {
 
 impl<'a> Route<'a> {
     /// `None` for the API's root.
-    pub fn parse(uri: &'a Uri, upstreams: &Upstreams) -> Result<Option<Self>, Refusal> {
+    pub fn parse(request: &'a Parts, upstreams: &Upstreams) -> Result<Option<Self>, Refusal> {
+        let uri = &request.uri;
         if matches!(uri.path(), "/v2" | "/v2/") {
             return Ok(None);
         }
@@ -40,7 +41,8 @@ impl<'a> Route<'a> {
             ("tags", "list") => Object::Tags,
             _ => return Err(Refusal::no_such_route()),
         };
-        let (upstream, repository, by_namespace) = choose(upstreams, name, parameter(uri, "ns").as_deref())?;
+        let (upstream, repository, by_namespace) =
+            choose(upstreams, name, parameter(uri, "ns").as_deref(), host(request))?;
         let remote = Remote::new(upstream, repository.parse().map_err(Refusal::invalid_name)?);
         Ok(Some(Self { remote, object, name, by_namespace, uri }))
     }
@@ -63,16 +65,35 @@ fn parameter<'a>(uri: &'a Uri, key: &str) -> Option<Cow<'a, str>> {
     pairs.find(|(name, value)| name == key && !value.is_empty()).map(|(_, value)| value)
 }
 
+pub fn host(request: &Parts) -> Option<&str> {
+    request.uri.authority().map(|authority| authority.as_str()).or_else(|| request.headers.get(HOST)?.to_str().ok())
+}
+
+/// A request made as to a forward proxy must be for an upstream, whatever its path.
+pub fn check_target(request: &Parts, upstreams: &Upstreams) -> Result<(), Refusal> {
+    match request.uri.authority().filter(|_| request.version < Version::HTTP_2) {
+        Some(target) if at_host(upstreams, target.as_str()).is_none() => Err(Refusal::not_forwarded(target.host())),
+        _ => Ok(()),
+    }
+}
+
+fn at_host(upstreams: &Upstreams, host: &str) -> Option<Arc<Upstream>> {
+    upstreams.named(&host.strip_suffix(":80").unwrap_or(host).parse().ok()?)
+}
+
 /// The upstream, the repository's name there, and whether `ns` decided.
 fn choose<'a>(
     upstreams: &Upstreams,
     name: &'a str,
     namespace: Option<&str>,
+    host: Option<&str>,
 ) -> Result<(Arc<Upstream>, &'a str, bool), Refusal> {
     let named = |name: &str| upstreams.named(&name.parse::<RegistryName>().ok()?);
     let split = name.split_once('/');
     let prefixed = split.and_then(|(prefix, rest)| Some((named(prefix)?, rest)));
-    match (namespace.map(|namespace| named(namespace).ok_or(namespace)), prefixed) {
+    let by_namespace = namespace.map(|namespace| named(namespace).ok_or(namespace));
+    let by_host = host.filter(|_| namespace.is_none()).and_then(|host| at_host(upstreams, host)).map(Ok);
+    match (by_namespace.or(by_host), prefixed) {
         (Some(Ok(upstream)), Some((same, rest))) if Arc::ptr_eq(&upstream, &same) => Ok((upstream, rest, true)),
         (Some(Ok(upstream)), _) => Ok((upstream, name, true)),
         // `ns` then names this proxy, reached through a mirror entry.
@@ -84,7 +105,15 @@ fn choose<'a>(
             Some((host, _)) if host.contains(['.', ':']) && host.parse::<RegistryName>().is_ok() => {
                 Err(Refusal::unknown_upstream(host))
             }
-            _ => Ok((upstreams.first().ok_or_else(|| Refusal::unknown_upstream(""))?, name, false)),
+            _ => {
+                let on_another_port = host.and_then(|host| named(host.rsplit_once(':')?.0));
+                let upstream = on_another_port.or_else(|| upstreams.first());
+                Ok((
+                    upstream.ok_or_else(|| Refusal::unknown_upstream(split.map_or(name, |(first, _)| first)))?,
+                    name,
+                    false,
+                ))
+            }
         },
     }
 }

@@ -9,16 +9,21 @@ use tokio_rustls::{
     TlsAcceptor,
     rustls::{
         RootCertStore, ServerConfig,
+        client::verify_server_name,
         crypto::aws_lc_rs,
-        pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
-        server::WebPkiClientVerifier,
+        pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject},
+        server::{ClientHello, ParsedCertificate, ResolvesServerCert, WebPkiClientVerifier},
+        sign::CertifiedKey,
     },
     server::TlsStream,
 };
 use tracing::{info, warn};
 use x509_parser::{extensions::GeneralName, parse_x509_certificate};
 
-use crate::{access::Peer, config::TlsConfig};
+use crate::{
+    access::Peer,
+    config::{Certificate, TlsConfig},
+};
 
 const RELOAD_EVERY: Duration = Duration::from_secs(2);
 
@@ -65,7 +70,13 @@ impl Tls {
 }
 
 fn contents(config: &TlsConfig) -> Vec<Option<Vec<u8>>> {
-    [&config.cert, &config.key].into_iter().chain(&config.client_ca).map(|path| fs::read(path).ok()).collect()
+    config
+        .certificates
+        .iter()
+        .flat_map(|own| [&own.cert, &own.key])
+        .chain(&config.client_ca)
+        .map(|path| fs::read(path).ok())
+        .collect()
 }
 
 fn load(config: &TlsConfig) -> Result<Arc<ServerConfig>, Error> {
@@ -77,20 +88,35 @@ fn load(config: &TlsConfig) -> Result<Arc<ServerConfig>, Error> {
             let mut roots = RootCertStore::empty();
             roots.add_parsable_certificates(certificates(path)?);
             // Other clients have passwords.
-            let verifier =
-                WebPkiClientVerifier::builder_with_provider(roots.into(), provider).allow_unauthenticated().build();
+            let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone())
+                .allow_unauthenticated()
+                .build();
             builder.with_client_cert_verifier(verifier.map_err(|cause| wrong(path, cause))?)
         }
         None => builder.with_no_client_auth(),
     };
-    // The parser's own errors may quote the key.
-    let key =
-        PrivateKeyDer::from_pem_file(&config.key).map_err(|_| wrong(&config.key, "it holds no unencrypted PEM key"))?;
-    let server = builder.with_single_cert(certificates(&config.cert)?, key);
-    let mut server = server
-        .map_err(|cause| wrong(&config.cert, format_args!("it does not go with {}: {cause}", config.key.display())))?;
+    let certified = config.certificates.iter().map(|Certificate { cert, key }| {
+        // The parser's own errors may quote the key.
+        let secret = PrivateKeyDer::from_pem_file(key).map_err(|_| wrong(key, "it holds no unencrypted PEM key"))?;
+        let certified = CertifiedKey::from_der(certificates(cert)?, secret, &provider).map(Arc::new);
+        certified.map_err(|cause| wrong(cert, format_args!("it does not go with {}: {cause}", key.display())))
+    });
+    let mut server = builder.with_cert_resolver(Arc::new(ByName(certified.collect::<Result<_, _>>()?)));
     server.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
     Ok(Arc::new(server))
+}
+
+#[derive(Debug)]
+struct ByName(Vec<Arc<CertifiedKey>>);
+
+impl ResolvesServerCert for ByName {
+    fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        let name = hello.server_name().and_then(|name| ServerName::try_from(name).ok());
+        let is_for = |own: &CertifiedKey| {
+            verify_server_name(&ParsedCertificate::try_from(own.cert.first()?).ok()?, name.as_ref()?).ok()
+        };
+        self.0.iter().find(|own| is_for(own).is_some()).or(self.0.first()).cloned()
+    }
 }
 
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {

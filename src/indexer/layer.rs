@@ -40,15 +40,26 @@ pub struct Built {
 }
 
 impl Indexer {
-    pub(super) async fn verdict(self: &Arc<Self>, remote: &Remote, digest: Digest) -> Result<Verdict, Error> {
+    pub(super) async fn verdict(
+        self: &Arc<Self>,
+        remote: &Remote,
+        digest: Digest,
+        span_size: u64,
+    ) -> Result<Verdict, Error> {
         // Even for a stored verdict: a zTOC shows file names and content, so this repository must hold the layer.
         let layer = self.cache.find(remote, digest, Wanted::Size).await?;
-        let work = self.clone().recall_or_build(remote.clone(), digest, layer);
-        self.builds.join((remote.registry().clone(), digest), work).await
+        let work = self.clone().recall_or_build(remote.clone(), digest, layer, span_size);
+        self.builds.join((remote.registry().clone(), digest, span_size), work).await
     }
 
-    async fn recall_or_build(self: Arc<Self>, remote: Remote, digest: Digest, layer: Linked) -> Result<Verdict, Error> {
-        let key = Key::verdict(remote.registry(), &digest, soci::REVISION, self.span_size);
+    async fn recall_or_build(
+        self: Arc<Self>,
+        remote: Remote,
+        digest: Digest,
+        layer: Linked,
+        span_size: u64,
+    ) -> Result<Verdict, Error> {
+        let key = Key::verdict(remote.registry(), &digest, soci::REVISION, span_size);
         match self.store.recall_json(&key).await {
             Some(Verdict::Indexed(built))
                 if !self.cache.has_generated(&remote, &built.ztoc, built.ztoc_size).await? => {}
@@ -56,7 +67,7 @@ impl Indexer {
             None => {}
         }
         let (started, layer_size) = (Instant::now(), layer.size());
-        let verdict = match self.build(digest, layer).await? {
+        let verdict = match self.build(digest, layer, span_size).await? {
             Ok(Ztoc { pieces, digest: ztoc, size: ztoc_size, diff_id, uses_xattrs, entries, spans }) => {
                 self.cache.put_generated(&remote, &ztoc, pieces).await?;
                 let seconds = format_args!("{:.1}", started.elapsed().as_secs_f32());
@@ -72,12 +83,12 @@ impl Indexer {
         Ok(verdict)
     }
 
-    async fn build(&self, digest: Digest, layer: Linked) -> Result<Result<Ztoc, Unindexable>, Error> {
+    async fn build(&self, digest: Digest, layer: Linked, span_size: u64) -> Result<Result<Ztoc, Unindexable>, Error> {
         let size = layer.size();
         let mut turn = self.queue.turn(digest, size).await;
         let (feed, mut chunks) = mpsc::channel::<Bytes>(CHUNKS_QUEUED);
         let (report, outcome) = oneshot::channel();
-        let mut builder = Builder::new(self.span_size);
+        let mut builder = Builder::new(span_size);
         let work = move || {
             // On Linux this applies to the calling thread alone, and to those that it starts.
             let _ = rustix::process::nice(NICENESS);

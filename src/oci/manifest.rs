@@ -4,7 +4,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
 
-use super::Digest;
+use super::{Digest, Platform};
 
 pub mod media_type {
     pub const OCI_MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
@@ -43,6 +43,23 @@ impl Manifest {
         };
         let printable = (1..=255).contains(&media_type.len()) && media_type.bytes().all(|byte| byte.is_ascii_graphic());
         printable.then_some(Self { digest, media_type, bytes })
+    }
+
+    /// One of our own.
+    pub fn encode(media_type: &str, document: &impl Serialize) -> Self {
+        let bytes = serde_json::to_vec(document).expect("every key is a string");
+        Self { digest: Digest::of(&bytes), media_type: media_type.into(), bytes: bytes.into() }
+    }
+
+    /// All its fields, known or not.
+    pub fn fields(&self) -> Map<String, Value> {
+        serde_json::from_slice(&self.bytes).unwrap_or_default()
+    }
+
+    /// The digests of the images that it lists for these platforms.
+    pub fn images_for(&self, platforms: &[Platform]) -> Vec<(Digest, Platform)> {
+        let images = self.children().into_iter().filter_map(|child| child.digest().zip(child.platform()));
+        images.filter(|(_, own)| platforms.iter().any(|wanted| wanted.includes(own))).collect()
     }
 
     pub fn descriptor(&self) -> Descriptor {
@@ -84,6 +101,8 @@ impl Image {
 #[derive(Deserialize)]
 pub struct ImageConfig {
     pub rootfs: RootFs,
+    #[serde(flatten)]
+    pub platform: Platform,
 }
 
 #[derive(Deserialize)]
@@ -109,7 +128,7 @@ impl Descriptor {
     }
 }
 
-/// An entry of a referrers list, with whatever fields its registry gave it.
+/// An entry of an index or a referrers list, with whatever fields its registry gave it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Referrer(Map<String, Value>);
@@ -125,6 +144,18 @@ impl Referrer {
 
     pub fn digest(&self) -> Option<Digest> {
         self.0.get("digest")?.as_str()?.parse().ok()
+    }
+
+    /// That of an image. Artifacts may name one too.
+    pub fn platform(&self) -> Option<Platform> {
+        let is_image = [media_type::OCI_MANIFEST, media_type::DOCKER_MANIFEST]
+            .iter()
+            .any(|&kind| self.0.get("mediaType").is_some_and(|own| own == kind));
+        let is_artifact = self
+            .0
+            .get("artifactType")
+            .is_some_and(|own| own != media_type::OCI_CONFIG && own != media_type::DOCKER_CONFIG);
+        Platform::deserialize(self.0.get("platform").filter(|_| is_image && !is_artifact)?).ok()
     }
 
     pub fn is_of_type(&self, artifact_type: &str) -> bool {

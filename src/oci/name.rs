@@ -48,6 +48,11 @@ impl RegistryName {
         self.as_str() == "docker.io"
     }
 
+    /// Where its API is.
+    pub fn host(&self) -> &str {
+        if self.is_docker_hub() { "registry-1.docker.io" } else { self.as_str() }
+    }
+
     /// The repository as this registry knows it: Docker Hub keeps one-part names under `library/`.
     pub fn canonical(&self, repository: Repository) -> Repository {
         if self.is_docker_hub() && !repository.0.contains('/') {

@@ -48,20 +48,24 @@ impl Registry {
         })
     }
 
+    /// Makes the blobs of an index of these layers part of the repository.
+    pub(super) async fn link_parts(&self, remote: &Remote, layers: &[IndexedLayer]) -> Result<(), Error> {
+        let config = Digest::of(soci::EMPTY_CONFIG);
+        self.cache.put_generated(remote, &config, vec![soci::EMPTY_CONFIG.into()]).await?;
+        let ztocs = layers.iter().map(|layer| (layer.ztoc, layer.ztoc_size));
+        let blobs = ztocs.chain([(config, soci::EMPTY_CONFIG.len() as u64)]).collect::<Vec<_>>();
+        let links = blobs.into_iter().map(|(digest, size)| self.cache.link_generated(remote, digest, size));
+        futures_util::future::try_join_all(links).await.map(drop)
+    }
+
     pub(super) async fn announce_ours(
         &self,
         remote: &Remote,
         image: &Manifest,
         layers: &[IndexedLayer],
     ) -> Result<History, Error> {
-        let config = Digest::of(soci::EMPTY_CONFIG);
-        self.cache.put_generated(remote, &config, vec![soci::EMPTY_CONFIG.into()]).await?;
-        let ztocs = layers.iter().map(|layer| (layer.ztoc, layer.ztoc_size));
-        let blobs = ztocs.chain([(config, soci::EMPTY_CONFIG.len() as u64)]).collect::<Vec<_>>();
-        let links = blobs.into_iter().map(|(digest, size)| self.cache.link_generated(remote, digest, size));
-        futures_util::future::try_join_all(links).await?;
-
-        let index = soci::index_v1(image, layers);
+        self.link_parts(remote, layers).await?;
+        let index = soci::index(Some(image), layers);
         let mut descriptor = index.descriptor();
         descriptor.annotations = index.image().map(|index| index.annotations).unwrap_or_default();
         self.announce(remote, image.digest, &[], Referrer::new(&descriptor, soci::INDEX_V1), &index).await

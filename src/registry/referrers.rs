@@ -74,7 +74,7 @@ impl Registry {
                 let fresh = timeout(UPSTREAM_WAIT, remote.briefly(lookup)).await.ok().and_then(Result::ok);
                 return Ok(Referrers::Complete(fresh.unwrap_or_else(|| merge(&history, Vec::new(), None))));
             }
-            let wait = PAGE_WAIT.min(self.index_wait.saturating_sub(waited));
+            let wait = PAGE_WAIT.min(self.rule(remote).index_wait.saturating_sub(waited));
             if !wait.is_zero() {
                 self.indexer.hurry(subject);
                 return match timeout(wait, lookup).await {

@@ -21,6 +21,8 @@ const MAX_TAGS: u64 = 20_000;
 const LIST_LASTS: Duration = Duration::from_secs(30);
 const MAX_LISTED_TAGS: u64 = 500_000;
 
+pub const STALE: &str = "the upstream is unavailable, so this tag may be out of date";
+
 type TagList = Arc<[String]>;
 type Name = (Remote, Tag);
 
@@ -37,8 +39,8 @@ impl From<Manifest> for Resolved {
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-struct Checked {
-    digest: Digest,
+pub struct Checked {
+    pub digest: Digest,
     at: Timestamp,
 }
 
@@ -80,13 +82,13 @@ impl Registry {
         };
         match (current, stale) {
             (Err(Error::Upstream(error)), Some(manifest)) if error.is_outage() => {
-                Ok(Resolved { manifest, warning: Some("the upstream is unavailable, so this tag may be out of date") })
+                Ok(Resolved { manifest, warning: Some(STALE) })
             }
             (current, _) => Ok(current?.into()),
         }
     }
 
-    async fn last_checked(&self, name: &Name) -> Option<Checked> {
+    pub(super) async fn last_checked(&self, name: &Name) -> Option<Checked> {
         if let Some((last, _)) = self.tags.checked.get(name) {
             return Some(last);
         }

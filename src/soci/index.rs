@@ -10,6 +10,7 @@ use super::TOOL;
 use crate::oci::{Descriptor, Digest, Image, Manifest, media_type};
 
 pub const INDEX_V1: &str = "application/vnd.amazon.soci.index.v1+json";
+pub const INDEX_V2: &str = "application/vnd.amazon.soci.index.v2+json";
 /// On an image manifest: the digest of its v2 index.
 pub const INDEX_ANNOTATION: &str = "com.amazon.soci.index-digest";
 pub const EMPTY_CONFIG: &[u8] = b"{}";
@@ -41,7 +42,8 @@ pub fn covered_layers(index: &Image) -> BTreeSet<Digest> {
     ztocs.filter_map(|ztoc| ztoc.annotations.get(LAYER_DIGEST)?.parse().ok()).collect()
 }
 
-pub fn index_v1(subject: &Manifest, layers: &[IndexedLayer]) -> Manifest {
+/// A v1 index names its image as `subject`. A v2 index is named by its image, and has none.
+pub fn index(subject: Option<&Manifest>, layers: &[IndexedLayer]) -> Manifest {
     #[derive(Serialize)]
     #[serde(rename_all = "camelCase")]
     struct Index {
@@ -49,19 +51,20 @@ pub fn index_v1(subject: &Manifest, layers: &[IndexedLayer]) -> Manifest {
         media_type: &'static str,
         config: Descriptor,
         layers: Vec<Descriptor>,
-        subject: Descriptor,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        subject: Option<Descriptor>,
         annotations: BTreeMap<&'static str, &'static str>,
     }
+    let kind = if subject.is_some() { INDEX_V1 } else { INDEX_V2 };
     let index = Index {
         schema_version: 2,
         media_type: media_type::OCI_MANIFEST,
-        config: Descriptor::new(INDEX_V1, Digest::of(EMPTY_CONFIG), EMPTY_CONFIG.len() as u64),
+        config: Descriptor::new(kind, Digest::of(EMPTY_CONFIG), EMPTY_CONFIG.len() as u64),
         layers: layers.iter().map(IndexedLayer::descriptor).collect(),
-        subject: subject.descriptor(),
+        subject: subject.map(Manifest::descriptor),
         annotations: [("com.amazon.soci.build-tool-identifier", TOOL)].into(),
     };
-    let bytes = serde_json::to_vec(&index).expect("every key is a string");
-    Manifest { digest: Digest::of(&bytes), media_type: index.media_type.into(), bytes: bytes.into() }
+    Manifest::encode(index.media_type, &index)
 }
 
 impl IndexedLayer {

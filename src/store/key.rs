@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::oci::{Digest, RegistryName, Repository, Tag};
+use crate::oci::{Digest, Platform, RegistryName, Repository, Tag};
 
 /// A relative path that starts with the upstream's name, and is made only of checked names.
 #[derive(Clone, Debug)]
@@ -28,6 +28,17 @@ impl Key {
 
     pub fn tag(upstream: &RegistryName, repository: &Repository, tag: &Tag) -> Self {
         Self::in_repository(upstream, repository, "tags", tag.as_str())
+    }
+
+    pub fn variant(upstream: &RegistryName, repository: &Repository, source: &Digest, platforms: &[Platform]) -> Self {
+        let platforms =
+            blake3::hash(platforms.iter().map(|platform| format!("{platform},")).collect::<String>().as_bytes());
+        Self::in_repository(
+            upstream,
+            repository,
+            "variants",
+            &format!("{}-{}", source.dashed(), &platforms.to_hex()[..16]),
+        )
     }
 
     pub fn grant(upstream: &RegistryName, repository: &Repository, fingerprint: &blake3::Hash) -> Self {

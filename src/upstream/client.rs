@@ -1,11 +1,19 @@
 //! An upstream's HTTP client: its CA, client certificate and outbound proxy, and a resolver that keeps
 //! to its guard.
 
-use std::{env, io, path::Path, sync::Arc, time::Duration};
+use std::{
+    env,
+    hash::{BuildHasher, RandomState},
+    io,
+    path::Path,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
 use reqwest::{
     Certificate, Client, Identity, Proxy,
     dns::{Addrs, Name, Resolve, Resolving},
+    header::{self, HeaderMap, HeaderValue},
     redirect,
 };
 use url::Url;
@@ -17,6 +25,11 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// For headers, and then between bytes. containerd waits 30 s for our headers, which leaves one retry.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(12);
 const PROXY_VARIABLES: [&str; 6] = ["HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy"];
+
+pub const PRODUCT: &str = concat!("soci-proxy/", env!("CARGO_PKG_VERSION"));
+/// Marks this process's requests, so that it knows one that DNS has sent back to it.
+pub static VIA: LazyLock<HeaderValue> =
+    LazyLock::new(|| format!("1.1 soci-proxy-{:x}", RandomState::new().hash_one(())).try_into().expect("it is ASCII"));
 
 pub struct Dialler {
     authorities: Vec<Certificate>,
@@ -56,7 +69,8 @@ impl Dialler {
 
     pub fn client(&self, guard: Arc<Guard>) -> Result<Client, String> {
         let mut builder = Client::builder()
-            .user_agent(concat!("soci-proxy/", env!("CARGO_PKG_VERSION")))
+            .user_agent(PRODUCT)
+            .default_headers(HeaderMap::from_iter([(header::VIA, VIA.clone())]))
             .redirect(redirect::Policy::none())
             // Parallel ranges are for getting several connections' worth of bandwidth.
             .http1_only()

@@ -55,6 +55,16 @@ impl Remote {
         }
     }
 
+    /// Whether a proxy lists a referrer of this type; `None` while it is building one.
+    pub async fn soci_index(&self, subject: &Digest, artifact_type: &str) -> Result<Option<bool>, Error> {
+        let mut url = self.url("referrers", subject);
+        url.query_pairs_mut().append_pair("artifactType", artifact_type);
+        let page = self.page(url).await?;
+        let list: ReferrerList =
+            serde_json::from_slice(&page.body).map_err(|_| Error::unusable("a list is malformed"))?;
+        Ok(next_page(&page).is_none().then_some(!list.manifests.is_empty()))
+    }
+
     async fn page(&self, url: Url) -> Result<Document, Error> {
         self.document(Method::GET, url, HeaderMap::new()).await
     }

@@ -1,28 +1,56 @@
 //! Bounds the requests in flight to one upstream. The pools are separate, so that a read which a
 //! client waits for never queues behind read-ahead or indexing, nor a manifest behind a layer.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
 /// Half are for urgent reads: at the 90 MB/s that S3 gives a connection, they carry 35 Gbit/s.
 const DEFAULT_CONNECTIONS: u16 = 96;
 
-/// Whether a client is waiting for a fetch. It can become so while the fetch is queued.
+/// Who wants a fetch. A client can start to wait for it while it is queued, and all who wanted it can leave.
 #[derive(Clone)]
-pub struct Urgency(watch::Sender<bool>);
+pub struct Urgency(Arc<Wanted>);
+
+struct Wanted {
+    urgent: watch::Sender<bool>,
+    interest: watch::Sender<()>,
+    has_started: AtomicBool,
+}
+
+/// Keeps a queued fetch from being called off.
+pub struct Interest(#[expect(dead_code, reason = "it acts by being dropped")] watch::Receiver<()>);
 
 impl Urgency {
     pub fn new(urgent: bool) -> Self {
-        Self(watch::Sender::new(urgent))
+        Self(Arc::new(Wanted {
+            urgent: watch::Sender::new(urgent),
+            interest: watch::Sender::new(()),
+            has_started: AtomicBool::new(false),
+        }))
     }
 
     pub fn raise(&self) {
-        self.0.send_if_modified(|urgent| !std::mem::replace(urgent, true));
+        self.0.urgent.send_if_modified(|urgent| !std::mem::replace(urgent, true));
     }
 
     async fn raised(&self) {
-        let _ = self.0.subscribe().wait_for(|&urgent| urgent).await;
+        let _ = self.0.urgent.subscribe().wait_for(|&urgent| urgent).await;
+    }
+
+    pub fn interest(&self) -> Interest {
+        Interest(self.0.interest.subscribe())
+    }
+
+    /// Ends if all interest is lost while the fetch is still queued. An urgent one goes on: its client will be back.
+    pub async fn called_off(&self) {
+        self.0.interest.closed().await;
+        if self.0.has_started.load(Relaxed) || *self.0.urgent.borrow() {
+            std::future::pending().await
+        }
     }
 }
 
@@ -41,11 +69,13 @@ impl Permits {
     }
 
     pub async fn for_blob(&self, urgency: &Urgency) -> OwnedSemaphorePermit {
-        tokio::select! {
+        let permit = tokio::select! {
             biased;
             permit = async { urgency.raised().await; acquire(&self.urgent).await } => permit,
             permit = acquire(&self.background) => permit,
-        }
+        };
+        urgency.0.has_started.store(true, Relaxed);
+        permit
     }
 
     pub async fn for_metadata(&self) -> OwnedSemaphorePermit {

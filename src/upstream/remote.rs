@@ -10,7 +10,7 @@ use url::Url;
 use super::{Credential, Error, Upstream, Urgency};
 use crate::{
     config::UpstreamConfig,
-    oci::{Digest, Object, Reference, RegistryName, Repository},
+    oci::{Object, Reference, RegistryName, Repository},
 };
 
 /// Above a first request to a far registry, with its TLS handshakes and token; within the snapshotter's 3 s.
@@ -82,13 +82,13 @@ impl Remote {
     }
 
     /// Asks whether `credential`, or a stranger, may read this repository. Only a 200 says so: some
-    /// registries hide a repository behind a 404. But `object` may be deleted, or be ours, so a manifest
-    /// that was pulled before and the tags list can say it too.
+    /// registries hide a repository behind a 404. But `object` may be deleted, or be ours, so `related`
+    /// manifests and the tags list can say it too.
     pub async fn admits(
         &self,
         credential: Option<Credential>,
         object: &Object,
-        pulled: Option<Digest>,
+        related: Vec<Reference>,
     ) -> Result<(), Error> {
         let remote = Self { asker: Asker::Only(credential), ..self.clone() };
         let shows = async |object: &Object| match object {
@@ -99,8 +99,7 @@ impl Remote {
         };
         let shown = shows(object).await;
         if matches!(shown, Err(Error::NotFound | Error::Rejected(_))) {
-            let others =
-                pulled.map(|digest| Object::Manifest(Reference::Digest(digest))).into_iter().chain([Object::Tags]);
+            let others = related.into_iter().map(Object::Manifest).chain([Object::Tags]);
             for other in others.filter(|other| other != object) {
                 match shows(&other).await {
                     Err(error) if !error.is_outage() => {}

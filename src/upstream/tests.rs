@@ -80,12 +80,12 @@ fn every_dialect_is_spoken_through_the_expiry_of_tokens_and_signed_urls() {
             }
             if behaviour.logins.is_some() {
                 for credential in [None, Some(Credential::new("user", "wrong"))] {
-                    let verdict = remote.admits(credential, &Object::Manifest(v1()), None).await;
+                    let verdict = remote.admits(credential, &Object::Manifest(v1()), Vec::new()).await;
                     assert!(matches!(verdict, Err(Error::Denied(_))), "{name}: {verdict:?}");
                 }
             }
             let blob = Object::Blob(image.layers[0].digest.parse().unwrap());
-            remote.admits(Some(Credential::from_pair(LOGIN)), &blob, None).await.expect(name);
+            remote.admits(Some(Credential::from_pair(LOGIN)), &blob, Vec::new()).await.expect(name);
         });
         let elsewhere = origin.requests().into_iter().filter(|seen| seen.header("host") != Some(origin.address()));
         for seen in elsewhere {

@@ -3,7 +3,7 @@
 
 use reqwest::{
     Method, RequestBuilder, Response, StatusCode,
-    header::{AUTHORIZATION, HeaderMap, HeaderValue, LOCATION},
+    header::{AUTHORIZATION, HeaderMap, HeaderValue, LOCATION, SERVER},
 };
 use url::Url;
 
@@ -39,6 +39,11 @@ impl Remote {
             return ask(Some(renewed)).await;
         }
         answer
+    }
+
+    pub async fn is_soci_proxy(&self) -> Result<bool, Error> {
+        let root = self.dispatch(self.upstream.client.get(self.upstream.api.clone()), None).await?;
+        Ok(header(root.headers(), SERVER).is_some_and(|server| server.starts_with("soci-proxy/")))
     }
 
     pub(super) fn is_home(&self, url: &Url) -> bool {

@@ -6,11 +6,14 @@ mod command;
 mod faults;
 mod index;
 mod listener;
+mod node_config;
 mod outage;
 mod passthrough;
 mod pull;
 mod referrers;
 mod upstreams;
+mod variants;
+mod ways;
 
 use rig::{Origin, Proxy};
 

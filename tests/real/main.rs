@@ -4,9 +4,13 @@
 mod access;
 mod awkward;
 mod clients;
+mod doctor;
 mod ecr;
 mod node;
 mod reference;
+mod site;
+mod transparent;
+mod variant;
 
 use rig::{Network, Proxy};
 

@@ -54,6 +54,7 @@ from_conda() {
     ln -sf "$found" "$RIG/bin/$1"
 }
 from_conda crane crane
+from_conda cosign cosign
 
 if ! cmp --silent requirements.txt "$RIG/python/requirements.txt"; then
     echo "Installing the Python tools"

@@ -127,18 +127,22 @@ pub struct Image {
 
 impl Image {
     pub fn new(layers: &[Layer]) -> Self {
-        Self::of_types(media_type::MANIFEST, media_type::CONFIG, layers.to_vec())
+        Self::of_types(media_type::MANIFEST, media_type::CONFIG, "amd64", layers.to_vec())
     }
 
     pub fn docker(layers: &[Layer]) -> Self {
         let layers = layers.iter().map(|layer| Layer { media_type: media_type::DOCKER_GZIP, ..layer.clone() });
-        Self::of_types(media_type::DOCKER_MANIFEST, media_type::DOCKER_CONFIG, layers.collect())
+        Self::of_types(media_type::DOCKER_MANIFEST, media_type::DOCKER_CONFIG, "amd64", layers.collect())
     }
 
-    fn of_types(manifest_type: &str, config_type: &str, layers: Vec<Layer>) -> Self {
+    pub fn for_architecture(&self, architecture: &str) -> Self {
+        Self::of_types(media_type::MANIFEST, media_type::CONFIG, architecture, self.layers.clone())
+    }
+
+    fn of_types(manifest_type: &str, config_type: &str, architecture: &str, layers: Vec<Layer>) -> Self {
         let config = json!({
             "os": "linux",
-            "architecture": "amd64",
+            "architecture": architecture,
             "config": { "Env": ["PATH=/usr/local/bin:/usr/bin:/bin"], "Cmd": ["true"] },
             "rootfs": { "type": "layers", "diff_ids": layers.iter().map(|layer| &layer.diff_id).collect::<Vec<_>>() },
         });

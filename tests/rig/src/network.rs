@@ -18,6 +18,8 @@ pub struct Network {
 impl Network {
     /// Where the test's servers listen. Nodes know it by each of [`Network::NAMES`].
     pub const HOST: &str = "10.77.0.1";
+    /// For a server that needs another's port.
+    pub const SECOND_HOST: &str = "10.77.0.2";
     pub const NAMES: [&str; 2] = ["proxy.test:5000", "origin.test:5002"];
 
     pub fn enter() -> Self {
@@ -25,7 +27,9 @@ impl Network {
         // SAFETY: only unsharing the table of file descriptors is unsound, and that is not asked for.
         unsafe { unshare_unsafe(UnshareFlags::NEWNET) }.expect("a network namespace");
         ip(Command::new("ip"), "link set lo up");
-        ip(Command::new("ip"), &format!("address add {}/32 dev lo", Self::HOST));
+        for host in [Self::HOST, Self::SECOND_HOST] {
+            ip(Command::new("ip"), &format!("address add {host}/32 dev lo"));
+        }
         Self { links: AtomicU8::new(0) }
     }
 
@@ -38,7 +42,7 @@ impl Network {
         ip(ip_inside(), "link set lo up");
         ip(ip_inside(), &format!("address add 10.77.{link}.2/30 dev eth0"));
         ip(ip_inside(), "link set eth0 up");
-        ip(ip_inside(), &format!("route add {} via 10.77.{link}.1", Self::HOST));
+        ip(ip_inside(), &format!("route add 10.77.0.0/24 via 10.77.{link}.1"));
     }
 }
 

@@ -23,7 +23,7 @@ mkdir etc etc-work lib
 mount -t overlay -o "lowerdir=/etc,upperdir=$0/etc,workdir=$0/etc-work" overlay /etc
 mount --bind lib /var/lib
 mount -t tmpfs tmpfs /run
-rm -rf /etc/containerd /etc/soci-snapshotter-grpc /etc/hosts /etc/resolv.conf
+rm -rf /etc/containerd /etc/soci-snapshotter-grpc /etc/soci-proxy /etc/systemd/system /etc/kubernetes /etc/hosts /etc/resolv.conf
 mkdir -p /run/soci-snapshotter-grpc /var/lib/soci-snapshotter-grpc
 : >/etc/resolv.conf
 echo ready
@@ -125,7 +125,7 @@ impl Node {
         command
     }
 
-    fn path(&self, inside: &str) -> String {
+    pub fn path(&self, inside: &str) -> String {
         format!("/proc/{}/root{inside}", self.pid)
     }
 
@@ -135,7 +135,11 @@ impl Node {
     }
 
     fn daemon(&self, program: &str, arguments: &[&str], socket: &str) -> Daemon {
-        let mut daemon = Daemon::start(program, self.command(program).args(arguments));
+        // As systemd would start it.
+        let unit = format!("/etc/systemd/system/{}.service.d/soci-proxy.conf", program.trim_end_matches("-grpc"));
+        let unit = fs::read_to_string(self.path(&unit)).unwrap_or_default();
+        let variables = unit.lines().filter_map(|line| line.strip_prefix("Environment=")?.split_once('='));
+        let mut daemon = Daemon::start(program, self.command(program).args(arguments).envs(variables));
         daemon.until("it listens", |_| UnixStream::connect(self.path(socket)).ok());
         daemon
     }
@@ -146,7 +150,7 @@ impl Node {
         eventually("the snapshotter ends", || UnixStream::connect(self.path(SNAPSHOTTER_SOCKET)).err());
         let arguments =
             ["-address", SNAPSHOTTER_SOCKET, "-config", SNAPSHOTTER_CONFIG, "-root", "/var/lib/soci-snapshotter-grpc"];
-        self.soci = Some(self.daemon("snapshotter", &arguments, SNAPSHOTTER_SOCKET));
+        self.soci = Some(self.daemon("soci-snapshotter-grpc", &arguments, SNAPSHOTTER_SOCKET));
     }
 
     pub fn ctr(&self, subcommand: &str) -> Command {

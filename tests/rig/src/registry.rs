@@ -45,6 +45,15 @@ impl Registry {
         Self { daemon, client, url: format!("{scheme}://{}", address()), folder }
     }
 
+    /// By its access log. Nodes have addresses ending in `.2`, on links other than 0.
+    pub fn requests_from_nodes(&self) -> usize {
+        let log = self.daemon.log();
+        let clients: Vec<_> =
+            log.lines().filter(|line| line.contains(" /v2/")).filter_map(|line| line.split(' ').next()).collect();
+        assert!(!clients.is_empty(), "the registry logs its requests");
+        clients.iter().filter(|client| client.starts_with("10.77.") && !client.starts_with("10.77.0.")).count()
+    }
+
     /// Replaces those that it accepts.
     pub fn set_logins(&self, logins: &[&str]) {
         write_logins(&self.folder, logins);

@@ -3,6 +3,7 @@
 //	reference build   ALGORITHM SPAN LAYER OUTPUT   write the library's zTOC
 //	reference compare ALGORITHM SPAN LAYER ZTOC     fail on the first field that differs from the library's
 //	reference recode  INDEX                         print the index as the snapshotter would store it
+//	reference convert FOLDER DESCRIPTOR             make the library's v2 image, and print its digest
 //
 // ALGORITHM is "gzip" or "uncompressed". A layer that the library refuses gives exit status 3.
 package main
@@ -37,6 +38,9 @@ func main() {
 func run(args []string) error {
 	if len(args) == 2 && args[0] == "recode" {
 		return recode(args[1])
+	}
+	if len(args) == 3 && args[0] == "convert" {
+		return convert(args[1], args[2])
 	}
 	if len(args) != 5 || (args[0] != "build" && args[0] != "compare") {
 		return errors.New("usage: reference build|compare ALGORITHM SPAN LAYER ZTOC, or reference recode INDEX")

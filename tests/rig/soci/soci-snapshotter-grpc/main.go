@@ -1,4 +1,4 @@
-// Command snapshotter runs the SOCI snapshotter library as a containerd proxy plugin.
+// Command soci-snapshotter-grpc runs the SOCI snapshotter library as a containerd proxy plugin.
 // The library's own daemon lives in a module that cannot be imported.
 package main
 

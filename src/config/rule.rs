@@ -1,0 +1,69 @@
+//! Settings for some repositories only. Each is taken from the first rule that matches and sets it.
+
+use std::{sync::Arc, time::Duration};
+
+use serde::Deserialize;
+
+use super::{
+    Mistake,
+    pattern::RepositoryPattern,
+    value::{Parsed, Period, Size, SpanSize},
+};
+use crate::oci::{Platform, RegistryName, Repository};
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RuleConfig {
+    repositories: Vec<RepositoryPattern>,
+    index: Option<bool>,
+    platforms: Option<Vec<Parsed<Platform>>>,
+    span_size: Option<SpanSize>,
+    min_layer_size: Option<Size>,
+    index_wait: Option<Period>,
+}
+
+impl RuleConfig {
+    pub(super) fn check(&self) -> Result<(), Mistake> {
+        Mistake::unless(!self.repositories.is_empty(), "repositories", r#"name some, or "**" for all"#)?;
+        Mistake::unless(
+            self.platforms.as_ref().is_none_or(|named| !named.is_empty()),
+            "platforms",
+            "name some, or set index = false",
+        )
+    }
+}
+
+/// What holds for one repository.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rule {
+    pub index: bool,
+    /// `None` is linux/amd64 of a multi-platform image, and the only platform of any other.
+    pub platforms: Option<Vec<Platform>>,
+    pub span_size: u64,
+    pub min_layer_size: u64,
+    pub index_wait: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rules {
+    pub(super) otherwise: Rule,
+    pub(super) rules: Arc<[RuleConfig]>,
+}
+
+impl Rules {
+    pub fn of(&self, upstream: &RegistryName, repository: &Repository) -> Rule {
+        let matches =
+            |rule: &&RuleConfig| rule.repositories.iter().any(|pattern| pattern.matches(upstream, repository));
+        self.rules.iter().rev().filter(matches).fold(self.otherwise.clone(), |later, rule| Rule {
+            index: rule.index.unwrap_or(later.index),
+            platforms: rule
+                .platforms
+                .as_ref()
+                .map(|named| named.iter().map(|platform| platform.0.clone()).collect())
+                .or(later.platforms),
+            span_size: rule.span_size.map_or(later.span_size, |size| size.0),
+            min_layer_size: rule.min_layer_size.map_or(later.min_layer_size, |size| size.0),
+            index_wait: rule.index_wait.map_or(later.index_wait, |wait| wait.0),
+        })
+    }
+}

@@ -1,0 +1,200 @@
+//! containerd's config, its `hosts.toml` for each registry, and `/etc/hosts`.
+
+use toml_edit::{Array, DocumentMut, Item};
+
+use super::{
+    CONTAINERD_CONFIG, Error, Notes, Plan, SNAPSHOTTER_SOCKET, SNAPSHOTTER_STATE, edit,
+    files::Files,
+    plan::{Containerd, Pull, Way, ca_path},
+};
+use crate::oci::RegistryName;
+
+pub const HOSTS_FOLDER: &str = "/etc/containerd/certs.d";
+pub const TRANSFER: [&str; 2] = ["plugins", "io.containerd.transfer.v1.local"];
+/// What EKS gives SOCI's parallel pull.
+pub const DOWNLOADS: i64 = 20;
+pub const PART: i64 = 16 << 20;
+
+/// Where CRI's settings are, which depends on the file's version.
+pub struct Tables {
+    pub cri: [&'static str; 2],
+    pub snapshots: &'static [&'static str],
+    pub registry: [&'static str; 3],
+}
+
+impl Tables {
+    pub fn of(version: i64) -> Self {
+        const OLD: &str = "io.containerd.grpc.v1.cri";
+        const NEW: &str = "io.containerd.cri.v1.images";
+        match version {
+            ..=2 => Self {
+                cri: ["plugins", OLD],
+                snapshots: &["plugins", OLD, "containerd"],
+                registry: ["plugins", OLD, "registry"],
+            },
+            _ => Self { cri: ["plugins", NEW], snapshots: &["plugins", NEW], registry: ["plugins", NEW, "registry"] },
+        }
+    }
+}
+
+/// The folders that containerd tries for a registry, of which the first that exists counts.
+pub fn folders_for(root: &str, registry: &RegistryName) -> Vec<String> {
+    let portable = registry.as_str().split_once(':').map(|(host, port)| format!("{host}_{port}_"));
+    portable
+        .into_iter()
+        .chain([registry.to_string(), "_default".into()])
+        .map(|name| format!("{}/{name}", root.trim_end_matches('/')))
+        .collect()
+}
+
+pub fn configure(plan: &Plan, files: &mut Files) -> Result<(), Error> {
+    let mut folder = String::new();
+    files.edit_toml(CONTAINERD_CONFIG, |config| main_config(plan, config).map(|chosen| folder = chosen))?;
+    plan.registries.iter().try_for_each(|registry| hosts(plan, files, &folder, registry))
+}
+
+/// Gives the folder of `hosts.toml` files.
+fn main_config(plan: &Plan, config: &mut DocumentMut) -> Result<String, String> {
+    let version = match config.get("version").and_then(Item::as_integer) {
+        Some(version @ 2..) => version,
+        _ if ["plugins", "disabled_plugins", "required_plugins"].iter().any(|key| config.contains_key(key)) => {
+            return Err(
+                "it is of version 1: add `version = 2` and full plugin names, as `containerd config migrate` does"
+                    .into(),
+            );
+        }
+        _ if plan.containerd == Containerd::V1 => 2,
+        _ => 3,
+    };
+    edit::set(config, &[], "version", version)?;
+    let Tables { cri, snapshots, registry } = Tables::of(version);
+    let in_registry = |key| edit::get(config, &registry)?.get(key);
+    if in_registry("mirrors").and_then(Item::as_table_like).is_some_and(|mirrors| !mirrors.is_empty()) {
+        return Err(
+            "it has registry.mirrors, beside which containerd refuses a config_path: move them to hosts.toml files"
+                .into(),
+        );
+    }
+    let folders = in_registry("config_path")
+        .and_then(Item::as_str)
+        .filter(|folders| !folders.is_empty())
+        .unwrap_or(HOSTS_FOLDER)
+        .to_owned();
+    let folder = folders.split(':').next().unwrap_or(HOSTS_FOLDER);
+    edit::set(config, &registry, "config_path", &folders)?;
+    // Each branch also keeps CRI off the transfer service, which ignores a config_path of two parts.
+    if plan.uses_snapshotter() {
+        edit::set(config, snapshots, "snapshotter", "soci")?;
+        edit::set(config, snapshots, "disable_snapshot_annotations", false)?;
+        edit::set(config, &["proxy_plugins", "soci"], "type", "snapshot")?;
+        edit::set(config, &["proxy_plugins", "soci"], "address", SNAPSHOTTER_SOCKET)?;
+        let exports = ["proxy_plugins", "soci", "exports"];
+        if edit::get(config, &exports).is_none_or(|exports| exports.get("root").is_none()) {
+            edit::set(config, &exports, "root", SNAPSHOTTER_STATE)?;
+        }
+        edit::set(config, &exports, "enable_remote_snapshot_annotations", "true")?;
+    } else {
+        edit::set(config, &cri, "max_concurrent_downloads", DOWNLOADS)?;
+    }
+    if version > 2 {
+        if plan.pull == Pull::Containerd {
+            edit::set(config, &cri, "concurrent_layer_fetch_buffer", PART)?;
+        }
+        transfer_service(plan, config, folder)?;
+    }
+    Ok(folder.into())
+}
+
+/// For `ctr images pull`.
+fn transfer_service(plan: &Plan, config: &mut DocumentMut, folder: &str) -> Result<(), String> {
+    edit::set(config, &TRANSFER, "config_path", folder)?;
+    let listed = edit::get(config, &TRANSFER).and_then(|transfer| transfer.get("unpack_config"));
+    let listed: Vec<_> =
+        (0..).map_while(|at| listed?.get(at)).filter_map(|entry| entry.get("snapshotter")?.as_str()).collect();
+    // A list replaces the default one.
+    let missing: &[&str] = match listed[..] {
+        _ if !plan.uses_snapshotter() || listed.contains(&"soci") => &[],
+        [] => &["overlayfs", "soci"],
+        _ => &["soci"],
+    };
+    missing.iter().try_for_each(|&name| {
+        edit::prepend(
+            config,
+            &TRANSFER,
+            "unpack_config",
+            edit::entry([("platform", "linux".into()), ("snapshotter", name.into())]),
+        )
+    })
+}
+
+fn hosts(plan: &Plan, files: &mut Files, root: &str, registry: &RegistryName) -> Result<(), Error> {
+    if plan.way == Way::Dns && plan.ca.is_none() {
+        return Ok(());
+    }
+    let own = format!("{}/{registry}", root.trim_end_matches('/'));
+    let in_use = folders_for(root, registry)
+        .into_iter()
+        .find(|folder| files.list(folder).iter().any(|path| files.get(path).is_ok_and(|text| text.is_some())));
+    let path =
+        format!("{}/hosts.toml", in_use.as_ref().filter(|folder| !folder.ends_with("/_default")).unwrap_or(&own));
+    // A new file hides `_default`, and the certificates that lie in its folder.
+    if let Some(folder) = in_use.filter(|_| files.get(&path).is_ok_and(|text| text.is_none())) {
+        let inherited = format!("{folder}/hosts.toml");
+        match files.get(&inherited)? {
+            Some(text) => files.parse_toml(&inherited, &text).and_then(|_| files.put(&path, &text))?,
+            None => carry_certificates(files, &folder, &path)?,
+        }
+    }
+    files.edit_toml(&path, |hosts| {
+        if plan.way == Way::Dns {
+            let earlier = hosts.get("ca").and_then(Item::as_value).cloned();
+            let mut trusted = earlier
+                .iter()
+                .flat_map(|ca| ca.as_array().map_or(vec![ca], |all| all.iter().collect()))
+                .cloned()
+                .collect::<Array>();
+            trusted.push(ca_path());
+            return edit::set(hosts, &[], "ca", trusted);
+        }
+        // Before 2.2, the capability `referrers` makes containerd drop the whole file.
+        let mirror = ["host", &plan.proxy];
+        edit::set(hosts, &mirror, "capabilities", Array::from_iter(["pull", "resolve"]))?;
+        if plan.containerd == Containerd::V2 {
+            edit::set(hosts, &mirror, "dial_timeout", "3s")?;
+        }
+        if plan.ca.is_some() {
+            edit::set(hosts, &mirror, "ca", ca_path())?;
+        }
+        edit::put_first(hosts, "host", &plan.proxy);
+        Ok(())
+    })
+}
+
+fn carry_certificates(files: &mut Files, folder: &str, path: &str) -> Result<(), Error> {
+    let found = files.list(folder);
+    let ca: Array = found.iter().filter(|path| path.ends_with(".crt")).collect();
+    let pair = |cert: &String| Some(Array::from_iter([cert.clone(), format!("{}.key", cert.strip_suffix(".cert")?)]));
+    let client: Array = found.iter().filter_map(pair).collect();
+    files.edit_toml(path, |hosts| {
+        [("ca", ca), ("client", client)]
+            .into_iter()
+            .filter(|(_, paths)| !paths.is_empty())
+            .try_for_each(|(key, paths)| edit::set(hosts, &[], key, paths))
+    })
+}
+
+pub fn point_names(plan: &Plan, files: &mut Files, notes: &mut Notes) -> Result<(), Error> {
+    let names = plan.host_names().join(" ");
+    match (plan.way, plan.address) {
+        (Way::Forward, _) => {}
+        // The first line for a name wins.
+        (Way::Dns, Some(address)) => files.put(
+            "/etc/hosts",
+            &format!("{address} {names} # soci-proxy\n{}", files.get("/etc/hosts")?.unwrap_or_default()),
+        )?,
+        (Way::Dns, None) => {
+            notes.push(format!("In the nodes' DNS, but not the proxy's, point these names at {}: {names}", plan.proxy))
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,94 @@
+//! Whether an image would start lazily on this node. The node's files tell which way each of containerd
+//! and the snapshotter would go, and the same requests are then sent along those ways.
+
+mod containerd;
+mod host;
+mod image;
+mod probe;
+mod snapshotter;
+
+use std::{fmt, path::Path};
+
+use serde::Serialize;
+
+use self::host::Host;
+use crate::oci::ImageName;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Severity {
+    /// The image would not start lazily through the proxy.
+    Problem,
+    /// Something could not be checked.
+    Unknown,
+    Warning,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    severity: Severity,
+    /// Stable, for scripts.
+    code: &'static str,
+    message: String,
+    fix: String,
+}
+
+#[derive(Default)]
+struct Findings(Vec<Finding>);
+
+impl Findings {
+    fn add(&mut self, severity: Severity, code: &'static str, message: impl ToString, fix: impl ToString) {
+        self.0.push(Finding { severity, code, message: message.to_string(), fix: fix.to_string() });
+    }
+
+    fn problem(&mut self, code: &'static str, message: impl ToString, fix: impl ToString) {
+        self.add(Severity::Problem, code, message, fix);
+    }
+
+    fn warning(&mut self, code: &'static str, message: impl ToString, fix: impl ToString) {
+        self.add(Severity::Warning, code, message, fix);
+    }
+}
+
+#[derive(Serialize)]
+pub struct Report {
+    image: String,
+    /// `None` if it cannot be told.
+    pub lazy: Option<bool>,
+    findings: Vec<Finding>,
+}
+
+pub async fn examine(image: &ImageName, login: Option<&str>, root: &Path) -> Report {
+    let mut findings = Findings::default();
+    match Host::read(root) {
+        Err(error) => findings.add(Severity::Unknown, "unreadable", error, "Mend that file, or run this as root."),
+        Ok(host) => {
+            let mirror = containerd::check(&host, &image.registry, &mut findings);
+            let way = snapshotter::way(&host, &image.registry, mirror.is_some(), &mut findings).await;
+            if way.as_ref().is_some_and(|way| way.proxy.is_some()) || mirror.is_some() {
+                containerd::check_mirror(&host, &image.registry, mirror, &mut findings).await;
+            }
+            let is_v2 = image::check(&host, image, way, login, &mut findings).await;
+            snapshotter::check(&host, is_v2, &mut findings);
+        }
+    }
+    let Findings(mut findings) = findings;
+    findings.sort_by_key(|finding| finding.severity);
+    let lazy = match findings.first().map(|finding| finding.severity) {
+        Some(Severity::Problem) => Some(false),
+        Some(Severity::Unknown) => None,
+        _ => Some(true),
+    };
+    Report { image: image.to_string(), lazy, findings }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let verdict = self.lazy.map_or("may or may not", |lazy| if lazy { "would" } else { "would not" });
+        write!(f, "{} {verdict} start lazily through the proxy.", self.image)?;
+        self.findings.iter().try_for_each(|Finding { severity, code, message, fix }| {
+            let label = ["Problem", "Unknown", "Warning"][*severity as usize];
+            write!(f, "\n\n{label} ({code}): {message}\n  {fix}")
+        })
+    }
+}

@@ -1,0 +1,148 @@
+//! containerd's part: handing layers to the snapshotter with their labels, and using the mirror.
+
+use toml::Value;
+
+use super::{Findings, host::Host, probe::Way};
+use crate::{
+    node::{
+        CONTAINERD_CONFIG,
+        containerd::{HOSTS_FOLDER, Tables, folders_for},
+    },
+    oci::RegistryName,
+};
+
+/// The first host in a registry's `hosts.toml`.
+pub struct Mirror {
+    path: String,
+    url: String,
+    settings: toml::Table,
+    /// Why containerd does not read that file.
+    unread: Option<Unread>,
+}
+
+/// The cause and the fix.
+type Unread = (&'static str, String);
+
+pub fn check(host: &Host, registry: &RegistryName, findings: &mut Findings) -> Option<Mirror> {
+    let config = &host.containerd;
+    let Tables { cri, snapshots, registry: in_registry } = Tables::of(config.number(&[], "version").unwrap_or(3));
+    let name = config.text(snapshots, "snapshotter").unwrap_or("overlayfs");
+    let place = |path: &[&str]| {
+        format!(
+            "[{}] of {CONTAINERD_CONFIG}",
+            path.iter().map(|key| toml_edit::Key::new(*key).to_string()).collect::<Vec<_>>().join(".")
+        )
+    };
+    if !config.text(&["proxy_plugins", name], "address").is_some_and(|address| address.contains("soci")) {
+        let fix = format!(
+            "Run `soci-proxy node-config --apply`, or add [proxy_plugins.soci] and set snapshotter = \"soci\" in {}.",
+            place(snapshots)
+        );
+        findings.problem(
+            "snapshotter-unused",
+            format!("containerd unpacks images with {name:?}, not the SOCI snapshotter."),
+            fix,
+        );
+    }
+    let has_entries =
+        |key| config.get(&in_registry, key).and_then(Value::as_table).is_some_and(|table| !table.is_empty());
+    let sends_labels = config.flag(snapshots, "disable_snapshot_annotations") == Some(false);
+    let pulls_locally = host.containerd_version < (2, 1)
+        || sends_labels
+        || ["use_local_image_pull", "image_pull_with_sync_fs"].iter().any(|key| config.flag(&cri, key) == Some(true))
+        || config.flag(snapshots, "discard_unpacked_layers") == Some(true)
+        || config.number(&cri, "max_concurrent_downloads").is_some_and(|most| most != 3)
+        || ["mirrors", "configs", "auths"].into_iter().any(has_entries);
+    let exports_labels =
+        config.text(&["proxy_plugins", name, "exports"], "enable_remote_snapshot_annotations") == Some("true");
+    if !sends_labels && (pulls_locally || !exports_labels) {
+        let fix = format!("Set disable_snapshot_annotations = false in {}.", place(snapshots));
+        findings.problem(
+            "no-snapshot-labels",
+            "containerd does not tell the snapshotter which image a layer belongs to.",
+            fix,
+        );
+    }
+
+    let default = if host.containerd_version < (2, 0) { "" } else { "/etc/containerd/certs.d:/etc/docker/certs.d" };
+    let folders = config.text(&in_registry, "config_path").unwrap_or(default);
+    let find = |root: &str| folders_for(root, registry).into_iter().find(|folder| !host.files.list(folder).is_empty());
+    let (folder, unread) = match folders.split(':').filter(|root| !root.is_empty()).find_map(find) {
+        Some(folder) if folders.contains(':') && !pulls_locally => {
+            (folder, Some("the transfer service does not split a config_path of several folders"))
+        }
+        Some(folder) => (folder, None),
+        None => (find(HOSTS_FOLDER)?, Some("config_path does not lead there")),
+    };
+    let unread =
+        unread.map(|cause| (cause, format!("Set config_path = \"{HOSTS_FOLDER}\" in {}.", place(&in_registry))));
+    first_mirror(host, format!("{folder}/hosts.toml"), unread, findings)
+}
+
+fn first_mirror(host: &Host, path: String, unread: Option<Unread>, findings: &mut Findings) -> Option<Mirror> {
+    let document = host.files.get(&path).transpose()?.and_then(|text| host.files.parse_toml(&path, &text));
+    let document = document
+        .inspect_err(|error| {
+            findings.problem("hosts-file", error, "Mend it: containerd ignores a file that it cannot read.")
+        })
+        .ok()?;
+    let all: toml::Table = document.to_string().parse().ok()?;
+    let hosts = all.get("host")?.as_table()?;
+    let words = hosts
+        .values()
+        .filter_map(|host| host.get("capabilities"))
+        .chain(all.get("capabilities"))
+        .filter_map(Value::as_array)
+        .flatten();
+    let is_known = |word: &&str| {
+        matches!(&*word.to_lowercase(), "pull" | "resolve" | "push")
+            || (*word == "referrers" && host.containerd_version >= (2, 2))
+    };
+    if let Some(word) = words.filter_map(Value::as_str).find(|word| !is_known(word)) {
+        let message = format!("This containerd does not know the capability {word:?}, and so ignores all of {path}.");
+        findings.problem("capability", message, r#"Set capabilities = ["pull", "resolve"]."#);
+    }
+    let (url, _) = document.get("host")?.as_table_like()?.iter().next()?;
+    Some(Mirror { path, url: url.into(), settings: hosts.get(url)?.as_table()?.clone(), unread })
+}
+
+pub async fn check_mirror(host: &Host, registry: &RegistryName, mirror: Option<Mirror>, findings: &mut Findings) {
+    let Some(Mirror { path, url, settings, unread }) = mirror else {
+        let message =
+            format!("containerd has no mirror for {registry}, and asks the registry itself for tags and manifests.");
+        return findings.problem("no-mirror", message, "Run `soci-proxy node-config --apply` with this --registry.");
+    };
+    if let Some((cause, fix)) = unread {
+        findings.problem("config-path", format!("containerd does not read {path}: {cause}."), fix);
+    }
+    let lacks = |word: &str| {
+        settings.get("capabilities").and_then(Value::as_array).is_some_and(|own| !own.contains(&word.into()))
+    };
+    if let Some(word) = ["pull", "resolve"].into_iter().find(|word| lacks(word)) {
+        let message = format!("The mirror in {path} lacks the capability {word:?}, so containerd passes it by.");
+        findings.problem("capability", message, r#"Set capabilities = ["pull", "resolve"]."#);
+    }
+    let listed = settings.get("ca").map(|ca| ca.as_array().cloned().unwrap_or(vec![ca.clone()])).unwrap_or_default();
+    let paths = listed
+        .iter()
+        .filter_map(Value::as_str)
+        .map(|ca| std::path::Path::new(&path).with_file_name("").join(ca).display().to_string());
+    let url = if url.contains("://") { url } else { format!("https://{url}") };
+    let way = Way { registry: registry.clone(), url, proxy: None, trusted: Way::trusting(&host.files, paths) };
+    match way.leads_to_proxy().await {
+        Ok(true) => {}
+        Ok(false) => findings.warning(
+            "other-mirror",
+            format!("containerd tries {:?} first, which is not the proxy.", way.url),
+            format!("Put the proxy first in {path}."),
+        ),
+        Err(error)
+            if error.to_string().contains("certificate") && settings.get("skip_verify") == Some(&true.into()) => {}
+        Err(error) => way.report(
+            "containerd",
+            &error,
+            &format!("Name its CA as `ca` in {path}, as node-config does with --ca-cert."),
+            findings,
+        ),
+    }
+}

@@ -1,0 +1,148 @@
+//! The image's part: whether it has, or can get, an index.
+
+use bytesize::ByteSize;
+use toml::Table;
+
+use super::{Findings, Severity, host::Host, probe::Way};
+use crate::{
+    node::{DOCKER_CONFIG, KUBELET_CONFIGS, SNAPSHOTTER_CONFIG, SNAPSHOTTER_SOCKET},
+    oci::{ImageName, Manifest, Platform, Reference},
+    soci,
+    upstream::{Error, Remote},
+};
+
+/// Whether the image names a v2 index, or by its tag will.
+pub async fn check(
+    host: &Host,
+    name: &ImageName,
+    way: Option<Way>,
+    login: Option<&str>,
+    findings: &mut Findings,
+) -> bool {
+    let asks_for_v2 = matches!(&name.reference, Reference::Tag(tag) if soci::tag_behind(tag).is_some());
+    let Some(way) = way else { return asks_for_v2 };
+    let checked = async {
+        let (remote, manifest) = fetch(host, name, &way, login, findings).await?;
+        check_layers(&remote, manifest, asks_for_v2, findings).await
+    };
+    checked.await.unwrap_or_else(|error| {
+        match error {
+            Error::NotFound => findings.problem("no-such-image", "The proxy does not find the image.", "Check its name, and that its registry is one of the proxy's upstreams."),
+            Error::Denied(_) | Error::NoLogin(_) => {
+                findings.add(Severity::Unknown, "denied", format!("The image could not be read: {error}"), "Give a pod's credentials with --login, and check that the registry is one of the proxy's upstreams.");
+            }
+            _ => findings.add(Severity::Unknown, "upstream", format!("The image could not be read: {error}"), "See the proxy's log."),
+        }
+        asks_for_v2
+    })
+}
+
+async fn fetch(
+    host: &Host,
+    name: &ImageName,
+    way: &Way,
+    login: Option<&str>,
+    findings: &mut Findings,
+) -> Result<(Remote, Manifest), Error> {
+    let ask = async |login: Table| {
+        let remote = way.remote(name.repository.clone(), login).await?;
+        remote.manifest(&name.reference).await.map(|manifest| (remote, manifest))
+    };
+    let refusal = match ask(Table::from_iter([("aws".into(), false.into())])).await {
+        Err(refusal @ Error::Denied(_)) => refusal,
+        answer => return answer,
+    };
+    let docker_config = host.files.path(DOCKER_CONFIG).filter(|path| path.is_file());
+    if let Some(path) = docker_config
+        && let Ok(answer) = ask(Table::from_iter([
+            ("aws".into(), false.into()),
+            ("docker_config".into(), path.display().to_string().into()),
+        ]))
+        .await
+    {
+        return Ok(answer);
+    }
+    let has_keychain = ["cri_keychain", "kubeconfig_keychain"]
+        .map(|table| host.snapshotter.flag(&[table], "enable_keychain") == Some(true));
+    let passes_by = |path: &&str| {
+        host.files.get(path).is_ok_and(|text| text.is_some_and(|text| !text.contains(SNAPSHOTTER_SOCKET)))
+    };
+    if !has_keychain[1] && (!has_keychain[0] || KUBELET_CONFIGS.iter().any(passes_by)) {
+        let fix = format!(
+            "Set [cri_keychain] enable_keychain = true in {SNAPSHOTTER_CONFIG}, and the kubelet's imageServiceEndpoint to unix://{SNAPSHOTTER_SOCKET}."
+        );
+        findings.problem(
+            "no-credentials",
+            "The image needs credentials, and a pod's would not reach the snapshotter.",
+            fix,
+        );
+    }
+    match login.map(|login| login.split_once(':').unwrap_or((login, ""))) {
+        Some((user, password)) => {
+            ask(Table::from_iter([("username".into(), user.into()), ("password".into(), password.into())])).await
+        }
+        None if crate::config::EcrHost::recognise(name.registry.as_str()).is_some() => ask(Table::new()).await,
+        None => Err(refusal),
+    }
+}
+
+async fn check_layers(
+    remote: &Remote,
+    mut manifest: Manifest,
+    asks_for_v2: bool,
+    findings: &mut Findings,
+) -> Result<bool, Error> {
+    let platform = Platform::linux(std::env::consts::ARCH);
+    if let Some((digest, _)) = manifest.images_for(std::slice::from_ref(&platform)).first() {
+        manifest = remote.manifest(&Reference::Digest(*digest)).await?;
+    }
+    let Some(image) = manifest.image().filter(|image| image.is_runnable()) else {
+        findings.problem("platform", format!("There is no image for {platform} under this name."), "Build one.");
+        return Ok(asks_for_v2);
+    };
+    if image.annotations.contains_key(soci::INDEX_ANNOTATION) {
+        return Ok(true);
+    }
+    let size = |indexable| {
+        image
+            .layers
+            .iter()
+            .filter(|layer| soci::is_indexable(&layer.media_type) == indexable)
+            .fold(0_u64, |sum, layer| sum.saturating_add(layer.size))
+    };
+    let (whole, lazy) = (size(false), size(true));
+    if whole > 0 {
+        let message = format!(
+            "{} of its {} are zstd or other layers that SOCI cannot load lazily.",
+            ByteSize(whole),
+            ByteSize(whole.saturating_add(lazy))
+        );
+        findings.add(
+            if whole > lazy { Severity::Problem } else { Severity::Warning },
+            "zstd",
+            message,
+            "Push the image with gzip layers.",
+        );
+    }
+    match remote.soci_index(&manifest.digest, soci::INDEX_V1).await? {
+        None => findings.warning(
+            "building",
+            "The proxy is building the index, and a pull would wait for it.",
+            "Warm images before they are needed.",
+        ),
+        Some(false) if whole <= lazy => {
+            findings.problem(
+                "no-index",
+                "The proxy gives this image no index.",
+                "See the proxy's log and rules: the layers may be too small or unindexable, or indexing may be off.",
+            );
+        }
+        Some(true) if asks_for_v2 => findings.warning(
+            "no-variant",
+            "The -soci tag gives the original image.",
+            format!("Name {platform} in the platforms of the proxy's rule."),
+        ),
+        Some(_) => {}
+    }
+    Ok(false)
+}

@@ -1,0 +1,162 @@
+//! The snapshotter's part: its pull modes, and where it looks for an index.
+
+use toml::Value;
+
+use super::{Findings, host::Host, probe::Way};
+use crate::{
+    node::{CONTAINERD_SOCKET, SNAPSHOTTER_CONFIG, SNAPSHOTTER_UNIT},
+    oci::RegistryName,
+};
+
+pub fn check(host: &Host, is_v2: bool, findings: &mut Findings) {
+    let (config, set) = (&host.snapshotter, |setting: &str| format!("Set {setting} in {SNAPSHOTTER_CONFIG}."));
+    let is_on = |mode, default| config.flag(&["pull_modes", mode], "enable").unwrap_or(default);
+    if is_on("parallel_pull_unpack", false) {
+        findings.problem(
+            "parallel-pull",
+            "Parallel-pull mode is on, and it downloads every layer.",
+            set("[pull_modes.parallel_pull_unpack] enable = false"),
+        );
+    }
+    match (is_on("soci_v1", false), is_v2, is_on("soci_v2", true)) {
+        (false, false, _) => findings.problem(
+            "v1-off",
+            "SOCI v1 is off, so only a -soci tag can be lazy.",
+            set("[pull_modes.soci_v1] enable = true"),
+        ),
+        (false, true, false) => {
+            findings.problem("v2-off", "SOCI v2 is off.", set("[pull_modes.soci_v2] enable = true"))
+        }
+        _ => {}
+    }
+    if host.snapshotter_runs == Some(false) {
+        findings.problem(
+            "snapshotter-stopped",
+            "The snapshotter does not answer on its socket.",
+            format!("Start {SNAPSHOTTER_UNIT}."),
+        );
+    } else if host.snapshotter_is_stale {
+        let message = "The snapshotter started before its settings last changed. It also remembers images for which it found no index.";
+        findings.warning("restart-due", message, format!("Drain the node, and restart {SNAPSHOTTER_UNIT}."));
+    }
+    if config.flag(&["snapshotter"], "allow_invalid_mounts_on_restart") != Some(true) {
+        findings.warning(
+            "restart-needs-proxy",
+            "The snapshotter cannot restart while the proxy is down.",
+            set("[snapshotter] allow_invalid_mounts_on_restart = true"),
+        );
+    }
+    if config.number(&["blob"], "max_retries").or(config.number(&["http"], "MaxRetries")).unwrap_or(8) < 12 {
+        findings.warning(
+            "few-retries",
+            "An outage of under a minute gives containers I/O errors.",
+            set("[blob] max_retries = 70 and max_wait_msec = 5000"),
+        );
+    }
+    let socket = host.containerd.text(&["grpc"], "address").unwrap_or(CONTAINERD_SOCKET);
+    if config.text(&["content_store"], "containerd_address").unwrap_or(CONTAINERD_SOCKET).trim_start_matches("unix://")
+        != socket
+    {
+        findings.warning(
+            "containerd-address",
+            "Each layer without an index stalls for 10 s.",
+            set(&format!("[content_store] containerd_address = {socket:?}")),
+        );
+    }
+}
+
+/// The way on which it looks for an index, if the proxy answers there. That is never a mirror.
+pub async fn way(
+    host: &Host,
+    registry: &RegistryName,
+    containerd_has_mirror: bool,
+    findings: &mut Findings,
+) -> Option<Way> {
+    let mirrors = host
+        .snapshotter
+        .get(&["resolver", "host", registry.as_str()], "mirrors")
+        .and_then(Value::as_array)
+        .cloned()
+        .unwrap_or_default();
+    let name = registry.host().split(':').next().unwrap_or_default();
+    let is_local = name == "localhost" || name.starts_with("127.");
+    let scheme = if is_local || mirrors.iter().any(|mirror| mirror.get("insecure") == Some(&true.into())) {
+        "http"
+    } else {
+        "https"
+    };
+    let is_exempt = |entry: &str| {
+        entry == "*"
+            || entry == registry.host()
+            || format!(".{name}").ends_with(&format!(".{}", entry.trim_start_matches(['*', '.'])))
+    };
+    let is_exempt =
+        is_local || host.variable("NO_PROXY").is_some_and(|list| list.split(',').map(str::trim).any(is_exempt));
+    let proxy = host.variable(&format!("{}_PROXY", scheme.to_uppercase())).filter(|_| !is_exempt);
+    let folders = host.variable("SSL_CERT_DIR").unwrap_or_default().split(':').filter(|folder| !folder.is_empty());
+    let trusted =
+        folders.flat_map(|folder| host.files.list(folder)).chain(host.variable("SSL_CERT_FILE").map(String::from));
+    let way = Way {
+        registry: registry.clone(),
+        url: format!("{scheme}://{}", registry.host()),
+        proxy: proxy.map(|proxy| if proxy.contains("://") { proxy.into() } else { format!("http://{proxy}") }),
+        trusted: Way::trusting(&host.files, trusted),
+    };
+    let (is_forward, apply) =
+        (way.proxy.is_some() && scheme == "http", "Run `soci-proxy node-config --apply` with this --registry.");
+    match way.leads_to_proxy().await {
+        Ok(true) => {
+            check_forwarding(host, &way, mirrors.first().filter(|_| is_forward), findings);
+            return Some(way);
+        }
+        _ if !is_forward && (containerd_has_mirror || !mirrors.is_empty()) => {
+            let message = format!(
+                "The proxy is at most a mirror. The snapshotter looks for an index at {}, whatever its mirrors.",
+                way.url
+            );
+            findings.problem("mirror-only", message, format!("{apply} It sets the snapshotter's HTTP_PROXY."));
+        }
+        Ok(false) => findings.problem(
+            "not-proxied",
+            format!("The snapshotter's requests for {registry} do not reach the proxy."),
+            apply,
+        ),
+        Err(error) => way.report(
+            "The snapshotter",
+            &error,
+            "Put its CA in the snapshotter's SSL_CERT_DIR, as node-config does with --ca-cert.",
+            findings,
+        ),
+    }
+    None
+}
+
+fn check_forwarding(host: &Host, way: &Way, first_mirror: Option<&Value>, findings: &mut Findings) {
+    let (Some(proxy), Some(mirror)) = (&way.proxy, first_mirror.and_then(|mirror| mirror.get("host")?.as_str())) else {
+        return;
+    };
+    let mirror = url::Url::parse(mirror).ok();
+    if mirror.is_none_or(|mirror| mirror.path() == "/" && mirror.authority().parse().ok() != Some(way.registry.clone()))
+    {
+        let fix = format!("Set host = \"{}\" in its first mirror in {SNAPSHOTTER_CONFIG}.", way.url);
+        findings.problem(
+            "mirror-host",
+            "The snapshotter's mirror does not name the registry, so the proxy cannot tell whose spans it asks for.",
+            fix,
+        );
+    }
+    if proxy.starts_with("http://") {
+        findings.warning(
+            "plain-http",
+            "Any pull credentials reach the proxy in clear.",
+            "Give the proxy TLS, and name it with https://.",
+        );
+    } else if !host.variable("GODEBUG").is_some_and(|settings| settings.contains("http2client=0")) {
+        let fix = format!("Add Environment=GODEBUG=http2client=0 to {SNAPSHOTTER_UNIT}.");
+        findings.problem(
+            "http2",
+            "The snapshotter would agree on HTTP/2 with the proxy, and then fail to use it as one.",
+            fix,
+        );
+    }
+}

@@ -1,0 +1,204 @@
+//! What the operator asked for. All its text is checked here, so it is safe in every generated format.
+
+use std::{
+    net::IpAddr,
+    path::{Path, PathBuf},
+};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use clap::ValueEnum;
+use tokio_rustls::rustls::pki_types::{CertificateDer, pem::PemObject};
+use url::{Host, Url};
+
+use super::Error;
+use crate::oci::RegistryName;
+
+pub const CA_FOLDER: &str = "/etc/soci-proxy/certs";
+
+pub fn ca_path() -> String {
+    format!("{CA_FOLDER}/ca.crt")
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Target {
+    /// The files of any host with containerd and systemd
+    Host,
+    /// User data for EKS on Amazon Linux 2023
+    Al2023,
+    /// The same, as a Karpenter EC2NodeClass
+    Karpenter,
+    /// User data for Bottlerocket, which cannot be lazy
+    Bottlerocket,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Pull {
+    /// The SOCI snapshotter starts containers before their layers are there
+    Lazy,
+    /// The SOCI snapshotter downloads and unpacks whole layers in parallel
+    Parallel,
+    /// containerd alone, with the proxy as its mirror
+    Containerd,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Way {
+    /// The proxy is containerd's mirror and the snapshotter's HTTP_PROXY; the registry is the fallback
+    Forward,
+    /// The registries' names resolve to the proxy, which has certificates for them
+    Dns,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Containerd {
+    #[value(name = "1.7")]
+    V1,
+    #[value(name = "2", alias = "2.x")]
+    V2,
+}
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The proxy as nodes reach it, such as https://proxy.example:5000
+    #[arg(long, value_name = "URL", required_unless_present = "remove")]
+    proxy: Option<String>,
+    /// A registry to pull through it, as images name it. Repeat it for more
+    #[arg(long, value_name = "NAME", value_delimiter = ',', required_unless_present = "remove")]
+    registry: Vec<String>,
+    /// What to write for
+    #[arg(long, default_value = "host")]
+    target: Target,
+    /// How nodes pull [default: lazy, or what Bottlerocket can do]
+    #[arg(long)]
+    pull: Option<Pull>,
+    /// How requests reach the proxy
+    #[arg(long, default_value = "forward")]
+    way: Way,
+    /// PEM certificates that nodes must trust to reach the proxy
+    #[arg(long, value_name = "FILE")]
+    ca_cert: Option<PathBuf>,
+    /// Allow an http:// proxy, to which any pull credentials would travel in clear
+    #[arg(long)]
+    plain_http: bool,
+    /// Lazy nodes pull an image that has no index in parallel, and not layer by layer
+    #[arg(long)]
+    parallel_fallback: bool,
+    /// containerd's version, for a host that has no config file yet
+    #[arg(long, default_value = "2", value_name = "VERSION")]
+    containerd: Containerd,
+    /// Karpenter: the cluster whose role and discovery tags the EC2NodeClass names
+    #[arg(long, default_value = "my-cluster", value_name = "NAME")]
+    cluster: String,
+}
+
+pub struct Plan {
+    /// Scheme, host and port.
+    pub(super) proxy: String,
+    /// If it was given by address.
+    pub(super) address: Option<IpAddr>,
+    pub(super) registries: Vec<RegistryName>,
+    pub target: Target,
+    pub(super) pull: Pull,
+    pub(super) way: Way,
+    pub(super) ca: Option<String>,
+    pub(super) parallel_fallback: bool,
+    pub(super) containerd: Containerd,
+    pub(super) cluster: String,
+}
+
+impl Plan {
+    pub fn new(options: Options) -> Result<Self, Error> {
+        let Options { target, way, parallel_fallback, containerd, cluster, .. } = options;
+        let url = proxy_url(&options.proxy.unwrap_or_default())?;
+        let address = match url.host() {
+            Some(Host::Ipv4(address)) => Some(IpAddr::from(address)),
+            Some(Host::Ipv6(address)) => Some(address.into()),
+            _ => None,
+        };
+        let mut registries = Vec::new();
+        for typed in
+            options.registry.iter().map(|typed| typed.trim().trim_start_matches("https://").trim_end_matches('/'))
+        {
+            let name: RegistryName = typed.parse().map_err(|cause| format!("--registry {typed:?}: {cause}"))?;
+            registries.extend((!registries.contains(&name)).then_some(name));
+        }
+        let pull = options.pull.unwrap_or(match (target, way) {
+            (Target::Bottlerocket, Way::Forward) => Pull::Containerd,
+            (Target::Bottlerocket, Way::Dns) => Pull::Parallel,
+            _ => Pull::Lazy,
+        });
+        let is_local = address.map_or(url.host_str() == Some("localhost"), |address| address.is_loopback());
+        let port_of =
+            |name: &RegistryName| name.as_str().split_once(':').map_or(Some(443), |(_, port)| port.parse().ok());
+        let is_word = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
+        Err(Error::from(match (target, way, pull) {
+            (_, Way::Dns, _) if url.scheme() == "http" => "the DNS way needs an https:// proxy",
+            (_, Way::Dns, _) if registries.iter().any(|name| port_of(name) != url.port_or_known_default()) => {
+                "in the DNS way the proxy must be on the registries' own port, which is usually 443"
+            }
+            _ if url.scheme() == "http" && !is_local && !options.plain_http => {
+                "pull credentials would reach an http:// proxy in clear: use https://, or add --plain-http"
+            }
+            (Target::Bottlerocket, _, Pull::Lazy) => "Bottlerocket's snapshotter cannot be lazy",
+            (Target::Bottlerocket, Way::Forward, Pull::Parallel) => {
+                "Bottlerocket's snapshotter ignores mirrors: use --way dns"
+            }
+            (.., Pull::Parallel | Pull::Containerd) if parallel_fallback => "--parallel-fallback goes with --pull lazy",
+            _ if cluster.is_empty() || !cluster.bytes().all(is_word) => {
+                "--cluster: a name has only letters, digits, - and _"
+            }
+            _ => {
+                let (proxy, ca) =
+                    (url.origin().ascii_serialization(), options.ca_cert.as_deref().map(certificates).transpose()?);
+                return Ok(Self {
+                    proxy,
+                    address,
+                    registries,
+                    target,
+                    pull,
+                    way,
+                    ca,
+                    parallel_fallback,
+                    containerd,
+                    cluster,
+                });
+            }
+        }))
+    }
+
+    pub(super) fn uses_snapshotter(&self) -> bool {
+        self.pull != Pull::Containerd
+    }
+
+    /// The names that must resolve to the proxy in the DNS way.
+    pub(super) fn host_names(&self) -> Vec<&str> {
+        self.registries.iter().filter_map(|name| name.host().split(':').next()).collect()
+    }
+}
+
+fn proxy_url(typed: &str) -> Result<Url, Error> {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b".-_:[]".contains(&byte);
+    let url = Url::parse(typed.trim()).ok().filter(|url| {
+        matches!((url.scheme(), url.path()), ("http" | "https", "/" | "/v2" | "/v2/"))
+            && (url.username(), url.password(), url.query(), url.fragment()) == ("", None, None, None)
+            && url.host_str().is_some_and(|host| host.bytes().all(is_plain))
+    });
+    url.ok_or_else(|| {
+        "--proxy: expected a scheme, a host and perhaps a port, such as https://proxy.example:5000".into()
+    })
+}
+
+/// Encoded afresh, so that nothing else in the file, such as a key, reaches a node.
+fn certificates(path: &Path) -> Result<String, Error> {
+    let found = CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>);
+    let found = found.ok().filter(|found| !found.is_empty());
+    let encode = |certificate: &CertificateDer<'_>| {
+        let lines: String = certificate.chunks(48).map(|line| BASE64_STANDARD.encode(line) + "\n").collect();
+        format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")
+    };
+    Ok(found
+        .ok_or_else(|| format!("--ca-cert: cannot read a PEM certificate from {}", path.display()))?
+        .iter()
+        .map(encode)
+        .collect())
+}

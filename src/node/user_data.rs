@@ -1,0 +1,119 @@
+//! A plan as an EC2 instance's user data.
+
+use std::fmt::Write;
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use serde_json::json;
+
+use super::{
+    CONTAINERD_CONFIG, DOCKER_CONFIG, Plan, SNAPSHOTTER_SOCKET,
+    containerd::{DOWNLOADS, PART},
+    files::Files,
+    plan::{Pull, Way},
+    snapshotter::ecr_helpers,
+};
+
+/// nodeadm does this only when it has chosen the snapshotter itself. The AMI has discarded the image's layers.
+const IMPORT_PAUSE: &str = "[Service]\nExecStartPost=-/usr/bin/ctr --namespace k8s.io images import --local --snapshotter soci /etc/eks/pause.tar\n";
+
+fn indented(text: &str, by: usize) -> String {
+    text.lines().map(|line| if line.is_empty() { "\n".into() } else { format!("{:by$}{line}\n", "") }).collect()
+}
+
+/// No line of a generated file is `END`.
+fn write_file(path: &str, text: &str) -> String {
+    let folder = path.rsplit_once('/').map_or("/", |(folder, _)| folder);
+    let (prepare, redirect) =
+        if path == "/etc/hosts" { (String::new(), ">>") } else { (format!("mkdir -p '{folder}'\n"), ">") };
+    format!("\n{prepare}cat {redirect}'{path}' <<'END'\n{text}END\n")
+}
+
+/// nodeadm writes containerd's config and the kubelet's at each boot, so those go through its NodeConfig.
+/// The script runs after that, and before either starts.
+pub fn al2023(plan: &Plan, files: &Files) -> String {
+    let (mut node_config, mut script) = (String::new(), String::new());
+    for (path, change) in files.changes() {
+        if path == CONTAINERD_CONFIG {
+            let settings = change.written.split_once("\n\n").map_or(&*change.written, |(_version, rest)| rest);
+            node_config = format!("  containerd:\n    config: |\n{}", indented(settings, 6));
+        } else {
+            script += &write_file(path, &change.written);
+        }
+    }
+    if plan.uses_snapshotter() {
+        let _ =
+            write!(node_config, "  kubelet:\n    config:\n      imageServiceEndpoint: unix://{SNAPSHOTTER_SOCKET}\n");
+        script += &write_file("/etc/systemd/system/containerd.service.d/soci-pause.conf", IMPORT_PAUSE);
+        script += "\nsystemctl daemon-reload\n";
+        if !ecr_helpers(plan).is_empty() {
+            let config = write_file(DOCKER_CONFIG, &format!("{:#}\n", json!({ "credHelpers": ecr_helpers(plan) })));
+            let _ = write!(
+                script,
+                "\nif [ ! -e {DOCKER_CONFIG} ] && dnf install -y amazon-ecr-credential-helper; then{config}fi\n"
+            );
+        }
+    }
+    format!(
+        "MIME-Version: 1.0\nContent-Type: multipart/mixed; boundary=\"soci-proxy\"\n\n\
+         --soci-proxy\nContent-Type: application/node.eks.aws\n\n\
+         apiVersion: node.eks.aws/v1alpha1\nkind: NodeConfig\nspec:\n{node_config}\n\
+         --soci-proxy\nContent-Type: text/x-shellscript; charset=\"us-ascii\"\n\n\
+         #!/bin/bash\nset -euo pipefail\n{script}\n\
+         --soci-proxy--\n"
+    )
+}
+
+pub fn karpenter(plan: &Plan, files: &Files) -> String {
+    let (cluster, user_data) = (&plan.cluster, indented(&al2023(plan, files), 4));
+    format!(
+        r#"apiVersion: karpenter.k8s.aws/v1
+kind: EC2NodeClass
+metadata:
+  name: soci-proxy
+spec:
+  role: "KarpenterNodeRole-{cluster}"
+  amiSelectorTerms:
+    - alias: al2023@latest
+  subnetSelectorTerms:
+    - tags:
+        karpenter.sh/discovery: "{cluster}"
+  securityGroupSelectorTerms:
+    - tags:
+        karpenter.sh/discovery: "{cluster}"
+  userData: |
+{user_data}"#
+    )
+}
+
+/// A checked name, as JSON, is also TOML.
+pub fn bottlerocket(plan: &Plan) -> String {
+    let mut sections = Vec::new();
+    match (plan.way, plan.address) {
+        (Way::Forward, _) => sections.extend(plan.registries.iter().map(|registry| {
+            format!(
+                "[[settings.container-registry.mirrors]]\nregistry = {}\nendpoint = {}\n",
+                json!(registry.as_str()),
+                json!([plan.proxy])
+            )
+        })),
+        (Way::Dns, Some(address)) => {
+            sections.push(format!("[settings.network]\nhosts = {}\n", json!([[address, plan.host_names()]])))
+        }
+        (Way::Dns, None) => {}
+    }
+    sections.push(match plan.pull {
+        Pull::Containerd => format!("[settings.container-runtime]\nmax-concurrent-downloads = {DOWNLOADS}\nconcurrent-download-chunk-size = {PART}\n"),
+        _ => format!(
+            "[settings.container-runtime]\nsnapshotter = \"soci\"\n\n\
+             [settings.container-runtime-plugins.soci-snapshotter]\npull-mode = \"parallel-pull-unpack\"\n\n\
+             [settings.container-runtime-plugins.soci-snapshotter.parallel-pull-unpack]\n\
+             max-concurrent-downloads-per-image = {DOWNLOADS}\nconcurrent-download-chunk-size = \"16mb\"\n"
+        ),
+    });
+    sections.extend(
+        plan.ca.iter().map(|pem| {
+            format!("[settings.pki.soci-proxy]\ndata = \"{}\"\ntrusted = true\n", BASE64_STANDARD.encode(pem))
+        }),
+    );
+    sections.join("\n")
+}

@@ -1,0 +1,213 @@
+//! `node-config` and `doctor` on a folder of files.
+
+use std::{collections::BTreeMap, env, fs, os::unix::fs::PermissionsExt, path::Path};
+
+use rig::{Authority, Daemon, output};
+use toml::Table;
+
+use crate::{BINARY, files};
+
+const CONTAINERD: &str = "etc/containerd/config.toml";
+const HOSTS: &str = "etc/containerd/certs.d/docker.io/hosts.toml";
+const SOCI: &str = "etc/soci-snapshotter-grpc/config.toml";
+const ECR: &str = "123456789012.dkr.ecr.us-east-1.amazonaws.com";
+
+/// What it said, as an error if it failed.
+fn node_config(root: &Path, arguments: &str) -> Result<String, String> {
+    let ran =
+        Daemon::command(BINARY).args(["node-config", "--root"]).arg(root).args(arguments.split(' ')).output().unwrap();
+    let said = String::from_utf8(ran.stderr).unwrap();
+    if ran.status.success() { Ok(said) } else { Err(said) }
+}
+
+fn apply(root: &Path, more: &str) -> Result<String, String> {
+    node_config(root, format!("--apply --proxy https://proxy.example:5000 --registry docker.io,{ECR} {more}").trim())
+}
+
+fn write(root: &Path, path: &str, text: &str) {
+    fs::create_dir_all(root.join(path).parent().unwrap()).unwrap();
+    fs::write(root.join(path), text).unwrap();
+}
+
+fn contents(root: &Path) -> BTreeMap<String, String> {
+    files(root)
+        .iter()
+        .map(|path| (path.strip_prefix(root).unwrap().display().to_string(), fs::read_to_string(path).unwrap()))
+        .collect()
+}
+
+fn lived_in() -> tempfile::TempDir {
+    let root = rig::scratch();
+    for (path, text) in [
+        (
+            CONTAINERD,
+            "# ours\r\nversion = 2\r\n[plugins.'io.containerd.grpc.v1.cri'.containerd]\r\n  snapshotter = 'zfs' # was tuned\r\n  default_runtime_name = 'nvidia'\r\n",
+        ),
+        (
+            HOSTS,
+            "server = 'https://registry-1.docker.io'\n\n# the old one\n[host.'https://old.example']\n[host.'https://old.example'.header]\nx = 'y'\n",
+        ),
+        ("etc/containerd/certs.d/_default/hosts.toml", "[host.'https://any.example']\n"),
+        (
+            SOCI,
+            "debug = true\nblob = { max_retries = 3 }\n\n# theirs\n[[resolver.host.'docker.io'.mirrors]]\nhost = 'https://old.example'\n",
+        ),
+        ("var/lib/kubelet/config.yaml", "kind: KubeletConfiguration # mine\nimageServiceEndpoint: \"\"\n"),
+        ("root/.docker/config.json", "{\"auths\": {\"a\": {\"auth\": \"c2VjcmV0\"}}}"),
+        ("usr/bin/docker-credential-ecr-login", ""),
+    ] {
+        write(root.path(), path, text);
+    }
+    root
+}
+
+#[test]
+fn the_examples_are_what_the_generator_prints() {
+    for (name, arguments) in [
+        ("containerd-1.7.txt", "--pull containerd --containerd 1.7"),
+        ("containerd-2.txt", "--pull containerd"),
+        ("lazy.txt", "--pull lazy"),
+        ("parallel.txt", "--pull parallel"),
+        ("al2023.mime", "--target al2023"),
+        ("karpenter.yaml", "--target karpenter"),
+        ("bottlerocket.toml", "--target bottlerocket"),
+        ("bottlerocket-dns.toml", "--target bottlerocket --way dns"),
+    ] {
+        let proxy = if arguments.contains("dns") { "https://10.0.0.5" } else { "https://proxy.example:5000" };
+        let printed = output(
+            Daemon::command(BINARY)
+                .args(["node-config", "--proxy", proxy, "--registry", ECR, "--registry", "docker.io"])
+                .args(arguments.split(' ')),
+        );
+        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("config/node").join(name);
+        if env::var_os("UPDATE_EXAMPLES").is_some() {
+            fs::write(&path, &printed).unwrap();
+        }
+        assert_eq!(printed, fs::read_to_string(path).unwrap(), "UPDATE_EXAMPLES=1 rewrites {name}");
+        assert!(!name.ends_with(".toml") || printed.parse::<Table>().is_ok());
+    }
+}
+
+#[test]
+fn applying_keeps_what_was_there_can_be_repeated_and_is_undone_exactly() {
+    let folder = lived_in();
+    let (root, before) = (folder.path(), contents(folder.path()));
+    fs::set_permissions(root.join(SOCI), fs::Permissions::from_mode(0o600)).unwrap();
+    apply(root, "").unwrap();
+    let applied = contents(root);
+    for (path, parts) in [
+        (CONTAINERD, &["# ours", "snapshotter = \"soci\" # was tuned", "'nvidia'"][..]),
+        (HOSTS, &["server =", "proxy.example", "# the old one", "old.example", "x = 'y'"]),
+        (&format!("etc/containerd/certs.d/{ECR}/hosts.toml"), &["proxy.example", "any.example"]),
+        (SOCI, &["debug = true", "max_retries = 70", "http://registry-1.docker.io", "# theirs", "old.example"]),
+        ("var/lib/kubelet/config.yaml", &["# mine\nimageServiceEndpoint: unix:///run/soci"]),
+        ("root/.docker/config.json", &["c2VjcmV0", "ecr-login"]),
+    ] {
+        let in_order = parts.iter().try_fold(&*applied[path], |rest, part| Some(rest.split_once(part)?.1));
+        assert!(
+            in_order.is_some() && (!path.ends_with(".toml") || applied[path].parse::<Table>().is_ok()),
+            "{}",
+            applied[path]
+        );
+    }
+    assert_eq!(fs::metadata(root.join(SOCI)).unwrap().permissions().mode() & 0o777, 0o600);
+
+    assert!(apply(root, "").unwrap().contains("Nothing needed changing"));
+    apply(root, "--pull containerd").unwrap();
+    assert_eq!(contents(root)[SOCI], before[SOCI]);
+    apply(root, "").unwrap();
+    assert_eq!(contents(root), applied);
+    for _ in ["once", "again"] {
+        node_config(root, "--remove").unwrap();
+        assert_eq!(contents(root), before);
+    }
+}
+
+#[test]
+fn removing_leaves_what_others_have_changed_since() {
+    let folder = lived_in();
+    let (root, before) = (folder.path(), contents(folder.path()));
+    apply(root, "").unwrap();
+    let later = |path: &str, text: &str| match path.rsplit('.').next() {
+        Some("json") => text.replacen('{', "{\"later\": 1,", 1),
+        Some("yaml") => format!("later: 1\n{text}"),
+        _ => format!("later = 1\n{text}"),
+    };
+    let edited: Vec<_> = before.keys().filter(|path| path.contains('.')).collect();
+    edited.iter().for_each(|path| write(root, path, &later(path, &contents(root)[*path])));
+    node_config(root, "--remove").unwrap();
+    assert!(contents(root).keys().eq(before.keys()));
+    for path in edited {
+        let [left, expected] = [contents(root)[path].clone(), later(path, &before[path])];
+        match path.rsplit('.').next() {
+            Some("toml") => assert_eq!(left.parse::<Table>(), expected.parse()),
+            Some("json") => {
+                assert_eq!(left.parse::<serde_json::Value>().unwrap(), expected.parse::<serde_json::Value>().unwrap())
+            }
+            _ => assert_eq!(left, expected),
+        }
+    }
+}
+
+#[test]
+fn a_file_that_cannot_be_merged_is_named_and_nothing_is_touched() {
+    for (path, text, cause) in [
+        (SOCI, "a = 1\n\npassword = hunter2\n", "config.toml:3: "),
+        (HOSTS, "[host\n", "hosts.toml:1: "),
+        ("root/.docker/config.json", "{\n\"hunter2\"}", "config.json:2: "),
+        (SOCI, "blob = 1", "blob is not a table"),
+        (CONTAINERD, "disabled_plugins = ['cri']", "version 1"),
+        (CONTAINERD, "version = 2\n[plugins.'io.containerd.grpc.v1.cri'.registry.mirrors.a]", "registry.mirrors"),
+    ] {
+        let root = lived_in();
+        write(root.path(), path, text);
+        let (before, said) = (contents(root.path()), apply(root.path(), "").unwrap_err());
+        assert!(said.contains(cause) && !said.contains("hunter2"), "{said}");
+        assert_eq!(contents(root.path()), before);
+    }
+}
+
+#[test]
+fn arguments_stay_text_and_credentials_stay_in_tls() {
+    let root = rig::scratch();
+    for (arguments, cause) in [
+        ("--proxy https://a$(b) --registry a.b", "--proxy"),
+        ("--proxy https://a/%h --registry a.b", "--proxy"),
+        ("--proxy https://u:hunter2@a --registry a.b", "--proxy"),
+        ("--proxy https://a --registry ../x", "--registry"),
+        ("--proxy https://a --registry a\"]\nx", "--registry"),
+        ("--proxy https://a --registry a.b --cluster a:\"", "--cluster"),
+        ("--proxy http://a --registry a.b", "--plain-http"),
+        ("--proxy https://a:5000 --registry a.b --way dns", "443"),
+        ("--proxy https://a --registry a.b --target bottlerocket --pull lazy", "cannot be lazy"),
+    ] {
+        let said = node_config(root.path(), &format!("--apply {arguments}")).unwrap_err();
+        assert!(said.contains(cause) && !said.contains("hunter2") && contents(root.path()).is_empty(), "{said}");
+    }
+    let (authority, own) = (Authority::default(), rig::scratch());
+    let key = fs::read_to_string(authority.issue(&["a"]).key).unwrap();
+    write(own.path(), "bundle", &format!("END\n{key}{}", authority.pem()));
+    apply(root.path(), &format!("--ca-cert {}/bundle", own.path().display())).unwrap();
+    assert_eq!(contents(root.path())["etc/soci-proxy/certs/ca.crt"], authority.pem());
+}
+
+#[test]
+fn the_doctor_knows_which_containerd_takes_the_referrers_capability() {
+    let (root, (origin, proxy)) = (rig::scratch(), crate::start(&[]));
+    origin.push("app", "v1", &rig::Image::new(&[rig::Layer::seeded(1, 2 << 20)]));
+    node_config(root.path(), &format!("--apply --proxy http://{} --registry origin.test", proxy.address)).unwrap();
+    let hosts = "etc/containerd/certs.d/origin.test/hosts.toml";
+    write(root.path(), hosts, &contents(root.path())[hosts].replace("\"resolve\"", "\"resolve\", \"referrers\""));
+    for (version, status, said) in [("2.1.9", 1, "Problem (capability)"), ("2.2.0", 0, "would start lazily")] {
+        write(
+            root.path(),
+            "usr/bin/containerd",
+            &format!("#!/bin/sh\necho containerd github.com/containerd/containerd/v2 v{version}"),
+        );
+        fs::set_permissions(root.path().join("usr/bin/containerd"), fs::Permissions::from_mode(0o755)).unwrap();
+        let ran =
+            Daemon::command(BINARY).args(["doctor", "origin.test/app:v1", "--root"]).arg(root.path()).output().unwrap();
+        let printed = String::from_utf8(ran.stdout).unwrap();
+        assert!(ran.status.code() == Some(status) && printed.contains(said), "{printed}");
+    }
+}

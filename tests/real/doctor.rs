@@ -1,0 +1,111 @@
+//! `doctor` on real nodes, each broken in one way. The node's own pull then shows whether it was right.
+
+use std::fs;
+
+use rig::{Image, Layer, Node, Snapshotter, media_type, output};
+use serde_json::Value;
+
+use crate::{
+    BINARY,
+    site::{IMAGE, POD, Site},
+};
+
+const CONTAINERD: &str = "/etc/containerd/config.toml";
+const HOSTS: &str = "/etc/containerd/certs.d/origin.test:5002/hosts.toml";
+const SOCI: &str = "/etc/soci-snapshotter-grpc/config.toml";
+const UNIT: &str = "/etc/systemd/system/soci-snapshotter.service.d/soci-proxy.conf";
+
+fn problems(node: &Node, image: &str) -> Vec<String> {
+    let ran = node.command(BINARY).args(["doctor", "--json", "--login", POD, image]).output().unwrap();
+    let report: Value = serde_json::from_slice(&ran.stdout).unwrap();
+    let findings = report["findings"].as_array().unwrap().iter().filter(|finding| finding["severity"] != "warning");
+    let codes: Vec<String> = findings.map(|finding| finding["code"].as_str().unwrap().into()).collect();
+    assert_eq!(
+        (ran.status.code(), &report["lazy"]),
+        (Some(i32::from(!codes.is_empty())), &codes.is_empty().into()),
+        "{report:#}"
+    );
+    codes
+}
+
+fn is_lazy_through_proxy(site: &Site, node: &Node, image: &str) -> bool {
+    let before = site.registry.requests_from_nodes();
+    let pulled = node.cri_pull_command(image, POD).output().unwrap().status.success();
+    pulled && node.fuse_mounts() == 1 && site.registry.requests_from_nodes() == before
+}
+
+/// A file, a text in it, and what replaces that.
+type Edit = (&'static str, &'static str, &'static str);
+
+fn examine(cases: &[(&str, &[Edit])]) {
+    let site = Site::new(&Image::new(&[Layer::seeded(1, 11 << 20)]), "");
+    for (expected, edits) in cases {
+        let mut node = site.blank_node(Snapshotter::Soci);
+        output(&mut site.node_config(&node, &[]));
+        for (path, from, to) in *edits {
+            let text = fs::read_to_string(node.path(path)).unwrap();
+            assert!(text.contains(from), "{path} has no {from}");
+            node.write(path, &text.replace(from, to));
+        }
+        node.start_daemons();
+        assert_eq!(problems(&node, IMAGE).join(" "), *expected, "{edits:?}");
+        assert_eq!(is_lazy_through_proxy(&site, &node, IMAGE), expected.is_empty(), "{edits:?}");
+    }
+}
+
+const TRANSFER: Edit = (CONTAINERD, "disable_snapshot_annotations = false", "");
+const TWO_PARTS: Edit = (CONTAINERD, "certs.d\"", "certs.d:/etc/docker/certs.d\"");
+
+#[test]
+fn it_is_right_about_containerd() {
+    examine(&[
+        ("", &[]),
+        ("", &[TRANSFER]),
+        ("", &[TWO_PARTS]),
+        ("config-path", &[TRANSFER, TWO_PARTS]),
+        ("config-path", &[(CONTAINERD, "certs.d", "elsewhere")]),
+        (
+            "no-snapshot-labels",
+            &[(CONTAINERD, "disable_snapshot_annotations = false", "discard_unpacked_layers = true")],
+        ),
+        ("snapshotter-unused", &[(CONTAINERD, "snapshotter = \"soci\"\ndisable", "disable")]),
+        ("capability", &[(HOSTS, ", \"resolve\"", "")]),
+        ("capability", &[(HOSTS, "\"resolve\"", "\"resolve\", \"refer\"")]),
+        ("untrusted-certificate", &[(HOSTS, "ca = ", "# ")]),
+    ]);
+}
+
+#[test]
+fn it_is_right_about_the_snapshotter() {
+    examine(&[
+        ("v1-off", &[(SOCI, "soci_v1]\nenable = true", "soci_v1]")]),
+        ("parallel-pull", &[(SOCI, "unpack]\nenable = false", "unpack]\nenable = true")]),
+        (
+            "mirror-only",
+            &[
+                (UNIT, "HTTP_PROXY", "UNUSED"),
+                (SOCI, "http://origin.test:5002", "https://10.77.0.2:5002"),
+                (SOCI, "insecure = true", ""),
+            ],
+        ),
+        ("untrusted-certificate", &[(UNIT, "SSL_CERT_DIR", "UNUSED")]),
+        ("http2", &[(UNIT, "GODEBUG", "UNUSED")]),
+        ("no-credentials", &[(SOCI, "enable_keychain = true", "")]),
+    ]);
+}
+
+#[test]
+fn it_is_right_about_images() {
+    let site = Site::new(&Image::new(&[Layer::seeded(1, 11 << 20)]), "");
+    site.registry.push(
+        "team/app",
+        "zstd",
+        &Image::new(&[Layer { media_type: media_type::ZSTD, ..Layer::seeded(2, 11 << 20) }]),
+    );
+    site.registry.push("team/app", "small", &Image::new(&[Layer::seeded(3, 100)]));
+    for (tag, expected) in [("zstd", "zstd"), ("small", "no-index"), ("none", "no-such-image"), ("v1-soci", "")] {
+        let (node, image) = (site.node(&["--way", "dns"]), IMAGE.replace("v1", tag));
+        assert_eq!(problems(&node, &image).join(" "), expected);
+        assert_eq!(is_lazy_through_proxy(&site, &node, &image), expected.is_empty(), "{tag}");
+    }
+}

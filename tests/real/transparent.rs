@@ -1,0 +1,183 @@
+//! Images under their own names, on nodes that `node-config --apply` has set up.
+
+use std::{fs, os::unix::fs::PermissionsExt};
+
+use rig::{Image, Layer, Manifest, Network, Node, Snapshotter, installed, media_type, output};
+
+use crate::{
+    BINARY,
+    site::{IMAGE, POD, PROXY, REGISTRY, Site},
+};
+
+fn image() -> Image {
+    Image::new(&[Layer::installed("base"), Layer::seeded(1, 100 << 20), Layer::seeded(2, 100)])
+}
+
+#[track_caller]
+fn assert_starts_lazily(site: &Site, node: &Node, name: &str) {
+    node.cri_pull(name, POD);
+    assert_eq!((node.run(name, &["echo", "ran"]).trim(), node.fuse_mounts()), ("ran", 2));
+    assert!(node.bytes_received() < 30 << 20, "{} bytes moved", node.bytes_received());
+    assert_eq!(site.registry.requests_from_nodes(), 0);
+}
+
+#[track_caller]
+fn assert_starts_in_full(node: &Node) {
+    node.cri_pull(IMAGE, POD);
+    assert_eq!((node.run(IMAGE, &["stat", "-c%s", "/seeded/1"]).trim(), node.fuse_mounts()), ("104857600", 0));
+}
+
+#[test]
+fn the_forward_and_dns_ways_share_one_index_and_never_reach_the_registry() {
+    let site = Site::new(&image(), "");
+    for arguments in [&[][..], &["--way", "dns"], &["--containerd", "1.7"], &["--parallel-fallback"]] {
+        assert_starts_lazily(&site, &site.node(arguments), IMAGE);
+    }
+    assert_eq!(site.proxy.logged("indexed a layer"), 2);
+}
+
+#[test]
+fn a_signed_image_that_is_pinned_by_digest_is_lazy_and_verifies_through_the_proxy() {
+    let (image, home) = (image(), rig::scratch());
+    let site = Site::new(&image, "");
+    let cosign = |arguments: &str, at: &str| {
+        let mut command = site.client(installed("bin/cosign"), home.path());
+        command
+            .env("COSIGN_PASSWORD", "")
+            .args(arguments.split(' '))
+            .args((!at.is_empty()).then(|| format!("{at}/team/app@{}", image.manifest.digest)));
+        command
+    };
+    let verify = || cosign("verify --key cosign.pub --insecure-ignore-tlog", PROXY);
+    output(&mut cosign("generate-key-pair", ""));
+    assert!(!verify().output().unwrap().status.success(), "nothing is signed yet");
+    output(&mut cosign(
+        "sign --key cosign.key --yes --tlog-upload=false --use-signing-config=false",
+        &format!("{}:5002", Network::HOST),
+    ));
+
+    assert_starts_lazily(&site, &site.node(&[]), &format!("{REGISTRY}/team/app@{}", image.manifest.digest));
+    assert!(output(&mut verify()).contains(&image.manifest.digest));
+}
+
+#[test]
+fn a_soci_tag_is_lazy_with_the_default_pull_modes_and_each_ztoc_is_downloaded_once() {
+    let image = Image::docker(&image().layers);
+    let site = Site::new(&image, "");
+    let mut node = site.blank_node(Snapshotter::Soci);
+    output(&mut site.node_config(&node, &[]));
+    let path = node.path("/etc/soci-snapshotter-grpc/config.toml");
+    let mut config: toml::Table = fs::read_to_string(&path).unwrap().parse().unwrap();
+    config.remove("pull_modes").unwrap();
+    fs::write(path, config.to_string()).unwrap();
+    node.start_daemons();
+    assert_starts_lazily(&site, &node, &format!("{IMAGE}-soci"));
+
+    let log = site.proxy.daemon.log();
+    let fetched = log
+        .lines()
+        .filter(|line| line.contains("method=GET") && line.contains("/blobs/") && line.contains("status=20"));
+    let mut generated: Vec<_> = fetched
+        .filter(|line| image.blobs().all(|(digest, _)| !line.contains(&digest)))
+        .map(|line| line.split_once("/blobs/").unwrap().1[..71].to_owned())
+        .collect();
+    let downloads = generated.len();
+    generated.sort();
+    generated.dedup();
+    assert!(downloads >= 2 && generated.len() == downloads, "{downloads} downloads of {generated:?}");
+    assert_eq!(site.proxy.logged("/referrers/"), 0);
+}
+
+#[test]
+fn both_parallel_pulls_go_through_the_proxy() {
+    let site = Site::new(&image(), "");
+    for (pull, range) in [("parallel", "bytes=16777216-33554431\""), ("containerd", "bytes=16777216-\"")] {
+        assert_starts_in_full(&site.node(&["--pull", pull]));
+        assert!(site.proxy.logged(range) > 0, "{pull}");
+    }
+    assert_eq!(site.registry.requests_from_nodes(), 0);
+}
+
+#[test]
+fn with_the_proxy_stopped_new_pulls_come_from_the_registry() {
+    let mut site = Site::new(&image(), "");
+    site.proxy.stop();
+    for arguments in [&[][..], &["--pull", "containerd"]] {
+        let before = site.registry.requests_from_nodes();
+        assert_starts_in_full(&site.node(arguments));
+        assert!(site.registry.requests_from_nodes() > before);
+    }
+}
+
+#[test]
+fn skopeo_uses_a_registries_conf_mirror() {
+    let (image, home) = (Image::new(&[Layer::seeded(1, 1000)]), rig::scratch());
+    let site = Site::new(&image, "");
+    // Nothing resolves the registry's name here, so only the mirror can answer.
+    let conf = format!("[[registry]]\nlocation = \"{REGISTRY}\"\n[[registry.mirror]]\nlocation = \"{PROXY}\"\n");
+    fs::write(home.path().join("registries.conf"), conf).unwrap();
+    let mut skopeo = site.client("skopeo", home.path());
+    output(skopeo.args([
+        "--registries-conf",
+        "registries.conf",
+        "copy",
+        "--insecure-policy",
+        &format!("docker://{IMAGE}"),
+        "dir:copy",
+    ]));
+    assert_eq!(fs::read(home.path().join("copy/manifest.json")).unwrap(), image.manifest.bytes);
+}
+
+#[test]
+fn an_arm64_image_gets_its_own_index() {
+    let [amd64, arm64] = [1, 2].map(|seed| Image::new(&[Layer::seeded(seed, 40 << 20)]));
+    let (site, arm64) = (Site::new(&amd64, ""), arm64.for_architecture("arm64"));
+    site.registry.push("team/app", &arm64.manifest.digest, &arm64);
+    site.registry.push_manifest(
+        "team/app",
+        "v1",
+        &Manifest::list(media_type::INDEX, &[("amd64", &amd64), ("arm64", &arm64)]),
+    );
+    let mut node = site.blank_node(Snapshotter::Soci);
+    let config = "version = 3\n[[plugins.'io.containerd.transfer.v1.local'.unpack_config]]\nplatform = 'linux/arm64'\nsnapshotter = 'soci'\n";
+    node.write("/etc/containerd/config.toml", config);
+    node.write(
+        "/run/docker/config.json",
+        &format!(r#"{{"auths": {{"{REGISTRY}": {{"auth": "cG9kOnBvZC1wYXNzd29yZA=="}}}}}}"#),
+    );
+    output(&mut site.node_config(&node, &[]));
+    let unit = node.path("/etc/systemd/system/soci-snapshotter.service.d/soci-proxy.conf");
+    fs::write(&unit, fs::read_to_string(&unit).unwrap() + "Environment=DOCKER_CONFIG=/run/docker\n").unwrap();
+    node.start_daemons();
+
+    output(node.ctr("images pull --platform linux/arm64 --user").args([POD, IMAGE]));
+    assert!(node.fuse_mounts() == 1 && node.bytes_received() < 10 << 20);
+    assert_eq!(
+        (site.proxy.logged("indexed a layer"), site.proxy.logged(&format!("layer={}", arm64.layers[0].digest))),
+        (1, 1)
+    );
+}
+
+/// A script stands in for systemd.
+#[test]
+fn services_are_restarted_unless_layers_are_mounted() {
+    let site = Site::new(&Image::new(&[Layer::seeded(1, 11 << 20)]), "");
+    let mut node = site.blank_node(Snapshotter::Soci);
+    node.write("/run/systemd/system/systemctl", "#!/bin/sh\necho \"$@\" >>/run/systemctl.log\n");
+    fs::set_permissions(node.path("/run/systemd/system/systemctl"), fs::Permissions::from_mode(0o755)).unwrap();
+    let path = format!("/run/systemd/system:{}:{}", installed("bin").display(), std::env::var("PATH").unwrap());
+    let restarted = "daemon-reload\nrestart soci-snapshotter.service\ntry-restart containerd.service\n";
+    for _ in ["once", "again"] {
+        output(site.node_config(&node, &[]).env("PATH", &path));
+        assert_eq!(fs::read_to_string(node.path("/run/systemctl.log")).unwrap(), restarted);
+    }
+    node.start_daemons();
+    node.cri_pull(IMAGE, POD);
+    let mut remove = node.command(BINARY);
+    remove.args(["node-config", "--remove"]);
+    for mut command in [site.node_config(&node, &["--pull", "parallel"]), remove] {
+        let said = command.env("PATH", &path).output().unwrap();
+        assert!(said.status.success() && String::from_utf8(said.stderr).unwrap().contains("Drain this node"));
+    }
+    assert_eq!(fs::read_to_string(node.path("/run/systemctl.log")).unwrap(), restarted);
+}
