@@ -86,6 +86,11 @@ fn main_config(plan: &Plan, config: &mut DocumentMut) -> Result<String, String> 
     if plan.uses_snapshotter() {
         edit::set(config, snapshots, "snapshotter", "soci")?;
         edit::set(config, snapshots, "disable_snapshot_annotations", false)?;
+        // containerd 2 drops those two from a file of version 2 that lists no runtime.
+        let runc = [snapshots, &["runtimes", "runc"]].concat();
+        if version == 2 && edit::get(config, &runc[..runc.len() - 1]).is_none() {
+            edit::set(config, &runc, "runtime_type", "io.containerd.runc.v2")?;
+        }
         edit::set(config, &["proxy_plugins", "soci"], "type", "snapshot")?;
         edit::set(config, &["proxy_plugins", "soci"], "address", SNAPSHOTTER_SOCKET)?;
         let exports = ["proxy_plugins", "soci", "exports"];

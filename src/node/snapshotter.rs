@@ -62,7 +62,7 @@ fn settings(plan: &Plan, config: &mut DocumentMut, containerd: &str) -> Result<(
         edit::set(config, &parallel, "max_concurrent_downloads_per_image", DOWNLOADS)?;
         edit::set(config, &parallel, "concurrent_download_chunk_size", "16mb")?;
         edit::set(config, &parallel, "max_concurrent_unpacks_per_image", 12)?;
-        // A parallel pull reads the image's manifest and config from there.
+        // The snapshotter does not start otherwise.
         edit::set(config, &["content_store"], "type", "containerd")?;
     }
     edit::set(config, &["content_store"], "containerd_address", containerd)?;

@@ -69,6 +69,14 @@ fn it_is_right_about_containerd() {
             &[(CONTAINERD, "disable_snapshot_annotations = false", "discard_unpacked_layers = true")],
         ),
         ("snapshotter-unused", &[(CONTAINERD, "snapshotter = \"soci\"\ndisable", "disable")]),
+        (
+            "snapshotter-unused",
+            &[
+                (CONTAINERD, "version = 3", "version = 2"),
+                (CONTAINERD, "cri.v1.images\"]", "grpc.v1.cri\".containerd]"),
+                (CONTAINERD, "cri.v1.images", "grpc.v1.cri"),
+            ],
+        ),
         ("capability", &[(HOSTS, ", \"resolve\"", "")]),
         ("capability", &[(HOSTS, "\"resolve\"", "\"resolve\", \"refer\"")]),
         ("untrusted-certificate", &[(HOSTS, "ca = ", "# ")]),
@@ -79,7 +87,10 @@ fn it_is_right_about_containerd() {
 fn it_is_right_about_the_snapshotter() {
     examine(&[
         ("v1-off", &[(SOCI, "soci_v1]\nenable = true", "soci_v1]")]),
-        ("parallel-pull", &[(SOCI, "unpack]\nenable = false", "unpack]\nenable = true")]),
+        (
+            "parallel-pull",
+            &[(SOCI, "unpack]\nenable = false", "unpack]\nenable = true\ndiscard_unpacked_layers = true")],
+        ),
         (
             "mirror-only",
             &[

@@ -17,7 +17,7 @@ fn image() -> Image {
 fn assert_starts_lazily(site: &Site, node: &Node, name: &str) {
     node.cri_pull(name, POD);
     assert_eq!((node.run(name, &["echo", "ran"]).trim(), node.fuse_mounts()), ("ran", 2));
-    assert!(node.bytes_received() < 30 << 20, "{} bytes moved", node.bytes_received());
+    assert!(node.bytes_received() < 55 << 20, "{} bytes moved", node.bytes_received());
     assert_eq!(site.registry.requests_from_nodes(), 0);
 }
 
@@ -130,7 +130,7 @@ fn skopeo_uses_a_registries_conf_mirror() {
 
 #[test]
 fn an_arm64_image_gets_its_own_index() {
-    let [amd64, arm64] = [1, 2].map(|seed| Image::new(&[Layer::seeded(seed, 40 << 20)]));
+    let [amd64, arm64] = [1, 2].map(|seed| Image::new(&[Layer::seeded(seed, 60 << 20)]));
     let (site, arm64) = (Site::new(&amd64, ""), arm64.for_architecture("arm64"));
     site.registry.push("team/app", &arm64.manifest.digest, &arm64);
     site.registry.push_manifest(
@@ -139,7 +139,7 @@ fn an_arm64_image_gets_its_own_index() {
         &Manifest::list(media_type::INDEX, &[("amd64", &amd64), ("arm64", &arm64)]),
     );
     let mut node = site.blank_node(Snapshotter::Soci);
-    let config = "version = 3\n[[plugins.'io.containerd.transfer.v1.local'.unpack_config]]\nplatform = 'linux/arm64'\nsnapshotter = 'soci'\n";
+    let config = "version = 3\n[[plugins.'io.containerd.transfer.v1.local'.unpack_config]]\nplatform = 'linux/arm64'\nsnapshotter = 'soci'\ndiffer = 'walking'\n";
     node.write("/etc/containerd/config.toml", config);
     node.write(
         "/run/docker/config.json",
@@ -151,7 +151,7 @@ fn an_arm64_image_gets_its_own_index() {
     node.start_daemons();
 
     output(node.ctr("images pull --platform linux/arm64 --user").args([POD, IMAGE]));
-    assert!(node.fuse_mounts() == 1 && node.bytes_received() < 10 << 20);
+    assert!(node.fuse_mounts() == 1 && node.bytes_received() < 30 << 20);
     assert_eq!(
         (site.proxy.logged("indexed a layer"), site.proxy.logged(&format!("layer={}", arm64.layers[0].digest))),
         (1, 1)

@@ -44,6 +44,17 @@ pub fn check(host: &Host, registry: &RegistryName, findings: &mut Findings) -> O
             fix,
         );
     }
+    if host.containerd_version >= (2, 0)
+        && config.number(&[], "version") == Some(2)
+        && config.get(snapshots, "runtimes").is_none()
+    {
+        let message = "containerd 2 ignores the snapshotter in a config of version 2 that lists no runtime.";
+        findings.problem(
+            "snapshotter-unused",
+            message,
+            format!("Add runtimes.runc.runtime_type = \"io.containerd.runc.v2\" to {}.", place(snapshots)),
+        );
+    }
     let has_entries =
         |key| config.get(&in_registry, key).and_then(Value::as_table).is_some_and(|table| !table.is_empty());
     let sends_labels = config.flag(snapshots, "disable_snapshot_annotations") == Some(false);
