@@ -8,7 +8,10 @@ mod keys;
 mod passthrough;
 mod peer;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use tokio::time::Instant;
 
@@ -28,6 +31,9 @@ use crate::{
 
 /// How long a connection's `Authorization` header is not looked at again. A withdrawn token lags by this.
 const HEADER_TRUSTED_FOR: Duration = Duration::from_secs(5);
+
+/// The start waits this long for the secret, and then again between tries.
+const KEYS_WAIT: Duration = Duration::from_secs(2);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -72,7 +78,9 @@ enum Who {
 }
 
 pub struct Access {
-    keys: Keys,
+    /// Empty while the store cannot give them.
+    shared_keys: Arc<OnceLock<Keys>>,
+    own_keys: Keys,
     clients: Clients,
     passthrough: Arc<Passthrough>,
     token_ttl: Duration,
@@ -84,14 +92,24 @@ impl Access {
     pub async fn new(config: &Config, registry: Arc<Registry>, store: Arc<Store>) -> Self {
         let [has_passthrough, has_clients] =
             [AccessMode::Passthrough, AccessMode::Clients].map(|mode| config.has_mode(mode));
+        let shared_keys = Arc::<OnceLock<_>>::default();
+        if has_passthrough || has_clients {
+            let loading = tokio::spawn(load_keys(store.clone(), shared_keys.clone()));
+            let _ = tokio::time::timeout(KEYS_WAIT, loading).await;
+        }
         Self {
-            keys: if has_passthrough || has_clients { Keys::load(&store).await } else { Keys::random() },
+            shared_keys,
+            own_keys: Keys::random(),
             clients: Clients::new(&config.clients),
             passthrough: Passthrough::new(config, registry, store),
             token_ttl: config.token_ttl,
             has_passthrough,
             has_clients,
         }
+    }
+
+    fn keys(&self) -> &Keys {
+        self.shared_keys.get().unwrap_or(&self.own_keys)
     }
 
     /// For the API's root, from which podman, skopeo and Docker learn whether to log in at all.
@@ -111,10 +129,10 @@ impl Access {
         if let Some(credential) = credential.as_ref().filter(|_| self.has_clients && !self.has_passthrough)
             && self.clients.by_credential(credential).await.or_else(|| self.clients.by_certificate(peer)).is_none()
         {
-            audit::login_refused(peer, &Who::Holder(self.keys.fingerprint(Some(credential))));
+            audit::login_refused(peer, &Who::Holder(self.keys().fingerprint(Some(credential))));
             return Err(Error::UnknownClient);
         }
-        Ok(self.keys.seal(credential.as_ref(), self.token_ttl))
+        Ok(self.keys().seal(credential.as_ref(), self.token_ttl))
     }
 
     pub async fn admit(
@@ -180,7 +198,7 @@ impl Access {
                 Ok(()) => return Ok(()),
             }
         }
-        match self.passthrough.admit(pass, None, self.keys.fingerprint(None), object).await {
+        match self.passthrough.admit(pass, None, self.keys().fingerprint(None), object).await {
             Ok(()) => Ok(()),
             // Whatever the upstream tells a stranger, this client may have credentials that it has not sent yet.
             Err(_) if identity.is_none() => Err(Error::Unidentified),
@@ -198,7 +216,7 @@ impl Access {
             str::from_utf8(header).ok().and_then(|text| text.split_once(' ')).ok_or(Error::BadToken)?;
         let (credential, lasts) = if scheme.eq_ignore_ascii_case("basic") {
             (Some(Credential::from_base64(value).ok_or(Error::BadToken)?), HEADER_TRUSTED_FOR)
-        } else if let Some(opened) = self.keys.open(value.trim()) {
+        } else if let Some(opened) = self.keys().open(value.trim()) {
             opened
         } else {
             let client = self.clients.by_token(value.trim()).await.ok_or(Error::BadToken)?;
@@ -208,9 +226,23 @@ impl Access {
             None => Identity::Anonymous,
             Some(credential) => match self.clients.by_credential(&credential).await {
                 Some(client) => Identity::Client(client),
-                None => Identity::Holder(credential.clone(), self.keys.fingerprint(Some(&credential))),
+                None => Identity::Holder(credential.clone(), self.keys().fingerprint(Some(&credential))),
             },
         };
         Ok(Some(peer.remember(header, identity, Instant::now() + lasts.min(HEADER_TRUSTED_FOR))))
+    }
+}
+
+async fn load_keys(store: Arc<Store>, into: Arc<OnceLock<Keys>>) {
+    let complaints = crate::telemetry::Throttle::default();
+    loop {
+        match Keys::load(&store).await {
+            Ok(keys) => return drop(into.set(keys)),
+            Err(error) if complaints.allows() => {
+                tracing::warn!(%error, "until the secret can be read, tokens and grants hold only in this process")
+            }
+            Err(_) => {}
+        }
+        tokio::time::sleep(KEYS_WAIT).await;
     }
 }

@@ -1,7 +1,7 @@
 //! Gives checked bytes for any range of a blob, and fetches each missing chunk once.
 //!
 //! A chunk is an aligned mebibyte of a blob. A reader looks for it in memory; else it waits on the
-//! chunk's slot, which one task completes from the disk or from the blob's source. That task outlives
+//! chunk's slot, which one task completes from the disk, the bucket or the upstream. That task outlives
 //! the reader, and hands bytes over through the slot, so a broken tier costs only speed.
 //!
 //! A blob is sealed once all its chunks, in order, have hashed to its digest. The seal lists their
@@ -13,20 +13,31 @@ mod disk;
 mod fill;
 mod link;
 mod memory;
+mod parts;
 mod reader;
 mod seal;
+mod share;
 mod slot;
 
-use std::{path::Path, sync::Arc};
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use parking_lot::Mutex;
+use tokio::{sync::Semaphore, time::Instant};
 
-use self::{blob::Blobs, disk::Disk, link::Links, memory::Memory};
+use self::{
+    blob::{BlobId, Blobs},
+    disk::Disk,
+    link::Links,
+    memory::Memory,
+};
 pub use self::{
-    link::{Linked, Wanted},
+    link::{Linked, Wanted, unless_unknown},
     reader::{Priority, Reader},
 };
 use crate::{
+    config::Config,
+    flight::Flights,
     store::{self, Store},
     upstream,
 };
@@ -47,14 +58,16 @@ pub enum Error {
     WrongChunk,
     #[error("the fetch was abandoned")]
     Abandoned,
+    #[error("{0} is denied by the proxy's operator")]
+    Blocked(crate::oci::Digest),
 }
 
 impl Error {
     fn is_retryable(&self) -> bool {
         match self {
             Self::Upstream(error) => error.is_retryable(),
-            Self::WrongChunk | Self::Abandoned => true,
-            Self::Store(_) | Self::WrongDigest => false,
+            Self::WrongChunk | Self::Abandoned | Self::Store(store::Error::Bucket(_)) => true,
+            Self::Store(_) | Self::WrongDigest | Self::Blocked(_) => false,
         }
     }
 }
@@ -64,6 +77,7 @@ impl Error {
 pub enum Tier {
     Memory,
     Disk,
+    Bucket,
     Upstream,
 }
 
@@ -72,6 +86,7 @@ impl Tier {
         match self {
             Self::Memory => "memory",
             Self::Disk => "disk",
+            Self::Bucket => "bucket",
             Self::Upstream => "upstream",
         }
     }
@@ -95,23 +110,38 @@ pub struct Cache {
     disk: Arc<Disk>,
     blobs: Blobs,
     links: Links,
+    downloads: Arc<Semaphore>,
+    uploads: Arc<Semaphore>,
+    /// When a fill last gave up waiting for a turn to upload.
+    lagged_at: Mutex<Option<Instant>>,
+    copies: Flights<BlobId, ()>,
+    renew_after: Duration,
+    note_use_every: Duration,
 }
 
 impl Cache {
     /// Returns at once: what the folder already holds is counted in the background.
-    pub fn open(cache_dir: &Path, disk_size: u64, memory_size: u64, store: Arc<Store>) -> Arc<Self> {
+    pub fn open(config: &Config, store: Arc<Store>) -> Arc<Self> {
         Arc::new(Self {
-            memory: Memory::new(memory_size),
-            disk: Disk::open(cache_dir, disk_size, store.clone()),
+            memory: Memory::new(config.memory_size),
+            disk: Disk::open(&config.cache_dir, config.cache_size, store.clone()),
             store,
             blobs: Blobs::default(),
             links: Links::default(),
+            downloads: Arc::new(Semaphore::new(parts::DOWNLOADS)),
+            uploads: Arc::new(Semaphore::new(parts::UPLOADS)),
+            lagged_at: Mutex::default(),
+            copies: Flights::default(),
+            renew_after: config.bucket_renew_after,
+            note_use_every: config.note_use_every(),
         })
     }
 
-    /// Waits until the chunks that have arrived are on disk.
+    /// Waits until the chunks and records that have arrived are on disk and in the bucket.
     pub async fn flush(&self) {
         self.disk.flush().await;
+        let _ = self.uploads.acquire_many(parts::UPLOADS as u32).await;
+        self.store.flush().await;
     }
 }
 

@@ -1,7 +1,11 @@
+mod api;
 mod doctor;
 mod hash_password;
+mod inspect;
 mod node_config;
+mod publish;
 mod serve;
+mod warm;
 mod ztoc;
 
 use std::process::ExitCode;
@@ -14,6 +18,12 @@ use clap::Parser;
 enum Command {
     /// Run the proxy
     Serve(Box<serve::Arguments>),
+    /// Fetch and index images ahead of their first pull, and wait until the whole region can serve them
+    Warm(warm::Arguments),
+    /// Tell what is cached and indexed of an image
+    Inspect(inspect::Arguments),
+    /// Push an image's index to its registry, for nodes that cannot use the proxy
+    Publish(publish::Arguments),
     /// Write the settings with which a node pulls through the proxy
     NodeConfig(node_config::Arguments),
     /// Say whether an image would start lazily on this node, and if not, what to change
@@ -30,6 +40,9 @@ pub fn run() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Serve(arguments) => serve::run(*arguments).map(done),
         Command::NodeConfig(arguments) => node_config::run(arguments).map(done),
+        Command::Warm(arguments) => warm::run(arguments).map(done),
+        Command::Inspect(arguments) => inspect::run(&arguments).map(done),
+        Command::Publish(arguments) => publish::run(arguments).map(done),
         Command::Doctor(arguments) => doctor::run(&arguments),
         Command::Ztoc(arguments) => ztoc::run(&arguments).map(done),
         Command::HashPassword => hash_password::run().map(done),

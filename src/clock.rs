@@ -10,7 +10,7 @@ pub struct Timestamp(pub u64);
 
 impl Timestamp {
     pub fn now() -> Self {
-        Self(0).after(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default())
+        SystemTime::now().into()
     }
 
     pub fn after(self, period: Duration) -> Self {
@@ -25,5 +25,18 @@ impl Timestamp {
     /// `None` once it has come.
     pub fn left(self) -> Option<Duration> {
         self.0.checked_sub(Self::now().0).filter(|&left| left > 0).map(Duration::from_millis)
+    }
+}
+
+impl From<SystemTime> for Timestamp {
+    fn from(time: SystemTime) -> Self {
+        Self(0).after(time.duration_since(UNIX_EPOCH).unwrap_or_default())
+    }
+}
+
+impl std::fmt::Display for Timestamp {
+    /// RFC 3339.
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        jiff::Timestamp::from_second((self.0 / 1000) as i64).unwrap_or_default().fmt(f)
     }
 }

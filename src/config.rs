@@ -2,9 +2,11 @@
 //! a variable, which beats the file.
 
 mod access;
+mod bucket;
 mod ecr;
 mod file;
 mod pattern;
+mod push;
 mod rule;
 mod secret;
 mod settings;
@@ -22,12 +24,14 @@ use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 use self::value::Period;
 pub use self::{
     access::{AccessMode, ClientConfig, Network},
+    bucket::BucketUrl,
     ecr::EcrHost,
-    rule::{Rule, Rules},
+    push::{PushRule, SociVersion},
+    rule::{Redirect, Rule, Rules},
     secret::Secret,
     settings::Settings,
     upstream::UpstreamConfig,
-    value::SpanSize,
+    value::{Size, SpanSize},
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -99,6 +103,16 @@ pub struct Config {
     pub clients: Vec<ClientConfig>,
     pub tls: Option<TlsConfig>,
     pub proxy_protocol_from: Vec<Network>,
+    pub admin_token: Option<Secret>,
+    pub retention: Duration,
+    pub bucket: Option<BucketUrl>,
+    pub bucket_kms_key: Option<String>,
+    pub bucket_renew_after: Duration,
+    pub queue: Option<String>,
+    pub on_push: Vec<PushRule>,
+    /// Bytes a second.
+    pub saturated_at: u64,
+    pub redirect_ttl: Duration,
 }
 
 impl Config {
@@ -130,6 +144,7 @@ impl Config {
         let otherwise = Rule {
             index: true,
             platforms: None,
+            redirect: given.redirect.or(file.redirect).unwrap_or(Redirect::Never),
             span_size: given.span_size.or(file.span_size).unwrap_or_default().0,
             min_layer_size: given.min_layer_size.or(file.min_layer_size).map_or(10 << 20, |value| value.0),
             index_wait: Period::or_seconds(given.index_wait.or(file.index_wait), 600),
@@ -150,6 +165,15 @@ impl Config {
             access_ttl: Period::or_seconds(given.access_ttl.or(file.access_ttl), 60),
             access_grace: Period::or_seconds(given.access_grace.or(file.access_grace), 7 * 86_400),
             token_ttl: Period::or_seconds(given.token_ttl.or(file.token_ttl), 900),
+            admin_token: given.admin_token.or(file.admin_token),
+            retention: Period::or_seconds(given.retention.or(file.retention), 30 * 86_400),
+            bucket: given.bucket.or(file.bucket),
+            bucket_kms_key: given.bucket_kms_key.or(file.bucket_kms_key),
+            bucket_renew_after: Period::or_seconds(given.bucket_renew_after.or(file.bucket_renew_after), 3 * 86_400),
+            queue: given.queue.or(file.queue),
+            on_push: file.on_push,
+            saturated_at: given.saturated_at.or(file.saturated_at).map_or(1_000_000_000, |value| value.0),
+            redirect_ttl: Period::or_seconds(given.redirect_ttl.or(file.redirect_ttl), 900),
             clients: file.client,
             tls,
             proxy_protocol_from: given.proxy_protocol_from.or(file.proxy_protocol_from).unwrap_or_default(),
@@ -169,9 +193,16 @@ impl Config {
             _ if !verifies_certificates && self.clients.iter().any(|client| client.certificate.is_some()) => {
                 "a [[client]] is known by its certificate, which needs tls_client_ca"
             }
+            _ if self.queue.is_none() && !self.on_push.is_empty() => "[[on_push]] needs a queue",
+            _ if self.bucket.is_none() && self.bucket_kms_key.is_some() => "bucket_kms_key needs a bucket",
             _ if self.token_ttl < Duration::from_secs(1) => "token_ttl must be at least 1s",
             _ => return Ok(self),
         }))
+    }
+
+    /// How often use is put on record: well within the shortest time that depends on it.
+    pub fn note_use_every(&self) -> Duration {
+        (self.retention.min(self.bucket_renew_after) / 10).min(Duration::from_secs(6 * 3600))
     }
 
     pub fn has_mode(&self, mode: AccessMode) -> bool {

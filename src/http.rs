@@ -43,7 +43,7 @@ const CONTENT_DIGEST: HeaderName = HeaderName::from_static("docker-content-diges
 pub struct Api {
     pub access: Access,
     pub registry: Arc<Registry>,
-    pub upstreams: Upstreams,
+    pub upstreams: Arc<Upstreams>,
 }
 
 pub fn router(api: Api) -> Router {
@@ -102,7 +102,7 @@ impl Api {
         let (registry, remote) = (&self.registry, &pass.remote);
         let failed = |error| Refusal::failed(error, &route.object);
         if let Object::Blob(digest) = route.object {
-            return blob::answer(registry, remote, digest, request).await;
+            return blob::answer(registry, remote, digest, peer, request).await;
         }
         // Boxed, so that the future of every blob request is not as large as this.
         Box::pin(async {

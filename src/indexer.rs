@@ -1,6 +1,8 @@
 //! Decides which layers of an image get a zTOC, builds each once, and keeps the verdicts.
 
+mod explain;
 mod layer;
+mod progress;
 mod queue;
 
 use std::{collections::HashSet, sync::Arc};
@@ -8,13 +10,14 @@ use std::{collections::HashSet, sync::Arc};
 use futures_util::future::try_join_all;
 use tracing::{info, warn};
 
-use self::{layer::Verdict, queue::Queue};
+pub use self::explain::LayerState;
+use self::{layer::Verdict, progress::Builds, queue::Queue};
 use crate::{
     cache::{Cache, Error, Wanted},
     config::{Config, Rule, Rules},
     flight::Flights,
     oci::{Descriptor, Digest, Image, ImageConfig, RegistryName},
-    soci::{self, IndexedLayer},
+    soci::IndexedLayer,
     store::Store,
     upstream::Remote,
 };
@@ -29,6 +32,9 @@ pub struct Indexer {
     store: Arc<Store>,
     rules: Rules,
     queue: Arc<Queue>,
+    progress: Builds,
+    /// Why an image whose layers have zTOCs gets no index.
+    refusals: moka::sync::Cache<Digest, String>,
     builds: Flights<(RegistryName, Digest, u64), Result<Verdict, Error>>,
     /// Layers left out for their media type. That is only a manifest's word, so it is no stored verdict.
     mentioned: moka::sync::Cache<Digest, ()>,
@@ -41,6 +47,8 @@ impl Indexer {
             store,
             rules: config.rules.clone(),
             queue: Queue::new(),
+            progress: Builds::default(),
+            refusals: moka::sync::Cache::new(10_000),
             builds: Flights::default(),
             mentioned: moka::sync::Cache::new(10_000),
         })
@@ -61,6 +69,7 @@ impl Indexer {
     ) -> Result<Vec<IndexedLayer>, Error> {
         let refuse = |reason: &str| {
             warn!(repository = %remote, manifest = %name, "the image gets no index: {reason}");
+            self.refusals.insert(name, reason.into());
             Ok(Vec::new())
         };
         if image.layers.len() > MAX_LAYERS {
@@ -102,15 +111,16 @@ impl Indexer {
     }
 
     fn is_chosen(&self, remote: &Remote, rule: &Rule, layer: &Descriptor) -> bool {
-        if !rule.index || layer.size < rule.min_layer_size {
-            return false;
-        }
-        let indexable = soci::is_indexable(&layer.media_type);
-        if !indexable && self.mentioned.entry(layer.digest).or_default().is_fresh() {
-            let reason = format!("SOCI cannot load {:?} lazily", layer.media_type);
+        let Some(reason) = explain::passed_over(rule, layer) else { return true };
+        if rule.index && layer.size >= rule.min_layer_size && self.mentioned.entry(layer.digest).or_default().is_fresh()
+        {
             info!(repository = %remote, layer = %layer.digest, "the layer is served without an index: {reason}");
         }
-        indexable
+        false
+    }
+
+    pub fn refusal_of(&self, image: &Digest) -> Option<String> {
+        self.refusals.get(image)
     }
 
     /// `None` if it is malformed or too large.

@@ -8,6 +8,7 @@ mod cli;
 mod node;
 
 mod admin;
+mod events;
 mod http;
 
 mod access;
@@ -22,6 +23,7 @@ mod soci;
 mod store;
 mod upstream;
 
+mod aws;
 mod clock;
 mod config;
 mod flight;

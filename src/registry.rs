@@ -1,24 +1,39 @@
 //! What a tag, a manifest or a list of referrers is right now.
 
 mod announcements;
+mod catalog;
+mod images;
 mod manifests;
+mod policy;
+mod publish;
 mod pulls;
+mod redirects;
 mod referrers;
+mod retention;
 mod tags;
 mod variants;
+mod warm;
 
-use std::{collections::HashSet, sync::Arc};
+use std::sync::Arc;
+
+use parking_lot::RwLock;
 
 use self::{
-    announcements::Announcements, manifests::Manifests, pulls::Pulls, referrers::Lookups, tags::Tags,
-    variants::Variants,
+    announcements::Announcements, catalog::Catalog, manifests::Manifests, policy::Policy, pulls::Pulls,
+    redirects::Redirects, referrers::Lookups, tags::Tags, variants::Variants, warm::Warming,
 };
-pub use self::{referrers::Referrers, tags::Resolved};
+pub use self::{
+    publish::Publication,
+    referrers::Referrers,
+    retention::Retention,
+    tags::Resolved,
+    warm::{Failure, ImageReport, LayerReport},
+};
 use crate::{
     cache::{Cache, Error, Linked, Wanted},
     config::{Config, Rule, Rules},
     indexer::Indexer,
-    oci::{Digest, Reference, Referrer},
+    oci::{Digest, Reference},
     soci,
     store::Store,
     upstream::Remote,
@@ -35,6 +50,12 @@ pub struct Registry {
     lookups: Lookups,
     announcements: Announcements,
     pulls: Pulls,
+    catalog: Catalog,
+    policy: RwLock<Arc<Policy>>,
+    /// Held from reading the policy until it is in force, so that an older one cannot overtake a newer.
+    policy_turn: tokio::sync::Mutex<()>,
+    redirects: Redirects,
+    warming: Warming,
 }
 
 impl Registry {
@@ -50,6 +71,11 @@ impl Registry {
             lookups: Lookups::default(),
             announcements: Announcements::default(),
             pulls: Pulls::default(),
+            catalog: Catalog::new(config.note_use_every()),
+            policy: RwLock::default(),
+            policy_turn: tokio::sync::Mutex::default(),
+            redirects: Redirects::new(config),
+            warming: Warming::default(),
         })
     }
 
@@ -66,31 +92,17 @@ impl Registry {
             },
             Reference::Digest(digest) => self.manifest_by_digest(remote, *digest).await?.into(),
         };
+        self.refuse_denied(remote, resolved.manifest.digest).await?;
+        if soci::source_of(&resolved.manifest).is_some() {
+            self.note_use(remote, resolved.manifest.digest);
+        }
         self.pulls.served(remote, &resolved.manifest);
         Ok(resolved)
     }
 
-    /// All that these manifests lead to, as far as we hold it: platforms, configs, layers, SOCI indexes and zTOCs.
-    pub async fn parts_of(&self, remote: &Remote, mut manifests: Vec<Digest>) -> HashSet<Digest> {
-        let mut parts = HashSet::new();
-        let mut seen = HashSet::new();
-        while let Some(digest) = manifests.pop() {
-            let manifest = if seen.insert(digest) { self.held_manifest(remote, digest).await } else { None };
-            let Some(manifest) = manifest else { continue };
-            manifests.extend(manifest.children().iter().filter_map(Referrer::digest));
-            let Some(image) = manifest.image() else { continue };
-            parts.extend(image.layers.iter().chain([&image.config]).map(|blob| blob.digest));
-            manifests
-                .extend(image.annotations.get(soci::INDEX_ANNOTATION).and_then(|index| index.parse::<Digest>().ok()));
-            let history = self.history(remote, digest).await.unwrap_or_default();
-            manifests.extend(history.iter().filter_map(|announced| announced.referrer.digest()));
-        }
-        parts.extend(seen);
-        parts
-    }
-
     /// Reading a layer shows that its image is being pulled, and starts the image's index.
     pub async fn blob(self: &Arc<Self>, remote: &Remote, digest: Digest, wanted: Wanted) -> Result<Linked, Error> {
+        self.refuse_digest(digest)?;
         let blob = self.cache.find(remote, digest, wanted).await?;
         if matches!(wanted, Wanted::From(_)) {
             for image in self.pulls.shown_by(remote, &digest) {

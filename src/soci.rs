@@ -17,8 +17,10 @@ mod variant;
 mod ztoc;
 
 pub use builder::Builder;
-pub use index::{EMPTY_CONFIG, INDEX_ANNOTATION, INDEX_V1, IndexedLayer, covered_layers, index, is_indexable};
-pub use variant::{Converted, source_of, tag_behind, variant};
+pub use index::{
+    EMPTY_CONFIG, INDEX_ANNOTATION, INDEX_V1, IndexedLayer, covered_layers, index, is_indexable, referrer,
+};
+pub use variant::{Converted, source_of, tag_behind, variant, variant_tag};
 pub use ztoc::Ztoc;
 
 /// Part of every stored verdict's key. Raise it when a layer's zTOC or verdict would change.

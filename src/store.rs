@@ -2,28 +2,47 @@
 //!
 //! A record is small, and carries a format version and a checksum. An object is named by its own
 //! digest and stored bare, so that ranges of it can be read. Both appear atomically.
+//!
+//! With a bucket, the folder is this replica's copy. A record that never changes is read from it first;
+//! one that may is read from the bucket, and from the folder when the bucket has no answer.
 
-mod envelope;
+mod breaker;
+mod bucket;
+pub mod envelope;
 mod folder;
 mod key;
+mod lease;
+mod objects;
+mod upkeep;
 
-use std::{io, ops::Range, path::Path, sync::Arc};
+use std::{io, sync::Arc};
 
 use bytes::Bytes;
 use serde::{Serialize, de::DeserializeOwned};
+use tokio::sync::Semaphore;
 use tracing::warn;
 
 use self::folder::Folder;
-pub use self::key::Key;
-use crate::telemetry::Throttle;
+pub use self::{
+    bucket::{Bucket, Condition, Download, Version},
+    key::{Key, Kind},
+    lease::nonce,
+};
+use crate::{clock::Timestamp, config::Config, telemetry::Throttle};
 
-/// Records that can be amended at one time.
-const AMENDING: usize = 32;
+/// Records that can be updated at one time.
+const UPDATING: usize = 32;
+/// Of an update that keeps losing to other replicas.
+const MAX_TRIES: u64 = 12;
+/// Records on their way to the bucket that nobody waits for. Further ones stay in the folder.
+const PENDING_UPLOADS: usize = 1024;
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
     #[error("the cache folder failed: {0}")]
     Io(Arc<io::Error>),
+    #[error("the bucket cannot be used: {0}")]
+    Bucket(String),
     #[error("a stored record is damaged")]
     Damaged,
     #[error("a stored record has format {0}, from a later version of soci-proxy")]
@@ -36,15 +55,25 @@ impl From<io::Error> for Error {
     }
 }
 
+pub struct Entry {
+    pub path: String,
+    pub size: u64,
+    pub modified: Timestamp,
+}
+
 pub struct Store {
     folder: Arc<Folder>,
+    pub bucket: Option<Arc<Bucket>>,
+    uploads: Arc<Semaphore>,
+    updating: [tokio::sync::Mutex<()>; UPDATING],
     complaints: Throttle,
-    amending: [tokio::sync::Mutex<()>; AMENDING],
 }
 
 impl Store {
-    pub fn open(cache_dir: &Path) -> io::Result<Self> {
-        Ok(Self { folder: Folder::open(cache_dir)?, complaints: Throttle::default(), amending: Default::default() })
+    pub fn open(config: &Config) -> io::Result<Self> {
+        let bucket = config.bucket.clone().map(|url| Arc::new(Bucket::new(url, config.bucket_kms_key.clone())));
+        let (uploads, (updating, complaints)) = (Arc::new(Semaphore::new(PENDING_UPLOADS)), Default::default());
+        Ok(Self { folder: Folder::open(&config.cache_dir)?, bucket, uploads, updating, complaints })
     }
 
     /// Bytes on disk.
@@ -52,33 +81,104 @@ impl Store {
         self.folder.size()
     }
 
+    fn bucket_for(&self, key: &Key) -> Option<&Arc<Bucket>> {
+        self.bucket.as_ref().filter(|_| key.kind() != Kind::Local)
+    }
+
     pub async fn get(&self, key: &Key) -> Result<Option<Bytes>, Error> {
-        self.in_folder(key, |folder, key| folder.read(key)).await?.map(envelope::open).transpose()
+        Ok(self.read(key).await?.0)
+    }
+
+    /// With the bucket's ETag for it.
+    async fn read(&self, key: &Key) -> Result<(Option<Bytes>, Option<String>), Error> {
+        let own = self
+            .in_folder(key, |folder, key| folder.read(key))
+            .await
+            .and_then(|own| own.map(envelope::open).transpose());
+        let Some(bucket) = self.bucket_for(key).filter(|_| key.may_change() || !matches!(own, Ok(Some(_)))) else {
+            return Ok((own?, None));
+        };
+        let own = own.ok().flatten();
+        match bucket.get(&key.in_bucket()).await {
+            Ok(Some((record, Version { etag, .. }))) => match envelope::open(record) {
+                Ok(payload) => {
+                    if own.as_ref() != Some(&payload) {
+                        self.tolerate(key, self.write_own(key, payload.clone(), false).await);
+                    }
+                    Ok((Some(payload), Some(etag)))
+                }
+                Err(Error::Damaged) if own.is_some() => Ok((own, Some(etag))),
+                Err(error) => Err(error),
+            },
+            Err(error) if own.is_none() => Err(error),
+            _ => Ok((own, None)),
+        }
     }
 
     pub async fn get_json<T: DeserializeOwned>(&self, key: &Key) -> Result<Option<T>, Error> {
-        self.get(key).await?.map(|json| serde_json::from_slice(&json).map_err(|_| Error::Damaged)).transpose()
+        self.get(key).await?.as_deref().map(parse).transpose()
     }
 
-    /// Survives a power cut once it returns.
+    /// Once it returns, the record survives a power cut, and every replica can read it.
     pub async fn put(&self, key: &Key, payload: Bytes) -> Result<(), Error> {
-        self.put_object(key, envelope::wrap(payload)).await
+        self.put_if(key, payload, Condition::Always).await.map(drop)
+    }
+
+    async fn put_if(&self, key: &Key, payload: Bytes, condition: Condition<'_>) -> Result<bool, Error> {
+        let Some(bucket) = self.bucket_for(key) else { return self.write_own(key, payload, true).await.map(|()| true) };
+        let is_written =
+            bucket.put(&key.in_bucket(), envelope::wrap(payload.clone()).concat(), condition).await?.is_some();
+        if is_written {
+            self.tolerate(key, self.write_own(key, payload, false).await);
+        }
+        Ok(is_written)
     }
 
     pub async fn put_json(&self, key: &Key, value: &impl Serialize) -> Result<(), Error> {
         self.put(key, json(value)).await
     }
 
-    pub async fn put_object(&self, key: &Key, pieces: Vec<Bytes>) -> Result<(), Error> {
-        self.in_folder(key, move |folder, key| folder.write(key, &pieces, true)).await
+    /// Changes a record without losing another writer's change, and gives the result. A damaged one counts as absent.
+    pub async fn update<T: Default + Serialize + DeserializeOwned>(
+        &self,
+        key: &Key,
+        change: impl Fn(&mut T),
+    ) -> Result<T, Error> {
+        let _turn = self.updating[blake3::hash(key.as_str().as_bytes()).as_bytes()[0] as usize % UPDATING].lock().await;
+        for nth in 0..MAX_TRIES {
+            let (earlier, etag, is_damaged) = match self.read(key).await {
+                Err(Error::Damaged) => (None, None, true),
+                read => read.map(|(earlier, etag)| (earlier, etag, false))?,
+            };
+            let mut value = earlier.as_deref().and_then(|earlier| parse(earlier).ok()).unwrap_or_default();
+            change(&mut value);
+            let (payload, is_in_place) = (json(&value), etag.is_some() || self.bucket_for(key).is_none());
+            let condition = etag
+                .as_deref()
+                .map_or(if is_damaged { Condition::Always } else { Condition::Absent }, Condition::Unchanged);
+            if (is_in_place && earlier.as_ref() == Some(&payload)) || self.put_if(key, payload, condition).await? {
+                return Ok(value);
+            }
+            tokio::time::sleep(std::time::Duration::from_millis(u64::from(nonce().as_bytes()[0] % 16) * (nth + 1)))
+                .await;
+        }
+        Err(Error::Bucket("other replicas kept changing a record".into()))
     }
 
-    pub async fn object_size(&self, key: &Key) -> Result<Option<u64>, Error> {
-        self.in_folder(key, |folder, key| folder.size_of(key)).await
-    }
-
-    pub async fn read_object(&self, key: &Key, range: Range<u64>) -> Result<Bytes, Error> {
-        self.in_folder(key, |folder, key| folder.read_range(key, range)).await
+    /// As [`Store::update`], but a failure is only logged, and the folder gets the change all the same.
+    pub async fn amend<T: Default + Serialize + DeserializeOwned>(
+        &self,
+        key: &Key,
+        change: impl Fn(&mut T),
+    ) -> Option<T> {
+        match self.update(key, &change).await {
+            Err(Error::Bucket(_)) => {
+                let mut value = self.recall_json(key).await.unwrap_or_default();
+                change(&mut value);
+                self.tolerate(key, self.write_own(key, json(&value), false).await).map(|()| value)
+            }
+            updated => self.tolerate(key, updated),
+        }
     }
 
     /// For a record that can be had again from the upstream: any failure is a logged miss.
@@ -90,47 +190,47 @@ impl Store {
         self.tolerate(key, self.get_json(key).await).flatten()
     }
 
-    /// The record's payload, which is `payload` unless it had a whole one already.
-    pub async fn get_or_put(&self, key: &Key, payload: Bytes) -> Result<Bytes, Error> {
-        match self.get(key).await {
-            Ok(None) | Err(Error::Damaged) => self.put(key, payload.clone()).await.map(|()| payload),
-            earlier => Ok(earlier?.unwrap_or_default()),
+    /// For a record that can be had again from the upstream: nothing waits for the bucket or for a sync,
+    /// and a failure is only logged.
+    pub async fn remember(&self, key: &Key, payload: Bytes) {
+        self.tolerate(key, self.write_own(key, payload.clone(), false).await);
+        if let (Some(bucket), Ok(turn)) = (self.bucket_for(key).cloned(), self.uploads.clone().try_acquire_owned()) {
+            let path = key.in_bucket();
+            tokio::spawn(async move {
+                (bucket.put(&path, envelope::wrap(payload).concat(), Condition::Always).await, turn).0
+            });
         }
     }
 
-    /// Changes a record without losing another writer's change, and gives the result. A failure is only logged.
-    pub async fn amend<T: Default + Serialize + DeserializeOwned>(
-        &self,
-        key: &Key,
-        change: impl Fn(&mut T),
-    ) -> Option<T> {
-        let _turn = self.amending[blake3::hash(key.as_str().as_bytes()).as_bytes()[0] as usize % AMENDING].lock().await;
-        let mut value = match self.get_json(key).await {
-            Err(Error::Damaged) => T::default(),
-            earlier => self.tolerate(key, earlier)?.unwrap_or_default(),
-        };
-        change(&mut value);
-        self.remember(key, json(&value)).await;
-        Some(value)
-    }
-
-    /// For a record that can be had again from the upstream: it is not synced, and a failure is only logged.
-    pub async fn remember(&self, key: &Key, payload: Bytes) {
-        let pieces = envelope::wrap(payload);
-        self.tolerate(key, self.in_folder(key, move |folder, key| folder.write(key, &pieces, false)).await);
-    }
-
     pub async fn forget(&self, key: &Key) {
-        self.tolerate(key, self.in_folder(key, |folder, key| folder.remove(key)).await);
+        self.tolerate(key, self.delete(key).await);
     }
 
+    pub async fn delete(&self, key: &Key) -> Result<(), Error> {
+        let own = self.in_folder(key, |folder, key| folder.remove(key)).await;
+        match self.bucket_for(key) {
+            Some(bucket) => bucket.delete(&key.in_bucket()).await,
+            None => own,
+        }
+    }
+
+    /// Waits until what was remembered has reached the bucket, or has failed to.
+    pub async fn flush(&self) {
+        let _ = self.uploads.acquire_many(PENDING_UPLOADS as u32).await;
+    }
+
+    /// The bucket's failures are logged where they happen.
     fn tolerate<T>(&self, key: &Key, result: Result<T, Error>) -> Option<T> {
-        if let Err(error) = &result
+        if let Err(error @ (Error::Io(_) | Error::Damaged | Error::Newer(_))) = &result
             && self.complaints.allows()
         {
             warn!(%key, %error, "carrying on without a record");
         }
         result.ok()
+    }
+
+    async fn write_own(&self, key: &Key, payload: Bytes, sync: bool) -> Result<(), Error> {
+        self.in_folder(key, move |folder, key| folder.write(key, &envelope::wrap(payload), sync)).await
     }
 
     async fn in_folder<T: Send + 'static>(
@@ -145,4 +245,8 @@ impl Store {
 
 pub fn json(value: &impl Serialize) -> Bytes {
     serde_json::to_vec(value).expect("records have only text as keys").into()
+}
+
+fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T, Error> {
+    serde_json::from_slice(json).map_err(|_| Error::Damaged)
 }

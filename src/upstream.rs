@@ -13,6 +13,7 @@ mod login;
 mod manifest;
 mod pauses;
 mod permits;
+mod push;
 mod remote;
 mod token;
 mod transport;
@@ -40,9 +41,13 @@ pub use self::{
     credential::Credential,
     error::Error,
     permits::{Interest, Urgency},
+    push::Pusher,
     remote::Remote,
 };
-use crate::{config::UpstreamConfig, oci::RegistryName};
+use crate::{
+    config::UpstreamConfig,
+    oci::{ImageName, Reference, RegistryName},
+};
 
 /// Clients choose the names that match a pattern. Past this many, those not in use are dropped.
 const MAX_UPSTREAMS: usize = 1024;
@@ -52,6 +57,7 @@ pub struct Upstream {
     config: Arc<UpstreamConfig>,
     api: Url,
     client: reqwest::Client,
+    dialler: Arc<Dialler>,
     guard: Arc<Guard>,
     login: Login,
     tokens: Tokens,
@@ -71,7 +77,7 @@ pub struct SetupError {
 
 struct Entry {
     config: Arc<UpstreamConfig>,
-    dialler: Dialler,
+    dialler: Arc<Dialler>,
     logins: Logins,
 }
 
@@ -81,7 +87,8 @@ impl Entry {
         let guard = Arc::new(Guard::new(api.clone(), config.has_url() || config.name.exact().is_some()));
         Ok(Arc::new(Upstream {
             name: name.clone(),
-            client: self.dialler.client(guard.clone())?,
+            client: self.dialler.client(guard.clone(), false)?,
+            dialler: self.dialler.clone(),
             login: self.logins.for_registry(&config, name),
             tokens: Tokens::default(),
             permits: Permits::new(config.max_connections),
@@ -108,7 +115,7 @@ impl Upstreams {
             let wrong = |cause| SetupError { name: config.name.to_string(), cause };
             let (dialler, logins) =
                 (Dialler::new(config).await.map_err(wrong)?, Logins::new(config).await.map_err(wrong)?);
-            let entry = Entry { config: Arc::new(config.clone()), dialler, logins };
+            let entry = Entry { config: Arc::new(config.clone()), dialler: Arc::new(dialler), logins };
             if let Some(name) = config.name.exact() {
                 made.insert(name.clone(), entry.upstream(name).map_err(wrong)?);
             }
@@ -128,6 +135,19 @@ impl Upstreams {
             made.retain(|_, upstream| upstream.config.name.exact().is_some() || Arc::strong_count(upstream) > 1);
         }
         Some(made.entry(name.clone()).or_insert(upstream).clone())
+    }
+
+    /// An image as people name it. Its first part may also be an upstream whose name is a plain word.
+    pub fn locate(&self, text: &str) -> Result<(Remote, Reference), String> {
+        let prefixed =
+            text.trim().split_once('/').and_then(|(first, rest)| Some((self.named(&first.parse().ok()?)?, rest)));
+        let mut name: ImageName = text.parse()?;
+        if let Some((upstream, rest)) = prefixed.filter(|(upstream, _)| upstream.name != name.registry) {
+            name = ImageName { registry: upstream.name.clone(), ..format!("localhost/{rest}").parse()? };
+        }
+        let upstream =
+            self.named(&name.registry).ok_or_else(|| format!("{} is not an upstream of this proxy", name.registry))?;
+        Ok((Remote::new(upstream, name.repository), name.reference))
     }
 
     /// The first that is not a pattern.

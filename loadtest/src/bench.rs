@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use rig::{Image, Layer, Network, Origin, Proxy};
+use rig::{Image, Launch, Layer, Network, Origin, Proxy};
 
 pub const REPOSITORY: &str = "ml/pytorch";
 
@@ -47,8 +47,13 @@ impl Bench {
 
     /// With an empty cache.
     pub fn proxy(&self, more: &[&str]) -> Proxy {
-        let (listen, upstream) = (format!("{}:5000", Network::HOST), format!("origin.test={}", self.origin.url()));
-        Proxy::start(&self.binary, &[&["--listen", &listen, "--upstream", &upstream], more].concat())
+        let listen = format!("{}:5000", Network::HOST);
+        self.launch(&[&["--listen", &listen], more].concat()).start()
+    }
+
+    /// On a port of its own.
+    pub fn launch(&self, more: &[&str]) -> Launch {
+        Launch::new(&self.binary, &[&["--upstream", &format!("origin.test={}", self.origin.url())], more].concat())
     }
 
     /// Each run measures all contenders in turn, so that a slow minute of the machine hits them alike.
@@ -68,4 +73,10 @@ pub fn seconds(work: impl FnOnce()) -> f64 {
     let started = Instant::now();
     work();
     started.elapsed().as_secs_f64()
+}
+
+pub fn peak_mib(proxy: &Proxy) -> f64 {
+    let status = std::fs::read_to_string(format!("/proc/{}/status", proxy.daemon.pid())).expect("the proxy's status");
+    let peak = status.split_once("VmHWM:").and_then(|(_, rest)| rest.split_whitespace().next()?.parse::<f64>().ok());
+    peak.expect("a peak in KiB") / 1024.0
 }

@@ -1,11 +1,11 @@
 //! What an empty cache costs the origin, and the proxy.
 
-use std::{fs, io, thread};
+use std::{io, thread};
 
 use rig::{Layer, Proxy};
 
 use crate::{
-    bench::{Bench, REPOSITORY},
+    bench::{Bench, REPOSITORY, peak_mib},
     report::{Report, Target},
 };
 
@@ -13,7 +13,7 @@ const CLIENTS: usize = 32;
 const MEMORY_TIER_MIB: f64 = 256.0;
 const ALLOWANCE_MIB: f64 = 256.0;
 
-fn download(proxy: &Proxy, layer: &Layer) {
+pub fn download(proxy: &Proxy, layer: &Layer) {
     let answer = proxy.open(&format!("/v2/{REPOSITORY}/blobs/{}", layer.digest));
     let received = io::copy(&mut io::BufReader::with_capacity(1 << 20, answer), &mut io::sink());
     assert_eq!(received.expect("a whole body"), layer.bytes.len() as u64);
@@ -42,9 +42,7 @@ fn beyond_the_tier(bench: &Bench) -> f64 {
             scope.spawn(|| (0..2).for_each(|_| download(&proxy, layer)));
         }
     });
-    let status = fs::read_to_string(format!("/proc/{}/status", proxy.daemon.pid())).expect("the proxy's status");
-    let peak = status.split_once("VmHWM:").and_then(|(_, rest)| rest.split_whitespace().next()?.parse::<f64>().ok());
-    peak.expect("a peak in KiB") / 1024.0 - MEMORY_TIER_MIB
+    peak_mib(&proxy) - MEMORY_TIER_MIB
 }
 
 pub fn memory(bench: &Bench, report: &mut Report) {

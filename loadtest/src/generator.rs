@@ -32,55 +32,90 @@ pub struct Load<'a> {
 impl Load<'_> {
     /// Answers a second.
     pub fn rate(&self) -> f64 {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().expect("a runtime");
         let started = Instant::now();
-        let counts = runtime.block_on(try_join_all((1..=CONNECTIONS).map(|seed| self.connection(seed, started))));
-        counts.expect("whole answers").iter().sum::<u32>() as f64 / started.elapsed().as_secs_f64()
+        self.times().len() as f64 / started.elapsed().as_secs_f64()
     }
 
-    async fn connection(&self, mut random: u64, started: Instant) -> io::Result<u32> {
-        let (mut socket, mut buffer, mut count) = (TcpStream::connect(self.address).await?, vec![0; READ], 0);
+    /// How long each answer took.
+    pub fn times(&self) -> Vec<Duration> {
+        let (runtime, started) =
+            (tokio::runtime::Builder::new_current_thread().enable_io().build().expect("a runtime"), Instant::now());
+        runtime
+            .block_on(try_join_all((1..=CONNECTIONS).map(|seed| self.connection(seed, started))))
+            .expect("whole answers")
+            .concat()
+    }
+
+    async fn connection(&self, mut random: u64, started: Instant) -> io::Result<Vec<Duration>> {
+        let (mut connection, mut times) = (Connection::open(self.address).await?, Vec::new());
         while started.elapsed() < DURATION {
             random = random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
             let first = (random >> 32) as usize % (self.blob.len() - self.length);
             let (Self { path, address, headers, .. }, last) = (self, first + self.length - 1);
             let request =
                 format!("GET {path} HTTP/1.1\r\nHost: {address}\r\n{headers}Range: bytes={first}-{last}\r\n\r\n");
-            socket.write_all(request.as_bytes()).await?;
-
-            let mut filled = 0;
-            let body = loop {
-                let read = socket.read(&mut buffer[filled..2048]).await?;
-                assert!(read > 0, "the server hung up");
-                filled += read;
-                if let Some(head) = self.check_head(&buffer[..filled]) {
-                    break &buffer[head..filled];
-                }
-            };
-            assert!(self.blob[first..].starts_with(body), "wrong bytes at {first}");
-            let mut left = self.length - body.len();
-            while left > 0 {
-                let flags = if self.discards { RecvFlags::TRUNC } else { RecvFlags::empty() };
-                let receive = || Ok(recv(&socket, &mut buffer[..left.min(READ)], flags)?.1);
-                let received = socket.async_io(Interest::READABLE, receive).await?;
-                assert!(received > 0, "the server hung up");
-                left -= received;
-            }
-            count += 1;
+            let asked_at = Instant::now();
+            let answer = connection.ask(&request, self.discards).await?;
+            times.push(asked_at.elapsed());
+            assert_eq!((answer.status, answer.length), (206, self.length));
+            assert!(self.blob[first..].starts_with(answer.start), "wrong bytes at {first}");
         }
-        Ok(count)
+        Ok(times)
+    }
+}
+
+pub struct Connection {
+    socket: TcpStream,
+    head: [u8; 2048],
+    body: Vec<u8>,
+}
+
+pub struct Answer<'a> {
+    pub status: u16,
+    pub length: usize,
+    /// What came of the body along with the headers.
+    pub start: &'a [u8],
+}
+
+impl Connection {
+    pub async fn open(address: &str) -> io::Result<Self> {
+        Ok(Self { socket: TcpStream::connect(address).await?, head: [0; 2048], body: vec![0; READ] })
     }
 
-    /// Its length, once it is complete.
-    fn check_head(&self, bytes: &[u8]) -> Option<usize> {
-        let mut headers = [httparse::EMPTY_HEADER; 32];
-        let mut response = httparse::Response::new(&mut headers);
-        let httparse::Status::Complete(size) = response.parse(bytes).expect("HTTP") else { return None };
-        let length = response.headers.iter().find(|header| header.name.eq_ignore_ascii_case("content-length"));
-        assert_eq!(
-            (response.code, length.map(|length| length.value)),
-            (Some(206), Some(self.length.to_string().as_bytes()))
-        );
-        Some(size)
+    pub async fn ask(&mut self, request: &str, discards: bool) -> io::Result<Answer<'_>> {
+        let Self { socket, head, body } = self;
+        socket.write_all(request.as_bytes()).await?;
+        let mut filled = 0;
+        let (size, status, length) = loop {
+            let read = socket.read(&mut head[filled..]).await?;
+            assert!(read > 0, "the server hung up");
+            filled += read;
+            if let Some(parsed) = parse(&head[..filled]) {
+                break parsed;
+            }
+        };
+        let mut left = length - (filled - size);
+        while left > 0 {
+            let flags = if discards { RecvFlags::TRUNC } else { RecvFlags::empty() };
+            let received = socket
+                .async_io(Interest::READABLE, || Ok(recv(&*socket, &mut body[..left.min(READ)], flags)?.1))
+                .await?;
+            assert!(received > 0, "the server hung up");
+            left -= received;
+        }
+        Ok(Answer { status, length, start: &head[size..filled] })
     }
+}
+
+/// The size of the headers, the status and the body's length, once the headers are complete.
+fn parse(bytes: &[u8]) -> Option<(usize, u16, usize)> {
+    let mut headers = [httparse::EMPTY_HEADER; 32];
+    let mut response = httparse::Response::new(&mut headers);
+    let httparse::Status::Complete(size) = response.parse(bytes).expect("HTTP") else { return None };
+    let length = response.headers.iter().find(|header| header.name.eq_ignore_ascii_case("content-length"));
+    Some((
+        size,
+        response.code?,
+        length.and_then(|length| str::from_utf8(length.value).ok()?.parse().ok()).expect("a length"),
+    ))
 }

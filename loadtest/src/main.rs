@@ -4,14 +4,17 @@ mod access;
 mod bench;
 mod build;
 mod cold;
+mod fleet;
 mod generator;
 mod nginx;
 mod parallel;
+mod region;
 mod report;
 mod start;
 mod warm;
 
 use clap::{Parser, ValueEnum};
+use rustix::process::{Resource, Rlimit};
 
 use self::{bench::Bench, report::Report};
 
@@ -31,6 +34,10 @@ enum Measure {
     Access,
     /// Eight nodes pulling in full, in parallel parts
     Parallel,
+    /// Replicas on a bucket
+    Region,
+    /// A thousand nodes replaying a start
+    Fleet,
 }
 
 #[derive(Parser)]
@@ -44,6 +51,8 @@ struct Arguments {
 
 fn main() {
     let Arguments { measures, runs } = Arguments::parse();
+    let files = rustix::process::getrlimit(Resource::Nofile);
+    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).expect("the hard limit");
     let (bench, mut report) = (Bench::prepare(runs.into()), Report::default());
     for measure in if measures.is_empty() { Measure::value_variants() } else { &measures } {
         match measure {
@@ -53,6 +62,8 @@ fn main() {
             Measure::Crowd => cold::crowd(&bench, &mut report),
             Measure::Access => access::measure(&bench, &mut report),
             Measure::Parallel => parallel::measure(&bench, &mut report),
+            Measure::Region => region::measure(&bench, &mut report),
+            Measure::Fleet => fleet::measure(&bench, &mut report),
             Measure::Memory => cold::memory(&bench, &mut report),
         }
     }

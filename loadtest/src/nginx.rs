@@ -1,4 +1,4 @@
-//! nginx as a slicing cache, with one worker, sendfile, open files kept and no access log. `tcp_nopush`
+//! nginx as a slicing cache, with sendfile, open files kept and no access log. `tcp_nopush`
 //! stays off: it delays each small answer by 40 ms.
 
 use std::{fs, net::TcpStream};
@@ -13,10 +13,12 @@ pub struct Nginx {
 }
 
 impl Nginx {
+    /// It has a worker for each core that the caller may use, as the proxy has.
     pub fn start(upstream: &str) -> Self {
         let (folder, address) = (rig::scratch(), format!("{}:5003", Network::HOST));
+        let workers = std::thread::available_parallelism().map_or(1, usize::from);
         let config = format!(
-            "daemon off; master_process off; pid nginx.pid; error_log stderr;
+            "daemon off; user root; worker_processes {workers}; pid nginx.pid; error_log stderr;
             events {{ worker_connections 4096; }}
             http {{
                 access_log off; sendfile on; keepalive_requests 100000000;
@@ -25,7 +27,7 @@ impl Nginx {
                 uwsgi_temp_path temp; scgi_temp_path temp;
                 proxy_cache_path cache keys_zone=blobs:16m inactive=1d use_temp_path=off;
                 server {{
-                    listen {address};
+                    listen {address} reuseport;
                     location / {{
                         slice 1m; proxy_cache blobs; proxy_cache_key $uri$slice_range; proxy_cache_lock on;
                         proxy_cache_valid 200 206 1d; proxy_set_header Range $slice_range;
@@ -35,7 +37,9 @@ impl Nginx {
             }}"
         );
         fs::write(folder.path().join("nginx.conf"), config).expect("a scratch file");
-        let mut command = Daemon::command("nginx");
+        // Its own PID namespace ends the workers with it.
+        let mut command = Daemon::command("unshare");
+        command.args(["--pid", "--fork", "--kill-child", "nginx"]);
         let mut daemon =
             Daemon::start("nginx", command.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(folder.path()));
         daemon.until("it listens", |_| TcpStream::connect(&address).ok());

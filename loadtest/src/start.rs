@@ -37,13 +37,13 @@ pub fn measure(bench: &Bench, report: &mut Report) {
     report.add("Bytes that the first node received", ours, image, moved / size, Target::AtMost(0.2));
 }
 
-struct Start {
+pub struct Start {
     pull: f64,
     total: f64,
     bytes: f64,
 }
 
-fn train(bench: &Bench, snapshotter: Snapshotter, image: &str) -> Start {
+pub fn train(bench: &Bench, snapshotter: Snapshotter, image: &str) -> Start {
     let node = Node::start(&bench.network, snapshotter);
     let mut pull = 0.0;
     let total = seconds(|| {

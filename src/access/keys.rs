@@ -7,11 +7,10 @@ use std::time::Duration;
 
 use aws_lc_rs::aead::{AES_256_GCM_SIV, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
-use tracing::warn;
 
 use crate::{
     clock::Timestamp,
-    store::{Key, Store},
+    store::{self, Key, Store},
     upstream::Credential,
 };
 
@@ -33,14 +32,14 @@ impl Keys {
         Self::from_secret(&random::<32>())
     }
 
-    pub async fn load(store: &Store) -> Self {
-        match store.get_or_put(&Key::secret(), random::<32>().to_vec().into()).await {
-            Ok(secret) => Self::from_secret(&secret),
-            Err(error) => {
-                warn!(%error, "the proxy's secret cannot be kept, so tokens and grants end with this process");
-                Self::random()
-            }
-        }
+    /// The region's, which is made by whoever asks first.
+    pub async fn load(store: &Store) -> Result<Self, store::Error> {
+        let first = |secret: &mut Option<[u8; 32]>| *secret = secret.or_else(|| Some(random()));
+        let secret = match store.update(&Key::secret(), first).await {
+            Ok(secret) => secret,
+            Err(error) => Some(store.recall_json(&Key::secret()).await.ok_or(error)?),
+        };
+        Ok(secret.map_or_else(Self::random, |secret| Self::from_secret(&secret)))
     }
 
     /// `None` is a stranger.

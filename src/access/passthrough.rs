@@ -177,7 +177,8 @@ impl Passthrough {
         };
         if !holds(parts) && counted_at.is_none_or(|at| at.elapsed() > RECOUNT_AFTER) {
             let images = self.reload(standing).await.images;
-            (*parts, *counted_at) = (self.registry.parts_of(&standing.remote, images).await, Some(Instant::now()));
+            (*parts, *counted_at) =
+                (self.registry.parts_of(&standing.remote, images).await.unwrap_or_default(), Some(Instant::now()));
         }
         holds(parts)
     }

@@ -1,7 +1,7 @@
 //! What the process knows of one blob. All who use a blob at the same time share one [`Blob`].
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     ops::Range,
     sync::{
         Arc, Weak,
@@ -10,9 +10,11 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
-use super::{CHUNK, Cache, Error, blocking, disk::ChunkFile, seal::Seal, slot::Slot};
+use super::{CHUNK, Cache, Error, blocking, disk::ChunkFile, parts::Claim, seal::Seal, slot::Slot};
 use crate::{
+    flight::Flights,
     oci::{Digest, RegistryName},
     store::Key,
 };
@@ -26,6 +28,11 @@ pub struct BlobId {
 }
 
 impl BlobId {
+    /// For a size that is only a manifest's word.
+    pub fn new(upstream: &RegistryName, digest: Digest, size: u64) -> Option<Self> {
+        (size <= crate::upstream::MAX_BLOB).then(|| Self { upstream: upstream.clone(), digest, size })
+    }
+
     pub fn chunks(&self) -> usize {
         self.size.div_ceil(CHUNK) as usize
     }
@@ -59,6 +66,11 @@ pub struct Blob {
     /// Set once the upstream has ignored a range. Fills then take turns at `whole_pass`.
     pub ignores_ranges: AtomicBool,
     pub whole_pass: tokio::sync::Mutex<()>,
+    /// Parts that this replica is fetching for the region, and those that it is contending for.
+    pub claimed: Mutex<HashSet<usize>>,
+    pub claims: Flights<usize, Claim>,
+    /// When the bucket was last asked for a seal.
+    pub seal_sought_at: Mutex<Instant>,
     discarded: AtomicBool,
 }
 
@@ -101,6 +113,9 @@ impl Cache {
             slots: Mutex::default(),
             ignores_ranges: AtomicBool::new(false),
             whole_pass: tokio::sync::Mutex::default(),
+            claimed: Mutex::default(),
+            claims: Flights::default(),
+            seal_sought_at: Mutex::new(Instant::now()),
             discarded: AtomicBool::new(false),
         });
         blobs.insert(id, Arc::downgrade(&blob));
@@ -112,8 +127,13 @@ impl Cache {
         if blob.discarded.swap(true, Relaxed) {
             return;
         }
+        let _ = self.empty(blob).await;
+        let _ = self.drop_parts(&blob.id.upstream, blob.id.digest, blob.id.size).await;
+    }
+
+    pub(super) async fn empty(&self, blob: &Arc<Blob>) -> Result<(), Error> {
         (0..blob.id.chunks()).for_each(|index| self.memory.remove(blob, index));
         let (disk, file) = (self.disk.clone(), blob.file.clone());
-        let _ = blocking(move || disk.remove_all(&file)).await;
+        blocking(move || disk.remove_all(&file)).await
     }
 }

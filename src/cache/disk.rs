@@ -4,7 +4,7 @@
 mod file;
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     fs, io,
     path::{Path, PathBuf},
     sync::{
@@ -21,7 +21,11 @@ use tracing::warn;
 
 pub use self::file::ChunkFile;
 use super::{Chunk, blob::BlobId};
-use crate::{store::Store, telemetry::Throttle};
+use crate::{
+    oci::{Digest, RegistryName},
+    store::Store,
+    telemetry::Throttle,
+};
 
 /// Chunks that wait in memory for the disk. Past them fills slow down, and past the wait they skip it.
 const PENDING_WRITES: usize = 16;
@@ -39,6 +43,7 @@ pub struct Disk {
     files: Mutex<HashMap<BlobId, Arc<ChunkFile>>>,
     writes: Arc<Semaphore>,
     evicting: Mutex<()>,
+    pub pinned: Mutex<HashSet<(RegistryName, Digest)>>,
     complaints: Throttle,
 }
 
@@ -53,6 +58,7 @@ impl Disk {
             files: Mutex::default(),
             writes: Arc::new(Semaphore::new(PENDING_WRITES)),
             evicting: Mutex::default(),
+            pinned: Mutex::default(),
             complaints: Throttle::default(),
         });
         let scanned = disk.clone();
@@ -149,10 +155,18 @@ impl Disk {
     }
 
     fn evict_to(&self, target: u64) {
-        let files: Vec<_> = self.files.lock().values().cloned().collect();
-        let chunks = files.iter().flat_map(|file| file.chunks().map(move |(index, used_at)| (used_at, index, file)));
+        let pinned = self.pinned.lock().clone();
+        let files: Vec<_> = self
+            .files
+            .lock()
+            .iter()
+            .map(|(id, file)| (pinned.contains(&(id.upstream.clone(), id.digest)), file.clone()))
+            .collect();
+        let chunks = files.iter().flat_map(|(is_pinned, file)| {
+            file.chunks().map(move |(index, used_at)| ((is_pinned, used_at), index, file))
+        });
         let mut chunks: Vec<_> = chunks.collect();
-        chunks.sort_unstable_by_key(|&(used_at, index, _)| (used_at, index));
+        chunks.sort_unstable_by_key(|&(rank, index, _)| (rank, index));
         for (_, index, file) in chunks.into_iter().take_while(|_| self.used.load(Relaxed) > target) {
             self.remove(file, index);
         }

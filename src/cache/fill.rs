@@ -9,19 +9,23 @@ use std::{
 };
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
-use bytes::Bytes;
 use futures_util::future::join_all;
+use tokio::time::Instant;
 
 use super::{
     CHUNK, Chunk, Error, Linked, Reader, Tier,
     blob::chunk_at,
     blocking,
+    parts::{Claim, PART, Run},
     slot::{Ending, Slot},
 };
 use crate::{
-    store::Key,
+    store::{self, Bucket, Key},
     upstream::{self, Interest, Part, Urgency},
 };
+
+/// While another replica makes it.
+const SEEK_SEAL_EVERY: Duration = Duration::from_secs(5);
 
 pub type Slots = HashMap<usize, Arc<Slot>>;
 
@@ -118,12 +122,75 @@ impl Fill {
     }
 
     async fn fetch(&mut self, range: Range<u64>, opened: Option<Part>) -> Result<(), Error> {
-        let Linked { cache, blob, remote, generated } = self.linked.clone();
+        let Linked { cache, blob, generated, .. } = self.linked.clone();
         if generated {
             let key = Key::generated(&blob.id.upstream, &blob.id.digest);
             let chunk = range.start..blob.id.bytes_of(chunk_at(range.start)).end;
             return self.deliver(range.start, &cache.store.read_object(&key, chunk).await?, false).await;
         }
+        let Some(bucket) = self.linked.bucket().cloned().filter(|_| opened.is_none()) else {
+            return self.fetch_from_upstream(range, opened).await;
+        };
+        let chunks =
+            chunk_at(range.start)..(chunk_at(range.end - 1) + 1).min((chunk_at(range.start) / PART + 1) * PART);
+        let within_part = range.start..blob.id.bytes_of(chunks.end - 1).end;
+        match self.fetch_from_bucket(&bucket, chunks).await {
+            Ok(true) => Ok(()),
+            Ok(false) => self.fetch_from_upstream(within_part, None).await,
+            // The upstream may have deleted what the bucket will have again in a moment.
+            Err(ours) => self
+                .fetch_from_upstream(within_part, None)
+                .await
+                .map_err(|theirs| if theirs.is_retryable() { theirs } else { ours.into() }),
+        }
+    }
+
+    /// False if the upstream must be asked.
+    async fn fetch_from_bucket(&mut self, bucket: &Bucket, chunks: Range<usize>) -> Result<bool, store::Error> {
+        let (linked, part) = (self.linked.clone(), chunks.start / PART);
+        let is_due = |sought_at: &mut Instant| {
+            sought_at.elapsed() > SEEK_SEAL_EVERY && {
+                *sought_at = Instant::now();
+                true
+            }
+        };
+        if !linked.blob.seal.is_set() && is_due(&mut linked.blob.seal_sought_at.lock()) {
+            linked.learn_seal().await;
+        }
+        for has_waited in [false, true] {
+            if linked.has_claimed(part) {
+                break;
+            }
+            let is_bad = match self.read_run(bucket, chunks.clone()).await {
+                Ok(true) => return Ok(true),
+                Ok(false) => false,
+                Err(store::Error::Damaged) => true,
+                Err(store::Error::Newer(_)) => break,
+                Err(error) => return Err(error),
+            };
+            if has_waited || linked.claim(part, is_bad).await == Claim::Ours {
+                break;
+            }
+        }
+        Ok(false)
+    }
+
+    async fn read_run(&mut self, bucket: &Bucket, chunks: Range<usize>) -> Result<bool, store::Error> {
+        let _turn = self.linked.cache.downloads.clone().acquire_owned().await;
+        let Some(mut run) = Run::open(bucket, &self.linked.blob.id, chunks).await? else { return Ok(false) };
+        while let Some((index, chunk)) = run.next().await? {
+            if !self.linked.blob.seal.admits(index, &chunk) {
+                return Err(store::Error::Damaged);
+            }
+            if let Some(slot) = self.owed.remove(&index).filter(|slot| slot.take_over()) {
+                self.complete(index, slot, chunk, Tier::Bucket).await;
+            }
+        }
+        Ok(true)
+    }
+
+    async fn fetch_from_upstream(&mut self, range: Range<u64>, opened: Option<Part>) -> Result<(), Error> {
+        let Linked { blob, remote, .. } = self.linked.clone();
         // One pass over the whole blob serves every fill, if the upstream gives no less.
         let mut pass = None;
         if opened.is_none() && blob.ignores_ranges.load(Relaxed) {
@@ -185,7 +252,13 @@ impl Fill {
                 && let Some(bytes) = slot.write(within, own)
             {
                 self.owed.remove(&index);
-                self.complete(index, slot, bytes).await;
+                self.complete(
+                    index,
+                    slot,
+                    Chunk::new(bytes),
+                    if self.linked.generated { Tier::Disk } else { Tier::Upstream },
+                )
+                .await;
             }
             (offset, piece) = (offset + own.len() as u64, rest);
         }
@@ -193,8 +266,8 @@ impl Fill {
     }
 
     /// Waiters get the chunk before the disk does.
-    async fn complete(&self, index: usize, slot: Arc<Slot>, bytes: Bytes) {
-        let (linked, chunk) = (self.linked.clone(), Chunk::new(bytes));
+    async fn complete(&self, index: usize, slot: Arc<Slot>, chunk: Chunk, tier: Tier) {
+        let linked = self.linked.clone();
         if !linked.blob.seal.admits(index, &chunk) {
             linked.blob.vacate(index, &slot);
             return slot.end(Ending::Failed(Error::WrongChunk, linked.remote));
@@ -203,7 +276,7 @@ impl Fill {
         if in_memory {
             linked.cache.memory.insert(&linked.blob, index, chunk.clone());
         }
-        slot.end(Ending::Done(chunk.clone(), if linked.generated { Tier::Disk } else { Tier::Upstream }));
+        slot.end(Ending::Done(chunk.clone(), tier));
         if linked.generated {
             return linked.blob.vacate(index, &slot);
         }

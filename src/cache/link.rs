@@ -1,7 +1,13 @@
 //! Which repository holds which blob. A link is made only when the upstream has answered for that blob
 //! in that repository, or when we announce a blob of our own there; knowing a digest is not enough.
 
-use std::{ops::Range, sync::Arc};
+use std::{
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
 
 use bytes::Bytes;
 use moka::policy::EvictionPolicy;
@@ -12,8 +18,10 @@ use super::{
     CHUNK, Cache, Error, Priority, Reader,
     blob::{Blob, BlobId},
     fill::Fill,
+    share::Effort,
 };
 use crate::{
+    clock::Timestamp,
     flight::Flights,
     oci::Digest,
     store::{self, Key},
@@ -35,6 +43,8 @@ struct Record {
 struct Link {
     blob: Arc<Blob>,
     generated: bool,
+    /// When its use was last put on record.
+    noted_at: Arc<AtomicU64>,
 }
 
 pub struct Links {
@@ -87,6 +97,26 @@ impl Linked {
         Ok(bytes)
     }
 
+    pub fn is_generated(&self) -> bool {
+        self.generated
+    }
+
+    fn record(&self) -> (Key, Bytes) {
+        (key(&self.remote, &self.blob.id.digest), store::json(&Record { size: self.size(), generated: self.generated }))
+    }
+
+    pub(super) async fn put_link(&self) -> Result<(), Error> {
+        let (key, record) = self.record();
+        Ok(self.cache.store.put(&key, record).await?)
+    }
+
+    /// A link's age is how retention knows when its blob was last read.
+    async fn note_use(self) {
+        let (key, record) = self.record();
+        self.cache.store.remember(&key, record).await;
+        self.share_later(Effort::Local).await;
+    }
+
     /// Forgets a blob that does not match its digest. Its size may be what was wrong, so the link goes too.
     pub(super) async fn discard(&self) {
         if !self.blob.is_discarded() {
@@ -106,6 +136,12 @@ impl Cache {
             Some(link) if !link.blob.is_discarded() => link,
             _ => self.links.lookups.join(name, self.clone().look_up(remote.clone(), digest, wanted)).await?,
         };
+        let noted_at = link.noted_at.load(Relaxed);
+        let is_due =
+            !link.generated && Timestamp(noted_at).age() > self.note_use_every && matches!(wanted, Wanted::From(_));
+        if is_due && link.noted_at.compare_exchange(noted_at, Timestamp::now().0, Relaxed, Relaxed).is_ok() {
+            tokio::spawn(self.linked(remote.key(), link.clone()).note_use());
+        }
         Ok(self.linked(remote.clone(), link))
     }
 
@@ -115,38 +151,57 @@ impl Cache {
     }
 
     pub async fn has_generated(&self, remote: &Remote, digest: &Digest, size: u64) -> Result<bool, Error> {
-        Ok(self.store.object_size(&Key::generated(remote.registry(), digest)).await? == Some(size))
+        Ok(self.store.has_object(&Key::generated(remote.registry(), digest), size).await?)
+    }
+
+    pub async fn share_generated(&self, remote: &Remote, digest: &Digest) -> Result<(), Error> {
+        let is_there = self.store.share(&Key::generated(remote.registry(), digest)).await?;
+        if is_there { Ok(()) } else { Err(store::Error::Damaged.into()) }
     }
 
     pub async fn link_generated(&self, remote: &Remote, digest: Digest, size: u64) -> Result<(), Error> {
+        self.share_generated(remote, &digest).await?;
         self.store.put_json(&key(remote, &digest), &Record { size, generated: true }).await?;
         self.links.known.invalidate(&(remote.clone(), digest));
         Ok(())
     }
 
-    fn linked(self: &Arc<Self>, remote: Remote, Link { blob, generated }: Link) -> Linked {
+    fn linked(self: &Arc<Self>, remote: Remote, Link { blob, generated, .. }: Link) -> Linked {
         Linked { cache: self.clone(), blob, remote, generated }
     }
 
     async fn look_up(self: Arc<Self>, remote: Remote, digest: Digest, wanted: Wanted) -> Result<Link, Error> {
         let key = key(&remote, &digest);
-        let stored = self.store.recall_json(&key).await;
-        let (record, part) = match stored {
-            Some(record) => (record, None),
-            None => {
-                let part = probe(&remote, &digest, wanted).await?;
+        let (record, part) = match self.store.get_json(&key).await {
+            Ok(Some(record)) => (record, None),
+            stored => {
+                // It may be one of ours, which only the bucket knows.
+                let part =
+                    probe(&remote, &digest, wanted).await.map_err(|theirs| unless_unknown(theirs, stored.err()))?;
                 let record = Record { size: part.size, generated: false };
                 self.store.remember(&key, store::json(&record)).await;
                 (record, Some(part))
             }
         };
         let blob = self.blob(BlobId { upstream: remote.registry().clone(), digest, size: record.size }).await?;
-        let link = Link { blob, generated: record.generated };
+        let noted_at = Arc::new(AtomicU64::new(if part.is_some() { Timestamp::now().0 } else { 0 }));
+        let link = Link { blob, generated: record.generated, noted_at };
         if let (Some(part), Wanted::From(_)) = (part, wanted) {
             Fill::adopt(self.linked(remote.clone(), link.clone()), part);
         }
         self.links.known.insert((remote.key(), digest), link.clone());
         Ok(link)
+    }
+}
+
+/// The upstream's error; but "not found" is not said while the store cannot tell.
+pub fn unless_unknown(theirs: Error, ours: Option<store::Error>) -> Error {
+    match (theirs, ours) {
+        (
+            Error::Upstream(upstream::Error::NotFound),
+            Some(ours @ (store::Error::Bucket(_) | store::Error::Newer(_))),
+        ) => ours.into(),
+        (theirs, _) => theirs,
     }
 }
 

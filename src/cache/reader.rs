@@ -10,7 +10,9 @@ use super::{
     CHUNK, Chunk, Error, Linked, Tier,
     blob::chunk_at,
     fill::{Fill, Slots},
+    parts::PART,
     seal::{self, Absorbed},
+    share::Effort,
     slot::{Ending, Progress, Slot},
 };
 use crate::upstream::Interest;
@@ -19,7 +21,6 @@ use crate::upstream::Interest;
 const FIRST_WINDOW: u64 = 8 << 20;
 /// Six requests of 8 MiB: about 380 MB/s from a source that is 40 ms away and gives each 90 MB/s.
 const LARGEST_WINDOW: u64 = 48 << 20;
-const LONGEST_RUN: usize = 8;
 /// An answer that has begun cannot be retried by the snapshotter, so we keep trying for it.
 const PATIENCE: Duration = Duration::from_secs(60);
 const PAUSE: Duration = Duration::from_millis(250);
@@ -58,6 +59,27 @@ enum Found {
     Unchecked(Bytes),
 }
 
+impl Linked {
+    /// Those that are missing are fetched with as few requests as can be.
+    pub(super) async fn whole_chunks(&self, indexes: Range<usize>) -> Result<Vec<Chunk>, Error> {
+        let bytes = self.blob.id.bytes_of(indexes.start).start..self.blob.id.bytes_of(indexes.end - 1).end;
+        let mut reader = Reader::new(self.clone(), bytes, Priority::Background);
+        reader.plan_runs(&mut self.blob.slots.lock(), indexes.start, PART);
+        let mut chunks = Vec::new();
+        for index in indexes {
+            if let Found::Whole(chunk, _) = reader.find(index, 0..0).await? {
+                chunks.push(chunk);
+            }
+        }
+        Ok(chunks)
+    }
+
+    /// Boxed, since sharing reads, and reading may lead to sharing.
+    pub(super) fn share_later(self, effort: Effort) -> futures_util::future::BoxFuture<'static, ()> {
+        Box::pin(async move { drop(self.share(effort).await) })
+    }
+}
+
 impl Reader {
     pub(super) fn new(linked: Linked, range: Range<u64>, priority: Priority) -> Self {
         let ahead = ReadAhead { window: FIRST_WINDOW, planned: 0, overran: false, interests: VecDeque::new() };
@@ -75,6 +97,10 @@ impl Reader {
     /// Where the first piece came from.
     pub fn tier(&self) -> Option<Tier> {
         self.first_tier
+    }
+
+    pub fn into_stream(self) -> impl futures_util::Stream<Item = Result<Bytes, Error>> + Send + 'static {
+        futures_util::stream::try_unfold(self, async |mut reader| Ok(reader.next().await?.map(|piece| (piece, reader))))
     }
 
     pub fn is_done(&self) -> bool {
@@ -176,15 +202,24 @@ impl Reader {
 
     /// Starts fills for the missing chunks of the window, a quarter of it to a request.
     fn plan(&mut self, slots: &mut Slots, index: usize) {
-        let (end, window) = (chunk_at(self.range.end - 1) + 1, chunk_at(self.ahead.window).max(1));
-        let horizon = end.min(index + window);
-        let run = ((horizon - index) / 4).clamp(1, LONGEST_RUN);
+        let reach = self.horizon(index) - index;
+        self.plan_runs(slots, index, 1 << (reach / 4).clamp(1, PART).ilog2());
+    }
+
+    fn horizon(&self, index: usize) -> usize {
+        (chunk_at(self.range.end - 1) + 1).min(index + chunk_at(self.ahead.window).max(1))
+    }
+
+    fn plan_runs(&mut self, slots: &mut Slots, index: usize, run: usize) {
+        let (end, horizon) = (chunk_at(self.range.end - 1) + 1, self.horizon(index));
         let for_client = self.priority == Priority::Client;
         // A short range is waited for as a whole.
         let urgent = for_client && self.ahead.planned == 0 && horizon == end;
         let mut next = self.ahead.planned.max(index);
-        while next < end && end.min(next + run) <= horizon {
-            let missing = (next..end.min(next + run)).take_while(|&at| self.linked.is_missing(slots, at)).count();
+        // Aligned, so that no run spans two of the bucket's parts.
+        let end_of_run = |from: usize| end.min((from / run + 1) * run);
+        while next < end && end_of_run(next) <= horizon {
+            let missing = (next..end_of_run(next)).take_while(|&at| self.linked.is_missing(slots, at)).count();
             let _started = (missing > 0).then(|| Fill::start(&self.linked, slots, next..next + missing, urgent));
             let covered = next..next + missing.max(1);
             next = covered.end;
@@ -212,7 +247,11 @@ impl Reader {
         }
         match seal::absorb(blob, index, chunk).await? {
             Absorbed::Consistent => {}
-            Absorbed::Sealed(seal) => cache.store.remember(&blob.id.seal_key(), seal).await,
+            Absorbed::Sealed(seal) => {
+                cache.store.remember(&blob.id.seal_key(), seal).await;
+                let linked = self.linked.clone();
+                tokio::spawn(linked.share_later(Effort::Local));
+            }
             Absorbed::Wrong => {
                 self.linked.discard().await;
                 return Err(Error::WrongDigest);

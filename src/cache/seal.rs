@@ -34,14 +34,18 @@ pub enum Absorbed {
 
 impl Seal {
     pub fn new(id: &BlobId, stored: Option<&[u8]>) -> Self {
-        let checksums = match stored.map(<[u8]>::as_chunks) {
-            Some((stored, [])) if stored.len() == id.chunks() => {
-                stored.iter().copied().map(blake3::Hash::from).collect::<Box<_>>().into()
-            }
-            _ => OnceLock::new(),
-        };
         let frontier = Frontier { hasher: id.digest.hasher(), checksums: Vec::new() };
-        Self { checksums, frontier: Arc::new(Mutex::new(frontier)) }
+        let seal = Self { checksums: OnceLock::new(), frontier: Arc::new(Mutex::new(frontier)) };
+        stored.inspect(|stored| seal.adopt(id, stored));
+        seal
+    }
+
+    pub fn adopt(&self, id: &BlobId, stored: &[u8]) {
+        if let (stored, []) = stored.as_chunks()
+            && stored.len() == id.chunks()
+        {
+            let _ = self.checksums.set(stored.iter().copied().map(blake3::Hash::from).collect());
+        }
     }
 
     pub fn is_set(&self) -> bool {

@@ -86,6 +86,19 @@ impl Slot {
         complete
     }
 
+    /// For a fill that has the whole chunk in hand. If true, it must end the slot.
+    pub fn take_over(&self) -> bool {
+        let mut is_ours = false;
+        self.state.send_if_modified(|state| {
+            is_ours = matches!(state, State::Arriving(_));
+            if is_ours {
+                *state = State::Arrived;
+            }
+            false
+        });
+        is_ours
+    }
+
     pub fn end(&self, ending: Ending) {
         self.state.send_replace(State::Ended(ending));
     }

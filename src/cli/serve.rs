@@ -4,6 +4,7 @@ use std::{
     net::SocketAddr,
     path::PathBuf,
     sync::Arc,
+    time::Duration,
 };
 
 use anyhow::{Context, Result};
@@ -13,17 +14,18 @@ use tokio::{
     net::{TcpListener, TcpSocket},
     signal::unix::{SignalKind, signal},
     sync::watch,
-    time::sleep,
+    time::{sleep, timeout},
 };
 use tracing::{info, warn};
 
 use crate::{
     access::Access,
-    admin,
+    admin::{self, Admin},
     cache::Cache,
     config::{AccessMode, Config, Settings},
+    events::Events,
     http::{self, Api, server::Server, tls::Tls},
-    registry::Registry,
+    registry::{Registry, Retention},
     store::Store,
     telemetry,
     upstream::Upstreams,
@@ -31,6 +33,9 @@ use crate::{
 
 /// A fleet connects all at once. The kernel caps this at `net.core.somaxconn`.
 const BACKLOG: u32 = 8192;
+
+const POLICY_WAIT: Duration = Duration::from_secs(4);
+const JOIN_AGAIN_AFTER: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -55,12 +60,25 @@ async fn serve(config: &Config) -> Result<()> {
     let mut signalled = async || tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () };
     let pulls = bind(config.listen, "--listen")?;
     let operators = bind(config.admin_listen, "--admin-listen")?;
-    let store = Store::open(&config.cache_dir);
+    let store = Store::open(config);
     let store = Arc::new(store.with_context(|| format!("cannot use the cache folder {}", config.cache_dir.display()))?);
-    let cache = Cache::open(&config.cache_dir, config.cache_size, config.memory_size, store.clone());
-    let (upstreams, registry) =
-        (Upstreams::new(&config.upstreams).await?, Registry::new(config, cache.clone(), store.clone()));
-    let api = Api { access: Access::new(config, registry.clone(), store).await, registry, upstreams };
+    let cache = Cache::open(config, store.clone());
+    let upstreams = Arc::new(Upstreams::new(&config.upstreams).await?);
+    let registry = Registry::new(config, cache.clone(), store.clone());
+    let (drain, mut draining) = watch::channel(false);
+    let (token, is_on_loopback) = (config.admin_token.clone(), config.admin_listen.ip().is_loopback());
+    let admin = Admin {
+        registry: registry.clone(),
+        upstreams: upstreams.clone(),
+        token,
+        is_on_loopback,
+        draining: draining.clone(),
+    };
+    let (access, ()) = tokio::join!(
+        Access::new(config, registry.clone(), store.clone()),
+        start_upkeep(config, &registry, &upstreams, &store)
+    );
+    let api = Api { access, registry, upstreams };
     let tls = config.tls.as_ref().map(Tls::start).transpose()?;
     let takes_credentials = config.has_mode(AccessMode::Passthrough) || config.has_mode(AccessMode::Clients);
     if takes_credentials && tls.is_none() && !config.listen.ip().is_loopback() {
@@ -71,8 +89,7 @@ async fn serve(config: &Config) -> Result<()> {
     let server = Server::new(http::router(api), tls, config.proxy_protocol_from.clone());
     let _ = io::stdout().write_all(greeting(config, pulls.local_addr()?, operators.local_addr()?).as_bytes());
 
-    let (drain, mut draining) = watch::channel(false);
-    tokio::spawn(Server::new(admin::router(draining.clone()), None, Vec::new()).serve(operators, pending()));
+    tokio::spawn(Server::new(admin::router(admin), None, Vec::new()).serve(operators, pending()));
     let serving = tokio::spawn(server.serve(pulls, async move { drop(draining.changed().await) }));
     signalled().await;
     info!("draining");
@@ -83,6 +100,28 @@ async fn serve(config: &Config) -> Result<()> {
         () = signalled() => {}
     }
     Ok(())
+}
+
+/// Returns once the operators' policy is in force, or the bucket has had its chance to give it.
+async fn start_upkeep(config: &Config, registry: &Arc<Registry>, upstreams: &Arc<Upstreams>, store: &Arc<Store>) {
+    if let Some(bucket) = store.bucket.clone() {
+        let store = store.clone();
+        tokio::spawn(async move {
+            bucket.check().await;
+            while store.join_bucket().await.is_err() {
+                sleep(JOIN_AGAIN_AFTER).await;
+            }
+        });
+    }
+    if let Some(queue) = config.queue.clone() {
+        let (rules, registry, upstreams, store) =
+            (config.on_push.clone(), registry.clone(), upstreams.clone(), store.clone());
+        tokio::spawn(Events { queue, rules, registry, upstreams, store }.run());
+    }
+    tokio::spawn(Retention::new(config, registry.clone(), upstreams.clone()).run());
+    tokio::spawn(registry.clone().follow_policy());
+    let registry = registry.clone();
+    let _ = timeout(POLICY_WAIT, tokio::spawn(async move { registry.read_policy().await })).await;
 }
 
 fn bind(address: SocketAddr, flag: &str) -> Result<TcpListener> {

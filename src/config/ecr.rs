@@ -41,6 +41,18 @@ impl EcrHost {
         })
     }
 
+    /// Every name by which an account's registry in a region may go.
+    pub fn names(account: &str, region: &str) -> Vec<String> {
+        let forms = DOMAINS
+            .map(|domain| ("dkr.ecr", domain))
+            .into_iter()
+            .chain(DUAL_STACK_DOMAINS.map(|domain| ("dkr-ecr", domain)));
+        let names = forms.flat_map(|(service, domain)| {
+            ["", "-fips"].map(|fips| format!("{account}.{service}{fips}.{region}.{domain}"))
+        });
+        names.filter(|name| Self::recognise(name).is_some()).collect()
+    }
+
     pub(super) fn may_be_among(pattern: &NamePattern) -> bool {
         let pattern = pattern.to_string();
         let tail = pattern.rsplit('*').next().unwrap_or_default();

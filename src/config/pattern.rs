@@ -4,7 +4,7 @@ use std::{fmt, str::FromStr};
 
 use globset::{GlobBuilder, GlobMatcher};
 
-use crate::oci::{RegistryName, Repository};
+use crate::oci::{RegistryName, Repository, Tag};
 
 #[derive(Clone, Debug)]
 struct Glob(GlobMatcher);
@@ -94,6 +94,24 @@ impl FromStr for RepositoryPattern {
         let on_hub = upstream.as_ref().and_then(NamePattern::exact).is_some_and(RegistryName::is_docker_hub);
         let library = if on_hub && !repository.contains('/') && repository != "**" { "library/" } else { "" };
         Ok(Self { upstream, repository: Glob::new(&format!("{library}{repository}"))? })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct TagPattern(Glob);
+
+impl TagPattern {
+    pub fn matches(&self, tag: &Tag) -> bool {
+        self.0.0.is_match(tag.as_str())
+    }
+}
+
+impl FromStr for TagPattern {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        text.replace('*', "x").parse::<Tag>().map_err(|_| format!("{text:?} is not a pattern of tags, such as v*"))?;
+        Glob::new(text).map(Self)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Settings for some repositories only. Each is taken from the first rule that matches and sets it.
 
-use std::{sync::Arc, time::Duration};
+use std::{str::FromStr, sync::Arc, time::Duration};
 
 use serde::Deserialize;
 
@@ -20,6 +20,7 @@ pub struct RuleConfig {
     span_size: Option<SpanSize>,
     min_layer_size: Option<Size>,
     index_wait: Option<Period>,
+    redirect: Option<Redirect>,
 }
 
 impl RuleConfig {
@@ -33,6 +34,27 @@ impl RuleConfig {
     }
 }
 
+/// When a request for a layer is answered with a signed URL.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Redirect {
+    Never,
+    Saturated,
+    Always,
+}
+
+impl FromStr for Redirect {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match &*text.trim().to_ascii_lowercase() {
+            "never" => Ok(Self::Never),
+            "saturated" => Ok(Self::Saturated),
+            "always" => Ok(Self::Always),
+            _ => Err(format!("{text:?} is not one of never, saturated and always")),
+        }
+    }
+}
+
 /// What holds for one repository.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rule {
@@ -42,6 +64,7 @@ pub struct Rule {
     pub span_size: u64,
     pub min_layer_size: u64,
     pub index_wait: Duration,
+    pub redirect: Redirect,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -51,6 +74,14 @@ pub struct Rules {
 }
 
 impl Rules {
+    pub fn may_redirect(&self) -> bool {
+        self.rules
+            .iter()
+            .filter_map(|rule| rule.redirect)
+            .chain([self.otherwise.redirect])
+            .any(|when| when != Redirect::Never)
+    }
+
     pub fn of(&self, upstream: &RegistryName, repository: &Repository) -> Rule {
         let matches =
             |rule: &&RuleConfig| rule.repositories.iter().any(|pattern| pattern.matches(upstream, repository));
@@ -64,6 +95,7 @@ impl Rules {
             span_size: rule.span_size.map_or(later.span_size, |size| size.0),
             min_layer_size: rule.min_layer_size.map_or(later.min_layer_size, |size| size.0),
             index_wait: rule.index_wait.map_or(later.index_wait, |wait| wait.0),
+            redirect: rule.redirect.unwrap_or(later.redirect),
         })
     }
 }

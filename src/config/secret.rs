@@ -33,7 +33,7 @@ impl<'de> Deserialize<'de> for Secret {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
         let value = Value::deserialize(from)?;
         let only = |key| value.as_table().filter(|table| table.len() == 1)?.get(key)?.as_str();
-        let text = match (value.as_str(), only("env"), only("file")) {
+        let text: String = match (value.as_str(), only("env"), only("file")) {
             (Some(text), ..) => text.into(),
             (_, Some(name), _) => {
                 env::var(name).map_err(|_| Error::custom(format!("the variable {name:?} is not set")))?
@@ -41,7 +41,15 @@ impl<'de> Deserialize<'de> for Secret {
             (.., Some(path)) => return Ok(Self::File(path.into())),
             _ => return Err(Error::custom(r#"expected "text", { file = "path" } or { env = "NAME" }"#)),
         };
-        if text.trim().is_empty() { Err(Error::custom("it is empty")) } else { Ok(Self::Text(text)) }
+        text.parse().map_err(Error::custom)
+    }
+}
+
+impl std::str::FromStr for Secret {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        if text.trim().is_empty() { Err("it is empty") } else { Ok(Self::Text(text.into())) }
     }
 }
 

@@ -9,7 +9,7 @@ use std::{
 use serde::Deserialize;
 
 use super::{
-    AccessMode, Certificate, ClientConfig, Mistake, Network, Secret, UpstreamConfig,
+    AccessMode, BucketUrl, Certificate, ClientConfig, Mistake, Network, PushRule, Redirect, Secret, UpstreamConfig,
     rule::RuleConfig,
     value::{Address, Level, Period, Size, SpanSize},
 };
@@ -20,7 +20,7 @@ pub struct Settings {
     /// Where nodes pull from [default: 127.0.0.1:5000]
     #[arg(long, env = "SOCI_PROXY_LISTEN", value_name = "ADDR")]
     pub(super) listen: Option<Address>,
-    /// Where /healthz and /readyz are served [default: 127.0.0.1:5001]
+    /// Where health checks and the API are served [default: 127.0.0.1:5001]
     #[arg(long, env = "SOCI_PROXY_ADMIN_LISTEN", value_name = "ADDR")]
     pub(super) admin_listen: Option<Address>,
     /// A registry to stand in front of. Repeat it for more; it replaces the well-known public ones
@@ -57,6 +57,38 @@ pub struct Settings {
     /// error, warn, info or debug, which logs each request [default: info]
     #[arg(long, env = "SOCI_PROXY_LOG_LEVEL", value_name = "LEVEL")]
     pub(super) log_level: Option<Level>,
+
+    /// The API's Bearer token, which it needs when the admin listener is beyond loopback
+    #[arg(long, env = "SOCI_PROXY_ADMIN_TOKEN", value_name = "TOKEN", hide_env_values = true)]
+    pub(super) admin_token: Option<Secret>,
+    /// How long the indexes of an image that nobody uses are kept [default: 30d]
+    #[arg(long, env = "SOCI_PROXY_RETENTION", value_name = "DURATION")]
+    pub(super) retention: Option<Period>,
+
+    /// The bucket that a region's replicas share
+    #[arg(long, env = "SOCI_PROXY_BUCKET", value_name = "s3://NAME/PREFIX", help_heading = "Region")]
+    pub(super) bucket: Option<BucketUrl>,
+    /// Encrypt what is written to the bucket with this KMS key
+    #[arg(long, env = "SOCI_PROXY_BUCKET_KMS_KEY", value_name = "KEY", help_heading = "Region")]
+    pub(super) bucket_kms_key: Option<String>,
+    /// Layers that are pinned or in use are rewritten at this age, ahead of a lifecycle rule [default: 3d]
+    #[arg(long, env = "SOCI_PROXY_BUCKET_RENEW_AFTER", value_name = "DURATION", help_heading = "Region")]
+    pub(super) bucket_renew_after: Option<Period>,
+    /// An SQS queue of ECR's push events, whose images are warmed
+    #[arg(long, env = "SOCI_PROXY_QUEUE", value_name = "URL", help_heading = "Region")]
+    pub(super) queue: Option<String>,
+    /// When to send nodes to a signed URL for layers: never, saturated or always [default: never]
+    #[arg(long, env = "SOCI_PROXY_REDIRECT", value_name = "WHEN", help_heading = "Region")]
+    pub(super) redirect: Option<Redirect>,
+    /// A replica is saturated while it sends more than this a second [default: 1GB]
+    #[arg(long, env = "SOCI_PROXY_SATURATED_AT", value_name = "SIZE", help_heading = "Region")]
+    pub(super) saturated_at: Option<Size>,
+    /// How long a signed URL of the bucket lasts [default: 15m]
+    #[arg(long, env = "SOCI_PROXY_REDIRECT_TTL", value_name = "DURATION", help_heading = "Region")]
+    pub(super) redirect_ttl: Option<Period>,
+    #[arg(skip)]
+    #[serde(default)]
+    pub(super) on_push: Vec<PushRule>,
 
     /// A Docker config.json to take upstream credentials from
     #[arg(long, env = "SOCI_PROXY_DOCKER_CONFIG", value_name = "FILE", help_heading = "Access")]
@@ -107,11 +139,24 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// For a command that runs without a server: nothing stays, and layers pass through memory.
+    pub fn transient(
+        folder: &Path,
+        upstream: Vec<UpstreamConfig>,
+        span_size: Option<SpanSize>,
+        min_layer_size: Option<Size>,
+    ) -> Self {
+        let (listen, cache_dir) = (Some(Address(([127, 0, 0, 1], 0).into())), Some(folder.into()));
+        let (cache_size, memory_size) = (Some(Size(0)), Some(Size(512 << 20)));
+        Self { listen, cache_dir, cache_size, memory_size, upstream, span_size, min_layer_size, ..Self::default() }
+    }
+
     /// Every path in them, with the keys that lead to it.
     pub(super) fn paths(&mut self) -> Vec<(String, &mut PathBuf)> {
         let mut paths = vec![
             ("cache_dir".into(), self.cache_dir.as_mut()),
             ("docker_config".into(), self.docker_config.as_mut()),
+            ("admin_token".into(), self.admin_token.as_mut().and_then(Secret::path)),
             ("tls_cert".into(), self.tls_cert.as_mut()),
             ("tls_key".into(), self.tls_key.as_mut()),
             ("tls_client_ca".into(), self.tls_client_ca.as_mut()),
@@ -143,6 +188,20 @@ impl Settings {
                     .map_err(|cause| Mistake::new(key, format!("cannot read {}: {cause}", path.display())))?;
             }
         }
+        let is_url = |queue: &String| url::Url::parse(queue).is_ok_and(|url| matches!(url.scheme(), "http" | "https"));
+        Mistake::unless(self.queue.as_ref().is_none_or(is_url), "queue", "expected the queue's URL")?;
+        for (key, period) in [
+            ("retention", self.retention),
+            ("bucket_renew_after", self.bucket_renew_after),
+            ("redirect_ttl", self.redirect_ttl),
+        ] {
+            Mistake::unless(period.is_none_or(|period| period.0.as_secs() > 0), key, "it must be at least 1s")?;
+        }
+        Mistake::unless(
+            self.redirect_ttl.is_none_or(|ttl| ttl.0.as_secs() <= 7 * 86_400),
+            "redirect_ttl",
+            "S3 allows at most 7d",
+        )?;
         check_each("upstream", &self.upstream, |upstream| Some(upstream.name.to_string()), UpstreamConfig::check)?;
         check_each("rule", &self.rule, |_| None, RuleConfig::check)?;
         check_each("client", &self.client, |client| Some(client.name.clone()), ClientConfig::check)

@@ -9,7 +9,7 @@ use std::{
 use serde::{Deserialize, Deserializer, de};
 
 use super::{
-    AccessMode, Network,
+    AccessMode, BucketUrl, Network, Redirect, SociVersion,
     pattern::{NamePattern, RepositoryPattern},
     upstream::Endpoint,
 };
@@ -24,7 +24,21 @@ macro_rules! from_text {
         }
     )*};
 }
-from_text!(AccessMode, Address, Endpoint, Level, NamePattern, Network, Period, RepositoryPattern, Size, SpanSize);
+from_text!(
+    AccessMode,
+    BucketUrl,
+    Redirect,
+    SociVersion,
+    Address,
+    Endpoint,
+    Level,
+    NamePattern,
+    Network,
+    Period,
+    RepositoryPattern,
+    Size,
+    SpanSize
+);
 
 /// The same, for a type that reads otherwise from JSON.
 #[derive(Clone, Debug, PartialEq)]

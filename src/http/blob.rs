@@ -7,10 +7,10 @@ use axum::{
     body::Body,
     http::{
         HeaderName, HeaderValue, Method, StatusCode,
-        header::{ACCEPT_RANGES, CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE, RANGE},
+        header::{ACCEPT_RANGES, CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE, LOCATION, RANGE},
         request::Parts,
     },
-    response::Response,
+    response::{IntoResponse, Response},
 };
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
@@ -18,6 +18,7 @@ use tracing::warn;
 
 use super::{CONTENT_DIGEST, error::Refusal, range::Ranges, text};
 use crate::{
+    access::Peer,
     cache::{self, Linked, Priority, Reader, Wanted},
     oci::{Digest, Object},
     registry::Registry,
@@ -31,6 +32,7 @@ pub async fn answer(
     registry: &Arc<Registry>,
     remote: &Remote,
     digest: Digest,
+    peer: &Peer,
     request: &Parts,
 ) -> Result<Response, Refusal> {
     let failed = |error| Refusal::failed(error, &Object::Blob(digest));
@@ -41,6 +43,17 @@ pub async fn answer(
     let size = blob.size();
     let ranges = ranges.within(size).map_err(|cause| Refusal::invalid_range(cause, size))?;
     let first = ranges.first().cloned().unwrap_or(0..size);
+
+    if !is_head && ranges.len() < 2 && registry.wants_to_redirect(remote, &blob) {
+        // The snapshotter asks for these two bytes when it needs a URL to keep.
+        let url = Box::pin(registry.signed_url(remote, digest, &blob, first == (0..2))).await;
+        // Plain HTTP would be a step down, or would come back here as a forward request.
+        let takes_plain = !peer.is_tls && request.uri.scheme().is_none();
+        if let Some(url) = url.filter(|url| takes_plain || url.starts_with("https:")) {
+            return Ok((StatusCode::TEMPORARY_REDIRECT, [(LOCATION, text(url)), (CONTENT_DIGEST, text(digest))])
+                .into_response());
+        }
+    }
 
     let mut response = Response::new(Body::empty());
     let headers = response.headers_mut();
@@ -65,11 +78,12 @@ pub async fn answer(
         headers.insert(CONTENT_TYPE, text(format_args!("multipart/byteranges; boundary={boundary}")));
         let (length, parts) = multipart(&boundary, blob, &ranges, pieces(Some(piece), reader));
         headers.insert(CONTENT_LENGTH, length.into());
-        body(digest, parts)
+        body(registry.clone(), digest, parts)
     } else if reader.is_done() {
+        registry.count_sent(piece.len());
         piece.into()
     } else {
-        body(digest, pieces(Some(piece), reader))
+        body(registry.clone(), digest, pieces(Some(piece), reader))
     };
     if !ranges.is_empty() {
         *response.status_mut() = StatusCode::PARTIAL_CONTENT;
@@ -81,11 +95,11 @@ trait Pieces: Stream<Item = Result<Bytes, cache::Error>> + Send + 'static {}
 impl<S: Stream<Item = Result<Bytes, cache::Error>> + Send + 'static> Pieces for S {}
 
 fn pieces(first: Option<Bytes>, reader: Reader) -> impl Pieces {
-    let rest = stream::try_unfold(reader, async |mut reader| Ok(reader.next().await?.map(|piece| (piece, reader))));
-    stream::iter(first.map(Ok)).chain(rest)
+    stream::iter(first.map(Ok)).chain(reader.into_stream())
 }
 
-fn body(blob: Digest, pieces: impl Pieces) -> Body {
+fn body(registry: Arc<Registry>, blob: Digest, pieces: impl Pieces) -> Body {
+    let pieces = pieces.inspect_ok(move |piece| registry.count_sent(piece.len()));
     Body::from_stream(pieces.inspect_err(move |error| warn!(%blob, %error, "cutting an answer short")))
 }
 

@@ -111,11 +111,11 @@ impl Refusal {
             Object::Blob(_) => "BLOB_UNKNOWN",
             Object::Tags | Object::Referrers(_) => "NAME_UNKNOWN",
         };
-        use cache::Error::{Abandoned, Store, Upstream, WrongChunk, WrongDigest};
+        use cache::Error::{Abandoned, Blocked, Store, Upstream, WrongChunk, WrongDigest};
         use upstream::Error::{Denied, NoLogin, NotFound, Rejected, Unavailable, Unusable};
         match error {
             Upstream(NotFound) => Self::new(StatusCode::NOT_FOUND, unknown, error),
-            Upstream(Denied(_) | NoLogin(_)) => Self::new(StatusCode::FORBIDDEN, "DENIED", error),
+            Upstream(Denied(_) | NoLogin(_)) | Blocked(_) => Self::new(StatusCode::FORBIDDEN, "DENIED", error),
             Upstream(Unusable(_) | Rejected(_)) | WrongDigest | WrongChunk => {
                 Self::new(StatusCode::BAD_GATEWAY, "UNAVAILABLE", error)
             }

@@ -1,13 +1,24 @@
 //! One layer's build: the cache's reader feeds the builder, which has a thread of its own.
 
-use std::{sync::Arc, thread, time::Instant};
+use std::{
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use tokio::sync::{mpsc, oneshot};
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::sleep,
+};
 use tracing::info;
 
-use super::Indexer;
+use super::{
+    Indexer,
+    progress::{Progress, Tracker},
+    queue::Turn,
+};
 use crate::{
     cache::{Error, Linked, Priority, Wanted},
     oci::Digest,
@@ -20,6 +31,9 @@ use crate::{
 const CHUNKS_QUEUED: usize = 4;
 /// A build makes way for a more pressing one this often: about every third of a second.
 const CHUNKS_A_TURN: usize = 64;
+/// For each build that it runs already, a replica lets idle ones try first, so that an image's layers spread.
+const HEAD_START: Duration = Duration::from_millis(150);
+const FOLLOW_EVERY: Duration = Duration::from_millis(400);
 /// Serving comes first when cores are short.
 const NICENESS: i32 = 10;
 
@@ -52,6 +66,24 @@ impl Indexer {
         self.builds.join((remote.registry().clone(), digest, span_size), work).await
     }
 
+    /// A stored verdict, unless its zTOC has been lost.
+    pub(super) async fn recall(
+        &self,
+        remote: &Remote,
+        digest: Digest,
+        span_size: u64,
+    ) -> Result<Option<Verdict>, Error> {
+        Ok(match self.store.recall_json(&key(remote, &digest, span_size)).await {
+            Some(Verdict::Indexed(built))
+                if !self.cache.has_generated(remote, &built.ztoc, built.ztoc_size).await? =>
+            {
+                None
+            }
+            verdict => verdict,
+        })
+    }
+
+    /// Builds it once the region's lease on the layer is ours, unless its holder finishes first.
     async fn recall_or_build(
         self: Arc<Self>,
         remote: Remote,
@@ -59,17 +91,40 @@ impl Indexer {
         layer: Linked,
         span_size: u64,
     ) -> Result<Verdict, Error> {
-        let key = Key::verdict(remote.registry(), &digest, soci::REVISION, span_size);
-        match self.store.recall_json(&key).await {
-            Some(Verdict::Indexed(built))
-                if !self.cache.has_generated(&remote, &built.ztoc, built.ztoc_size).await? => {}
-            Some(verdict) => return Ok(verdict),
-            None => {}
+        let mut contender = self.store.contend(key(&remote, &digest, span_size).as_str());
+        let progress = self.progress.start(digest);
+        loop {
+            if let Some(verdict) = self.recall(&remote, digest, span_size).await? {
+                return Ok(verdict);
+            }
+            let turn = self.queue.turn(digest, layer.size()).await;
+            if self.store.bucket.is_some() {
+                sleep(HEAD_START * turn.others_running() as u32).await;
+            }
+            if let Some(_lease) = contender.try_to_hold().await {
+                return match self.recall(&remote, digest, span_size).await? {
+                    Some(verdict) => Ok(verdict),
+                    None => self.build_and_keep(&remote, digest, layer, span_size, (turn, &progress)).await,
+                };
+            }
+            drop(turn);
+            progress.set(Progress::Elsewhere);
+            sleep(FOLLOW_EVERY).await;
         }
+    }
+
+    async fn build_and_keep(
+        &self,
+        remote: &Remote,
+        digest: Digest,
+        layer: Linked,
+        span_size: u64,
+        (turn, progress): (Turn, &Tracker),
+    ) -> Result<Verdict, Error> {
         let (started, layer_size) = (Instant::now(), layer.size());
-        let verdict = match self.build(digest, layer, span_size).await? {
+        let verdict = match build(layer.clone(), span_size, turn, progress).await? {
             Ok(Ztoc { pieces, digest: ztoc, size: ztoc_size, diff_id, uses_xattrs, entries, spans }) => {
-                self.cache.put_generated(&remote, &ztoc, pieces).await?;
+                self.cache.put_generated(remote, &ztoc, pieces).await?;
                 let seconds = format_args!("{:.1}", started.elapsed().as_secs_f32());
                 info!(repository = %remote, layer = %digest, bytes = layer_size, entries, spans, seconds, "indexed a layer");
                 Verdict::Indexed(Built { layer_size, diff_id, ztoc, ztoc_size, uses_xattrs })
@@ -79,35 +134,56 @@ impl Indexer {
                 Verdict::Refused(reason.to_string())
             }
         };
-        self.store.remember(&key, store::json(&verdict)).await;
+        // Other replicas take a verdict to mean that all of it is there for them.
+        let (key, record) = (key(remote, &digest, span_size), store::json(&verdict));
+        let shared = async {
+            if let Verdict::Indexed(built) = &verdict {
+                self.cache.share_generated(remote, &built.ztoc).await?;
+            }
+            layer.share_records().await?;
+            Ok::<_, Error>(self.store.put(&key, record.clone()).await?)
+        };
+        if shared.await.is_err() {
+            self.store.remember(&key, record).await;
+        }
         Ok(verdict)
     }
+}
 
-    async fn build(&self, digest: Digest, layer: Linked, span_size: u64) -> Result<Result<Ztoc, Unindexable>, Error> {
-        let size = layer.size();
-        let mut turn = self.queue.turn(digest, size).await;
-        let (feed, mut chunks) = mpsc::channel::<Bytes>(CHUNKS_QUEUED);
-        let (report, outcome) = oneshot::channel();
-        let mut builder = Builder::new(span_size);
-        let work = move || {
-            // On Linux this applies to the calling thread alone, and to those that it starts.
-            let _ = rustix::process::nice(NICENESS);
-            let _ = std::iter::from_fn(|| chunks.blocking_recv()).try_for_each(|chunk| builder.push(chunk));
-            drop(chunks);
-            let _ = report.send(builder.finish());
-        };
-        thread::Builder::new().name("indexer".into()).spawn(work).map_err(|_| Error::Abandoned)?;
+fn key(remote: &Remote, layer: &Digest, span_size: u64) -> Key {
+    Key::verdict(remote.registry(), layer, soci::REVISION, span_size)
+}
 
-        // To the end even if the builder has given up: only the digest shows that the damage is the layer's own.
-        let mut reader = layer.read(0..size, Priority::Background);
-        for count in 1_usize.. {
-            let Some(chunk) = reader.next().await? else { break };
-            let _ = feed.send(chunk).await;
-            if count.is_multiple_of(CHUNKS_A_TURN) {
-                turn.make_way().await;
-            }
+async fn build(
+    layer: Linked,
+    span_size: u64,
+    mut turn: Turn,
+    progress: &Tracker,
+) -> Result<Result<Ztoc, Unindexable>, Error> {
+    let (feed, mut chunks) = mpsc::channel::<Bytes>(CHUNKS_QUEUED);
+    let (report, outcome) = oneshot::channel();
+    let mut builder = Builder::new(span_size);
+    let work = move || {
+        // On Linux this applies to the calling thread alone, and to those that it starts.
+        let _ = rustix::process::nice(NICENESS);
+        let _ = std::iter::from_fn(|| chunks.blocking_recv()).try_for_each(|chunk| builder.push(chunk));
+        drop(chunks);
+        let _ = report.send(builder.finish());
+    };
+    thread::Builder::new().name("indexer".into()).spawn(work).map_err(|_| Error::Abandoned)?;
+
+    // To the end even if the builder has given up: only the digest shows that the damage is the layer's own.
+    let (size, mut done) = (layer.size(), 0);
+    let mut reader = layer.read(0..size, Priority::Background);
+    for count in 1_usize.. {
+        progress.set(Progress::Building(done));
+        let Some(chunk) = reader.next().await? else { break };
+        done += chunk.len() as u64;
+        let _ = feed.send(chunk).await;
+        if count.is_multiple_of(CHUNKS_A_TURN) {
+            turn.make_way().await;
         }
-        drop(feed);
-        outcome.await.map_err(|_| Error::Abandoned)
     }
+    drop(feed);
+    outcome.await.map_err(|_| Error::Abandoned)
 }

@@ -76,9 +76,10 @@ impl Queue {
             }
             let Some(best) = (0..state.waiting.len()).min_by_key(|&at| state.rank(state.waiting[at].0)) else { return };
             let (_, waiter) = state.waiting.remove(best);
+            let others = state.running;
             state.running += 1;
             drop(state);
-            let _ = waiter.send(Permit(self.clone()));
+            let _ = waiter.send(Permit(self.clone(), others));
         }
     }
 }
@@ -90,6 +91,11 @@ pub struct Turn {
 }
 
 impl Turn {
+    /// The builds that had begun before it.
+    pub fn others_running(&self) -> usize {
+        self.permit.as_ref().map_or(0, |permit| permit.1)
+    }
+
     /// Lets builds of a better rank go first. Among equals this one stays ahead.
     pub async fn make_way(&mut self) {
         let (send, receive) = oneshot::channel();
@@ -103,7 +109,7 @@ impl Turn {
     }
 }
 
-struct Permit(Arc<Queue>);
+struct Permit(Arc<Queue>, usize);
 
 impl Drop for Permit {
     fn drop(&mut self) {

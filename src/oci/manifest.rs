@@ -92,6 +92,10 @@ pub struct Image {
 }
 
 impl Image {
+    pub fn blobs(&self) -> impl Iterator<Item = &Descriptor> {
+        self.layers.iter().chain([&self.config])
+    }
+
     /// Whether a container can be made from it, unlike a signature or a chart.
     pub fn is_runnable(&self) -> bool {
         [media_type::OCI_CONFIG, media_type::DOCKER_CONFIG].contains(&&*self.config.media_type)

@@ -2,13 +2,14 @@
 //! start if a layer that it had mounted has no zTOC any more. So an index is recorded before it is
 //! announced, is never taken back, and gives up its first place only to one that covers all its layers.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
+use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 
 use super::{Registry, recent};
 use crate::{
-    cache::Error,
+    cache::{Error, Wanted},
     oci::{Digest, Manifest, Referrer},
     soci::{self, IndexedLayer},
     store::{self, Key},
@@ -16,6 +17,8 @@ use crate::{
 };
 
 const MAX_HELD: u64 = 4096;
+/// Then the store is asked again: another replica may have added to a history, or retention removed it.
+const HELD_FOR: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Announced {
@@ -31,11 +34,10 @@ pub struct Announcements(moka::sync::Cache<(Remote, Digest), History>);
 
 impl Default for Announcements {
     fn default() -> Self {
-        Self(recent(MAX_HELD).build())
+        Self(recent(MAX_HELD).time_to_live(HELD_FOR).build())
     }
 }
 
-/// One image's history has one writer at a time: the lookup for that image.
 impl Registry {
     pub(super) async fn history(&self, remote: &Remote, image: Digest) -> Result<History, store::Error> {
         let name = (remote.key(), image);
@@ -54,8 +56,11 @@ impl Registry {
         self.cache.put_generated(remote, &config, vec![soci::EMPTY_CONFIG.into()]).await?;
         let ztocs = layers.iter().map(|layer| (layer.ztoc, layer.ztoc_size));
         let blobs = ztocs.chain([(config, soci::EMPTY_CONFIG.len() as u64)]).collect::<Vec<_>>();
-        let links = blobs.into_iter().map(|(digest, size)| self.cache.link_generated(remote, digest, size));
-        futures_util::future::try_join_all(links).await.map(drop)
+        try_join_all(blobs.into_iter().map(|(digest, size)| self.cache.link_generated(remote, digest, size))).await?;
+        let layers = layers
+            .iter()
+            .map(async |layer| self.cache.find(remote, layer.layer.digest, Wanted::Size).await?.share_records().await);
+        try_join_all(layers).await.map(drop)
     }
 
     pub(super) async fn announce_ours(
@@ -64,11 +69,9 @@ impl Registry {
         image: &Manifest,
         layers: &[IndexedLayer],
     ) -> Result<History, Error> {
-        self.link_parts(remote, layers).await?;
+        tokio::try_join!(self.link_parts(remote, layers), self.keep_manifest(remote, image))?;
         let index = soci::index(Some(image), layers);
-        let mut descriptor = index.descriptor();
-        descriptor.annotations = index.image().map(|index| index.annotations).unwrap_or_default();
-        self.announce(remote, image.digest, &[], Referrer::new(&descriptor, soci::INDEX_V1), &index).await
+        self.announce(remote, image.digest, &[], soci::referrer(&index), &index).await
     }
 
     /// Leaves the history as it is if `index` covers less than its first entry.
@@ -81,12 +84,20 @@ impl Registry {
         index: &Manifest,
     ) -> Result<History, Error> {
         let layers = index.image().map(|index| soci::covered_layers(&index)).unwrap_or_default();
-        if layers.is_empty() || earlier.first().is_some_and(|first| !first.layers.is_subset(&layers)) {
+        let may_lead = |history: &[Announced]| {
+            history.first().is_none_or(|first| first.layers.is_subset(&layers))
+                && history.iter().all(|known| known.referrer.digest() != Some(index.digest))
+        };
+        if layers.is_empty() || !may_lead(earlier) {
             return Ok(earlier.into());
         }
-        let history: History = [Announced { referrer, layers }].into_iter().chain(earlier.iter().cloned()).collect();
         self.keep_manifest(remote, index).await?;
-        self.store.put_json(&key(remote, &image), &history).await?;
+        let lead = |history: &mut Vec<Announced>| {
+            if may_lead(history) {
+                history.insert(0, Announced { referrer: referrer.clone(), layers: layers.clone() });
+            }
+        };
+        let history: History = self.store.update(&key(remote, &image), lead).await?.into();
         self.announcements.0.insert((remote.key(), image), history.clone());
         Ok(history)
     }

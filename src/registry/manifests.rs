@@ -7,10 +7,10 @@ use bytes::Bytes;
 
 use super::{Registry, recent};
 use crate::{
-    cache::Error,
+    cache::{Error, unless_unknown},
     flight::Flights,
     oci::{Digest, Manifest, Reference},
-    store::Key,
+    store::{self, Key},
     upstream::Remote,
 };
 
@@ -35,7 +35,8 @@ impl Registry {
         remote: &Remote,
         digest: Digest,
     ) -> Result<Manifest, Error> {
-        if let Some(manifest) = self.held_manifest(remote, digest).await {
+        let stored = self.stored_manifest(remote, digest).await;
+        if let Ok(Some(manifest)) = stored {
             return Ok(manifest);
         }
         let (registry, from) = (self.clone(), remote.clone());
@@ -46,20 +47,36 @@ impl Registry {
                 None => registry.fetch_manifest(&from, &Reference::Digest(digest)).await,
             }
         };
-        self.manifests.fetches.join((remote.clone(), digest), fetch).await
+        self.manifests
+            .fetches
+            .join((remote.clone(), digest), fetch)
+            .await
+            .map_err(|theirs| unless_unknown(theirs, stored.err()))
     }
 
     pub(super) async fn held_manifest(&self, remote: &Remote, digest: Digest) -> Option<Manifest> {
+        self.stored_manifest(remote, digest).await.ok()?
+    }
+
+    pub(super) async fn stored_manifest(
+        &self,
+        remote: &Remote,
+        digest: Digest,
+    ) -> Result<Option<Manifest>, store::Error> {
         let name = (remote.key(), digest);
         if let Some(manifest) = self.manifests.held.get(&name) {
-            return Some(manifest);
+            return Ok(Some(manifest));
         }
-        let record = self.store.recall(&key(remote, &digest)).await?;
-        let newline = record.iter().position(|&byte| byte == b'\n')?;
-        let media_type = str::from_utf8(&record[..newline]).ok()?.to_owned();
-        let manifest = Manifest { digest, media_type, bytes: record.slice(newline + 1..) };
-        self.manifests.held.insert(name, manifest.clone());
-        Some(manifest)
+        let parse = |record: Bytes| {
+            let newline = record.iter().position(|&byte| byte == b'\n')?;
+            let media_type = str::from_utf8(&record[..newline]).ok()?.to_owned();
+            Some(Manifest { digest, media_type, bytes: record.slice(newline + 1..) })
+        };
+        let manifest = match self.store.get(&key(remote, &digest)).await {
+            Err(store::Error::Damaged) => None,
+            record => record?.and_then(parse),
+        };
+        Ok(manifest.inspect(|manifest| self.manifests.held.insert(name, manifest.clone())))
     }
 
     pub(super) async fn fetch_manifest(&self, remote: &Remote, reference: &Reference) -> Result<Manifest, Error> {

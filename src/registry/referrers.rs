@@ -44,7 +44,7 @@ pub struct Lookups {
     upstream: Flights<Subject, Listing>,
     indexes: Flights<Subject, Listing>,
     unindexable: moka::sync::Cache<Subject, ()>,
-    failed: moka::sync::Cache<Subject, ()>,
+    failed: moka::sync::Cache<Subject, Error>,
 }
 
 impl Default for Lookups {
@@ -67,7 +67,9 @@ impl Registry {
         artifact_type: Option<&str>,
         waited: Duration,
     ) -> Result<Referrers, Error> {
+        self.refuse_denied(remote, subject).await?;
         if artifact_type == Some(INDEX_V1) {
+            self.note_use(remote, subject);
             let lookup = self.look_for_index(remote, subject);
             let history = self.history(remote, subject).await.unwrap_or_default();
             if !history.is_empty() {
@@ -84,15 +86,29 @@ impl Registry {
             }
         }
         let listed = self.upstream_referrers(remote, subject).await?;
-        Ok(Referrers::Complete(merge(&self.history(remote, subject).await?, listed, artifact_type)))
+        // Whoever looks for signatures must not be held up by our store.
+        let history = self
+            .history(remote, subject)
+            .await
+            .or_else(|error| if artifact_type == Some(INDEX_V1) { Err(error) } else { Ok(History::default()) })?;
+        Ok(Referrers::Complete(merge(&history, listed, artifact_type)))
     }
 
     /// For an image whose layers are being pulled in full, so that the next node need not.
     pub(super) async fn index_unasked(self: Arc<Self>, remote: Remote, image: Digest) {
+        self.note_use(&remote, image);
         let has_index = self.history(&remote, image).await.is_ok_and(|history| !history.is_empty());
         if !has_index && self.is_worth_building(&(remote.clone(), image)) {
             drop(self.look_for_index(&remote, image));
         }
+    }
+
+    /// Returns once the image has an index or is known to get none, whatever has failed before.
+    pub(super) async fn index_now(self: &Arc<Self>, remote: &Remote, image: Digest) -> Result<(), Error> {
+        let subject = (remote.key(), image);
+        self.lookups.failed.invalidate(&subject);
+        let listed = self.look_for_index(remote, image).await?;
+        self.lookups.failed.get(&subject).filter(|_| listed.is_empty()).map_or(Ok(()), Err)
     }
 
     fn is_worth_building(&self, subject: &Subject) -> bool {
@@ -170,7 +186,7 @@ impl Registry {
         };
         built.await.unwrap_or_else(|error: Error| {
             warn!(repository = %remote, manifest = %image, %error, "the index build failed; nodes pull in full for now");
-            self.lookups.failed.insert(subject.clone(), ());
+            self.lookups.failed.insert(subject.clone(), error);
             History::default()
         })
     }

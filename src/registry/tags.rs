@@ -122,6 +122,9 @@ impl Registry {
         let unchanged = self.tags.checked.get(&name).filter(|(last, _)| last.digest == checked.digest);
         let stored_at = unchanged.map(|(_, stored_at)| stored_at).filter(|at| at.age() < self.tags.stale_ttl / 20);
         self.tags.checked.insert((name.0.key(), name.1.clone()), (checked, stored_at.unwrap_or(checked.at)));
+        if let Some(manifest) = self.held_manifest(&name.0, checked.digest).await {
+            self.catalog.tagged(&name.0, &name.1, &manifest);
+        }
         if stored_at.is_none() {
             self.store.remember(&key(&name), store::json(&checked)).await;
         }

@@ -11,7 +11,7 @@ use super::{Registry, Resolved, recent, tags::STALE};
 use crate::{
     cache::Error,
     flight::Flights,
-    oci::{Digest, Image, Manifest, Platform, Reference, Tag},
+    oci::{Digest, Manifest, Reference, Tag},
     soci::{self, Converted},
     store::Key,
     upstream::{self, Remote},
@@ -131,7 +131,7 @@ impl Registry {
 
     async fn recorded_variant(&self, remote: &Remote, source: Digest) -> Result<Option<Manifest>, Error> {
         Ok(match self.store.get_json(&self.variant_key(remote, source)).await {
-            Ok(Some(digest)) => self.held_manifest(remote, digest).await,
+            Ok(Some(digest)) => self.stored_manifest(remote, digest).await?,
             // The same layers give the same variant again.
             Ok(None) | Err(crate::store::Error::Damaged) => None,
             Err(error) => return Err(error.into()),
@@ -153,7 +153,7 @@ impl Registry {
         if let Some(variant) = self.recorded_variant(remote, source.digest).await? {
             return Ok(Ok(variant));
         }
-        let images = self.images_of(remote, source, self.rule(remote).platforms.as_deref()).await?;
+        let images = self.images_of(remote, source, &[]).await?;
         if !images.is_empty()
             && images.iter().all(|(_, image, _)| image.annotations.contains_key(soci::INDEX_ANNOTATION))
         {
@@ -174,32 +174,20 @@ impl Registry {
         }));
         let converted: Option<Vec<_>> = converted.await?.into_iter().collect();
         let Some(converted) = converted.filter(|all| !all.is_empty()) else { return Ok(Err(UNINDEXABLE)) };
-        let variant = soci::variant(source, &converted);
-        self.keep_manifest(remote, &variant).await?;
-        self.store.put_json(&self.variant_key(remote, source.digest), &variant.digest).await?;
+        let variant = soci::variant(source, &converted, false);
+        tokio::try_join!(self.keep_manifest(remote, &variant), self.keep_manifest(remote, source))?;
+        try_join_all(converted.iter().map(|one| self.note_variant(remote, one.source, variant.digest))).await?;
+        // A replica with other settings may have been first.
+        let (key, first) = (self.variant_key(remote, source.digest), |recorded: &mut Option<Digest>| {
+            *recorded = recorded.or(Some(variant.digest))
+        });
+        if self.store.update(&key, first).await? != Some(variant.digest) {
+            match self.recorded_variant(remote, source.digest).await? {
+                Some(theirs) => return Ok(Ok(theirs)),
+                None => self.store.put_json(&key, &variant.digest).await?,
+            }
+        }
         info!(repository = %remote, manifest = %source.digest, variant = %variant.digest, "the image has a SOCI v2 variant");
         Ok(Ok(variant))
-    }
-
-    /// The runnable images for `platforms`, or for the default ones, that `source` is or lists.
-    pub async fn images_of(
-        self: &Arc<Self>,
-        remote: &Remote,
-        source: &Manifest,
-        platforms: Option<&[Platform]>,
-    ) -> Result<Vec<(Manifest, Image, Platform)>, Error> {
-        let mut listed = source.images_for(platforms.unwrap_or(&[Platform::linux("amd64")]));
-        if let Some(image) = source.image().filter(Image::is_runnable) {
-            let own = self.indexer.config(remote, &image).await?.map(|config| config.platform);
-            let is_wanted =
-                |own: &Platform| platforms.is_none_or(|named| named.iter().any(|named| named.includes(own)));
-            listed.extend(own.filter(is_wanted).map(|own| (source.digest, own)));
-        }
-        let mut images = Vec::new();
-        for (digest, platform) in listed {
-            let manifest = self.manifest_by_digest(remote, digest).await?;
-            images.extend(manifest.image().filter(Image::is_runnable).map(|image| (manifest, image, platform)));
-        }
-        Ok(images)
     }
 }

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 
 use super::TOOL;
-use crate::oci::{Descriptor, Digest, Image, Manifest, media_type};
+use crate::oci::{Descriptor, Digest, Image, Manifest, Referrer, media_type};
 
 pub const INDEX_V1: &str = "application/vnd.amazon.soci.index.v1+json";
 pub const INDEX_V2: &str = "application/vnd.amazon.soci.index.v2+json";
@@ -65,6 +65,12 @@ pub fn index(subject: Option<&Manifest>, layers: &[IndexedLayer]) -> Manifest {
         annotations: [("com.amazon.soci.build-tool-identifier", TOOL)].into(),
     };
     Manifest::encode(index.media_type, &index)
+}
+
+/// How a v1 index is listed among its image's referrers.
+pub fn referrer(index: &Manifest) -> Referrer {
+    let annotations = index.image().map(|index| index.annotations).unwrap_or_default();
+    Referrer::new(&Descriptor { annotations, ..index.descriptor() }, INDEX_V1)
 }
 
 impl IndexedLayer {

@@ -1,12 +1,12 @@
 //! The v2 variant of an image: the same layers and config, under manifests that name their SOCI index.
 //!
-//! The image index does not list the SOCI indexes. The annotation alone finds one, and containerd would
-//! download every zTOC of a listed one before the snapshotter does so again.
+//! The annotation alone finds a SOCI index, and containerd downloads every zTOC of a listed one before the
+//! snapshotter does so again. So they are listed only for a registry, which would else collect them.
 
 use serde_json::{Map, Value, json};
 
-use super::{INDEX_ANNOTATION, IndexedLayer, index};
-use crate::oci::{Digest, Manifest, Platform, Tag, media_type};
+use super::{INDEX_ANNOTATION, IndexedLayer, index, index::INDEX_V2};
+use crate::oci::{Digest, Manifest, Platform, Referrer, Tag, media_type};
 
 const SUFFIX: &str = "-soci";
 /// On each manifest of a variant: the digest of the manifest that it was made from.
@@ -17,13 +17,17 @@ pub fn tag_behind(tag: &Tag) -> Option<Tag> {
     tag.as_str().strip_suffix(SUFFIX)?.parse().ok()
 }
 
+pub fn variant_tag(tag: &Tag) -> Option<Tag> {
+    format!("{tag}{SUFFIX}").parse().ok()
+}
+
 pub fn source_of(variant: &Manifest) -> Option<Digest> {
     variant.fields().get("annotations")?.get(SOURCE_ANNOTATION)?.as_str()?.parse().ok()
 }
 
 /// One platform's image.
 pub struct Converted {
-    source: Digest,
+    pub source: Digest,
     platform: Platform,
     pub image: Manifest,
     pub index: Manifest,
@@ -43,7 +47,7 @@ impl Converted {
 }
 
 /// The image index. Entries other than `converted` stay as they are; a single image gets an index around it.
-pub fn variant(source: &Manifest, converted: &[Converted]) -> Manifest {
+pub fn variant(source: &Manifest, converted: &[Converted], lists_indexes: bool) -> Manifest {
     let (mut fields, mut entries) = match converted {
         [only] if only.source == source.digest => {
             (Map::new(), vec![json!({ "digest": only.source, "platform": only.platform })])
@@ -65,6 +69,12 @@ pub fn variant(source: &Manifest, converted: &[Converted]) -> Manifest {
         ]);
         annotate(entry, INDEX_ANNOTATION, index.digest);
     }
+    entries.extend(converted.iter().filter(|_| lists_indexes).map(|Converted { image, index, platform, .. }| {
+        let mut entry = json!(Referrer::new(&index.descriptor(), INDEX_V2));
+        (entry["platform"], entry["annotations"]) =
+            (json!(platform), json!({ "com.amazon.soci.image-manifest-digest": image.digest }));
+        entry
+    }));
     fields.extend([
         ("schemaVersion".into(), json!(2)),
         ("mediaType".into(), json!(media_type::OCI_INDEX)),

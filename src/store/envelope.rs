@@ -1,4 +1,4 @@
-//! A record on disk: `SOCP`, a format byte, the payload's BLAKE3, then the payload.
+//! A stored record, or a chunk in the bucket: `SOCP`, a format byte, the payload's BLAKE3, then the payload.
 
 use bytes::Bytes;
 
@@ -7,19 +7,28 @@ use super::Error;
 const MAGIC: &[u8] = b"SOCP";
 const FORMAT: u8 = 1;
 
-pub fn wrap(payload: Bytes) -> Vec<Bytes> {
-    vec![[MAGIC, &[FORMAT], blake3::hash(&payload).as_bytes()].concat().into(), payload]
+pub const HEADER: usize = MAGIC.len() + 1 + blake3::OUT_LEN;
+
+pub fn header(checksum: &blake3::Hash) -> Bytes {
+    [MAGIC, &[FORMAT], checksum.as_bytes()].concat().into()
 }
 
-pub fn open(record: Bytes) -> Result<Bytes, Error> {
-    match record.strip_prefix(MAGIC).and_then(<[u8]>::split_first) {
-        Some((&FORMAT, rest)) => match rest.split_first_chunk() {
-            Some((checksum, payload)) if blake3::hash(payload) == *checksum => Ok(record.slice_ref(payload)),
-            _ => Err(Error::Damaged),
-        },
+pub fn wrap(payload: Bytes) -> Vec<Bytes> {
+    vec![header(&blake3::hash(&payload)), payload]
+}
+
+/// The checksum that a header states.
+pub fn checksum(header: &[u8]) -> Result<blake3::Hash, Error> {
+    match header.strip_prefix(MAGIC).and_then(<[u8]>::split_first) {
+        Some((&FORMAT, rest)) => rest.first_chunk().copied().map(blake3::Hash::from).ok_or(Error::Damaged),
         Some((&format, _)) if format > FORMAT => Err(Error::Newer(format)),
         _ => Err(Error::Damaged),
     }
+}
+
+pub fn open(record: Bytes) -> Result<Bytes, Error> {
+    let (checksum, payload) = (checksum(&record)?, record.slice(HEADER..));
+    if blake3::hash(&payload) == checksum { Ok(payload) } else { Err(Error::Damaged) }
 }
 
 #[cfg(test)]

@@ -16,6 +16,7 @@ use std::{
 use bytes::Bytes;
 
 use super::Key;
+use crate::clock::Timestamp;
 
 pub struct Folder {
     records: PathBuf,
@@ -46,7 +47,7 @@ impl Folder {
         self.size.load(Relaxed).max(0) as u64
     }
 
-    fn path(&self, key: &Key) -> PathBuf {
+    pub fn path(&self, key: &Key) -> PathBuf {
         self.records.join(key.as_str())
     }
 
@@ -79,6 +80,25 @@ impl Folder {
         file.persist(&path)?;
         self.size.fetch_add(growth, Relaxed);
         if sync { File::open(parent)?.sync_all() } else { Ok(()) }
+    }
+
+    pub fn list(&self, under: &Key) -> io::Result<Vec<(Key, Timestamp)>> {
+        let (mut found, mut folders) = (Vec::new(), vec![self.path(under)]);
+        while let Some(folder) = folders.pop() {
+            for entry in if_present(fs::read_dir(folder))?.into_iter().flatten() {
+                let (path, Some(file)) = entry.and_then(|entry| Ok((entry.path(), if_present(entry.metadata())?)))?
+                else {
+                    continue;
+                };
+                if !file.is_dir() {
+                    let key = path.strip_prefix(&self.records).ok().and_then(Path::to_str).and_then(Key::from_path);
+                    found.extend(key.zip(Some(file.modified()?.into())));
+                } else if path != self.unfinished {
+                    folders.push(path);
+                }
+            }
+        }
+        Ok(found)
     }
 
     pub fn remove(&self, key: &Key) -> io::Result<()> {

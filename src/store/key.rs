@@ -4,11 +4,111 @@ use std::fmt;
 
 use crate::oci::{Digest, Platform, RegistryName, Repository, Tag};
 
-/// A relative path that starts with the upstream's name, and is made only of checked names.
+/// A relative path made only of checked names.
 #[derive(Clone, Debug)]
 pub struct Key(String);
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    /// Named by a digest, and the same whoever writes it.
+    Fact,
+    /// A list of indexes, or a variant.
+    Announcement,
+    /// Of the catalog.
+    Image,
+    /// A tag, a grant or an event.
+    Passing,
+    /// The secret and the policy.
+    Lasting,
+    /// This replica's own, never in the bucket.
+    Local,
+    /// Of a later version.
+    Unknown,
+}
+
+const RECORDS: &str = "records/";
+
 impl Key {
+    pub fn kind(&self) -> Kind {
+        let parts: Vec<_> = self.0.split('/').collect();
+        match parts[..] {
+            ["_secret" | "_policy"] => Kind::Lasting,
+            ["_local", ..] => Kind::Local,
+            ["_images", ..] => Kind::Image,
+            ["_events", ..] | [_, "repositories", .., "_tags" | "_grants", _] => Kind::Passing,
+            [_, "repositories", .., "_indexes" | "_variants", _] => Kind::Announcement,
+            [_, "repositories", .., "_blobs" | "_manifests", _] | [_, "seals" | "layers" | "generated", ..] => {
+                Kind::Fact
+            }
+            _ => Kind::Unknown,
+        }
+    }
+
+    pub fn may_change(&self) -> bool {
+        self.kind() != Kind::Fact
+    }
+
+    pub fn is_collectable(&self) -> bool {
+        matches!(self.kind(), Kind::Fact | Kind::Announcement | Kind::Image | Kind::Passing)
+    }
+
+    /// The upstream and the digest that it is about.
+    pub fn subject(&self) -> Option<(RegistryName, Digest)> {
+        let mut parts = self.0.trim_start_matches("_images/").split('/');
+        let upstream = parts.next()?.parse().ok()?;
+        let digest = |part: &str| part.split('-').take(2).collect::<Vec<_>>().join(":").parse().ok();
+        Some((upstream, parts.rev().take(2).find_map(digest)?))
+    }
+
+    pub fn is_link(&self) -> bool {
+        self.0.contains("/_blobs/")
+    }
+
+    pub fn in_bucket(&self) -> String {
+        format!("{RECORDS}{self}")
+    }
+
+    pub fn from_bucket(path: &str) -> Option<Self> {
+        Self::from_path(path.strip_prefix(RECORDS)?)
+    }
+
+    /// Anyone may have put an object in the bucket, and its name becomes a path.
+    pub fn from_path(path: &str) -> Option<Self> {
+        let is_plain =
+            |part: &str| !matches!(part, "" | "." | "..") && part.bytes().all(|byte| byte.is_ascii_graphic());
+        path.split('/').all(is_plain).then(|| Self(path.into()))
+    }
+
+    pub fn root() -> Self {
+        Self(String::new())
+    }
+
+    pub fn images() -> Self {
+        Self("_images/".into())
+    }
+
+    pub fn image(upstream: &RegistryName, repository: &Repository, image: &Digest) -> Self {
+        Self(format!("_images/{upstream}/{repository}/_/{}", image.dashed()))
+    }
+
+    pub fn policy() -> Self {
+        Self("_policy".into())
+    }
+
+    pub fn event(body: &str) -> Self {
+        Self(format!("_events/{}", blake3::hash(body.as_bytes())))
+    }
+
+    /// The bucket that has this folder's records.
+    pub fn joined() -> Self {
+        Self("_local/bucket".into())
+    }
+
+    /// The last purge that this replica has carried out.
+    pub fn purged() -> Self {
+        Self("_local/purged".into())
+    }
+
     /// No part of a repository's name starts with `_`, so these folders cannot clash with one.
     fn in_repository(upstream: &RegistryName, repository: &Repository, kind: &str, name: &str) -> Self {
         Self(format!("{upstream}/repositories/{repository}/_{kind}/{name}"))

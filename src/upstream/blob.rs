@@ -100,6 +100,17 @@ impl Remote {
         Ok(Part { size, range, ignored_range, response, _permit: permit })
     }
 
+    /// Where the upstream sends requests for a blob, if that has just served a range to a stranger.
+    pub async fn signed_url(&self, digest: &Digest) -> Result<Option<String>, Error> {
+        let headers = HeaderMap::from_iter([(RANGE, HeaderValue::from_static("bytes=0-0"))]);
+        self.ask_for_blob(digest, &headers).await?;
+        let Some(location) = self.upstream.locations.0.get(&(self.repository.clone(), *digest)) else {
+            return Ok(None);
+        };
+        let tried = self.dispatch(self.upstream.client.get(location.clone()).headers(headers), None).await?;
+        Ok((tried.status() == StatusCode::PARTIAL_CONTENT).then(|| location.into()))
+    }
+
     /// For an upstream that streams a blob without its length, as a cache does on a miss.
     async fn measure(&self, digest: &Digest) -> Result<u64, Error> {
         let head = self.send(&Method::HEAD, self.url("blobs", digest), &HeaderMap::new()).await?;

@@ -37,8 +37,8 @@ impl Challenge {
 
 impl Realm {
     /// Our own scope is always added: some challenges name none.
-    pub fn parameters(&self, repository: &Repository) -> Vec<(&'static str, String)> {
-        let ours = format!("repository:{repository}:pull");
+    pub fn parameters(&self, repository: &Repository, pushes: bool) -> Vec<(&'static str, String)> {
+        let ours = format!("repository:{repository}:pull{}", if pushes { ",push" } else { "" });
         let theirs = self.scope.iter().flat_map(|scopes| scopes.split_whitespace()).filter(|&scope| scope != ours);
         let scopes = theirs.chain([&*ours]).map(|scope| ("scope", scope.to_owned()));
         self.service.iter().map(|service| ("service", service.clone())).chain(scopes).collect()

@@ -67,7 +67,8 @@ impl Dialler {
         Ok(dialler)
     }
 
-    pub fn client(&self, guard: Arc<Guard>) -> Result<Client, String> {
+    /// One `for_uploads` waits for headers for as long as its body takes.
+    pub fn client(&self, guard: Arc<Guard>, for_uploads: bool) -> Result<Client, String> {
         let mut builder = Client::builder()
             .user_agent(PRODUCT)
             .default_headers(HeaderMap::from_iter([(header::VIA, VIA.clone())]))
@@ -75,8 +76,10 @@ impl Dialler {
             // Parallel ranges are for getting several connections' worth of bandwidth.
             .http1_only()
             .connect_timeout(CONNECT_TIMEOUT)
-            .read_timeout(SILENCE_TIMEOUT)
             .tls_certs_merge(self.authorities.clone());
+        if !for_uploads {
+            builder = builder.read_timeout(SILENCE_TIMEOUT);
+        }
         builder = match &self.proxy {
             Some(proxy) => builder.proxy(proxy.clone()),
             None if guard.is_on_loopback() => builder.no_proxy(),

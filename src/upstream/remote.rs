@@ -23,6 +23,8 @@ pub struct Remote {
     pub(super) upstream: Arc<Upstream>,
     pub(super) repository: Repository,
     pub(super) asker: Asker,
+    /// Set for a push, which needs a wider token too.
+    pub(super) uploader: Option<reqwest::Client>,
 }
 
 /// Whose credentials a request carries.
@@ -37,7 +39,7 @@ pub(super) enum Asker {
 
 impl Remote {
     pub fn new(upstream: Arc<Upstream>, repository: Repository) -> Self {
-        Self { repository: upstream.name.canonical(repository), upstream, asker: Asker::Proxy }
+        Self { repository: upstream.name.canonical(repository), upstream, asker: Asker::Proxy, uploader: None }
     }
 
     pub fn on_behalf_of(&self, client: &Credential) -> Self {

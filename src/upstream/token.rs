@@ -28,7 +28,7 @@ struct Token {
     renew_at: Instant,
 }
 
-type Audience = (Origin, Repository, Option<blake3::Hash>);
+type Audience = (Origin, Repository, Option<blake3::Hash>, bool);
 
 pub struct Tokens {
     /// The last that was answered with success, so that later requests skip the 401.
@@ -61,8 +61,10 @@ impl Remote {
         let Some(Challenge::Bearer(realm)) = challenge else {
             return Ok(challenge.and(credential).map(Credential::basic));
         };
-        let (audience, tokens) =
-            ((url.origin(), self.repository.clone(), credential.map(Credential::id)), &self.upstream.tokens);
+        let (audience, tokens) = (
+            (url.origin(), self.repository.clone(), credential.map(Credential::id), self.uploader.is_some()),
+            &self.upstream.tokens,
+        );
         if let Some(token) = tokens.held.get(&audience)
             && Instant::now() < token.renew_at
             && Some(&token.authorization) != refused
@@ -79,7 +81,7 @@ impl Remote {
     }
 
     async fn request_token(&self, realm: &Realm, credential: Option<&Credential>) -> Result<Token, Error> {
-        let (upstream, mut parameters) = (&self.upstream, realm.parameters(&self.repository));
+        let (upstream, mut parameters) = (&self.upstream, realm.parameters(&self.repository, self.uploader.is_some()));
         let is_trusted = upstream.guard.trusts_realm(&realm.url, &upstream.config.token_hosts);
         if credential.is_some() && !is_trusted && upstream.tokens.complaints.allows() {
             let host = realm.url.host_str();

@@ -2,7 +2,7 @@
 //! that each host gets only what it asked for, and credentials go to the registry alone.
 
 use reqwest::{
-    Method, RequestBuilder, Response, StatusCode,
+    Body, Method, RequestBuilder, Response, StatusCode,
     header::{AUTHORIZATION, HeaderMap, HeaderValue, LOCATION, SERVER},
 };
 use url::Url;
@@ -13,10 +13,22 @@ const MAX_REDIRECTS: usize = 10;
 
 type Answer = Result<Response, Error>;
 
+#[derive(Clone, Copy)]
+pub struct Message<'a> {
+    pub method: &'a Method,
+    pub headers: &'a HeaderMap,
+    /// Made afresh for each try.
+    pub body: Option<&'a (dyn Fn() -> Body + Sync)>,
+}
+
 impl Remote {
     /// The last answer, whatever its status.
     pub(super) async fn send(&self, method: &Method, url: Url, headers: &HeaderMap) -> Answer {
-        let ask = |credential| self.follow(method, url.clone(), headers, credential);
+        self.send_with(Message { method, headers, body: None }, url).await
+    }
+
+    pub(super) async fn send_with(&self, message: Message<'_>, url: Url) -> Answer {
+        let ask = |credential| self.follow(message, url.clone(), credential);
         let login = &self.upstream.login;
         let credential = match &self.asker {
             Asker::Only(credential) => return ask(credential.clone()).await,
@@ -57,16 +69,10 @@ impl Remote {
         }
     }
 
-    async fn follow(
-        &self,
-        method: &Method,
-        mut url: Url,
-        headers: &HeaderMap,
-        credential: Option<Credential>,
-    ) -> Answer {
+    async fn follow(&self, message: Message<'_>, mut url: Url, credential: Option<Credential>) -> Answer {
         for _ in 0..=MAX_REDIRECTS {
             let credential = credential.as_ref().filter(|_| self.is_home(&url));
-            let response = self.send_authorized(method, &url, headers, credential).await?;
+            let response = self.send_authorized(message, &url, credential).await?;
             if !response.status().is_redirection() {
                 return Ok(response);
             }
@@ -76,18 +82,13 @@ impl Remote {
         Err(Error::unusable(format!("more than {MAX_REDIRECTS} redirects")))
     }
 
-    async fn send_authorized(
-        &self,
-        method: &Method,
-        url: &Url,
-        headers: &HeaderMap,
-        credential: Option<&Credential>,
-    ) -> Answer {
+    async fn send_authorized(&self, message: Message<'_>, url: &Url, credential: Option<&Credential>) -> Answer {
         let (client, challenges) = (&self.upstream.client, &self.upstream.tokens.challenges);
         let send = |authorization: Option<HeaderValue>| {
-            let mut headers = headers.clone();
+            let mut headers = message.headers.clone();
             headers.extend(authorization.map(|value| (AUTHORIZATION, value)));
-            self.dispatch(client.request(method.clone(), url.clone()).headers(headers), credential)
+            let request = client.request(message.method.clone(), url.clone()).headers(headers);
+            self.dispatch(message.body.into_iter().fold(request, |request, body| request.body(body())), credential)
         };
         let place = (url.origin(), self.repository.clone());
         let known = challenges.get(&place);
@@ -123,7 +124,8 @@ impl Remote {
         upstream.guard.check(request.url()).map_err(refuse)?;
         let lane = Lane::of(&request, credential);
         upstream.pauses.wait(&lane).await?;
-        let response = upstream.client.execute(request).await?;
+        let client = self.uploader.as_ref().filter(|_| request.method() == Method::PUT).unwrap_or(&upstream.client);
+        let response = client.execute(request).await?;
         upstream.pauses.note(lane, &response);
         Ok(response)
     }

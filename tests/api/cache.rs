@@ -12,10 +12,6 @@ use rig::{Fault, Proxy, eventually, noise};
 
 use crate::{MIB, files, start};
 
-fn tier(proxy: &Proxy, path: &str, offset: usize) -> String {
-    proxy.range(path, &format!("{offset}-{offset}")).expect(206).header("soci-proxy-tier").into()
-}
-
 fn is_sealed(proxy: &Proxy) -> Option<()> {
     files(&proxy.cache_dir().join("records/origin.test/seals")).first().map(drop)
 }
@@ -53,7 +49,7 @@ fn a_fill_outlives_its_client_and_a_stalled_client_bounds_the_read_ahead() {
     origin.hold_from(1000);
     proxy.open(&path).read_exact(&mut [0; 1000]).unwrap();
     origin.release();
-    eventually("the first chunks are cached", || (tier(&proxy, &path, 5 * MIB) == "memory").then_some(()));
+    eventually("the first chunks are cached", || (proxy.tier(&path, 5 * MIB) == "memory").then_some(()));
 
     let _stalled = proxy.open(&path);
     assert!(proxy.range(&path, &format!("-{MIB}")).body == blob[199 * MIB..]);
@@ -65,13 +61,13 @@ fn chunks_come_from_memory_and_after_a_restart_from_disk_with_the_origin_gone() 
     let (mut origin, mut proxy) = start(&[]);
     let blob = noise(1, 5 * MIB + 1);
     let path = origin.push_blob("app", &blob);
-    assert_eq!(tier(&proxy, &path, 0), "upstream");
+    assert_eq!(proxy.tier(&path, 0), "upstream");
     assert!(proxy.get(&path).body == blob);
-    assert_eq!(tier(&proxy, &path, 0), "memory");
+    assert_eq!(proxy.tier(&path, 0), "memory");
     origin.stop();
     proxy.stop();
     proxy.restart(&[]);
-    assert_eq!([tier(&proxy, &path, 0), tier(&proxy, &path, 0)], ["disk", "memory"]);
+    assert_eq!([proxy.tier(&path, 0), proxy.tier(&path, 0)], ["disk", "memory"]);
     assert!(proxy.get(&path).body == blob);
 }
 
@@ -88,12 +84,12 @@ fn eviction_keeps_to_the_limits_and_spares_what_is_in_use() {
         proxy.get(path).expect(200);
         proxy.range(&paths[0], "0-0").expect(206);
     }
-    assert_ne!(tier(&proxy, &paths[8], 0), "memory");
+    assert_ne!(proxy.tier(&paths[8], 0), "memory");
     proxy.stop();
     assert!((16 * MIB..=24 * MIB).contains(&on_disk(&proxy)), "{}", on_disk(&proxy));
 
     proxy.restart(&["--cache-size", "24MiB"]);
-    assert_eq!([0, 9, 1].map(|blob| tier(&proxy, &paths[blob], 0)), ["disk", "disk", "upstream"]);
+    assert_eq!([0, 9, 1].map(|blob| proxy.tier(&paths[blob], 0)), ["disk", "disk", "upstream"]);
     proxy.restart(&["--cache-size", "5MiB"]);
     eventually("a lower limit is met", || (on_disk(&proxy) <= 5 * MIB).then_some(()));
 }
@@ -118,7 +114,7 @@ fn damage_on_disk_is_a_miss() {
         &|file| fs::remove_file(file).unwrap(),
     ];
     for damage in damages {
-        eventually("it is on disk", || (0..4).all(|chunk| tier(&proxy, &path, chunk * MIB) == "disk").then_some(()));
+        eventually("it is on disk", || (0..4).all(|chunk| proxy.tier(&path, chunk * MIB) == "disk").then_some(()));
         damage(&files(&proxy.cache_dir().join("chunks"))[0]);
         let before = origin.blob_bytes();
         assert!(proxy.get(&path).body == blob);
@@ -144,7 +140,7 @@ fn ranges_alone_seal_a_blob_and_the_seal_outlives_its_chunks() {
     let blob = noise(1, 3 * MIB);
     let path = origin.push_blob("app", &blob);
     for chunk in [2, 0, 1] {
-        tier(&proxy, &path, chunk * MIB);
+        proxy.tier(&path, chunk * MIB);
     }
     eventually("it is sealed", || is_sealed(&proxy));
     proxy.stop();

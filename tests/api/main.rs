@@ -1,6 +1,7 @@
 //! The binary over HTTP, in front of the fake origin. These tests need no root and no other program.
 #![allow(clippy::unwrap_used)]
 
+mod admin;
 mod cache;
 mod command;
 mod faults;

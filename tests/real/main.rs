@@ -3,11 +3,16 @@
 
 mod access;
 mod awkward;
+mod bucket;
 mod clients;
 mod doctor;
 mod ecr;
+mod events;
 mod node;
+mod publish;
+mod redirect;
 mod reference;
+mod region;
 mod site;
 mod transparent;
 mod variant;
@@ -20,4 +25,14 @@ const BINARY: &str = env!("CARGO_BIN_EXE_soci-proxy");
 fn proxy(_: &Network, upstream: &str, more: &[&str]) -> Proxy {
     let (listen, upstream) = (format!("{}:5000", Network::HOST), format!("origin.test={upstream}"));
     Proxy::start(BINARY, &[&["--listen", &listen, "--upstream", &upstream], more].concat())
+}
+
+/// A replica in front of `origin`, which is named `origin.test`. It indexes layers of 1 MiB and more.
+fn launch(origin: &rig::Origin, more: &[&str]) -> rig::Launch {
+    let upstream = format!("origin.test={}", origin.url());
+    rig::Launch::new(BINARY, &[&["--upstream", &upstream, "--min-layer-size", "1MiB"], more].concat())
+}
+
+fn path_of(layer: &rig::Layer) -> String {
+    format!("/v2/app/blobs/{}", layer.digest)
 }

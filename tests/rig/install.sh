@@ -55,6 +55,7 @@ from_conda() {
 }
 from_conda crane crane
 from_conda cosign cosign
+from_conda minio minio-server
 
 if ! cmp --silent requirements.txt "$RIG/python/requirements.txt"; then
     echo "Installing the Python tools"

@@ -2,7 +2,6 @@
 
 use std::{
     error::Error as StdError,
-    iter,
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -18,6 +17,7 @@ use tracing::warn;
 
 use super::renewing::{Issue, Renewing};
 use crate::{
+    aws,
     config::{EcrHost, UpstreamConfig},
     oci::RegistryName,
     upstream::{Credential, Error},
@@ -79,8 +79,7 @@ impl Api {
 
     /// The detail names roles and accounts, so it goes to the log and not to the client.
     fn explain<E: ProvideErrorMetadata + StdError + 'static>(&self, error: &SdkError<E>) -> Error {
-        let causes = iter::successors(error.source(), |&cause| cause.source()).map(ToString::to_string);
-        warn!(upstream = %self.name, cause = ?causes.collect::<Vec<_>>().join(": "), "cannot get an ECR password");
+        warn!(upstream = %self.name, cause = %aws::describe(error), "cannot get an ECR password");
         let is_ours = match error {
             SdkError::ServiceError(answer) => {
                 answer.raw().status().is_client_error() && !error.code().is_some_and(|code| code.contains("Throttl"))

@@ -56,6 +56,10 @@ impl Client {
         self.with("authorization", &format!("Basic {}", BASE64_STANDARD.encode(login)))
     }
 
+    pub fn base(&self) -> &str {
+        &self.base
+    }
+
     /// The same client, sending one more header.
     pub fn with(&self, name: &str, value: &str) -> Self {
         let mut client = self.clone();
@@ -75,6 +79,10 @@ impl Client {
 
     pub fn get(&self, path: &str) -> Answer {
         Answer::to(self.request(Method::GET, path))
+    }
+
+    pub fn post(&self, path: &str, body: &Value) -> Answer {
+        Answer::to(self.request(Method::POST, path).body(body.to_string()))
     }
 
     pub fn head(&self, path: &str) -> Answer {

@@ -2,6 +2,7 @@
 //! and ends them when it is dropped. Any failure panics, with the logs that explain it.
 
 mod authority;
+mod balancer;
 mod client;
 mod image;
 mod moto;
@@ -11,10 +12,12 @@ mod origin;
 mod process;
 mod proxy;
 mod registry;
+mod s3;
 
 use std::path::PathBuf;
 
 pub use authority::{Authority, Issued};
+pub use balancer::Balancer;
 pub use client::{Answer, Client};
 pub use image::{Image, Layer, Manifest, archive, digest, gzip, media_type, noise};
 pub use moto::{Moto, aws_variables};
@@ -24,6 +27,7 @@ pub use origin::{Behaviour, Fault, Origin, Quirk, Seen};
 pub use process::{Daemon, eventually, output};
 pub use proxy::{Launch, Proxy};
 pub use registry::Registry;
+pub use s3::{Object, S3};
 
 /// A program or layer that `install.sh` made.
 pub fn installed(path: &str) -> PathBuf {

@@ -17,6 +17,14 @@ impl Moto {
         Self { url: format!("http://{address}"), client: Client::new(&address), daemon }
     }
 
+    pub fn sqs(&self, action: &str, request: &serde_json::Value) -> serde_json::Value {
+        // moto tells the service from the signature's scope, and checks nothing else.
+        let scope =
+            "AWS4-HMAC-SHA256 Credential=rig-user/20260101/us-east-1/sqs/aws4_request, SignedHeaders=host, Signature=0";
+        let client = self.client.with("authorization", scope).with("content-type", "application/x-amz-json-1.0");
+        client.with("x-amz-target", &format!("AmazonSQS.{action}")).post("/", request).expect(200).json()
+    }
+
     /// How many API calls it has answered.
     pub fn calls(&self) -> usize {
         self.daemon.log().matches("POST / HTTP").count()

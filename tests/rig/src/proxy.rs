@@ -84,6 +84,23 @@ impl Proxy {
         assert!(self.daemon.exit_status().success());
     }
 
+    /// One of the admin API's verbs, which must succeed.
+    pub fn order(&self, action: &str, image: &str) {
+        self.admin.post(&format!("/api/v1/{action}"), &serde_json::json!({ "image": image })).expect(200);
+    }
+
+    /// `warm` or `inspect`, aimed at this proxy.
+    pub fn command(&self, name: &str) -> std::process::Command {
+        let mut command = Daemon::command(&self.launch.binary);
+        command.args([name, "--admin", self.admin.base()]);
+        command
+    }
+
+    /// Which tier has the byte at `offset`.
+    pub fn tier(&self, path: &str, offset: usize) -> String {
+        self.range(path, &format!("{offset}-{offset}")).expect(206).header("soci-proxy-tier").into()
+    }
+
     pub fn cache_dir(&self) -> &Path {
         self.cache.path()
     }

@@ -1,0 +1,162 @@
+//! The bucket tier. A part is eight chunks, each in an envelope, so that any run of them is one checked range.
+//!
+//! A part's object is also its lease: whoever writes a short marker there first fetches the part from the
+//! upstream and uploads it, and the others wait for that, for a bounded time.
+
+use std::{ops::Range, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use tokio::{
+    sync::OwnedSemaphorePermit,
+    time::{Instant, sleep, timeout},
+};
+
+use super::{CHUNK, Chunk, Error, Linked, blob::BlobId};
+use crate::store::{self, Bucket, Condition, Download, envelope};
+
+/// 8 MiB, which S3 serves best. Part of the stored format.
+pub const PART: usize = 8;
+/// At the 90 MB/s that S3 gives a connection, these carry 90 Gbit/s.
+pub const DOWNLOADS: usize = 128;
+/// Parts that are held in memory from their claim until their upload.
+pub const UPLOADS: usize = 12;
+/// For one of those. Then the bucket is too slow for the upstream, and is filled in later.
+const UPLOAD_WAIT: Duration = Duration::from_secs(2);
+/// A part takes its holder well under a second.
+const HOLDER_WAIT: Duration = Duration::from_secs(5);
+const POLL: Range<Duration> = Duration::from_millis(40)..Duration::from_millis(250);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Claim {
+    /// Another replica has uploaded it.
+    Arrived,
+    /// This replica must fetch it.
+    Ours,
+}
+
+impl BlobId {
+    /// The digest comes early, which spreads the load over S3's partitions.
+    pub fn parts_folder(&self) -> String {
+        format!("chunks/v1/{}/{}-{}/", self.upstream, self.digest.dashed(), self.size)
+    }
+
+    pub fn part_path(&self, part: usize) -> String {
+        format!("{}{part}", self.parts_folder())
+    }
+
+    pub fn chunks_of(&self, part: usize) -> Range<usize> {
+        part * PART..self.chunks().min((part + 1) * PART)
+    }
+
+    /// A marker is shorter than any part.
+    pub fn stored_size(&self, chunks: Range<usize>) -> u64 {
+        chunks.map(|index| (envelope::HEADER + self.length_of(index)) as u64).sum()
+    }
+}
+
+/// Chunks on their way from the bucket.
+pub struct Run {
+    id: BlobId,
+    chunks: Range<usize>,
+    download: Download,
+}
+
+impl Run {
+    /// `chunks` lie in one part. `None` if that is not in the bucket.
+    pub async fn open(bucket: &Bucket, id: &BlobId, chunks: Range<usize>) -> Result<Option<Self>, store::Error> {
+        let (part, start) = (chunks.start / PART, (chunks.start % PART) as u64 * (CHUNK + envelope::HEADER as u64));
+        let download = bucket.open(&id.part_path(part), Some(start..start + id.stored_size(chunks.clone()))).await?;
+        let download = download.filter(|download| download.version.size == id.stored_size(id.chunks_of(part)));
+        Ok(download.map(|download| Self { id: id.clone(), chunks, download }))
+    }
+
+    pub async fn next(&mut self) -> Result<Option<(usize, Chunk)>, store::Error> {
+        let Some(index) = self.chunks.next() else {
+            // Reading to the end keeps the connection.
+            let _ = self.download.take(1).await;
+            return Ok(None);
+        };
+        let checksum = envelope::checksum(&self.download.take(envelope::HEADER).await?)?;
+        let chunk = Chunk::new(self.download.take(self.id.length_of(index)).await?);
+        if chunk.checksum == checksum { Ok(Some((index, chunk))) } else { Err(store::Error::Damaged) }
+    }
+}
+
+impl Linked {
+    pub(super) fn bucket(&self) -> Option<&Arc<Bucket>> {
+        self.cache.store.bucket.as_ref().filter(|_| !self.generated)
+    }
+
+    pub(super) fn has_claimed(&self, part: usize) -> bool {
+        self.blob.claimed.lock().contains(&part)
+    }
+
+    /// For a part that the bucket lacks, or that `is_bad` there.
+    pub(super) async fn claim(&self, part: usize, is_bad: bool) -> Claim {
+        if self.has_claimed(part) {
+            return Claim::Ours;
+        }
+        self.blob.claims.join(part, self.clone().contend(part, is_bad)).await
+    }
+
+    async fn contend(self, part: usize, is_bad: bool) -> Claim {
+        let Some(bucket) = self.bucket().cloned() else { return Claim::Ours };
+        let (id, started) = (&self.blob.id, Instant::now());
+        let (path, mut holder, mut pause) = (id.part_path(part), None::<String>, POLL.start);
+        loop {
+            let is_overdue = started.elapsed() > HOLDER_WAIT;
+            if holder.is_none() || is_overdue {
+                let Some(turn) = self.cache.turn_to_upload(&bucket).await else { return Claim::Ours };
+                let condition = holder
+                    .as_deref()
+                    .map_or(if is_bad { Condition::Always } else { Condition::Absent }, Condition::Unchanged);
+                match bucket.put(&path, store::nonce().into_bytes(), condition).await {
+                    Ok(Some(_)) => {
+                        self.blob.claimed.lock().insert(part);
+                        tokio::spawn(self.upload_claimed(bucket, part, turn));
+                        return Claim::Ours;
+                    }
+                    Ok(None) if started.elapsed() < HOLDER_WAIT * 3 / 2 => {}
+                    _ => return Claim::Ours,
+                }
+            }
+            let seen = match bucket.head(&path).await {
+                Ok(Some(found)) if found.size == id.stored_size(id.chunks_of(part)) => return Claim::Arrived,
+                Ok(found) => found.map(|marker| marker.etag),
+                Err(_) => return Claim::Ours,
+            };
+            // Whoever has just taken over gets the rest of the time.
+            holder = if is_overdue && seen.is_some() { holder.or(seen) } else { seen };
+            sleep(pause).await;
+            pause = POLL.end.min(pause * 3 / 2);
+        }
+    }
+
+    async fn upload_claimed(self, bucket: Arc<Bucket>, part: usize, _turn: OwnedSemaphorePermit) {
+        if self.upload(&bucket, part).await.is_err() {
+            let _ = bucket.delete(&self.blob.id.part_path(part)).await;
+        }
+        self.blob.claimed.lock().remove(&part);
+    }
+
+    /// The part must be claimed, or be here already.
+    pub(super) async fn upload(&self, bucket: &Bucket, part: usize) -> Result<(), Error> {
+        let chunks = self.whole_chunks(self.blob.id.chunks_of(part)).await?;
+        let framed: Vec<Bytes> =
+            chunks.into_iter().flat_map(|chunk| [envelope::header(&chunk.checksum), chunk.bytes]).collect();
+        let body = { framed }.concat();
+        bucket.put(&self.blob.id.part_path(part), body, Condition::Always).await?;
+        if self.blob.is_discarded() { Err(Error::WrongDigest) } else { Ok(()) }
+    }
+}
+
+impl super::Cache {
+    async fn turn_to_upload(&self, bucket: &Bucket) -> Option<OwnedSemaphorePermit> {
+        let is_lagging = self.lagged_at.lock().is_some_and(|at| at.elapsed() < HOLDER_WAIT);
+        if !bucket.takes_writes() || is_lagging {
+            return self.uploads.clone().try_acquire_owned().ok().filter(|_| bucket.takes_writes());
+        }
+        let turn = timeout(UPLOAD_WAIT, self.uploads.clone().acquire_owned()).await;
+        turn.inspect_err(|_| *self.lagged_at.lock() = Some(Instant::now())).ok()?.ok()
+    }
+}

@@ -1,0 +1,99 @@
+//! A client of the admin API.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use reqwest::{Client, RequestBuilder, StatusCode};
+use url::Url;
+
+use crate::{
+    admin::{ImageRequest, Inspection},
+    oci::Platform,
+};
+
+#[derive(clap::Args)]
+pub struct Api {
+    /// The proxy's admin listener
+    #[arg(long, env = "SOCI_PROXY_ADMIN_URL", value_name = "URL", default_value = "http://127.0.0.1:5001", value_parser = url)]
+    admin: Url,
+    /// Its token, if it has one
+    #[arg(long, env = "SOCI_PROXY_ADMIN_TOKEN", value_name = "TOKEN", hide_env_values = true)]
+    admin_token: Option<String>,
+    /// Repeat it for more [default: those of the proxy's rule, or linux/amd64]
+    #[arg(long, value_name = "OS/ARCH", value_delimiter = ',')]
+    platform: Vec<Platform>,
+    #[arg(skip)]
+    client: std::sync::OnceLock<Client>,
+}
+
+fn url(text: &str) -> Result<Url, url::ParseError> {
+    if text.contains("://") { text.parse() } else { format!("http://{text}").parse() }
+}
+
+pub enum Failure {
+    /// The proxy could not be reached.
+    Unreachable(anyhow::Error),
+    /// It may work in a moment.
+    Passing(anyhow::Error),
+    Lasting(anyhow::Error),
+}
+
+impl From<Failure> for anyhow::Error {
+    fn from(failure: Failure) -> Self {
+        let (Failure::Unreachable(error) | Failure::Passing(error) | Failure::Lasting(error)) = failure;
+        error
+    }
+}
+
+impl Api {
+    fn client(&self) -> &Client {
+        self.client.get_or_init(Client::new)
+    }
+
+    fn url(&self, route: &str) -> Url {
+        let mut url = self.admin.clone();
+        url.set_path(&format!("{}/api/v1/{route}", self.admin.path().trim_end_matches('/')));
+        url
+    }
+
+    pub async fn inspect(&self, image: &str) -> Result<Inspection, Failure> {
+        let mut url = self.url("image");
+        url.query_pairs_mut()
+            .append_pair("name", image)
+            .extend_pairs(self.platform.iter().map(|platform| ("platform", platform.to_string())));
+        self.send(self.client().get(url)).await
+    }
+
+    pub async fn warm(&self, image: &str) -> Result<Inspection, Failure> {
+        let request = ImageRequest {
+            image: image.into(),
+            platforms: self.platform.iter().map(Platform::to_string).collect(),
+            digest: None,
+        };
+        self.send(self.client().post(self.url("warm")).body(crate::store::json(&request))).await
+    }
+
+    async fn send(&self, request: RequestBuilder) -> Result<Inspection, Failure> {
+        let request = self.admin_token.iter().fold(request, |request, token| request.bearer_auth(token.trim()));
+        let answer = async {
+            let response = request.timeout(Duration::from_secs(120)).send().await?;
+            Ok((response.status(), response.bytes().await?))
+        };
+        let place = self.admin.origin().ascii_serialization();
+        let (status, body) = answer
+            .await
+            .map_err(reqwest::Error::without_url)
+            .with_context(|| format!("cannot reach the proxy at {place}"))
+            .map_err(Failure::Unreachable)?;
+        let foreign =
+            || anyhow!("{place} answered with status {status}, and is not the admin listener of a soci-proxy");
+        if status.is_success() {
+            return serde_json::from_slice(&body).map_err(|_| Failure::Lasting(foreign()));
+        }
+        let said = serde_json::from_slice::<serde_json::Value>(&body)
+            .ok()
+            .and_then(|body| Some(anyhow!("{}", body["error"].as_str()?)));
+        let is_passing = status == StatusCode::SERVICE_UNAVAILABLE || (said.is_none() && status.is_server_error());
+        Err(if is_passing { Failure::Passing } else { Failure::Lasting }(said.unwrap_or_else(foreign)))
+    }
+}

@@ -1,0 +1,76 @@
+use std::{
+    fmt::Write as _,
+    io::{self, Write},
+};
+
+use anyhow::Result;
+use bytesize::ByteSize;
+
+use super::api::Api;
+use crate::{indexer::LayerState, registry::LayerReport};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// As a pod would name it
+    image: String,
+    /// Print the API's answer
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    api: Api,
+}
+
+pub fn run(Arguments { image, json, api }: &Arguments) -> Result<()> {
+    let inspection = super::block_on(api.inspect(image))??;
+    let mut text = String::new();
+    for report in &inspection.images {
+        let marks: String = [(report.pinned, ", pinned"), (report.denied, ", denied")]
+            .iter()
+            .filter_map(|(is, mark)| is.then_some(*mark))
+            .collect();
+        writeln!(text, "{} {}{marks}", report.platform, report.digest)?;
+        let index = report
+            .index
+            .map(|index| index.to_string())
+            .or_else(|| report.refusal.as_ref().map(|why| format!("none: {why}")));
+        writeln!(
+            text,
+            "  Index: {}\n  Last asked for: {}",
+            index.as_deref().unwrap_or("none"),
+            report.asked_at.as_deref().unwrap_or("never")
+        )?;
+        for layer in &report.layers {
+            let bucket = layer
+                .in_bucket
+                .map(|held| format!(", {:>3}% in the bucket", percent(held, layer.size)))
+                .unwrap_or_default();
+            writeln!(
+                text,
+                "  {}  {:>3}% on disk{bucket}  {}",
+                label(layer),
+                percent(layer.on_disk, layer.size),
+                state(layer)
+            )?;
+        }
+    }
+    Ok(write!(io::stdout(), "{}", if *json { serde_json::to_string_pretty(&inspection)? + "\n" } else { text })?)
+}
+
+fn percent(part: u64, whole: u64) -> u64 {
+    part.saturating_mul(100).checked_div(whole).unwrap_or(100)
+}
+
+pub fn label(layer: &LayerReport) -> String {
+    format!("{} {:>10}", &layer.digest.to_string()[7..19], ByteSize(layer.size).to_string())
+}
+
+pub fn state(layer: &LayerReport) -> String {
+    match &layer.state {
+        LayerState::NotAsked => "not indexed yet".into(),
+        LayerState::Queued => "waiting for its turn".into(),
+        LayerState::Elsewhere => "being indexed by another replica".into(),
+        LayerState::Building { done } => format!("being indexed, {}%", percent(*done, layer.size) / 10 * 10),
+        LayerState::Indexed => "indexed".into(),
+        LayerState::Unindexed { reason } => format!("not lazy: {reason}"),
+    }
+}

@@ -1,0 +1,95 @@
+use std::{
+    env,
+    io::{self, Write},
+    path::PathBuf,
+    sync::Arc,
+};
+
+use anyhow::{Error, Result, ensure};
+
+use crate::{
+    cache::Cache,
+    config::{Config, Settings, Size, SociVersion, SpanSize, UpstreamConfig},
+    oci::{ImageName, Platform, Tag},
+    registry::{Publication, Registry},
+    store::Store,
+    telemetry,
+    upstream::Upstreams,
+};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The image to index
+    image: String,
+    /// v2 is a new image under a tag; v1 is a referrer of the image as it is
+    #[arg(long, default_value = "v2", value_name = "VERSION")]
+    soci: SociVersion,
+    /// Copy the image to this repository, and publish there
+    #[arg(long, value_name = "REPOSITORY")]
+    to: Option<String>,
+    /// The tag of a v2 image [default: <tag>-soci]
+    #[arg(long)]
+    tag: Option<Tag>,
+    /// Repeat it for more [default: linux/amd64, or the image's only platform]
+    #[arg(long, value_name = "OS/ARCH", value_delimiter = ',')]
+    platform: Vec<Platform>,
+    /// Move a tag that soci-proxy did not make
+    #[arg(long)]
+    force: bool,
+    /// Build the index and print its digest, but push nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// The proxy's config file, for its upstreams and rules [default: Docker's credentials, or AWS's for ECR]
+    #[arg(long, env = "SOCI_PROXY_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Where a registry is, if not at https://NAME
+    #[arg(long, value_name = "NAME=URL")]
+    upstream: Vec<UpstreamConfig>,
+    /// How much of a layer, uncompressed, a node fetches at a time [default: 4MiB]
+    #[arg(long, value_name = "SIZE")]
+    span_size: Option<SpanSize>,
+    /// Smaller layers are not indexed [default: 10MiB]
+    #[arg(long, value_name = "SIZE")]
+    min_layer_size: Option<Size>,
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let Arguments { image, soci: version, to, tag, platform: platforms, force, dry_run, .. } = arguments;
+    ensure!(tag.is_none() || version == SociVersion::V2, "--tag is for v2: a v1 index has no tag");
+    ensure!(
+        to.as_ref().is_none_or(|to| !to.rsplit('/').next().unwrap_or(to).contains([':', '@'])),
+        "--to names a repository, without a tag or a digest"
+    );
+    let folder = tempfile::Builder::new().prefix("soci-proxy-").tempdir()?;
+    let settings =
+        Settings::transient(folder.path(), arguments.upstream, arguments.span_size, arguments.min_layer_size);
+    let mut config = Config { bucket: None, ..Config::load(arguments.config.as_deref(), settings)? };
+    for name in [&image].into_iter().chain(&to) {
+        let registry = name.parse::<ImageName>().map_err(Error::msg)?.registry;
+        if config.upstreams.iter().all(|upstream| !upstream.name.matches(&registry)) {
+            config.upstreams.push(registry.as_str().parse().map_err(Error::msg)?);
+        }
+    }
+    let docker = env::var_os("DOCKER_CONFIG").map(PathBuf::from).or_else(|| Some(dirs::home_dir()?.join(".docker")));
+    let docker = docker.map(|folder| folder.join("config.json")).filter(|path| path.is_file());
+    config
+        .upstreams
+        .iter_mut()
+        .for_each(|upstream| upstream.docker_config = upstream.docker_config.take().or(docker.clone()));
+    telemetry::start(config.log_level)?;
+
+    let publish = async {
+        let (store, upstreams) = (Arc::new(Store::open(&config)?), Upstreams::new(&config.upstreams).await?);
+        let registry = Registry::new(&config, Cache::open(&config, store.clone()), store);
+        let (from, reference) = upstreams.locate(&image).map_err(Error::msg)?;
+        let to = to.map(|to| upstreams.locate(&to)).transpose().map_err(Error::msg)?.map(|(to, _)| to);
+        let options = Publication { version, to, tag, platforms, force, dry_run };
+        let published = registry.publish(&from, &reference, &options, &|step| eprintln!("{step}")).await;
+        published.map_err(|error| Error::new(error).context(format!("cannot publish {image}")))
+    };
+    // So that the folder is removed.
+    let interruptible = async {
+        tokio::select! { published = publish => published, _ = tokio::signal::ctrl_c() => Err(Error::msg("interrupted")) }
+    };
+    Ok(writeln!(io::stdout(), "{}", super::block_on(interruptible)??.join("\n"))?)
+}

@@ -1,0 +1,120 @@
+use std::{
+    collections::{HashMap, HashSet},
+    fs,
+    io::{self, Write},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use futures_util::{StreamExt, stream};
+use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
+
+use super::{
+    api::{Api, Failure},
+    inspect::{label, state},
+};
+use crate::{admin::Inspection, indexer::LayerState, oci::ImageName};
+
+const AT_ONCE: usize = 4;
+/// After each failure of one image, in seconds: together long enough for a replica to restart.
+const PAUSES: [u64; 5] = [1, 2, 4, 8, 15];
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// As pods would name them
+    #[arg(required_unless_present = "file")]
+    images: Vec<String>,
+    /// A list with one image a line, and # for comments; - is standard input
+    #[arg(long, short, value_name = "FILE")]
+    file: Option<PathBuf>,
+    #[command(flatten)]
+    api: Api,
+}
+
+pub fn run(Arguments { images, file, api }: Arguments) -> Result<()> {
+    let mut listed: Vec<_> = images.into_iter().map(|image| (String::new(), image)).collect();
+    if let Some(path) = file {
+        let text = if path == Path::new("-") { io::read_to_string(io::stdin()) } else { fs::read_to_string(&path) };
+        let text = text.with_context(|| format!("cannot read {}", path.display()))?;
+        listed.extend(lines(&text).map(|(number, image)| (format!("{}:{number}: ", path.display()), image.to_owned())));
+    }
+    ensure!(!listed.is_empty(), "the list names no image");
+    let mut seen = HashSet::new();
+    listed.retain(|(_, image)| image.parse::<ImageName>().ok().is_none_or(|name| seen.insert(name)));
+
+    let (bars, total) = (MultiProgress::new(), listed.len());
+    let one = async |(place, image): (String, String)| match warm(&api, &image, &bars).await {
+        Ok(inspection) => {
+            let is_lazy = inspection.images.iter().all(|image| image.index.is_some());
+            let _ = bars.suspend(|| {
+                writeln!(
+                    io::stdout(),
+                    "{image} {} ready{}",
+                    inspection.digest,
+                    if is_lazy { "" } else { ", but it has no index" }
+                )
+            });
+            false
+        }
+        Err(error) => {
+            bars.suspend(|| eprintln!("{place}{}: {error:#}", image.escape_debug()));
+            true
+        }
+    };
+    let failed = super::block_on(
+        stream::iter(listed).map(one).buffer_unordered(AT_ONCE).filter(|&failed| async move { failed }).count(),
+    )?;
+    ensure!(failed == 0, "{failed} of {total} images are not ready");
+    Ok(())
+}
+
+/// With their numbers. Lines pasted from YAML or JSON keep their dashes, quotes and commas.
+fn lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
+    let bare = text.trim_start_matches('\u{feff}').lines().map(|line| {
+        let line = line.split('#').next().unwrap_or_default().trim();
+        line.trim_start_matches("- ").trim_end_matches(',').trim().trim_matches(['"', '\''])
+    });
+    (1..).zip(bare).filter(|(_, line)| !line.is_empty())
+}
+
+async fn warm(api: &Api, image: &str, bars: &MultiProgress) -> Result<Inspection> {
+    image.parse::<ImageName>().map_err(anyhow::Error::msg)?;
+    let style = ProgressStyle::with_template("{prefix} {bar:30} {wide_msg}")?;
+    let (mut shown, mut pauses) = (HashMap::new(), PAUSES.into_iter());
+    loop {
+        let inspection = match api.warm(image).await {
+            Ok(inspection) => inspection,
+            Err(Failure::Unreachable(error)) if shown.is_empty() => return Err(error),
+            Err(Failure::Unreachable(_) | Failure::Passing(_)) if pauses.len() > 0 => {
+                tokio::time::sleep(Duration::from_secs(pauses.next().unwrap_or(0))).await;
+                continue;
+            }
+            Err(failure) => return Err(failure.into()),
+        };
+        for layer in inspection.images.iter().flat_map(|image| &image.layers) {
+            let new = || {
+                bars.add(
+                    ProgressBar::new(layer.size)
+                        .with_style(style.clone())
+                        .with_prefix(label(layer))
+                        .with_finish(ProgressFinish::AndClear),
+                )
+            };
+            let bar = shown.entry(layer.digest).or_insert_with(new);
+            let position = if let LayerState::Building { done } = layer.state {
+                done
+            } else {
+                layer.in_bucket.unwrap_or(layer.on_disk)
+            };
+            bar.set_position(position.max(bar.position()));
+            if bar.message() != state(layer) && bars.is_hidden() {
+                eprintln!("{image} {} {}", label(layer), state(layer));
+            }
+            bar.set_message(state(layer));
+        }
+        if inspection.ready {
+            return Ok(inspection);
+        }
+    }
+}

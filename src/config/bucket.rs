@@ -1,0 +1,32 @@
+use std::{fmt, str::FromStr};
+
+/// `s3://NAME/PREFIX`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct BucketUrl {
+    pub name: String,
+    /// Empty, or ending in `/`.
+    pub prefix: String,
+}
+
+impl FromStr for BucketUrl {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let wrong = || format!("{text:?} is not a bucket such as s3://name/prefix");
+        let (_, rest) =
+            text.trim().split_once("://").filter(|(scheme, _)| scheme.eq_ignore_ascii_case("s3")).ok_or_else(wrong)?;
+        let mut parts = rest.split('/').filter(|part| !part.is_empty());
+        let is_plain = |part: &str| {
+            !matches!(part, "." | "..")
+                && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-=".contains(&byte))
+        };
+        let name = parts.clone().all(is_plain).then(|| parts.next()).flatten().ok_or_else(wrong)?;
+        Ok(Self { name: name.to_ascii_lowercase(), prefix: parts.flat_map(|part| [part, "/"]).collect() })
+    }
+}
+
+impl fmt::Display for BucketUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "s3://{}/{}", self.name, self.prefix)
+    }
+}

@@ -1,0 +1,168 @@
+//! Warms, and perhaps publishes, what is pushed to ECR, from the events in an SQS queue.
+//!
+//! An event only names a tag, which is then looked up, so neither order nor repetition matters. A message
+//! is deleted once its work is done; until then it is kept out of sight, and after a failure it comes back.
+
+mod push;
+
+use std::{sync::Arc, time::Duration};
+
+use aws_sdk_sqs::{
+    Client,
+    types::{Message, MessageSystemAttributeName::ApproximateReceiveCount},
+};
+use tokio::{sync::Semaphore, time::sleep};
+use tracing::{debug, info, warn};
+
+use self::push::Push;
+use crate::{
+    aws,
+    cache::Error,
+    config::PushRule,
+    oci::Reference,
+    registry::{Failure, Publication, Registry},
+    soci,
+    store::{Key, Store},
+    telemetry::Throttle,
+    upstream::{self, Remote, Upstreams},
+};
+
+const AT_ONCE: usize = 4;
+/// In seconds, as are the next two.
+const LONG_POLL: i32 = 20;
+/// A dead replica's message comes back after this.
+const HIDDEN_FOR: i32 = 60;
+const LONGEST_PAUSE: i32 = 900;
+const AFTER_A_FAILURE: Duration = Duration::from_secs(5);
+
+pub struct Events {
+    pub queue: String,
+    pub rules: Vec<PushRule>,
+    pub registry: Arc<Registry>,
+    pub upstreams: Arc<Upstreams>,
+    pub store: Arc<Store>,
+}
+
+impl Events {
+    pub async fn run(self) {
+        let patience = aws_config::timeout::TimeoutConfig::builder()
+            .operation_attempt_timeout(Duration::from_secs(LONG_POLL as u64 + 10));
+        let client = Client::new(&aws_config::from_env().timeout_config(patience.build()).load().await);
+        let (events, turns, complaints) = (Arc::new(self), Arc::new(Semaphore::new(AT_ONCE)), Throttle::default());
+        while let Ok(turn) = turns.clone().acquire_owned().await {
+            let request = client
+                .receive_message()
+                .queue_url(&events.queue)
+                .wait_time_seconds(LONG_POLL)
+                .visibility_timeout(HIDDEN_FOR);
+            match request.message_system_attribute_names(ApproximateReceiveCount).send().await {
+                Ok(received) => {
+                    let (events, client, message) =
+                        (events.clone(), client.clone(), received.messages.into_iter().flatten().next());
+                    tokio::spawn(async move {
+                        if let Some(message) = message {
+                            events.take(&client, &message).await;
+                        }
+                        drop(turn);
+                    });
+                }
+                Err(error) => {
+                    if complaints.allows() {
+                        warn!(queue = events.queue, cause = %aws::describe(&error), "cannot read the queue; pulls go on");
+                    }
+                    sleep(AFTER_A_FAILURE).await;
+                }
+            }
+        }
+    }
+
+    async fn take(&self, client: &Client, message: &Message) {
+        let (receipt, body) = (message.receipt_handle().unwrap_or_default(), message.body().unwrap_or_default());
+        let hide = |seconds| {
+            client
+                .change_message_visibility()
+                .queue_url(&self.queue)
+                .receipt_handle(receipt)
+                .visibility_timeout(seconds)
+                .send()
+        };
+        let keep_hidden = async {
+            loop {
+                sleep(Duration::from_secs(HIDDEN_FOR as u64 / 3)).await;
+                let _ = hide(HIDDEN_FOR).await;
+            }
+        };
+        let outcome = tokio::select! { outcome = self.handle(body) => outcome, never = keep_hidden => never };
+        let said = match outcome {
+            Ok(()) => client
+                .delete_message()
+                .queue_url(&self.queue)
+                .receipt_handle(receipt)
+                .send()
+                .await
+                .map(drop)
+                .map_err(|error| aws::describe(&error)),
+            Err(error) => {
+                let tries = message
+                    .attributes()
+                    .and_then(|known| known.get(&ApproximateReceiveCount)?.parse().ok())
+                    .unwrap_or(1_u32);
+                let seconds = LONGEST_PAUSE.min(1 << tries.min(10));
+                warn!(%error, tries, seconds, "a push could not be handled; its event will come back");
+                hide(seconds).await.map(drop).map_err(|error| aws::describe(&error))
+            }
+        };
+        if let Err(cause) = said {
+            warn!(queue = self.queue, %cause, "the queue did not take our answer, so the event will come back");
+        }
+    }
+
+    /// An error is worth another try.
+    async fn handle(&self, body: &str) -> Result<(), Error> {
+        let push = match Push::parse(body) {
+            Ok(Some(push)) => push,
+            Ok(None) => return Ok(()),
+            Err(cause) => {
+                let key = Key::event(body);
+                self.store.remember(&key, body.to_owned().into()).await;
+                warn!(cause, record = %key, "a malformed event was set aside");
+                return Ok(());
+            }
+        };
+        let Some(upstream) = push.registries.iter().find_map(|name| self.upstreams.named(name)) else {
+            debug!(repository = %push.repository, "a push to a registry that is not an upstream");
+            return Ok(());
+        };
+        let remote = Remote::new(upstream, push.repository);
+        let rule = self.rules.iter().find(|rule| rule.matches(remote.registry(), remote.repository(), &push.tag));
+        if rule.is_none() && !self.rules.is_empty() {
+            return Ok(());
+        }
+        let (tag, reference) = (&push.tag, Reference::Tag(push.tag.clone()));
+        let work = async {
+            let source = self.registry.original(&remote, &reference).await?;
+            if soci::source_of(&source).is_some() {
+                return Ok(());
+            }
+            self.registry.warm(&remote, &source, &[]).await?;
+            info!(repository = %remote, %tag, digest = %source.digest, "warmed a pushed image");
+            let Some(version) = rule.and_then(|rule| rule.publish) else { return Ok(()) };
+            let options =
+                Publication { version, to: None, tag: None, platforms: Vec::new(), force: false, dry_run: false };
+            let published = self.registry.publish(&remote, &reference, &options, &drop).await?;
+            info!(repository = %remote, %tag, ?published, "published a pushed image's index");
+            Ok(())
+        };
+        match work.await {
+            Err(
+                error @ (Failure::Refused(_)
+                | Failure::Cache(Error::Blocked(_) | Error::Upstream(upstream::Error::NotFound))),
+            ) => {
+                info!(repository = %remote, %tag, "passing over a push: {error}");
+                Ok(())
+            }
+            Err(Failure::Cache(error)) => Err(error),
+            Ok(()) => Ok(()),
+        }
+    }
+}

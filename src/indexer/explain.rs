@@ -1,0 +1,51 @@
+//! Where a layer stands, for operators. Nothing here starts a build.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Indexer, layer::Verdict, progress::Progress};
+use crate::{cache::Error, config::Rule, oci::Descriptor, soci, upstream::Remote};
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(tag = "state", rename_all = "snake_case")]
+pub enum LayerState {
+    NotAsked,
+    Queued,
+    /// Another replica is building it.
+    Elsewhere,
+    Building {
+        done: u64,
+    },
+    Indexed,
+    /// Nodes download it whole.
+    Unindexed {
+        reason: String,
+    },
+}
+
+/// Why a layer gets no zTOC, as far as its descriptor tells.
+pub(super) fn passed_over(rule: &Rule, layer: &Descriptor) -> Option<String> {
+    if !rule.index {
+        Some("a rule turns indexing off".into())
+    } else if layer.size < rule.min_layer_size {
+        Some(format!("it is smaller than min_layer_size, {}", bytesize::ByteSize(rule.min_layer_size)))
+    } else {
+        (!soci::is_indexable(&layer.media_type)).then(|| format!("SOCI cannot load {:?} lazily", layer.media_type))
+    }
+}
+
+impl Indexer {
+    pub async fn state_of(&self, remote: &Remote, layer: &Descriptor) -> Result<LayerState, Error> {
+        let rule = self.rules.of(remote.registry(), remote.repository());
+        Ok(match (passed_over(&rule, layer), self.progress.of(&layer.digest)) {
+            (Some(reason), _) => LayerState::Unindexed { reason },
+            (_, Some(Progress::Queued)) => LayerState::Queued,
+            (_, Some(Progress::Elsewhere)) => LayerState::Elsewhere,
+            (_, Some(Progress::Building(done))) => LayerState::Building { done },
+            (None, None) => match self.recall(remote, layer.digest, rule.span_size).await? {
+                Some(Verdict::Indexed(_)) => LayerState::Indexed,
+                Some(Verdict::Refused(reason)) => LayerState::Unindexed { reason },
+                None => LayerState::NotAsked,
+            },
+        })
+    }
+}

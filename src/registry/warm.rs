@@ -1,0 +1,175 @@
+//! Fetching and indexing ahead of the first pull, and telling how far that has come.
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::{StreamExt, TryStreamExt, future::try_join_all, stream};
+use serde::{Deserialize, Serialize};
+
+use super::{Registry, recent};
+use crate::{
+    cache::{Error, Wanted},
+    flight::Flights,
+    indexer::LayerState,
+    oci::{Descriptor, Digest, Manifest, Platform},
+    upstream::Remote,
+};
+
+const BLOBS_AT_ONCE: usize = 4;
+/// An outcome waits this long for its caller to ask again.
+const OUTCOME_KEPT: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Failure {
+    #[error(transparent)]
+    Cache(#[from] Error),
+    /// Trying again would change nothing.
+    #[error("{0}")]
+    Refused(String),
+}
+
+impl From<crate::upstream::Error> for Failure {
+    fn from(error: crate::upstream::Error) -> Self {
+        Self::Cache(error.into())
+    }
+}
+
+type Job = (Remote, Digest, Vec<Platform>);
+
+pub struct Warming {
+    jobs: Flights<Job, ()>,
+    outcomes: moka::sync::Cache<Job, Result<(), Failure>>,
+}
+
+impl Default for Warming {
+    fn default() -> Self {
+        Self { jobs: Flights::default(), outcomes: recent(10_000).time_to_live(OUTCOME_KEPT).build() }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ImageReport {
+    pub platform: String,
+    pub digest: Digest,
+    pub index: Option<Digest>,
+    /// Why it gets no index, if that is not the layers' doing.
+    pub refusal: Option<String>,
+    pub pinned: bool,
+    pub denied: bool,
+    pub asked_at: Option<String>,
+    pub layers: Vec<LayerReport>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct LayerReport {
+    pub digest: Digest,
+    pub size: u64,
+    /// Of the replica that answers.
+    pub on_disk: u64,
+    pub in_bucket: Option<u64>,
+    #[serde(flatten)]
+    pub state: LayerState,
+}
+
+impl Registry {
+    /// Starts or joins the work, and gives its outcome if that comes within `patience`.
+    pub async fn poll_warming(
+        self: &Arc<Self>,
+        remote: &Remote,
+        source: &Manifest,
+        platforms: &[Platform],
+        patience: Duration,
+    ) -> Option<Result<(), Failure>> {
+        let job = (remote.key(), source.digest, platforms.to_vec());
+        if !self.warming.outcomes.contains_key(&job) {
+            let (registry, own, source) = (self.clone(), job.clone(), source.clone());
+            let work = self.warming.jobs.join(job.clone(), async move {
+                let outcome = registry.warm(&own.0, &source, &own.2).await;
+                registry.warming.outcomes.insert(own, outcome);
+            });
+            let _ = tokio::time::timeout(patience, work).await;
+        }
+        self.warming.outcomes.remove(&job)
+    }
+
+    /// Returns once every replica can serve the image and its index without the upstream.
+    pub async fn warm(
+        self: &Arc<Self>,
+        remote: &Remote,
+        source: &Manifest,
+        platforms: &[Platform],
+    ) -> Result<(), Failure> {
+        let images = self.runnable(remote, source, platforms).await?;
+        try_join_all(images.iter().map(async |(manifest, ..)| {
+            self.refuse_denied(remote, manifest.digest).await?;
+            tokio::try_join!(self.keep_manifest(remote, source), self.keep_manifest(remote, manifest))?;
+            self.update_entry(remote, manifest.digest, None).await?;
+            self.index_now(remote, manifest.digest).await
+        }))
+        .await?;
+        let blobs: Vec<Descriptor> = images.iter().flat_map(|(_, image, _)| image.blobs()).cloned().collect();
+        let warm =
+            |blob: Descriptor| async move { self.cache.find(remote, blob.digest, Wanted::Size).await?.warm().await };
+        stream::iter(blobs.clone()).map(warm).buffer_unordered(BLOBS_AT_ONCE).try_collect::<()>().await?;
+        self.store.flush().await;
+        for blob in blobs.iter().filter(|_| self.store.bucket.is_none()) {
+            if self.cache.on_disk(remote.registry(), blob.digest, blob.size).await < blob.size {
+                return Err(Failure::Refused(
+                    "the cache folder cannot hold all of it: raise cache_size, or free the disk".into(),
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails unless there is an image for each of `platforms`, and at least one.
+    pub(super) async fn runnable(
+        self: &Arc<Self>,
+        remote: &Remote,
+        source: &Manifest,
+        platforms: &[Platform],
+    ) -> Result<Vec<super::images::ForPlatform>, Failure> {
+        let images = self.images_of(remote, source, platforms).await?;
+        match platforms.iter().find(|wanted| !images.iter().any(|(.., own)| wanted.includes(own))) {
+            Some(missing) => Err(Failure::Refused(format!("it has no image for {missing}"))),
+            None if images.is_empty() => Err(Failure::Refused("it has no image for the configured platforms".into())),
+            None => Ok(images),
+        }
+    }
+
+    /// Fetches manifests and perhaps a config, but no layer.
+    pub async fn inspect(
+        self: &Arc<Self>,
+        remote: &Remote,
+        source: &Manifest,
+        platforms: &[Platform],
+    ) -> Result<Vec<ImageReport>, Failure> {
+        let mut reports = Vec::new();
+        for (manifest, image, platform) in self.runnable(remote, source, platforms).await? {
+            let layer = |layer: Descriptor| async move {
+                let (held, state) = tokio::try_join!(
+                    self.cache.held(remote.registry(), layer.digest, layer.size),
+                    self.indexer.state_of(remote, &layer)
+                )?;
+                Ok::<_, Error>(LayerReport {
+                    digest: layer.digest,
+                    size: layer.size,
+                    on_disk: held.on_disk,
+                    in_bucket: held.in_bucket,
+                    state,
+                })
+            };
+            let history = self.history(remote, manifest.digest).await.map_err(Error::from)?;
+            reports.push(ImageReport {
+                platform: platform.to_string(),
+                digest: manifest.digest,
+                index: history.first().and_then(|first| first.referrer.digest()),
+                refusal: self.indexer.refusal_of(&manifest.digest),
+                pinned: self.policy().is_pinned(remote.registry(), remote.repository(), &manifest.digest),
+                denied: self.refuse_denied(remote, manifest.digest).await.is_err(),
+                asked_at: self.entry(remote, &manifest.digest).await.map(|entry| entry.asked_at.to_string()),
+                layers: stream::iter(image.layers).map(layer).buffered(4 * BLOBS_AT_ONCE).try_collect().await?,
+            });
+        }
+        Ok(reports)
+    }
+}

@@ -1,0 +1,256 @@
+//! The region's bucket, as objects under a prefix. Every call is bounded in time, and a slow read is raced by a second.
+
+mod check;
+mod whole;
+
+use std::{env, error::Error as StdError, ops::Range, pin::pin, time::Duration};
+
+use aws_sdk_s3::{
+    Client,
+    config::{RequestChecksumCalculation, ResponseChecksumValidation},
+    error::{ProvideErrorMetadata, SdkError},
+    primitives::{ByteStream, DateTime},
+    types::{MetadataDirective, ServerSideEncryption},
+};
+use bytes::Bytes;
+use tokio::{
+    sync::OnceCell,
+    time::{sleep, timeout},
+};
+use tracing::warn;
+
+use super::{Entry, Error, breaker::Breaker};
+use crate::{aws, clock::Timestamp, config::BucketUrl, telemetry::Throttle};
+
+/// S3 gives a first byte in 100 to 200 ms at worst, when it is well.
+const HEDGE_AFTER: Duration = Duration::from_millis(300);
+/// For the headers of a small call, and between the bytes of a body.
+const PATIENCE: Duration = Duration::from_secs(3);
+/// In bytes a second.
+const SLOWEST_WRITE: u64 = 1 << 20;
+
+pub enum Condition<'a> {
+    Always,
+    Absent,
+    /// It still has this ETag.
+    Unchanged(&'a str),
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Version {
+    pub size: u64,
+    pub etag: String,
+}
+
+pub struct Download {
+    /// That of the whole object, or size 0 if it ends before the range starts.
+    pub version: Version,
+    body: ByteStream,
+    held: Bytes,
+}
+
+impl Download {
+    /// The next `length` bytes, or fewer at the end.
+    pub async fn take(&mut self, length: usize) -> Result<Bytes, Error> {
+        let mut bytes = Vec::with_capacity(length);
+        while bytes.len() < length {
+            if self.held.is_empty() {
+                let piece = timeout(PATIENCE, self.body.try_next())
+                    .await
+                    .map_err(|_| Error::Bucket("a read stalled".into()))?;
+                let Some(piece) = piece.map_err(|error| Error::Bucket(aws::describe(&error)))? else { break };
+                self.held = piece;
+            }
+            bytes.extend_from_slice(&self.held.split_to(self.held.len().min(length - bytes.len())));
+        }
+        Ok(bytes.into())
+    }
+}
+
+pub struct Bucket {
+    pub url: BucketUrl,
+    kms_key: Option<String>,
+    client: OnceCell<Client>,
+    /// Apart, since a bucket that is full or read-only still serves.
+    reads: Breaker,
+    writes: Breaker,
+    complaints: Throttle,
+}
+
+/// A status that is an answer and no failure: absent, a condition lost, or a range beyond the end.
+type Answered<T> = Result<Result<T, u16>, Error>;
+
+impl Bucket {
+    pub fn new(url: BucketUrl, kms_key: Option<String>) -> Self {
+        let (client, reads, writes, complaints) = Default::default();
+        Self { url, kms_key, client, reads, writes, complaints }
+    }
+
+    /// Finding a region may take the SDK seconds, which the start does not wait for.
+    async fn client(&self) -> &Client {
+        let load = async || {
+            let sdk = aws_config::load_from_env().await;
+            // We have checksums of our own, and other stores refuse the SDK's.
+            let config = aws_sdk_s3::config::Builder::from(&sdk)
+                .request_checksum_calculation(RequestChecksumCalculation::WhenRequired)
+                .response_checksum_validation(ResponseChecksumValidation::WhenRequired)
+                .force_path_style(sdk.endpoint_url().is_some() || env::var_os("AWS_ENDPOINT_URL_S3").is_some());
+            Client::from_conf(config.build())
+        };
+        self.client.get_or_init(load).await
+    }
+
+    fn key(&self, path: &str) -> String {
+        format!("{}{path}", self.url.prefix)
+    }
+
+    fn encryption(&self) -> Option<ServerSideEncryption> {
+        self.kms_key.as_ref().map(|_| ServerSideEncryption::AwsKms)
+    }
+
+    pub fn takes_writes(&self) -> bool {
+        !self.writes.is_open()
+    }
+
+    /// `written` is the size of a write.
+    async fn call<T, E>(
+        &self,
+        action: &str,
+        written: Option<u64>,
+        call: impl Future<Output = Result<T, SdkError<E>>>,
+    ) -> Answered<T>
+    where
+        E: ProvideErrorMetadata + StdError + 'static,
+    {
+        let breaker = if written.is_some() { &self.writes } else { &self.reads };
+        if breaker.is_open() {
+            return Err(Error::Bucket("it has just failed".into()));
+        }
+        let patience = PATIENCE + Duration::from_secs(written.unwrap_or(0) / SLOWEST_WRITE);
+        let answer = match timeout(patience, Box::pin(call)).await {
+            Ok(Ok(output)) => Ok(Ok(output)),
+            Ok(Err(error)) => match (error.raw_response().map(|answer| answer.status().as_u16()), error.code()) {
+                (_, Some("NoSuchBucket")) => Err("it does not exist".into()),
+                (Some(status @ (404 | 409 | 412 | 416)), _) => Ok(Err(status)),
+                (Some(403), code) => {
+                    Err(format!("{action} was refused ({})", code.unwrap_or("status 403").escape_debug()))
+                }
+                (Some(status), code) => {
+                    Err(format!("{action} gave status {status} ({})", code.unwrap_or_default().escape_debug()))
+                }
+                (None, _) => Err(format!("{action} failed: {}", aws::describe(&error))),
+            },
+            Err(_) => Err(format!("{action} got no answer in {} s", patience.as_secs())),
+        };
+        breaker.note(answer.is_ok());
+        answer.map_err(Error::Bucket).inspect_err(|error| {
+            if self.complaints.allows() {
+                warn!(bucket = %self.url, "{error}; pulls go on without it");
+            }
+        })
+    }
+
+    pub async fn open(&self, path: &str, range: Option<Range<u64>>) -> Result<Option<Download>, Error> {
+        let range = range.map(|range| format!("bytes={}-{}", range.start, range.end - 1));
+        let request = self.client().await.get_object().bucket(&self.url.name).key(self.key(path)).set_range(range);
+        let hedged = async {
+            let mut first = pin!(request.clone().send());
+            tokio::select! {
+                answer = &mut first => answer,
+                answer = async { sleep(HEDGE_AFTER).await; Box::pin(request.send()).await } => answer,
+            }
+        };
+        Ok(match self.call("s3:GetObject, or s3:ListBucket,", None, hedged).await? {
+            Ok(output) => {
+                let whole = output.content_range().and_then(|range| range.rsplit_once('/')?.1.parse().ok());
+                let size = whole.unwrap_or(output.content_length.unwrap_or(0) as u64);
+                Some(Download {
+                    version: Version { size, etag: output.e_tag.unwrap_or_default() },
+                    body: output.body,
+                    held: Bytes::new(),
+                })
+            }
+            Err(416) => Some(Download {
+                version: Version { size: 0, etag: String::new() },
+                body: ByteStream::default(),
+                held: Bytes::new(),
+            }),
+            Err(_) => None,
+        })
+    }
+
+    /// For small objects.
+    pub async fn get(&self, path: &str) -> Result<Option<(Bytes, Version)>, Error> {
+        const LARGEST: u64 = 64 << 20;
+        let Some(mut download) = self.open(path, None).await? else { return Ok(None) };
+        Ok(Some((download.take(download.version.size.min(LARGEST) as usize).await?, download.version)))
+    }
+
+    pub async fn head(&self, path: &str) -> Result<Option<Version>, Error> {
+        let request = self.client().await.head_object().bucket(&self.url.name).key(self.key(path));
+        let found = self.call("s3:GetObject, or s3:ListBucket,", None, request.send()).await?.ok();
+        Ok(found.map(|found| Version {
+            size: found.content_length.unwrap_or(0) as u64,
+            etag: found.e_tag.unwrap_or_default(),
+        }))
+    }
+
+    /// The new ETag, or `None` if the condition did not hold.
+    pub async fn put(
+        &self,
+        path: &str,
+        body: impl Into<ByteStream>,
+        condition: Condition<'_>,
+    ) -> Result<Option<String>, Error> {
+        let body = body.into();
+        let (size, request) =
+            (body.size_hint().0, self.client().await.put_object().bucket(&self.url.name).key(self.key(path)));
+        let request =
+            request.set_server_side_encryption(self.encryption()).set_ssekms_key_id(self.kms_key.clone()).body(body);
+        let request = match condition {
+            Condition::Always => request,
+            Condition::Absent => request.if_none_match("*"),
+            Condition::Unchanged(etag) => request.if_match(etag),
+        };
+        let answer =
+            self.call("s3:PutObject", Some(size), request.customize().disable_payload_signing().send()).await?;
+        Ok(answer.ok().map(|output| output.e_tag.unwrap_or_default()))
+    }
+
+    /// Copies an object onto itself, which makes it new to a lifecycle rule.
+    pub async fn renew(&self, path: &str, size: u64) -> Result<(), Error> {
+        let request = self.client().await.copy_object().bucket(&self.url.name).key(self.key(path));
+        let source = format!("{}/{}", self.url.name, self.key(path)).replace(':', "%3A").replace('=', "%3D");
+        let request = request.copy_source(source).metadata_directive(MetadataDirective::Replace);
+        let request = request.set_server_side_encryption(self.encryption()).set_ssekms_key_id(self.kms_key.clone());
+        self.call("s3:PutObject", Some(size), request.send()).await.map(drop)
+    }
+
+    pub async fn delete(&self, path: &str) -> Result<(), Error> {
+        let request = self.client().await.delete_object().bucket(&self.url.name).key(self.key(path));
+        self.call("s3:DeleteObject", Some(0), request.send()).await.map(drop)
+    }
+
+    /// The objects whose paths start with `start`.
+    pub async fn list(&self, start: &str) -> Result<Vec<Entry>, Error> {
+        let (mut entries, mut next) = (Vec::new(), None);
+        loop {
+            let request = self.client().await.list_objects_v2().bucket(&self.url.name).prefix(self.key(start));
+            let page = self.call("s3:ListBucket", None, request.set_continuation_token(next).send()).await?;
+            let page = page.map_err(|status| Error::Bucket(format!("s3:ListBucket gave status {status}")))?;
+            entries.extend(page.contents().iter().filter_map(|object| {
+                let modified =
+                    Timestamp(object.last_modified.and_then(|at: DateTime| at.to_millis().ok())?.try_into().ok()?);
+                Some(Entry {
+                    path: object.key()?.strip_prefix(&self.url.prefix)?.into(),
+                    size: object.size? as u64,
+                    modified,
+                })
+            }));
+            next = page.next_continuation_token;
+            if next.is_none() {
+                return Ok(entries);
+            }
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! Objects that nodes fetch from the bucket themselves.
+
+use std::time::Duration;
+
+use aws_sdk_s3::{
+    presigning::PresigningConfig,
+    types::{CompletedMultipartUpload, CompletedPart},
+};
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt};
+
+use super::Bucket;
+use crate::{aws, store::Error};
+
+fn lost(status: u16) -> Error {
+    Error::Bucket(format!("an upload gave status {status}"))
+}
+
+impl Bucket {
+    pub async fn signed_url(&self, path: &str, lasts: Duration) -> Result<String, Error> {
+        let config = PresigningConfig::expires_in(lasts).map_err(|error| Error::Bucket(aws::describe(&error)))?;
+        let signed =
+            self.client().await.get_object().bucket(&self.url.name).key(self.key(path)).presigned(config).await;
+        Ok(signed.map_err(|error| Error::Bucket(aws::describe(&error)))?.uri().into())
+    }
+
+    /// At most 10,000 parts, all but the last of 5 MiB or more. The object appears only if all of them arrive.
+    pub async fn put_in_parts<E: From<Error>>(
+        &self,
+        path: &str,
+        parts: impl Stream<Item = Result<Bytes, E>>,
+    ) -> Result<(), E> {
+        let (client, name, key) = (self.client().await, &self.url.name, self.key(path));
+        let start = client.create_multipart_upload().bucket(name).key(&key);
+        let start = start.set_server_side_encryption(self.encryption()).set_ssekms_key_id(self.kms_key.clone());
+        let id = self.call("s3:PutObject", Some(0), start.send()).await?.map_err(lost)?.upload_id.unwrap_or_default();
+        let uploaded = async {
+            let (mut parts, mut done, mut total) = (std::pin::pin!(parts), Vec::new(), 0);
+            while let Some(part) = parts.next().await.transpose()? {
+                let (number, size) = (done.len() as i32 + 1, part.len() as u64);
+                let request =
+                    client.upload_part().bucket(name).key(&key).upload_id(&id).part_number(number).body(part.into());
+                let sent = self
+                    .call("s3:PutObject", Some(size), request.customize().disable_payload_signing().send())
+                    .await?
+                    .map_err(lost)?;
+                done.push(CompletedPart::builder().part_number(number).set_e_tag(sent.e_tag).build());
+                total += size;
+            }
+            let parts = CompletedMultipartUpload::builder().set_parts(Some(done)).build();
+            let finish =
+                client.complete_multipart_upload().bucket(name).key(&key).upload_id(&id).multipart_upload(parts);
+            Ok(self.call("s3:PutObject", Some(total / 50), finish.send()).await?.map(drop).map_err(lost)?)
+        };
+        let uploaded = uploaded.await;
+        if uploaded.is_err() {
+            let _ = self
+                .call(
+                    "s3:AbortMultipartUpload",
+                    Some(0),
+                    client.abort_multipart_upload().bucket(name).key(&key).upload_id(&id).send(),
+                )
+                .await;
+        }
+        uploaded
+    }
+}

@@ -1,0 +1,73 @@
+//! Leases, which only save work: nothing depends on there being one holder. A holder keeps rewriting its
+//! object, and one whose ETag stays the same is dead. No two clocks are ever compared.
+
+use std::{
+    hash::{BuildHasher, RandomState},
+    sync::Arc,
+    time::Duration,
+};
+
+use tokio::{
+    sync::oneshot,
+    time::{Instant, timeout},
+};
+
+use super::{Bucket, Condition, Store};
+
+const RENEW_EVERY: Duration = Duration::from_secs(2);
+const DEAD_AFTER: Duration = Duration::from_secs(10);
+
+/// Content that gives an object a new ETag.
+pub fn nonce() -> String {
+    format!("{:016x}", RandomState::new().hash_one(()))
+}
+
+/// Released when it is dropped.
+pub struct Lease(#[expect(dead_code, reason = "it acts by being dropped")] Option<oneshot::Sender<()>>);
+
+/// One replica's tries for one lease.
+pub struct Contender {
+    bucket: Option<Arc<Bucket>>,
+    path: String,
+    /// The holder's ETag, and since when.
+    seen: Option<(String, Instant)>,
+}
+
+impl Store {
+    pub fn contend(&self, name: &str) -> Contender {
+        Contender { bucket: self.bucket.clone(), path: format!("leases/{name}"), seen: None }
+    }
+}
+
+impl Contender {
+    /// `None` while another replica holds it. Without a bucket that works, everyone is on their own.
+    pub async fn try_to_hold(&mut self) -> Option<Lease> {
+        let Some(bucket) = self.bucket.clone() else { return Some(Lease(None)) };
+        let Ok(holder) = bucket.head(&self.path).await else { return Some(Lease(None)) };
+        let condition = match (&holder, &self.seen) {
+            (None, _) => Condition::Absent,
+            (Some(holder), Some((seen, since))) if holder.etag == *seen => {
+                (since.elapsed() > DEAD_AFTER).then_some(Condition::Unchanged(seen))?
+            }
+            (Some(holder), _) => {
+                self.seen = Some((holder.etag.clone(), Instant::now()));
+                return None;
+            }
+        };
+        let Ok(won) = bucket.put(&self.path, nonce().into_bytes(), condition).await else { return Some(Lease(None)) };
+        let (held, dropped) = oneshot::channel();
+        tokio::spawn(keep(bucket, self.path.clone(), won?, dropped));
+        Some(Lease(Some(held)))
+    }
+}
+
+async fn keep(bucket: Arc<Bucket>, path: String, mut etag: String, mut dropped: oneshot::Receiver<()>) {
+    while timeout(RENEW_EVERY, &mut dropped).await.is_err() {
+        match bucket.put(&path, nonce().into_bytes(), Condition::Unchanged(&etag)).await {
+            Ok(Some(renewed)) => etag = renewed,
+            Ok(None) => return,
+            Err(_) => {}
+        }
+    }
+    let _ = bucket.delete(&path).await;
+}

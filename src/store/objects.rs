@@ -1,0 +1,56 @@
+//! Objects, which are large and bare. They are written to the folder, and shared before they are announced.
+
+use std::{io, ops::Range};
+
+use aws_sdk_s3::primitives::ByteStream;
+use bytes::Bytes;
+
+use super::{Condition, Error, Key, Store};
+
+impl Store {
+    /// Straight to the bucket, if the folder cannot take it.
+    pub async fn put_object(&self, key: &Key, pieces: Vec<Bytes>) -> Result<(), Error> {
+        let own = pieces.clone();
+        match (self.in_folder(key, move |folder, key| folder.write(key, &own, true)).await, &self.bucket) {
+            (Err(_), Some(bucket)) => bucket.put(&key.in_bucket(), pieces.concat(), Condition::Always).await.map(drop),
+            (written, _) => written,
+        }
+    }
+
+    async fn own_size(&self, key: &Key) -> Result<Option<u64>, Error> {
+        self.in_folder(key, |folder, key| folder.size_of(key)).await
+    }
+
+    pub async fn has_object(&self, key: &Key, size: u64) -> Result<bool, Error> {
+        match (self.own_size(key).await, &self.bucket) {
+            (Ok(Some(own)), _) if own == size => Ok(true),
+            (_, Some(bucket)) => Ok(bucket.head(&key.in_bucket()).await?.is_some_and(|found| found.size == size)),
+            (own, None) => own.map(|_| false),
+        }
+    }
+
+    pub async fn read_object(&self, key: &Key, range: Range<u64>) -> Result<Bytes, Error> {
+        let (wanted, length) = (range.clone(), (range.end - range.start) as usize);
+        let (Err(_), Some(bucket)) = (
+            &self.in_folder(key, |folder, key| folder.size_of(key)?.ok_or(io::ErrorKind::NotFound.into())).await,
+            &self.bucket,
+        ) else {
+            return self.in_folder(key, |folder, key| folder.read_range(key, wanted)).await;
+        };
+        let missing = || Error::from(io::Error::from(io::ErrorKind::NotFound));
+        let bytes = bucket.open(&key.in_bucket(), Some(range)).await?.ok_or_else(missing)?.take(length).await?;
+        if bytes.len() == length { Ok(bytes) } else { Err(Error::Damaged) }
+    }
+
+    /// Makes sure that every replica can read a record or an object that never changes. False if nobody has it.
+    pub async fn share(&self, key: &Key) -> Result<bool, Error> {
+        let own = self.own_size(key).await.ok().flatten();
+        let Some(bucket) = &self.bucket else { return Ok(own.is_some()) };
+        let theirs = bucket.head(&key.in_bucket()).await?.map(|found| found.size);
+        if own.is_some() && own != theirs {
+            let file = ByteStream::from_path(self.folder.path(key)).await.map_err(io::Error::other)?;
+            bucket.put(&key.in_bucket(), file, Condition::Always).await?;
+        }
+        Ok(own.or(theirs).is_some())
+    }
+}

@@ -1,0 +1,59 @@
+//! Work on the store as a whole.
+
+use std::time::Duration;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use tracing::info;
+
+use super::{Error, Key, Kind, Store};
+use crate::clock::Timestamp;
+
+const AT_ONCE: usize = 8;
+
+impl Store {
+    /// The records and objects under a folder, with when each was written: the bucket's, if there is one.
+    pub async fn list(&self, under: &Key) -> Result<Vec<(Key, Timestamp)>, Error> {
+        let Some(bucket) = &self.bucket else { return self.list_own(under).await };
+        let entries = bucket.list(&under.in_bucket()).await?;
+        Ok(entries.iter().filter_map(|entry| Some((Key::from_bucket(&entry.path)?, entry.modified))).collect())
+    }
+
+    async fn list_own(&self, under: &Key) -> Result<Vec<(Key, Timestamp)>, Error> {
+        self.in_folder(under, |folder, under| folder.list(under)).await
+    }
+
+    /// Drops old copies of what the bucket holds.
+    pub async fn trim_copies(&self, older_than: Duration) -> Result<(), Error> {
+        if self.has_joined().await? {
+            let copies = self.list_own(&Key::root()).await?;
+            for (key, _) in copies.iter().filter(|(key, at)| key.is_collectable() && at.age() > older_than) {
+                self.in_folder(key, |folder, key| folder.remove(key)).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn has_joined(&self) -> Result<bool, Error> {
+        let joined = self.recall_json::<String>(&Key::joined()).await;
+        Ok(self.bucket.as_ref().is_some_and(|bucket| joined == Some(bucket.url.to_string())))
+    }
+
+    /// Gives the bucket what this folder held before it had one. Announcements go last, behind what they name.
+    pub async fn join_bucket(&self) -> Result<(), Error> {
+        let Some(bucket) = self.bucket.as_ref() else { return Ok(()) };
+        if self.has_joined().await? {
+            return Ok(());
+        }
+        let keys =
+            self.list_own(&Key::root()).await?.into_iter().map(|(key, _)| key).filter(|key| key.kind() != Kind::Local);
+        let (last, first): (Vec<_>, Vec<_>) = keys.partition(|key| key.kind() == Kind::Announcement);
+        for keys in [first, last].into_iter().filter(|keys| !keys.is_empty()) {
+            info!(records = keys.len(), "copying the cache folder's records to the bucket");
+            let copy = |key: Key| async move {
+                if bucket.head(&key.in_bucket()).await?.is_none() { self.share(&key).await.map(drop) } else { Ok(()) }
+            };
+            stream::iter(keys).map(copy).buffer_unordered(AT_ONCE).try_collect::<()>().await?;
+        }
+        self.put_json(&Key::joined(), &bucket.url.to_string()).await
+    }
+}

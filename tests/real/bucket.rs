@@ -1,0 +1,128 @@
+//! A bucket that loses, damages, refuses or keeps things.
+
+use std::time::Duration;
+
+use rig::{Balancer, Fault, Image, Layer, Network, Origin, S3, aws_variables, eventually, media_type, output};
+
+use crate::{launch, path_of};
+
+const MIB: usize = 1 << 20;
+
+fn site(size: usize) -> (S3, Origin, Image) {
+    let (network, origin, image) = (Network::enter(), Origin::start(), Image::new(&[Layer::seeded(1, size)]));
+    origin.push("app", "v1", &image);
+    (S3::start(&network), origin, image)
+}
+
+#[test]
+fn a_part_that_is_gone_or_damaged_is_a_miss_and_is_put_back() {
+    let (s3, origin, image) = site(30 * MIB);
+    output(s3.replica(launch(&origin, &[])).start().command("warm").arg("origin.test/app:v1"));
+    let parts =
+        s3.list(&format!("{}-", &image.layers[0].digest[7..])).into_iter().filter(|part| part.key.contains("chunks/"));
+    let parts: Vec<_> = parts.map(|part| (s3.open(&part.key).bytes().unwrap(), part.key)).collect();
+    let mut flipped = parts[1].0.to_vec();
+    flipped[5 * MIB] ^= 1;
+    s3.delete(&parts[0].1);
+    s3.put(&parts[1].1, flipped.into());
+    // Whole, with checksums of its own, but not what the seal lists.
+    s3.put(&parts[2].1, parts[0].0.clone());
+
+    let replica = s3.replica(launch(&origin, &[])).start();
+    assert!(replica.get(&path_of(&image.layers[0])).body == image.layers[0].bytes);
+    let is_back = |(bytes, key): &(_, String)| !s3.list(key).is_empty() && s3.open(key).bytes().unwrap() == *bytes;
+    eventually("all are put back", || parts.iter().all(is_back).then_some(()));
+}
+
+#[test]
+fn a_bucket_that_hangs_costs_no_pull_and_nothing_is_announced_until_it_is_back() {
+    let (s3, origin, image) = site(20 * MIB);
+    let wire = Balancer::start("127.0.0.1:0", &[&s3.address]);
+    let replica = s3.replica_through(&wire.address, launch(&origin, &[])).start();
+    wire.freeze(true);
+    assert_eq!(replica.get("/v2/app/manifests/v1").expect(200).body, image.manifest.bytes);
+    assert!(replica.get(&path_of(&image.layers[0])).body == image.layers[0].bytes);
+    let referrers = format!("/v2/app/referrers/{}", image.manifest.digest);
+    let filtered = format!("{referrers}?artifactType={}", media_type::SOCI_INDEX);
+    eventually("it says that it cannot tell", || (replica.get(&filtered).status == 503).then_some(()));
+    replica.get(&referrers).expect(200);
+    replica.get(&format!("/v2/app/blobs/{}", rig::digest(b"perhaps a zTOC"))).expect(503);
+
+    wire.freeze(false);
+    eventually("warming works again", || {
+        replica.command("warm").arg("origin.test/app:v1").output().unwrap().status.success().then_some(())
+    });
+    assert_eq!(s3.replica(launch(&origin, &[])).start().tier(&path_of(&image.layers[0]), 10 * MIB), "bucket");
+}
+
+#[test]
+fn a_missing_bucket_or_permission_and_ignored_conditions_are_named_while_pulls_go_on() {
+    let (s3, origin, image) = site(2 * MIB);
+    let lax = Origin::start();
+    lax.inject(|_| Some(Fault::Page("application/xml", "<ListBucketResult></ListBucketResult>".into())));
+    let with = |bucket, endpoint: &str| launch(&origin, &["--bucket", bucket]).variables(aws_variables(endpoint));
+    let endpoint = format!("http://{}", s3.address);
+    for (launch, cause) in [
+        (with("s3://missing", &endpoint), "it does not exist"),
+        (with(S3::BUCKET, &endpoint).variables([("AWS_ACCESS_KEY_ID", "stranger")]), "s3:ListBucket was refused"),
+        (with(S3::BUCKET, &lax.url()), "ignores conditional writes"),
+    ] {
+        let replica = launch.start();
+        assert!(replica.get(&path_of(&image.layers[0])).body == image.layers[0].bytes);
+        eventually(cause, || {
+            replica.daemon.log().lines().any(|line| line.contains("ERROR") && line.contains(cause)).then_some(())
+        });
+        assert_eq!(replica.logged("rig-secret"), 0);
+    }
+}
+
+#[test]
+fn a_slow_read_is_raced_by_a_second() {
+    let (_s3, origin, _) = site(100);
+    let (slow, mut is_first) = (Origin::start(), true);
+    slow.inject(move |seen| {
+        (seen.path.ends_with("_policy") && std::mem::take(&mut is_first))
+            .then_some(Fault::Delay(Duration::from_secs(600)))
+    });
+    let replica = launch(&origin, &["--bucket", S3::BUCKET]).variables(aws_variables(&slow.url())).start();
+    assert_eq!((slow.count("GET", "_policy"), replica.logged("no answer in")), (2, 0));
+}
+
+#[test]
+fn a_folder_that_gets_a_bucket_gives_it_what_it_had_announced() {
+    let (s3, mut origin, image) = site(2 * MIB);
+    let mut lone = launch(&origin, &[]).start();
+    let index = lone.soci_indexes("app", &image.manifest.digest);
+    origin.stop();
+    lone.launch = s3.replica(lone.launch.clone());
+    lone.restart(&[]);
+    eventually("the announcement is copied", || s3.list("_indexes").pop());
+    let other = s3.replica(launch(&origin, &[])).start();
+    assert_eq!(other.soci_indexes("app", &image.manifest.digest), index);
+    let ztoc =
+        other.get(&format!("/v2/app/manifests/{}", index[0]["digest"].as_str().unwrap())).json()["layers"][0]["digest"]
+            .clone();
+    other.get(&format!("/v2/app/blobs/{}", ztoc.as_str().unwrap())).expect(200);
+}
+
+#[test]
+fn what_is_pinned_or_read_is_renewed_and_the_rest_is_collected() {
+    let (s3, origin, _) = site(100);
+    let [pinned, read, unused] = [2, 3, 4].map(|seed| Image::new(&[Layer::seeded(seed, 2 * MIB)]));
+    let replica = s3.replica(launch(&origin, &["--retention", "6s", "--bucket-renew-after", "2s"])).start();
+    for (tag, image) in [("pinned", &pinned), ("read", &read), ("unused", &unused)] {
+        origin.push("app", tag, image);
+        output(replica.command("warm").arg(format!("origin.test/app:{tag}")));
+        replica.order("pin", "origin.test/app:pinned");
+    }
+    let part =
+        |image: &Image| s3.list(&image.layers[0].digest[7..]).into_iter().find(|object| object.key.contains("chunks/"));
+    let written = [&pinned, &read].map(|image| part(image).unwrap().modified);
+    assert_eq!(s3.list("generated/").len(), 4, "three zTOCs and the empty config");
+    eventually("the unused image is collected", || {
+        replica.range(&path_of(&read.layers[0]), "0-1").expect(206);
+        (s3.list(&unused.manifest.digest[7..]).is_empty() && part(&unused).is_none()).then_some(())
+    });
+    assert_eq!((s3.list("generated/").len(), s3.list("_indexes/").len()), (3, 2));
+    assert!(part(&pinned).unwrap().modified > written[0] && part(&read).unwrap().modified > written[1]);
+}
