@@ -11,6 +11,7 @@ mod decoder;
 mod gzip;
 mod index;
 mod inflate;
+mod layout;
 mod plain;
 mod tar;
 mod variant;
@@ -20,6 +21,7 @@ pub use builder::Builder;
 pub use index::{
     EMPTY_CONFIG, INDEX_ANNOTATION, INDEX_V1, IndexedLayer, covered_layers, index, is_indexable, referrer,
 };
+pub use layout::Layout;
 pub use variant::{Converted, source_of, tag_behind, variant, variant_tag};
 pub use ztoc::Ztoc;
 

@@ -123,10 +123,10 @@ impl Indexer {
     ) -> Result<Verdict, Error> {
         let (started, layer_size) = (Instant::now(), layer.size());
         let verdict = match build(layer.clone(), span_size, turn, progress).await? {
-            Ok(Ztoc { pieces, digest: ztoc, size: ztoc_size, diff_id, uses_xattrs, entries, spans }) => {
+            Ok(Ztoc { pieces, digest: ztoc, size: ztoc_size, diff_id, uses_xattrs, entries, layout }) => {
                 self.cache.put_generated(remote, &ztoc, pieces).await?;
                 let seconds = format_args!("{:.1}", started.elapsed().as_secs_f32());
-                info!(repository = %remote, layer = %digest, bytes = layer_size, entries, spans, seconds, "indexed a layer");
+                info!(repository = %remote, layer = %digest, bytes = layer_size, entries, spans = layout.spans(), seconds, "indexed a layer");
                 Verdict::Indexed(Built { layer_size, diff_id, ztoc, ztoc_size, uses_xattrs })
             }
             Err(reason) => {

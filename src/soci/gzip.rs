@@ -4,7 +4,7 @@
 use bytes::{BufMut, Bytes};
 
 use super::{
-    Unindexable,
+    Layout, Unindexable,
     decoder::{Ends, Inflated},
     ztoc::{Compression, MAX_ZTOC, Spans, Table},
 };
@@ -25,6 +25,7 @@ pub struct GzipSpans {
     span: Option<(u64, Hasher)>,
     digests: Vec<Digest>,
     checkpoints: Vec<Bytes>,
+    layout: Layout,
 }
 
 impl GzipSpans {
@@ -39,6 +40,7 @@ impl GzipSpans {
             span: None,
             digests: Vec::new(),
             checkpoints: Vec::new(),
+            layout: Layout::default(),
         }
     }
 
@@ -89,6 +91,7 @@ impl GzipSpans {
         checkpoint.put_u8(bits);
         checkpoint.put_slice(&self.window);
         self.checkpoints.push(checkpoint.into());
+        self.layout.push(self.consumed - u64::from(bits != 0), self.produced);
         Ok(())
     }
 
@@ -106,6 +109,7 @@ impl GzipSpans {
             layer_size: self.consumed,
             digests: self.digests,
             checkpoints: self.checkpoints,
+            layout: self.layout,
         })
     }
 }

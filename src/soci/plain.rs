@@ -6,7 +6,7 @@ use bytes::Bytes;
 use flatbuffers::FlatBufferBuilder;
 
 use super::{
-    Unindexable,
+    Layout, Unindexable,
     ztoc::{Compression, Spans, Table, slot},
 };
 use crate::oci::{Digest, Hasher};
@@ -54,7 +54,11 @@ impl PlainSpans {
         zinfo.push_slot(slot(2), self.size, 0);
         let root = zinfo.end_table(root);
         zinfo.finish_minimal(root);
+        let mut layout = Layout::default();
+        let starts = (0..self.size).step_by(self.span_size as usize).take_while(|&start| start <= table.archive_size());
+        starts.for_each(|start| layout.push(start, start));
         Ok(Spans {
+            layout,
             compression: Compression::None,
             layer_size: self.size,
             digests: self.digests,

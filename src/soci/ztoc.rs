@@ -7,7 +7,7 @@ use bytes::Bytes;
 use flatbuffers::{FlatBufferBuilder, TableFinishedWIPOffset, VOffsetT, WIPOffset, field_index_to_field_offset};
 
 use super::{
-    TOOL, Unindexable,
+    Layout, TOOL, Unindexable,
     tar::{Entry, Kind, Parser},
 };
 use crate::oci::{Digest, Hasher};
@@ -26,7 +26,7 @@ pub struct Ztoc {
     /// Whether the mounted layer has extended attributes, or opaque folders, which overlayfs marks by one.
     pub uses_xattrs: bool,
     pub entries: usize,
-    pub spans: usize,
+    pub layout: Layout,
 }
 
 #[derive(Clone, Copy)]
@@ -40,6 +40,8 @@ pub struct Spans {
     pub layer_size: u64,
     pub digests: Vec<Digest>,
     pub checkpoints: Vec<Bytes>,
+    /// Without its ends.
+    pub layout: Layout,
 }
 
 pub fn slot(field: VOffsetT) -> VOffsetT {
@@ -180,7 +182,8 @@ impl Table {
         let (mut head, start) = self.buffer.collapse();
         let length_of_checkpoints = head.len() - size_of::<u32>();
         head[length_of_checkpoints..].copy_from_slice(&(checkpoint_bytes as u32).to_le_bytes());
-        let mut pieces = spans.checkpoints;
+        let (mut pieces, mut layout) = (spans.checkpoints, spans.layout);
+        layout.push(spans.layer_size, archive_size);
         pieces.insert(0, Bytes::from(head).slice(start..));
         let mut digest = Hasher::sha256();
         pieces.iter().for_each(|piece| digest.update(piece));
@@ -191,7 +194,7 @@ impl Table {
             diff_id: self.diff_id.finish(),
             uses_xattrs: self.uses_xattrs,
             entries: self.entries.len(),
-            spans: spans.digests.len(),
+            layout,
         })
     }
 }

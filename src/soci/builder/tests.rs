@@ -66,7 +66,7 @@ fn what_would_fail_later_on_the_node_is_refused_now() {
 fn no_span_starts_beyond_the_end_of_the_archive() {
     let padded = [&archive(&[("file", b"x")])[..], &noise(1, 500_000)].concat();
     let ztoc = build(&gzip(&padded), 1000).unwrap();
-    assert_eq!((ztoc.spans, ztoc.diff_id), (1, Digest::of(&padded)));
+    assert_eq!((ztoc.layout.spans(), ztoc.diff_id), (1, Digest::of(&padded)));
 }
 
 #[test]
