@@ -76,6 +76,11 @@ impl Store {
         Ok(Self { folder: Folder::open(&config.cache_dir)?, bucket, uploads, updating, complaints })
     }
 
+    /// Adds what the folder held at the start to its size. It blocks, and is called once.
+    pub fn count(&self) {
+        self.folder.count();
+    }
+
     /// Bytes on disk.
     pub fn size(&self) -> u64 {
         self.folder.size()

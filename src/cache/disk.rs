@@ -66,6 +66,7 @@ impl Disk {
             let list = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
             let paths = list(&scanned.root).flat_map(|upstream| list(&upstream));
             paths.filter_map(|path| file::blob_at(&path)).for_each(|id| drop(scanned.file(&id)));
+            scanned.store.count();
             scanned.make_room(0);
         });
         disk

@@ -36,7 +36,8 @@ pub fn run(Arguments { layer, output, span_size }: &Arguments) -> Result<()> {
     let ztoc =
         build(layer, span_size.unwrap_or_default().0).with_context(|| format!("cannot index {}", layer.display()))?;
     write(output, &ztoc).with_context(|| format!("cannot write {}", output.display()))?;
-    let Ztoc { digest, size, entries, spans, diff_id, .. } = ztoc;
+    let Ztoc { digest, size, entries, layout, diff_id, .. } = ztoc;
+    let spans = layout.spans();
     eprintln!("{entries} entries in {spans} spans; {size} bytes; the layer's diff ID is {diff_id}");
     Ok(writeln!(std::io::stdout(), "{digest}")?)
 }

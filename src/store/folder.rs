@@ -10,7 +10,6 @@ use std::{
         Arc,
         atomic::{AtomicI64, Ordering::Relaxed},
     },
-    thread,
 };
 
 use bytes::Bytes;
@@ -36,10 +35,11 @@ impl Folder {
         })?;
         let (records, unfinished) = (cache_dir.join("records"), cache_dir.join("records/_unfinished"));
         let _ = fs::remove_dir_all(&unfinished);
-        let folder = Arc::new(Self { records, unfinished, size: AtomicI64::new(0), _lock: lock });
-        let counted = folder.clone();
-        thread::spawn(move || counted.size.fetch_add(size_under(&counted.records), Relaxed));
-        Ok(folder)
+        Ok(Arc::new(Self { records, unfinished, size: AtomicI64::new(0), _lock: lock }))
+    }
+
+    pub fn count(&self) {
+        self.size.fetch_add(size_under(&self.records), Relaxed);
     }
 
     /// An estimate: low while the first count runs, and high by what was written during it.
