@@ -10,9 +10,11 @@
 
 mod blob;
 mod disk;
+mod favour;
 mod fill;
 mod link;
 mod memory;
+mod pages;
 mod parts;
 mod reader;
 mod seal;
@@ -30,6 +32,7 @@ use self::{
     disk::Disk,
     link::Links,
     memory::Memory,
+    pages::Pages,
 };
 pub use self::{
     link::{Linked, Wanted, unless_unknown},
@@ -107,6 +110,7 @@ impl Chunk {
 pub struct Cache {
     store: Arc<Store>,
     memory: Memory,
+    pages: Pages,
     disk: Arc<Disk>,
     blobs: Blobs,
     links: Links,
@@ -124,6 +128,7 @@ impl Cache {
     pub fn open(config: &Config, store: Arc<Store>) -> Arc<Self> {
         Arc::new(Self {
             memory: Memory::new(config.memory_size),
+            pages: Pages::new(config.memory_size),
             disk: Disk::open(&config.cache_dir, config.cache_size, store.clone()),
             store,
             blobs: Blobs::default(),

@@ -8,8 +8,9 @@ mod serve;
 mod warm;
 mod ztoc;
 
-use std::process::ExitCode;
+use std::{fs, io, path::Path, process::ExitCode};
 
+use anyhow::Context;
 use clap::Parser;
 
 /// A pull-through registry proxy that builds SOCI indexes on first request, so that any image starts lazily.
@@ -59,4 +60,10 @@ fn block_on<T>(work: impl Future<Output = T>) -> std::io::Result<T> {
     let outcome = runtime.block_on(work);
     runtime.shutdown_background();
     Ok(outcome)
+}
+
+/// A file, or standard input for `-`, without a byte-order mark.
+fn read_text(path: &Path) -> anyhow::Result<String> {
+    let text = if path == Path::new("-") { io::read_to_string(io::stdin()) } else { fs::read_to_string(path) };
+    Ok(text.with_context(|| format!("cannot read {}", path.display()))?.trim_start_matches('\u{feff}').into())
 }

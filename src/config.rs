@@ -144,6 +144,8 @@ impl Config {
         let otherwise = Rule {
             index: true,
             platforms: None,
+            prefetch_size: given.prefetch_size.or(file.prefetch_size).map_or(3 << 29, |value| value.0),
+            prefetch_variants: false,
             redirect: given.redirect.or(file.redirect).unwrap_or(Redirect::Never),
             span_size: given.span_size.or(file.span_size).unwrap_or_default().0,
             min_layer_size: given.min_layer_size.or(file.min_layer_size).map_or(10 << 20, |value| value.0),

@@ -147,8 +147,15 @@ impl Events {
             self.registry.warm(&remote, &source, &[]).await?;
             info!(repository = %remote, %tag, digest = %source.digest, "warmed a pushed image");
             let Some(version) = rule.and_then(|rule| rule.publish) else { return Ok(()) };
-            let options =
-                Publication { version, to: None, tag: None, platforms: Vec::new(), force: false, dry_run: false };
+            let options = Publication {
+                version,
+                to: None,
+                tag: None,
+                platforms: Vec::new(),
+                prefetch: self.registry.rule(&remote).prefetch_variants,
+                force: false,
+                dry_run: false,
+            };
             let published = self.registry.publish(&remote, &reference, &options, &drop).await?;
             info!(repository = %remote, %tag, ?published, "published a pushed image's index");
             Ok(())

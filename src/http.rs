@@ -13,16 +13,15 @@ pub mod tls;
 use std::{sync::Arc, time::Duration};
 
 use axum::{
-    Extension, Router,
-    body::Body,
-    extract::{Request, State},
+    body::{Body, HttpBody},
     http::{
-        HeaderName, HeaderValue, Method, StatusCode,
-        header::{AUTHORIZATION, USER_AGENT, VIA},
+        HeaderName, HeaderValue, Method, Request, StatusCode,
+        header::{AUTHORIZATION, CONTENT_LENGTH, USER_AGENT, VIA},
         request::Parts,
     },
     response::Response,
 };
+use hyper::body::Incoming;
 use tracing::debug;
 
 use self::{error::Refusal, route::Route};
@@ -46,26 +45,27 @@ pub struct Api {
     pub upstreams: Arc<Upstreams>,
 }
 
-pub fn router(api: Api) -> Router {
-    // Repository names hold slashes, which no route pattern can match in the middle of a path.
-    Router::new().fallback(handle).with_state(Arc::new(api))
-}
-
-async fn handle(State(api): State<Arc<Api>>, Extension(peer): Extension<Arc<Peer>>, request: Request) -> Response {
-    let (request, body) = request.into_parts();
-    let agent = request.headers.get(USER_AGENT).map_or(&b""[..], HeaderValue::as_bytes);
-    let patience = if agent.starts_with(b"soci-snapshotter") { SNAPSHOTTER_PATIENCE } else { OTHERS_PATIENCE };
-    let answer = tokio::time::timeout(patience, api.answer(&peer, &request, body)).await;
-    let response = answer
-        .unwrap_or_else(|_| Err(Refusal::late()))
-        .unwrap_or_else(|refusal| refusal.into_response(request.uri.path()));
-    let range = request.headers.get(axum::http::header::RANGE);
-    debug!(method = %request.method, path = ?request.uri.path(), ?range, status = response.status().as_u16());
-    response
+/// Without a router: repository names hold slashes, which no route pattern can match in the middle of a path.
+impl server::Handler for Api {
+    async fn handle(self: Arc<Self>, peer: Arc<Peer>, request: Request<Incoming>) -> Response {
+        let (request, body) = request.into_parts();
+        let patience = if is_snapshotter(&request) { SNAPSHOTTER_PATIENCE } else { OTHERS_PATIENCE };
+        let answer = tokio::time::timeout(patience, self.answer(&peer, &request, body)).await;
+        let mut response = answer
+            .unwrap_or_else(|_| Err(Refusal::late()))
+            .unwrap_or_else(|refusal| refusal.into_response(request.uri.path()));
+        let range = request.headers.get(axum::http::header::RANGE);
+        debug!(method = %request.method, path = ?request.uri.path(), ?range, status = response.status().as_u16());
+        if request.method == Method::HEAD {
+            let length = std::mem::take(response.body_mut()).size_hint().lower();
+            response.headers_mut().entry(CONTENT_LENGTH).or_insert(length.into());
+        }
+        response
+    }
 }
 
 impl Api {
-    async fn answer(&self, peer: &Peer, request: &Parts, body: Body) -> Result<Response, Refusal> {
+    async fn answer(&self, peer: &Peer, request: &Parts, body: Incoming) -> Result<Response, Refusal> {
         if request.method == Method::CONNECT {
             return Err(Refusal::no_tunnels());
         }
@@ -74,7 +74,7 @@ impl Api {
         }
         route::check_target(request, &self.upstreams)?;
         if request.uri.path() == login::PATH {
-            return Box::pin(login::token(&self.access, peer, request, body)).await;
+            return Box::pin(login::token(&self.access, peer, request, Body::new(body))).await;
         }
         if request.method != Method::GET && request.method != Method::HEAD {
             return Err(Refusal::read_only());
@@ -126,4 +126,8 @@ impl Api {
 /// For checked names, digests and numbers, all of which are visible ASCII.
 fn text(value: impl ToString) -> HeaderValue {
     HeaderValue::try_from(value.to_string()).expect("checked text is a valid header value")
+}
+
+fn is_snapshotter(request: &Parts) -> bool {
+    request.headers.get(USER_AGENT).is_some_and(|agent| agent.as_bytes().starts_with(b"soci-snapshotter"))
 }

@@ -1,7 +1,10 @@
-//! Decides which layers of an image get a zTOC, builds each once, and keeps the verdicts.
+//! Decides which layers of an image get a zTOC, builds each once, and keeps the verdicts, and learns what starts read.
 
 mod explain;
 mod layer;
+mod learn;
+mod prefetch;
+mod profile;
 mod progress;
 mod queue;
 
@@ -10,8 +13,8 @@ use std::{collections::HashSet, sync::Arc};
 use futures_util::future::try_join_all;
 use tracing::{info, warn};
 
-pub use self::explain::LayerState;
-use self::{layer::Verdict, progress::Builds, queue::Queue};
+pub use self::{explain::LayerState, prefetch::Learnt};
+use self::{layer::Verdict, learn::Watches, profile::Profile, progress::Builds, queue::Queue};
 use crate::{
     cache::{Cache, Error, Wanted},
     config::{Config, Rule, Rules},
@@ -38,6 +41,8 @@ pub struct Indexer {
     builds: Flights<(RegistryName, Digest, u64), Result<Verdict, Error>>,
     /// Layers left out for their media type. That is only a manifest's word, so it is no stored verdict.
     mentioned: moka::sync::Cache<Digest, ()>,
+    watches: Watches,
+    profiles: moka::sync::Cache<(Remote, Digest), Arc<Profile>>,
 }
 
 impl Indexer {
@@ -51,6 +56,8 @@ impl Indexer {
             refusals: moka::sync::Cache::new(10_000),
             builds: Flights::default(),
             mentioned: moka::sync::Cache::new(10_000),
+            watches: Watches::default(),
+            profiles: moka::sync::Cache::builder().max_capacity(1024).time_to_live(prefetch::PROFILE_HELD_FOR).build(),
         })
     }
 
@@ -105,6 +112,7 @@ impl Indexer {
                 ztoc_size,
                 span_size: rule.span_size,
                 uses_xattrs,
+                prefetch: None,
             });
         }
         Ok(indexed)

@@ -2,6 +2,7 @@
 
 mod announcements;
 mod catalog;
+mod generations;
 mod images;
 mod manifests;
 mod policy;
@@ -19,8 +20,8 @@ use std::sync::Arc;
 use parking_lot::RwLock;
 
 use self::{
-    announcements::Announcements, catalog::Catalog, manifests::Manifests, policy::Policy, pulls::Pulls,
-    redirects::Redirects, referrers::Lookups, tags::Tags, variants::Variants, warm::Warming,
+    announcements::Announcements, catalog::Catalog, generations::Backlog, manifests::Manifests, policy::Policy,
+    pulls::Pulls, redirects::Redirects, referrers::Lookups, tags::Tags, variants::Variants, warm::Warming,
 };
 pub use self::{
     publish::Publication,
@@ -56,6 +57,7 @@ pub struct Registry {
     policy_turn: tokio::sync::Mutex<()>,
     redirects: Redirects,
     warming: Warming,
+    backlog: Backlog,
 }
 
 impl Registry {
@@ -76,10 +78,11 @@ impl Registry {
             policy_turn: tokio::sync::Mutex::default(),
             redirects: Redirects::new(config),
             warming: Warming::default(),
+            backlog: Backlog::new(config),
         })
     }
 
-    fn rule(&self, remote: &Remote) -> Rule {
+    pub fn rule(&self, remote: &Remote) -> Rule {
         self.rules.of(remote.registry(), remote.repository())
     }
 

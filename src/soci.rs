@@ -13,15 +13,18 @@ mod index;
 mod inflate;
 mod layout;
 mod plain;
+mod prefetch;
 mod tar;
 mod variant;
 mod ztoc;
 
 pub use builder::Builder;
 pub use index::{
-    EMPTY_CONFIG, INDEX_ANNOTATION, INDEX_V1, IndexedLayer, covered_layers, index, is_indexable, referrer,
+    EMPTY_CONFIG, INDEX_ANNOTATION, INDEX_V1, IndexedLayer, covered_layers, index, indexed_layers, is_indexable,
+    referrer,
 };
 pub use layout::Layout;
+pub use prefetch::Prefetch;
 pub use variant::{Converted, source_of, tag_behind, variant, variant_tag};
 pub use ztoc::Ztoc;
 

@@ -7,12 +7,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use rig::{Image, Launch, Layer, Network, Origin, Proxy};
+use rig::{Image, Launch, Network, Origin, Proxy};
+
+use crate::workload::Workload;
 
 pub const REPOSITORY: &str = "ml/pytorch";
 
 pub struct Bench {
     pub binary: PathBuf,
+    pub pytorch: Workload,
+    /// That of `pytorch`.
     pub image: Image,
     pub origin: Origin,
     pub network: Network,
@@ -22,19 +26,13 @@ pub struct Bench {
 impl Bench {
     pub fn prepare(runs: usize) -> Self {
         assert!(rustix::process::geteuid().is_root(), "loadtest needs root, to run containerd and to install it");
-        let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
-        for step in [
-            &["bash", "tests/rig/install.sh"][..],
-            &["bash", "loadtest/pytorch-layers.sh"],
-            &[env!("CARGO"), "build", "--release", "--package", "soci-proxy"],
-        ] {
-            let status = Command::new(step[0]).args(&step[1..]).current_dir(&root).status();
-            assert!(status.is_ok_and(|status| status.success()), "{} failed", step.join(" "));
-        }
+        prepare(&["bash", "tests/rig/install.sh"]);
+        prepare(&["bash", "loadtest/pytorch-layers.sh"]);
+        prepare(&["bash", "loadtest/gpt2-layer.sh"]);
+        prepare(&[env!("CARGO"), "build", "--release", "--package", "soci-proxy"]);
         let binary = std::env::current_exe().expect("this program's path").with_file_name("../release/soci-proxy");
-        let script = Layer::gzip(&rig::archive(&[("train.py", include_bytes!("train.py"))]));
-        let image =
-            Image::new(&[Layer::installed("base"), Layer::installed("nvidia"), Layer::installed("torch"), script]);
+        let pytorch = Workload::pytorch();
+        let image = pytorch.image.clone();
 
         let network = Network::enter();
         let origin = Origin::at(&format!("{}:5002", Network::HOST));
@@ -42,7 +40,7 @@ impl Bench {
             (origin.latency, origin.rate, origin.referrers_api) = (Duration::from_millis(40), Some(90e6), true);
         });
         origin.push(REPOSITORY, "v1", &image);
-        Self { binary, image, origin, network, runs }
+        Self { binary, pytorch, image, origin, network, runs }
     }
 
     /// With an empty cache.
@@ -65,6 +63,13 @@ impl Bench {
             values[values.len() / 2]
         })
     }
+}
+
+/// Runs a command at the top of the checkout.
+fn prepare(command: &[&str]) {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+    let status = Command::new(command[0]).args(&command[1..]).current_dir(root).status();
+    assert!(status.is_ok_and(|status| status.success()), "{} failed", command.join(" "));
 }
 
 /// Earlier work's writes are flushed first, so that they do not slow this down.

@@ -1,11 +1,18 @@
 //! What an empty cache costs the origin, and the proxy.
 
-use std::{io, thread};
+use std::{
+    io::{self, BufRead, BufReader, Read, Write},
+    net::TcpStream,
+    sync::Barrier,
+    thread,
+    time::Instant,
+};
 
 use rig::{Layer, Proxy};
 
 use crate::{
     bench::{Bench, REPOSITORY, peak_mib},
+    nginx::Nginx,
     report::{Report, Target},
 };
 
@@ -15,7 +22,7 @@ const ALLOWANCE_MIB: f64 = 256.0;
 
 pub fn download(proxy: &Proxy, layer: &Layer) {
     let answer = proxy.open(&format!("/v2/{REPOSITORY}/blobs/{}", layer.digest));
-    let received = io::copy(&mut io::BufReader::with_capacity(1 << 20, answer), &mut io::sink());
+    let received = io::copy(&mut BufReader::with_capacity(1 << 20, answer), &mut io::sink());
     assert_eq!(received.expect("a whole body"), layer.bytes.len() as u64);
 }
 
@@ -30,6 +37,40 @@ pub fn crowd(bench: &Bench, report: &mut Report) {
         peer,
         sent / size,
         Target::AtMost(1.02),
+    );
+}
+
+/// All clients ask for the same span, as a fleet does. The figure is the median client's.
+pub fn first_byte(bench: &Bench, report: &mut Report) {
+    let path = format!("/v2/{REPOSITORY}/blobs/{}", bench.image.layers[2].digest);
+    let wait = |address: &str| {
+        let ready = Barrier::new(CLIENTS);
+        let client = || {
+            let mut socket = TcpStream::connect(address).expect("a connection");
+            let request = format!("GET {path} HTTP/1.1\r\nHost: {address}\r\nRange: bytes=300000000-301500000\r\n\r\n");
+            ready.wait();
+            let asked_at = Instant::now();
+            socket.write_all(request.as_bytes()).expect("an open connection");
+            let mut answer = BufReader::new(socket);
+            let head = Vec::from_iter((&mut answer).lines().map_while(Result::ok).take_while(|line| !line.is_empty()));
+            answer.read_exact(&mut [0]).expect("a body");
+            assert!(head[0].starts_with("HTTP/1.1 206"), "{head:?}");
+            (asked_at.elapsed().as_secs_f64() * 1e3, answer)
+        };
+        let mut waits =
+            thread::scope(|scope| [(); CLIENTS].map(|()| scope.spawn(client)).map(|one| one.join().expect("a client")));
+        waits.sort_by(|one, other| one.0.total_cmp(&other.0));
+        waits[CLIENTS / 2].0
+    };
+    let [ours, theirs] =
+        bench.medians(|| [wait(&bench.proxy(&[]).address), wait(&Nginx::start(&bench.origin.url()).address)]);
+    let measure = format!("First byte of a cold range, {CLIENTS} clients at once");
+    report.add(
+        &measure,
+        format!("{ours:.0} ms"),
+        format!("nginx: {theirs:.0} ms"),
+        theirs / ours,
+        Target::AtLeast(5.0),
     );
 }
 

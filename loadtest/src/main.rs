@@ -12,20 +12,33 @@ mod region;
 mod report;
 mod start;
 mod warm;
+mod workload;
+
+use std::path::PathBuf;
 
 use clap::{Parser, ValueEnum};
 use rustix::process::{Resource, Rlimit};
 
-use self::{bench::Bench, report::Report};
+use self::{bench::Bench, report::Report, workload::Workload};
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Measure {
     /// From the pull to the first training step, on real nodes
     Start,
+    /// The same for an image of model weights, which reads most of itself
+    Weights,
+    /// The same for a 14 GB image, once
+    Large,
+    /// A first epoch against a second
+    Epochs,
     /// Building one layer's zTOC
     Build,
     /// Ranges from a warm cache
     Warm,
+    /// Warm ranges while layers are being indexed
+    Busy,
+    /// The first byte of a cold range
+    FirstByte,
     /// Origin bytes for a crowd on a cold blob
     Crowd,
     /// Memory while indexing and serving
@@ -47,16 +60,37 @@ struct Arguments {
     /// Timings are medians of this many runs, interleaved with the peer's
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
     runs: u8,
+    /// Measure only the starts of this image: a folder made by `skopeo copy docker://IMAGE oci:FOLDER`
+    #[arg(long, value_name = "FOLDER", requires = "command", conflicts_with = "measures")]
+    image: Option<PathBuf>,
+    /// What its container runs; it must end by itself
+    #[arg(last = true, requires = "image")]
+    command: Vec<String>,
 }
 
 fn main() {
-    let Arguments { measures, runs } = Arguments::parse();
+    let Arguments { measures, runs, image, command } = Arguments::parse();
+    let own = image.map(|layout| Workload::own(&layout, command)).transpose();
+    let own = own.unwrap_or_else(|cause| clap::Error::raw(clap::error::ErrorKind::Io, cause + "\n").exit());
     let files = rustix::process::getrlimit(Resource::Nofile);
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).expect("the hard limit");
     let (bench, mut report) = (Bench::prepare(runs.into()), Report::default());
+    if let Some(own) = own {
+        start::measure(&bench, &own, &mut report);
+        return print!("{report}");
+    }
     for measure in if measures.is_empty() { Measure::value_variants() } else { &measures } {
         match measure {
-            Measure::Start => start::measure(&bench, &mut report),
+            Measure::Start => start::measure(&bench, &bench.pytorch, &mut report),
+            Measure::Weights => {
+                let gpt2 = Workload::gpt2();
+                start::measure(&bench, &gpt2, &mut report);
+                start::against_full_pulls(&bench, &gpt2, &mut report);
+            }
+            Measure::Large => start::large(&bench, &mut report),
+            Measure::Epochs => start::epochs(&bench, &mut report),
+            Measure::Busy => warm::while_indexing(&bench, &mut report),
+            Measure::FirstByte => cold::first_byte(&bench, &mut report),
             Measure::Build => build::measure(&bench, &mut report),
             Measure::Warm => warm::measure(&bench, &mut report),
             Measure::Crowd => cold::crowd(&bench, &mut report),

@@ -1,73 +1,156 @@
-//! From the start of the pull to the end of one training step, each time on a new node.
+//! From the start of the pull to the end of the workload, each time on a new node.
+
+use std::{thread, time::Duration};
 
 use rig::{Manifest, Node, Snapshotter};
 
 use crate::{
-    bench::{Bench, REPOSITORY, seconds},
+    bench::{Bench, seconds},
     report::{Report, Target},
+    workload::Workload,
 };
 
-const INDEXED: &str = "ml/indexed";
+/// The proxy concludes that a start is over within this time.
+const LEARNING: Duration = Duration::from_secs(7);
 
-pub fn measure(bench: &Bench, report: &mut Report) {
-    put_index_at_origin(bench);
-    let [alone, ready, first, later, first_pull, moved] = bench.medians(|| {
-        let alone = train(bench, Snapshotter::Overlay, &format!("origin.test:5002/{REPOSITORY}:v1"));
-        let ready = train(bench, Snapshotter::Soci, &format!("origin.test:5002/{INDEXED}:v1"));
-        let (_proxy, name) = (bench.proxy(&[]), format!("proxy.test:5000/origin.test/{REPOSITORY}:v1"));
-        let [first, later] = [(); 2].map(|()| train(bench, Snapshotter::Soci, &name));
-        [alone.total, ready.total, first.total, later.total, first.pull, first.bytes]
-    });
-    let mut compare = |measure, ours: f64, peer, theirs: f64, target| {
-        report.add(measure, format!("{ours:.1} s"), format!("{peer}: {theirs:.1} s"), theirs / ours, target);
-    };
-    compare(
-        "Pull to first training step, first node, empty cache",
-        first,
-        "containerd alone",
-        alone,
-        Target::AtLeast(1.5),
-    );
-    compare("The same, later node", later, "containerd alone", alone, Target::AtLeast(3.0));
-    compare("The same, later node", later, "SOCI with a ready index at the origin", ready, Target::AtLeast(1.3));
-    let (pull, whole) = (format!("{first_pull:.1} s"), format!("Its whole start: {first:.1} s"));
-    report.add("The first node's pull, which waits for the index", pull, whole, first_pull / first, Target::None);
-    let size = bench.image.size() as f64;
-    let (ours, image) = (format!("{:.0} MB", moved / 1e6), format!("The image: {:.0} MB", size / 1e6));
-    report.add("Bytes that the first node received", ours, image, moved / size, Target::AtMost(0.2));
-}
-
+#[derive(Clone, Copy)]
 pub struct Start {
     pull: f64,
     total: f64,
     bytes: f64,
 }
 
-pub fn train(bench: &Bench, snapshotter: Snapshotter, image: &str) -> Start {
-    let node = Node::start(&bench.network, snapshotter);
-    let mut pull = 0.0;
-    let total = seconds(|| {
-        let started = std::time::Instant::now();
-        node.pull(image);
-        pull = started.elapsed().as_secs_f64();
-        assert_eq!(node.run(image, &["python3", "/train.py"]), "trained a step\n");
-    });
-    assert_eq!(node.fuse_mounts(), if snapshotter == Snapshotter::Soci { 3 } else { 0 });
+fn direct(repository: &str) -> String {
+    format!("origin.test:5002/{repository}:v1")
+}
+
+pub fn proxied(workload: &Workload) -> String {
+    format!("proxy.test:5000/origin.test/{}:v1", workload.repository)
+}
+
+fn run(node: &Node, workload: &Workload, image: &str) {
+    node.run(image, &Vec::from_iter(workload.command.iter().map(String::as_str)));
+}
+
+pub fn start(node: &Node, workload: &Workload, image: &str, is_lazy: bool) -> Start {
+    let pull = seconds(|| node.pull(image));
+    let started = std::time::Instant::now();
+    run(node, workload, image);
+    let total = pull + started.elapsed().as_secs_f64();
+    assert_eq!(node.fuse_mounts() > 0, is_lazy, "whether {image} started lazily");
     Start { pull, total, bytes: node.bytes_received() as f64 }
 }
 
-/// The tests show that our zTOCs equal the reference builder's, which takes minutes to make them.
-fn put_index_at_origin(bench: &Bench) {
-    let proxy = bench.proxy(&[]);
+fn lazily(bench: &Bench, workload: &Workload, image: &str) -> Start {
+    start(&Node::start(&bench.network, Snapshotter::Soci), workload, image, true)
+}
+
+/// With the time of a second run on the same node.
+fn alone(bench: &Bench, workload: &Workload) -> (Start, f64) {
+    let (node, image) = (Node::start(&bench.network, Snapshotter::Overlay), direct(workload.repository));
+    (start(&node, workload, &image, false), seconds(|| run(&node, workload, &image)))
+}
+
+/// The first node; a second, which a start that reads nearly everything needs to be believed; and a third.
+fn through(bench: &Bench, workload: &Workload) -> [Start; 3] {
+    let _proxy = bench.proxy(&[]);
+    let [first, later] = [(); 2].map(|()| lazily(bench, workload, &proxied(workload)));
+    thread::sleep(LEARNING);
+    [first, later, lazily(bench, workload, &proxied(workload))]
+}
+
+fn compare(report: &mut Report, measure: &str, ours: f64, (peer, theirs): (&str, f64), target: Target) {
+    report.add(measure, format!("{ours:.1} s"), format!("{peer}: {theirs:.1} s"), theirs / ours, target);
+}
+
+pub fn measure(bench: &Bench, workload: &Workload, report: &mut Report) {
+    bench.origin.push(workload.repository, "v1", &workload.image);
+    let (indexed, name) = (put_index_at_origin(bench, workload), workload.name);
+    let [alone, floor, ready, first, learned, alone_pull, ready_pull, first_pull, learned_pull, moved] =
+        bench.medians(|| {
+            let ((alone, floor), ready) = (alone(bench, workload), lazily(bench, workload, &direct(&indexed)));
+            let [first, _, learned] = through(bench, workload);
+            let [a, b, c, d] = [alone, ready, first, learned];
+            [a.total, floor, b.total, c.total, d.total, a.pull, b.pull, c.pull, d.pull, first.bytes]
+        });
+    let (alone, ready) = (("containerd alone", alone), ("SOCI with a ready index at the origin", ready));
+    compare(report, &format!("{name}: a start, learned"), learned, ready, Target::AtLeast(2.5));
+    compare(report, "The same", learned, alone, Target::AtLeast(6.0));
+    compare(report, "The same", learned, ("A second run on a node that has it all", floor), Target::None);
+    compare(report, &format!("{name}: the first node, empty cache"), first, alone, Target::AtLeast(2.0));
+    let size = workload.image.size() as f64;
+    let (ours, image) = (format!("{:.0} MB", moved / 1e6), format!("The image: {:.0} MB", size / 1e6));
+    let target = if name == "PyTorch" { Target::AtMost(0.2) } else { Target::None };
+    report.add("Bytes that the first node received", ours, image, moved / size, target);
+    let bars = [
+        (alone.0, alone_pull, alone.1),
+        ("SOCI, ready index", ready_pull, ready.1),
+        ("soci-proxy, first node", first_pull, first),
+        ("soci-proxy, learned", learned_pull, learned),
+        ("From local disk", 0.0, floor),
+    ];
+    report.chart(name, &bars);
+}
+
+/// A workload that reads most of its image, where a full pull is at its best.
+pub fn against_full_pulls(bench: &Bench, workload: &Workload, report: &mut Report) {
+    bench.origin.push(workload.repository, "v1", &workload.image);
+    let image = direct(workload.repository);
+    let [learned, alone, containerd, soci] = bench.medians(|| {
+        let parallel = |snapshotter| start(&Node::parallel(&bench.network, snapshotter), workload, &image, false);
+        let starts = [
+            through(bench, workload)[2],
+            alone(bench, workload).0,
+            parallel(Snapshotter::Overlay),
+            parallel(Snapshotter::Soci),
+        ];
+        starts.map(|start| start.total)
+    });
+    let peers =
+        [("containerd alone", alone), ("containerd's parallel fetch", containerd), ("SOCI's parallel pull", soci)];
+    let fastest = peers.into_iter().min_by(|one, other| one.1.total_cmp(&other.1)).expect("three peers");
+    let measure = format!("{}: a start, learned, against the fastest full pull", workload.name);
+    compare(report, &measure, learned, fastest, Target::AtLeast(1.0));
+}
+
+/// One run each: it takes a quarter of an hour, and 55 GB of disk.
+pub fn large(bench: &Bench, report: &mut Report) {
+    let workload = Workload::large(&bench.pytorch);
+    bench.origin.push(workload.repository, "v1", &workload.image);
+    let (alone, [first, _, learned]) = (alone(bench, &workload).0, through(bench, &workload));
+    let [image, layer] =
+        [workload.image.size(), workload.image.layers[3].bytes.len() as u64].map(|size| size as f64 / 1e9);
+    let measure = format!("A {image:.0} GB image with a layer of {layer:.0} GB: the first node");
+    compare(report, &measure, first.total, ("containerd alone", alone.total), Target::None);
+    compare(report, "The same, learned", learned.total, ("containerd alone", alone.total), Target::None);
+}
+
+/// On a node whose profile comes from another workload, so that the first epoch still has to fetch.
+pub fn epochs(bench: &Bench, report: &mut Report) {
+    let (_proxy, image) = (bench.proxy(&[]), proxied(&bench.pytorch));
+    lazily(bench, &bench.pytorch, &image);
+    thread::sleep(LEARNING);
+    let node = Node::start(&bench.network, Snapshotter::Soci);
+    node.pull(&image);
+    let times = Vec::from_iter(node.run(&image, &["python3", "/epochs.py"]).lines().flat_map(str::parse::<f64>));
+    let (first, second) = (format!("{:.1} s", times[0]), format!("The second: {:.1} s", times[1]));
+    report.add("A first epoch on a lazy node", first, second, times[0] / times[1], Target::None);
+}
+
+/// Gives the repository that has it. The tests show that our zTOCs equal the reference builder's, which takes
+/// minutes to make them.
+fn put_index_at_origin(bench: &Bench, workload: &Workload) -> String {
+    let (proxy, repository) = (bench.proxy(&[]), workload.repository);
     let fetch = |kind: &str, digest: Option<&str>| {
-        proxy.get(&format!("/v2/{REPOSITORY}/{kind}/{}", digest.expect("a digest"))).expect(200).body
+        proxy.get(&format!("/v2/{repository}/{kind}/{}", digest.expect("a digest"))).expect(200).body
     };
-    let listed = proxy.soci_indexes(REPOSITORY, &bench.image.manifest.digest);
+    let listed = proxy.soci_indexes(repository, &workload.image.manifest.digest);
     let index = Manifest::from_bytes(fetch("manifests", listed[0]["digest"].as_str()));
-    let parts = index.json();
+    let (parts, indexed) = (index.json(), format!("{repository}-indexed"));
     for blob in parts["layers"].as_array().into_iter().flatten().chain([&parts["config"]]) {
-        bench.origin.push_blob(INDEXED, &fetch("blobs", blob["digest"].as_str()));
+        bench.origin.push_blob(&indexed, &fetch("blobs", blob["digest"].as_str()));
     }
-    bench.origin.push(INDEXED, "v1", &bench.image);
-    bench.origin.push_manifest(INDEXED, &index.digest, &index);
+    bench.origin.push(&indexed, "v1", &workload.image);
+    bench.origin.push_manifest(&indexed, &index.digest, &index);
+    indexed
 }

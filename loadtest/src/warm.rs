@@ -39,9 +39,11 @@ pub fn in_turns<const N: usize>(turn: impl Fn() -> [f64; N]) -> [f64; N] {
 pub fn measure(bench: &Bench, report: &mut Report) {
     let blob = rig::noise(1, BLOB);
     let path = bench.origin.push_blob(REPOSITORY, &blob);
-    let (proxy, nginx) = on_core(0, || (bench.proxy(&[]), Nginx::start(&bench.origin.url())));
-    let servers = [&proxy.address, &nginx.address];
+    let start = || (bench.proxy(&[]), bench.launch(&["--memory-size", "0"]).start(), Nginx::start(&bench.origin.url()));
+    let (memory, disk, nginx) = on_core(0, start);
+    let servers = [&memory.address, &disk.address, &nginx.address];
     servers.iter().for_each(|server| assert!(Client::new(server).get(&path).body == blob));
+    rustix::fs::sync();
 
     let before = bench.origin.blob_bytes();
     for ((name, length), discards) in [false, true].into_iter().flat_map(|discards| SIZES.map(|size| (size, discards)))
@@ -49,16 +51,60 @@ pub fn measure(bench: &Bench, report: &mut Report) {
         let rate = |address: &String| {
             on_core(1, || Load { address, path: &path, headers: "", blob: &blob, length, discards }.rate())
         };
-        let [ours, theirs] = bench.medians(|| in_turns(|| servers.map(rate)));
-        let peer = format!("nginx: {}", show(theirs, length));
-        let client = if discards { "discards them unread" } else { "reads them" };
-        report.add(
-            &format!("Warm {name} ranges, to a client that {client}"),
-            show(ours, length),
-            peer,
-            ours / theirs,
-            Target::AtLeast(1.0),
-        );
+        let [memory, disk, theirs] = bench.medians(|| in_turns(|| servers.map(rate)));
+        let rows = match discards {
+            false => vec![("memory", memory, Target::AtLeast(1.2)), ("disk, checked", disk, Target::AtLeast(0.6))],
+            true => vec![("memory, to a client that discards them unread", memory, Target::None)],
+        };
+        for (source, ours, target) in rows {
+            let (measure, peer) =
+                (format!("Warm {name} ranges from {source}"), format!("nginx: {}", show(theirs, length)));
+            report.add(&measure, show(ours, length), peer, ours / theirs, target);
+        }
     }
-    assert_eq!(bench.origin.blob_bytes(), before, "both caches were warm");
+    assert_eq!(bench.origin.blob_bytes(), before, "every cache was warm");
+}
+
+/// The proxy, its builds, the origin and the client share all cores.
+pub fn while_indexing(bench: &Bench, report: &mut Report) {
+    const TURNS: usize = 8;
+    let blob = rig::noise(1, BLOB);
+    let path = bench.origin.push_blob(REPOSITORY, &blob);
+    let [idle, busy] = bench.medians(|| {
+        let proxy = bench.proxy(&[]);
+        assert!(proxy.get(&path).body == blob);
+        let load = Load {
+            address: &proxy.address,
+            path: &path,
+            headers: "",
+            blob: &blob,
+            length: SIZES[1].1,
+            discards: false,
+        };
+        let p99 = || {
+            let mut times = Vec::from_iter((0..TURNS).flat_map(|_| load.times()));
+            times.sort();
+            times[times.len() * 99 / 100].as_secs_f64() * 1e3
+        };
+        rustix::fs::sync();
+        let idle = p99();
+        let image = format!("origin.test/{REPOSITORY}:v1");
+        let building = || {
+            let layers = proxy.admin.get(&format!("/api/v1/image?name={image}")).json()["images"][0]["layers"].take();
+            [1, 2].iter().all(|&large| layers[large]["state"] == "building")
+        };
+        proxy.admin.post("/api/v1/warm", &serde_json::json!({ "image": image })).expect(202);
+        rig::eventually("two layers are being indexed", || building().then_some(()));
+        let busy = p99();
+        assert!(building(), "both builds lasted through the measure");
+        [idle, busy]
+    });
+    let (ours, peer) = (format!("{busy:.1} ms"), format!("With no build: {idle:.1} ms"));
+    report.add(
+        "p99 of warm 1.5 MiB ranges while two layers are being indexed",
+        ours,
+        peer,
+        busy / idle,
+        Target::AtMost(3.0),
+    );
 }

@@ -88,7 +88,7 @@ pub fn routes() -> Router<Arc<Admin>> {
         .route("/image", get(image))
         .route("/policy", get(policy))
         .route("/warm", post(warm));
-    ["pin", "unpin", "purge", "deny", "allow"]
+    ["pin", "unpin", "purge", "reset", "deny", "allow"]
         .into_iter()
         .fold(routes, |routes, name| routes.route(&format!("/{name}"), action(name)))
 }
@@ -176,6 +176,7 @@ impl Admin {
                 "pin" => registry.pin(&remote, &reference).await?,
                 "unpin" => registry.unpin(&remote, &reference).await?,
                 "purge" => registry.purge(&remote, &reference).await?,
+                "reset" => registry.reset_profiles(&remote, &reference).await?,
                 _ => registry.set_denied(&registry.manifests_of(&remote, &reference).await?, action == "deny").await?,
             }
         }

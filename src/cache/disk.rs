@@ -164,7 +164,7 @@ impl Disk {
             .map(|(id, file)| (pinned.contains(&(id.upstream.clone(), id.digest)), file.clone()))
             .collect();
         let chunks = files.iter().flat_map(|(is_pinned, file)| {
-            file.chunks().map(move |(index, used_at)| ((is_pinned, used_at), index, file))
+            file.ranked().into_iter().map(move |(index, rank)| ((is_pinned, rank), index, file))
         });
         let mut chunks: Vec<_> = chunks.collect();
         chunks.sort_unstable_by_key(|&(rank, index, _)| (rank, index));

@@ -58,6 +58,7 @@ impl Linked {
             let chunk = cache.disk.read(&blob.file, index, buffer, |chunk| blob.seal.admits(index, chunk));
             if let Some(chunk) = chunk.as_ref().filter(|_| loading.is_for_client()) {
                 cache.memory.insert(&blob, index, chunk.clone());
+                cache.pages.learn(&blob, index, chunk);
             }
             blob.vacate(index, &loading);
             loading.end(chunk.map_or(Ending::Missed, |chunk| Ending::Done(chunk, Tier::Disk)));

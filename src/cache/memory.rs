@@ -41,6 +41,6 @@ impl Memory {
     }
 }
 
-fn key(blob: &Arc<Blob>, index: usize) -> (usize, usize) {
+pub fn key(blob: &Arc<Blob>, index: usize) -> (usize, usize) {
     (Arc::as_ptr(blob).addr(), index)
 }

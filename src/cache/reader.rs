@@ -57,6 +57,8 @@ struct ReadAhead {
 enum Found {
     Whole(Chunk, Tier),
     Unchecked(Bytes),
+    /// What was wanted of a chunk on disk, checked.
+    Part(Bytes),
 }
 
 impl Linked {
@@ -119,6 +121,7 @@ impl Reader {
                 self.unchecked.push(piece.clone());
                 (piece, Tier::Upstream)
             }
+            Found::Part(piece) => (piece, Tier::Disk),
             Found::Whole(chunk, tier) => {
                 self.check(index, &chunk, wanted.start).await?;
                 (chunk.bytes.slice(wanted), tier)
@@ -138,12 +141,16 @@ impl Reader {
             if blob.is_discarded() {
                 return Err(Error::WrongDigest);
             }
-            if let Some(chunk) = cache.memory.get(blob, index) {
+            let takes_part = self.priority == Priority::Client && self.unchecked.is_empty();
+            let at_hand = cache.memory.get(blob, index).map(|chunk| Found::Whole(chunk, Tier::Memory));
+            let at_hand =
+                at_hand.or_else(|| takes_part.then(|| cache.pages.read(blob, index, &wanted))?.map(Found::Part));
+            if let Some(found) = at_hand {
                 blob.file.touch(index);
                 if self.ahead.planned > 0 {
                     self.plan(&mut self.linked.blob.clone().slots.lock(), index);
                 }
-                return Ok(Found::Whole(chunk, Tier::Memory));
+                return Ok(found);
             }
             let Some(slot) = self.slot(index) else { continue };
             let ending = match self.may_stream(index) {

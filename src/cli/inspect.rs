@@ -51,6 +51,11 @@ pub fn run(Arguments { image, json, api }: &Arguments) -> Result<()> {
                 percent(layer.on_disk, layer.size),
                 state(layer)
             )?;
+            if let Some(learnt) = &layer.profile {
+                let (size, starts, generation) = (ByteSize(learnt.bytes()), learnt.starts, learnt.generation);
+                let stage = if learnt.settled { "settled" } else { "still learning" };
+                writeln!(text, "    A start reads {size} (starts seen: {starts}; generation {generation}, {stage})")?;
+            }
         }
     }
     Ok(write!(io::stdout(), "{}", if *json { serde_json::to_string_pretty(&inspection)? + "\n" } else { text })?)

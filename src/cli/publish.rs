@@ -1,16 +1,19 @@
 use std::{
+    collections::HashMap,
     env,
     io::{self, Write},
-    path::PathBuf,
+    ops::Range,
+    path::{Path, PathBuf},
     sync::Arc,
 };
 
-use anyhow::{Error, Result, ensure};
+use anyhow::{Context, Error, Result, ensure};
 
 use crate::{
+    admin::Inspection,
     cache::Cache,
     config::{Config, Settings, Size, SociVersion, SpanSize, UpstreamConfig},
-    oci::{ImageName, Platform, Tag},
+    oci::{Digest, ImageName, Platform, Tag},
     registry::{Publication, Registry},
     store::Store,
     telemetry,
@@ -33,6 +36,9 @@ pub struct Arguments {
     /// Repeat it for more [default: linux/amd64, or the image's only platform]
     #[arg(long, value_name = "OS/ARCH", value_delimiter = ',')]
     platform: Vec<Platform>,
+    /// Include the prefetch that a proxy has learnt: the output of `inspect --json`; - is standard input
+    #[arg(long, value_name = "FILE")]
+    profile: Option<PathBuf>,
     /// Move a tag that soci-proxy did not make
     #[arg(long)]
     force: bool,
@@ -60,6 +66,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         to.as_ref().is_none_or(|to| !to.rsplit('/').next().unwrap_or(to).contains([':', '@'])),
         "--to names a repository, without a tag or a digest"
     );
+    let profiles = arguments.profile.as_deref().map(profiles).transpose()?;
     let folder = tempfile::Builder::new().prefix("soci-proxy-").tempdir()?;
     let settings =
         Settings::transient(folder.path(), arguments.upstream, arguments.span_size, arguments.min_layer_size);
@@ -83,7 +90,15 @@ pub fn run(arguments: Arguments) -> Result<()> {
         let registry = Registry::new(&config, Cache::open(&config, store.clone()), store);
         let (from, reference) = upstreams.locate(&image).map_err(Error::msg)?;
         let to = to.map(|to| upstreams.locate(&to)).transpose().map_err(Error::msg)?.map(|(to, _)| to);
-        let options = Publication { version, to, tag, platforms, force, dry_run };
+        let options = Publication { version, to, tag, platforms, prefetch: profiles.is_some(), force, dry_run };
+        if let Some(profiles) = profiles {
+            let source = registry.original(&from, &reference).await?;
+            let images = registry.inspect(&from, &source, &options.platforms).await?;
+            let is_known =
+                images.iter().flat_map(|image| &image.layers).any(|layer| profiles.contains_key(&layer.digest));
+            ensure!(is_known, "--profile has nothing learnt of any layer of {image}");
+            registry.set_profiles(&from, profiles).await?;
+        }
         let published = registry.publish(&from, &reference, &options, &|step| eprintln!("{step}")).await;
         published.map_err(|error| Error::new(error).context(format!("cannot publish {image}")))
     };
@@ -92,4 +107,11 @@ pub fn run(arguments: Arguments) -> Result<()> {
         tokio::select! { published = publish => published, _ = tokio::signal::ctrl_c() => Err(Error::msg("interrupted")) }
     };
     Ok(writeln!(io::stdout(), "{}", super::block_on(interruptible)??.join("\n"))?)
+}
+
+fn profiles(path: &Path) -> Result<HashMap<Digest, Vec<Range<u64>>>> {
+    let inspection: Inspection = serde_json::from_str(&super::read_text(path)?)
+        .with_context(|| format!("{} is not the output of `soci-proxy inspect --json`", path.display()))?;
+    let layers = inspection.images.into_iter().flat_map(|image| image.layers);
+    Ok(layers.filter_map(|layer| Some((layer.digest, layer.profile?.hot))).filter(|(_, hot)| !hot.is_empty()).collect())
 }

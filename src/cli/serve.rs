@@ -24,7 +24,7 @@ use crate::{
     cache::Cache,
     config::{AccessMode, Config, Settings},
     events::Events,
-    http::{self, Api, server::Server, tls::Tls},
+    http::{Api, server::Server, tls::Tls},
     registry::{Registry, Retention},
     store::Store,
     telemetry,
@@ -86,7 +86,7 @@ async fn serve(config: &Config) -> Result<()> {
             "clients' credentials cross the network in clear, unless a load balancer adds TLS: set tls_cert and tls_key"
         );
     }
-    let server = Server::new(http::router(api), tls, config.proxy_protocol_from.clone());
+    let server = Server::new(api, tls, config.proxy_protocol_from.clone());
     let _ = io::stdout().write_all(greeting(config, pulls.local_addr()?, operators.local_addr()?).as_bytes());
 
     tokio::spawn(Server::new(admin::router(admin), None, Vec::new()).serve(operators, pending()));

@@ -1,12 +1,11 @@
 use std::{
     collections::{HashMap, HashSet},
-    fs,
     io::{self, Write},
-    path::{Path, PathBuf},
+    path::PathBuf,
     time::Duration,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use futures_util::{StreamExt, stream};
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 
@@ -35,8 +34,7 @@ pub struct Arguments {
 pub fn run(Arguments { images, file, api }: Arguments) -> Result<()> {
     let mut listed: Vec<_> = images.into_iter().map(|image| (String::new(), image)).collect();
     if let Some(path) = file {
-        let text = if path == Path::new("-") { io::read_to_string(io::stdin()) } else { fs::read_to_string(&path) };
-        let text = text.with_context(|| format!("cannot read {}", path.display()))?;
+        let text = super::read_text(&path)?;
         listed.extend(lines(&text).map(|(number, image)| (format!("{}:{number}: ", path.display()), image.to_owned())));
     }
     ensure!(!listed.is_empty(), "the list names no image");
@@ -71,7 +69,7 @@ pub fn run(Arguments { images, file, api }: Arguments) -> Result<()> {
 
 /// With their numbers. Lines pasted from YAML or JSON keep their dashes, quotes and commas.
 fn lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
-    let bare = text.trim_start_matches('\u{feff}').lines().map(|line| {
+    let bare = text.lines().map(|line| {
         let line = line.split('#').next().unwrap_or_default().trim();
         line.trim_start_matches("- ").trim_end_matches(',').trim().trim_matches(['"', '\''])
     });

@@ -21,6 +21,8 @@ pub struct RuleConfig {
     min_layer_size: Option<Size>,
     index_wait: Option<Period>,
     redirect: Option<Redirect>,
+    prefetch_size: Option<Size>,
+    prefetch_variants: Option<bool>,
 }
 
 impl RuleConfig {
@@ -65,6 +67,8 @@ pub struct Rule {
     pub min_layer_size: u64,
     pub index_wait: Duration,
     pub redirect: Redirect,
+    pub prefetch_size: u64,
+    pub prefetch_variants: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -96,6 +100,8 @@ impl Rules {
             min_layer_size: rule.min_layer_size.map_or(later.min_layer_size, |size| size.0),
             index_wait: rule.index_wait.map_or(later.index_wait, |wait| wait.0),
             redirect: rule.redirect.unwrap_or(later.redirect),
+            prefetch_size: rule.prefetch_size.map_or(later.prefetch_size, |size| size.0),
+            prefetch_variants: rule.prefetch_variants.unwrap_or(later.prefetch_variants),
         })
     }
 }

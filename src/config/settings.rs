@@ -51,6 +51,9 @@ pub struct Settings {
     /// How long a node waits for an index before it pulls in full [default: 10m]
     #[arg(long, env = "SOCI_PROXY_INDEX_WAIT", value_name = "DURATION")]
     pub(super) index_wait: Option<Period>,
+    /// The most of an image, uncompressed, that a node is told to fetch before it starts; 0 learns nothing [default: 1.5GiB]
+    #[arg(long, env = "SOCI_PROXY_PREFETCH_SIZE", value_name = "SIZE")]
+    pub(super) prefetch_size: Option<Size>,
     /// How long answers under way may take to finish after SIGTERM [default: 25s]
     #[arg(long, env = "SOCI_PROXY_DRAIN_TIMEOUT", value_name = "DURATION")]
     pub(super) drain_timeout: Option<Period>,

@@ -16,7 +16,7 @@ use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use tracing::warn;
 
-use super::{CONTENT_DIGEST, error::Refusal, range::Ranges, text};
+use super::{CONTENT_DIGEST, error::Refusal, is_snapshotter, range::Ranges, text};
 use crate::{
     access::Peer,
     cache::{self, Linked, Priority, Reader, Wanted},
@@ -43,6 +43,9 @@ pub async fn answer(
     let size = blob.size();
     let ranges = ranges.within(size).map_err(|cause| Refusal::invalid_range(cause, size))?;
     let first = ranges.first().cloned().unwrap_or(0..size);
+    if ranges.len() == 1 && is_snapshotter(request) {
+        registry.observe(remote, digest, &blob, first.clone());
+    }
 
     if !is_head && ranges.len() < 2 && registry.wants_to_redirect(remote, &blob) {
         // The snapshotter asks for these two bytes when it needs a URL to keep.

@@ -1,4 +1,4 @@
-//! The answers that are JSON. axum leaves out the body for a HEAD, and keeps its length.
+//! The answers that are JSON.
 
 use std::{sync::Arc, time::Duration};
 

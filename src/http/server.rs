@@ -1,8 +1,9 @@
 //! Accepts connections, finds out who is at the other end, and drains them.
 
-use std::{io, net::IpAddr, pin::pin, sync::Arc, time::Duration};
+use std::{convert::Infallible, io, net::IpAddr, pin::pin, sync::Arc, time::Duration};
 
-use axum::Router;
+use axum::{Router, response::Response};
+use futures_util::FutureExt;
 use hyper::{Request, body::Incoming, service::service_fn};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
@@ -29,20 +30,31 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// Out of descriptors, accepting again at once would only spin.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
-pub struct Server {
-    router: Router,
+pub trait Handler: Send + Sync + 'static {
+    fn handle(self: Arc<Self>, peer: Arc<Peer>, request: Request<Incoming>) -> impl Future<Output = Response> + Send;
+}
+
+impl Handler for Router {
+    async fn handle(self: Arc<Self>, _: Arc<Peer>, request: Request<Incoming>) -> Response {
+        let Ok(response) = Router::clone(&self).oneshot(request).await;
+        response
+    }
+}
+
+pub struct Server<H> {
+    handler: Arc<H>,
     tls: Option<Arc<Tls>>,
     balancers: Vec<Network>,
     protocols: auto::Builder<TokioExecutor>,
     complaints: Throttle,
 }
 
-impl Server {
+impl<H: Handler> Server<H> {
     /// Connections from `balancers` start with a PROXY protocol header.
-    pub fn new(router: Router, tls: Option<Arc<Tls>>, balancers: Vec<Network>) -> Arc<Self> {
+    pub fn new(handler: H, tls: Option<Arc<Tls>>, balancers: Vec<Network>) -> Arc<Self> {
         let mut protocols = auto::Builder::new(TokioExecutor::new());
         protocols.http1().timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT);
-        Arc::new(Self { router, tls, balancers, protocols, complaints: Throttle::default() })
+        Arc::new(Self { handler: Arc::new(handler), tls, balancers, protocols, complaints: Throttle::default() })
     }
 
     /// Serves until `stop`, and returns once the answers under way have ended.
@@ -96,11 +108,8 @@ impl Server {
     }
 
     async fn speak(&self, stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, peer: Peer, watcher: Watcher) {
-        let (router, peer) = (self.router.clone(), Arc::new(peer));
-        let service = service_fn(move |mut request: Request<Incoming>| {
-            request.extensions_mut().insert(peer.clone());
-            router.clone().oneshot(request)
-        });
+        let (handler, peer) = (self.handler.clone(), Arc::new(peer));
+        let service = service_fn(move |request| handler.clone().handle(peer.clone(), request).map(Ok::<_, Infallible>));
         let _ = watcher.watch(self.protocols.serve_connection(TokioIo::new(stream), service)).await;
     }
 }

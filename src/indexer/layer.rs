@@ -125,6 +125,7 @@ impl Indexer {
         let verdict = match build(layer.clone(), span_size, turn, progress).await? {
             Ok(Ztoc { pieces, digest: ztoc, size: ztoc_size, diff_id, uses_xattrs, entries, layout }) => {
                 self.cache.put_generated(remote, &ztoc, pieces).await?;
+                self.store.remember(&Key::layout(remote.registry(), &ztoc), store::json(&layout)).await;
                 let seconds = format_args!("{:.1}", started.elapsed().as_secs_f32());
                 info!(repository = %remote, layer = %digest, bytes = layer_size, entries, spans = layout.spans(), seconds, "indexed a layer");
                 Verdict::Indexed(Built { layer_size, diff_id, ztoc, ztoc_size, uses_xattrs })
@@ -150,7 +151,7 @@ impl Indexer {
     }
 }
 
-fn key(remote: &Remote, layer: &Digest, span_size: u64) -> Key {
+pub(super) fn key(remote: &Remote, layer: &Digest, span_size: u64) -> Key {
     Key::verdict(remote.registry(), layer, soci::REVISION, span_size)
 }
 

@@ -44,6 +44,7 @@ fn settings(plan: &Plan, config: &mut DocumentMut, containerd: &str) -> Result<(
     if plan.pull == Pull::Lazy {
         edit::set(config, &["pull_modes", "soci_v1"], "enable", true)?;
         edit::set(config, &["pull_modes", "soci_v2"], "enable", true)?;
+        edit::set(config, &["prefetch"], "enable", true)?;
         // Reads ride out five minutes. `[http]` stays brief, so that a new pull soon turns to the registry.
         for (key, value) in
             [("max_retries", 70), ("min_wait_msec", 100), ("max_wait_msec", 5000), ("fetching_timeout_sec", 900)]

@@ -24,6 +24,9 @@ const HELD_FOR: Duration = Duration::from_secs(5);
 pub struct Announced {
     pub referrer: Referrer,
     layers: BTreeSet<Digest>,
+    /// What it makes a node prefetch, compressed. `None` for an upstream's index.
+    #[serde(default)]
+    pub prefetch: Option<u64>,
 }
 
 /// The one that nodes take is first.
@@ -52,14 +55,17 @@ impl Registry {
 
     /// Makes the blobs of an index of these layers part of the repository.
     pub(super) async fn link_parts(&self, remote: &Remote, layers: &[IndexedLayer]) -> Result<(), Error> {
-        let config = Digest::of(soci::EMPTY_CONFIG);
-        self.cache.put_generated(remote, &config, vec![soci::EMPTY_CONFIG.into()]).await?;
-        let ztocs = layers.iter().map(|layer| (layer.ztoc, layer.ztoc_size));
-        let blobs = ztocs.chain([(config, soci::EMPTY_CONFIG.len() as u64)]).collect::<Vec<_>>();
+        let artifacts = layers.iter().filter_map(|layer| Some(layer.prefetch.as_ref()?.artifact.clone()));
+        let small = try_join_all(artifacts.chain([soci::EMPTY_CONFIG.into()]).map(async |bytes| {
+            let (digest, size) = (Digest::of(&bytes), bytes.len() as u64);
+            self.cache.put_generated(remote, &digest, vec![bytes]).await.map(|()| (digest, size))
+        }));
+        let blobs = layers.iter().map(|layer| (layer.ztoc, layer.ztoc_size)).chain(small.await?).collect::<Vec<_>>();
         try_join_all(blobs.into_iter().map(|(digest, size)| self.cache.link_generated(remote, digest, size))).await?;
-        let layers = layers
-            .iter()
-            .map(async |layer| self.cache.find(remote, layer.layer.digest, Wanted::Size).await?.share_records().await);
+        let layers = layers.iter().map(async |layer| {
+            self.store.share(&Key::layout(remote.registry(), &layer.ztoc)).await?;
+            self.cache.find(remote, layer.layer.digest, Wanted::Size).await?.share_records().await
+        });
         try_join_all(layers).await.map(drop)
     }
 
@@ -71,22 +77,27 @@ impl Registry {
     ) -> Result<History, Error> {
         tokio::try_join!(self.link_parts(remote, layers), self.keep_manifest(remote, image))?;
         let index = soci::index(Some(image), layers);
-        self.announce(remote, image.digest, &[], soci::referrer(&index), &index).await
+        let prefetch = layers.iter().filter_map(|layer| Some(layer.prefetch.as_ref()?.compressed)).sum();
+        self.announce(remote, image.digest, &[], (soci::referrer(&index), Some(prefetch)), &index).await
     }
 
-    /// Leaves the history as it is if `index` covers less than its first entry.
+    /// Leaves the history as it is if `index` covers less than its first entry. One of ours may lead again,
+    /// but never over an upstream's.
     pub(super) async fn announce(
         &self,
         remote: &Remote,
         image: Digest,
         earlier: &[Announced],
-        referrer: Referrer,
+        (referrer, prefetch): (Referrer, Option<u64>),
         index: &Manifest,
     ) -> Result<History, Error> {
         let layers = index.image().map(|index| soci::covered_layers(&index)).unwrap_or_default();
+        let is_other = |known: &Announced| known.referrer.digest() != Some(index.digest);
         let may_lead = |history: &[Announced]| {
-            history.first().is_none_or(|first| first.layers.is_subset(&layers))
-                && history.iter().all(|known| known.referrer.digest() != Some(index.digest))
+            history.first().is_none_or(|first| {
+                first.layers.is_subset(&layers)
+                    && if prefetch.is_some() { first.prefetch.is_some() } else { history.iter().all(is_other) }
+            })
         };
         if layers.is_empty() || !may_lead(earlier) {
             return Ok(earlier.into());
@@ -94,7 +105,8 @@ impl Registry {
         self.keep_manifest(remote, index).await?;
         let lead = |history: &mut Vec<Announced>| {
             if may_lead(history) {
-                history.insert(0, Announced { referrer: referrer.clone(), layers: layers.clone() });
+                history.retain(is_other);
+                history.insert(0, Announced { referrer: referrer.clone(), layers: layers.clone(), prefetch });
             }
         };
         let history: History = self.store.update(&key(remote, &image), lead).await?.into();

@@ -115,7 +115,7 @@ impl Registry {
     }
 
     /// For every platform.
-    async fn contents(self: &Arc<Self>, remote: &Remote, reference: &Reference) -> Result<Contents, Error> {
+    pub(super) async fn contents(self: &Arc<Self>, remote: &Remote, reference: &Reference) -> Result<Contents, Error> {
         let source = self.original(remote, reference).await?;
         let mut images: Vec<Manifest> = Vec::new();
         for digest in source.children().iter().filter_map(|child| child.digest()) {

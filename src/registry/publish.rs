@@ -28,6 +28,8 @@ pub struct Publication {
     /// For v2, in place of `<tag>-soci`.
     pub tag: Option<Tag>,
     pub platforms: Vec<Platform>,
+    /// Includes what the profiles call for.
+    pub prefetch: bool,
     pub force: bool,
     pub dry_run: bool,
 }
@@ -83,13 +85,16 @@ impl Registry {
         }
         let indexing = try_join_all(images.iter().map(async |(manifest, image, platform)| {
             self.refuse_denied(from, manifest.digest).await?;
-            let layers = self.indexer.index(from, manifest.digest, image).await?;
+            let mut layers = self.indexer.index(from, manifest.digest, image).await?;
             if layers.is_empty() {
                 let why = self
                     .indexer
                     .refusal_of(&manifest.digest)
                     .unwrap_or("no layer is both large enough and gzip or plain tar".into());
                 return Err(Failure::Refused(format!("its image for {platform} gets no index: {why}")));
+            }
+            if options.prefetch {
+                self.indexer.add_prefetch(from, &mut layers).await?;
             }
             self.link_parts(from, &layers).await?;
             Ok((manifest, platform, layers))

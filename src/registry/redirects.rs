@@ -59,9 +59,11 @@ impl Redirects {
 
 impl Registry {
     pub fn count_sent(&self, bytes: usize) {
-        if self.redirects.is_possible {
-            self.redirects.sent.fetch_add(bytes as u64, Relaxed);
-        }
+        self.redirects.sent.fetch_add(bytes as u64, Relaxed);
+    }
+
+    pub(super) fn is_saturated(&self) -> bool {
+        self.redirects.is_saturated()
     }
 
     pub fn wants_to_redirect(&self, remote: &Remote, blob: &Linked) -> bool {

@@ -67,6 +67,20 @@ impl Registry {
         artifact_type: Option<&str>,
         waited: Duration,
     ) -> Result<Referrers, Error> {
+        let mut found = self.find_referrers(remote, subject, artifact_type, waited).await?;
+        if let (Referrers::Complete(listed), Some(INDEX_V1)) = (&mut found, artifact_type) {
+            self.ration_prefetch(remote, subject, listed).await;
+        }
+        Ok(found)
+    }
+
+    async fn find_referrers(
+        self: &Arc<Self>,
+        remote: &Remote,
+        subject: Digest,
+        artifact_type: Option<&str>,
+        waited: Duration,
+    ) -> Result<Referrers, Error> {
         self.refuse_denied(remote, subject).await?;
         if artifact_type == Some(INDEX_V1) {
             self.note_use(remote, subject);
@@ -132,9 +146,10 @@ impl Registry {
             history = self.adopt(&remote, image, history, theirs).await?;
         }
         if history.is_empty() {
-            history = self.build(remote, image).await;
+            history = self.build(remote.clone(), image).await;
         }
         if !history.is_empty() {
+            let history = self.newest_generation(&remote, image, history.clone()).await.unwrap_or(history);
             return Ok(merge(&history, listed.unwrap_or_default(), Some(INDEX_V1)));
         }
         // "None" is said only when both the store and the upstream say so.
@@ -152,7 +167,7 @@ impl Registry {
         let is_new = |digest: &Digest| history.iter().all(|known| known.referrer.digest() != Some(*digest));
         let Some(digest) = theirs.digest().filter(is_new) else { return Ok(history) };
         match self.manifest_by_digest(remote, digest).await {
-            Ok(index) => self.announce(remote, image, &history, theirs.clone(), &index).await,
+            Ok(index) => self.announce(remote, image, &history, (theirs.clone(), None), &index).await,
             // The tag that lists referrers outlives them.
             Err(Error::Upstream(upstream::Error::NotFound)) => Ok(history),
             Err(error) => Err(error),

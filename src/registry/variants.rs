@@ -1,5 +1,6 @@
 //! `<tag>-soci`: the SOCI v2 variant of `<tag>`, unless the upstream has such a tag itself. A variant is
-//! recorded once all its parts are stored, and from then on is that image's variant for good.
+//! recorded once all its parts are stored, and from then on is that image's variant for good,
+//! unless a rule lets the tag move on to variants with prefetch.
 
 use std::{sync::Arc, time::Duration};
 
@@ -102,15 +103,20 @@ impl Registry {
         if let Some(outcome) = self.variants.outcomes.get(&name) {
             return outcome;
         }
-        if let Ok(Some(variant)) = self.recorded_variant(remote, source.digest).await {
+        let (recorded, prefetches) =
+            (self.recorded_variant(remote, source.digest).await.ok().flatten(), self.rule(remote).prefetch_variants);
+        if let Some(variant) = recorded.clone().filter(|_| !prefetches) {
             return self.variants.outcomes.get_with(name, || Ok(variant));
         }
         let (registry, from, original) = (self.clone(), remote.clone(), source.clone());
         let mut build = self.variants.builds.join(name.clone(), async move {
-            let outcome = registry.make_variant(&from, &original).await.unwrap_or_else(|error| {
+            let mut outcome = registry.make_variant(&from, &original).await.unwrap_or_else(|error| {
                 warn!(repository = %from, manifest = %original.digest, %error, "the variant's build failed");
                 Err(FAILED)
             });
+            if prefetches && outcome.is_ok() {
+                outcome = registry.convert(&from, &original, true).await.unwrap_or(outcome);
+            }
             registry.variants.outcomes.insert(name, outcome.clone());
             outcome
         });
@@ -126,7 +132,7 @@ impl Registry {
                 () = sleep(left.min(HURRY_EVERY)) => {}
             }
         }
-        Err(BUILDING)
+        recorded.ok_or(BUILDING)
     }
 
     async fn recorded_variant(&self, remote: &Remote, source: Digest) -> Result<Option<Manifest>, Error> {
@@ -153,6 +159,31 @@ impl Registry {
         if let Some(variant) = self.recorded_variant(remote, source.digest).await? {
             return Ok(Ok(variant));
         }
+        let variant = match self.convert(remote, source, false).await? {
+            Ok(variant) if variant.digest != source.digest => variant,
+            unconverted => return Ok(unconverted),
+        };
+        // A replica with other settings may have been first.
+        let (key, first) = (self.variant_key(remote, source.digest), |recorded: &mut Option<Digest>| {
+            *recorded = recorded.or(Some(variant.digest))
+        });
+        if self.store.update(&key, first).await? != Some(variant.digest) {
+            match self.recorded_variant(remote, source.digest).await? {
+                Some(theirs) => return Ok(Ok(theirs)),
+                None => self.store.put_json(&key, &variant.digest).await?,
+            }
+        }
+        info!(repository = %remote, manifest = %source.digest, variant = %variant.digest, "the image has a SOCI v2 variant");
+        Ok(Ok(variant))
+    }
+
+    /// Stores a variant and all its parts. A v2 image is its own variant.
+    async fn convert(
+        self: &Arc<Self>,
+        remote: &Remote,
+        source: &Manifest,
+        prefetches: bool,
+    ) -> Result<Result<Manifest, &'static str>, Error> {
         let images = self.images_of(remote, source, &[]).await?;
         if !images.is_empty()
             && images.iter().all(|(_, image, _)| image.annotations.contains_key(soci::INDEX_ANNOTATION))
@@ -160,9 +191,12 @@ impl Registry {
             return Ok(Ok(source.clone()));
         }
         let converted = try_join_all(images.into_iter().map(async |(manifest, image, platform)| {
-            let layers = self.indexer.index(remote, manifest.digest, &image).await?;
+            let mut layers = self.indexer.index(remote, manifest.digest, &image).await?;
             if layers.is_empty() {
                 return Ok::<_, Error>(None);
+            }
+            if prefetches {
+                self.indexer.add_prefetch(remote, &mut layers).await?;
             }
             let converted = Converted::new(&manifest, platform, &layers);
             self.link_parts(remote, &layers).await?;
@@ -177,17 +211,6 @@ impl Registry {
         let variant = soci::variant(source, &converted, false);
         tokio::try_join!(self.keep_manifest(remote, &variant), self.keep_manifest(remote, source))?;
         try_join_all(converted.iter().map(|one| self.note_variant(remote, one.source, variant.digest))).await?;
-        // A replica with other settings may have been first.
-        let (key, first) = (self.variant_key(remote, source.digest), |recorded: &mut Option<Digest>| {
-            *recorded = recorded.or(Some(variant.digest))
-        });
-        if self.store.update(&key, first).await? != Some(variant.digest) {
-            match self.recorded_variant(remote, source.digest).await? {
-                Some(theirs) => return Ok(Ok(theirs)),
-                None => self.store.put_json(&key, &variant.digest).await?,
-            }
-        }
-        info!(repository = %remote, manifest = %source.digest, variant = %variant.digest, "the image has a SOCI v2 variant");
         Ok(Ok(variant))
     }
 }

@@ -9,7 +9,7 @@ use super::{Registry, recent};
 use crate::{
     cache::{Error, Wanted},
     flight::Flights,
-    indexer::LayerState,
+    indexer::{LayerState, Learnt},
     oci::{Descriptor, Digest, Manifest, Platform},
     upstream::Remote,
 };
@@ -66,6 +66,7 @@ pub struct LayerReport {
     /// Of the replica that answers.
     pub on_disk: u64,
     pub in_bucket: Option<u64>,
+    pub profile: Option<Learnt>,
     #[serde(flatten)]
     pub state: LayerState,
 }
@@ -146,15 +147,17 @@ impl Registry {
         let mut reports = Vec::new();
         for (manifest, image, platform) in self.runnable(remote, source, platforms).await? {
             let layer = |layer: Descriptor| async move {
-                let (held, state) = tokio::try_join!(
+                let (held, state, profile) = tokio::try_join!(
                     self.cache.held(remote.registry(), layer.digest, layer.size),
-                    self.indexer.state_of(remote, &layer)
+                    self.indexer.state_of(remote, &layer),
+                    self.indexer.learnt(remote, layer.digest)
                 )?;
                 Ok::<_, Error>(LayerReport {
                     digest: layer.digest,
                     size: layer.size,
                     on_disk: held.on_disk,
                     in_bucket: held.in_bucket,
+                    profile,
                     state,
                 })
             };

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use super::TOOL;
+use super::{Prefetch, TOOL};
 use crate::oci::{Descriptor, Digest, Image, Manifest, Referrer, media_type};
 
 pub const INDEX_V1: &str = "application/vnd.amazon.soci.index.v1+json";
@@ -16,6 +16,11 @@ pub const INDEX_ANNOTATION: &str = "com.amazon.soci.index-digest";
 pub const EMPTY_CONFIG: &[u8] = b"{}";
 
 const LAYER_DIGEST: &str = "com.amazon.soci.image-layer-digest";
+const LAYER_MEDIA_TYPE: &str = "com.amazon.soci.image-layer-mediaType";
+const SPAN_SIZE: &str = "com.amazon.soci.span-size";
+const NO_XATTRS: &str = "com.amazon.soci.disable-xattrs";
+const ZTOC: &str = "application/octet-stream";
+const PREFETCH: &str = "application/vnd.amazon.soci.prefetch.v1+json";
 
 pub struct IndexedLayer {
     pub layer: Descriptor,
@@ -23,6 +28,7 @@ pub struct IndexedLayer {
     pub ztoc_size: u64,
     pub span_size: u64,
     pub uses_xattrs: bool,
+    pub prefetch: Option<Prefetch>,
 }
 
 /// Leaves out zstd, encrypted and foreign layers, without a download.
@@ -38,8 +44,24 @@ pub fn is_indexable(layer_media_type: &str) -> bool {
 
 /// The layers that an index, ours or another's, has a zTOC for.
 pub fn covered_layers(index: &Image) -> BTreeSet<Digest> {
-    let ztocs = index.layers.iter().filter(|entry| entry.media_type == "application/octet-stream");
+    let ztocs = index.layers.iter().filter(|entry| entry.media_type == ZTOC);
     ztocs.filter_map(|ztoc| ztoc.annotations.get(LAYER_DIGEST)?.parse().ok()).collect()
+}
+
+/// What one of our own indexes was made from, without the layers' sizes and prefetch.
+pub fn indexed_layers(index: &Image) -> Vec<IndexedLayer> {
+    let layer = |ztoc: &Descriptor| {
+        let said = |key| ztoc.annotations.get(key);
+        Some(IndexedLayer {
+            layer: Descriptor::new(said(LAYER_MEDIA_TYPE)?, said(LAYER_DIGEST)?.parse().ok()?, 0),
+            ztoc: ztoc.digest,
+            ztoc_size: ztoc.size,
+            span_size: said(SPAN_SIZE)?.parse().ok()?,
+            uses_xattrs: said(NO_XATTRS).is_none(),
+            prefetch: None,
+        })
+    };
+    index.layers.iter().filter(|entry| entry.media_type == ZTOC).filter_map(layer).collect()
 }
 
 /// A v1 index names its image as `subject`. A v2 index is named by its image, and has none.
@@ -60,7 +82,11 @@ pub fn index(subject: Option<&Manifest>, layers: &[IndexedLayer]) -> Manifest {
         schema_version: 2,
         media_type: media_type::OCI_MANIFEST,
         config: Descriptor::new(kind, Digest::of(EMPTY_CONFIG), EMPTY_CONFIG.len() as u64),
-        layers: layers.iter().map(IndexedLayer::descriptor).collect(),
+        layers: layers
+            .iter()
+            .map(IndexedLayer::descriptor)
+            .chain(layers.iter().filter_map(IndexedLayer::prefetch_descriptor))
+            .collect(),
         subject: subject.map(Manifest::descriptor),
         annotations: [("com.amazon.soci.build-tool-identifier", TOOL)].into(),
     };
@@ -74,15 +100,21 @@ pub fn referrer(index: &Manifest) -> Referrer {
 }
 
 impl IndexedLayer {
+    fn prefetch_descriptor(&self) -> Option<Descriptor> {
+        let artifact = &self.prefetch.as_ref()?.artifact;
+        let annotations = [(LAYER_DIGEST.into(), self.layer.digest.to_string())].into();
+        Some(Descriptor { annotations, ..Descriptor::new(PREFETCH, Digest::of(artifact), artifact.len() as u64) })
+    }
+
     fn descriptor(&self) -> Descriptor {
-        let mut ztoc = Descriptor::new("application/octet-stream", self.ztoc, self.ztoc_size);
+        let mut ztoc = Descriptor::new(ZTOC, self.ztoc, self.ztoc_size);
         ztoc.annotations.extend([
             (LAYER_DIGEST.into(), self.layer.digest.to_string()),
-            ("com.amazon.soci.image-layer-mediaType".into(), self.layer.media_type.clone()),
-            ("com.amazon.soci.span-size".into(), self.span_size.to_string()),
+            (LAYER_MEDIA_TYPE.into(), self.layer.media_type.clone()),
+            (SPAN_SIZE.into(), self.span_size.to_string()),
         ]);
         if !self.uses_xattrs {
-            ztoc.annotations.insert("com.amazon.soci.disable-xattrs".into(), "true".into());
+            ztoc.annotations.insert(NO_XATTRS.into(), "true".into());
         }
         ztoc
     }

@@ -12,7 +12,7 @@ pub struct Key(String);
 pub enum Kind {
     /// Named by a digest, and the same whoever writes it.
     Fact,
-    /// A list of indexes, or a variant.
+    /// A list of indexes, a variant, or a profile.
     Announcement,
     /// Of the catalog.
     Image,
@@ -36,10 +36,9 @@ impl Key {
             ["_local", ..] => Kind::Local,
             ["_images", ..] => Kind::Image,
             ["_events", ..] | [_, "repositories", .., "_tags" | "_grants", _] => Kind::Passing,
-            [_, "repositories", .., "_indexes" | "_variants", _] => Kind::Announcement,
-            [_, "repositories", .., "_blobs" | "_manifests", _] | [_, "seals" | "layers" | "generated", ..] => {
-                Kind::Fact
-            }
+            [_, "repositories", .., "_indexes" | "_variants" | "_profiles", _] => Kind::Announcement,
+            [_, "repositories", .., "_blobs" | "_manifests", _]
+            | [_, "seals" | "layers" | "layouts" | "generated", ..] => Kind::Fact,
             _ => Kind::Unknown,
         }
     }
@@ -126,6 +125,10 @@ impl Key {
         Self::in_repository(upstream, repository, "indexes", &image.dashed())
     }
 
+    pub fn profile(upstream: &RegistryName, repository: &Repository, layer: &Digest) -> Self {
+        Self::in_repository(upstream, repository, "profiles", &layer.dashed())
+    }
+
     pub fn tag(upstream: &RegistryName, repository: &Repository, tag: &Tag) -> Self {
         Self::in_repository(upstream, repository, "tags", tag.as_str())
     }
@@ -156,6 +159,10 @@ impl Key {
 
     pub fn verdict(upstream: &RegistryName, layer: &Digest, revision: u32, span_size: u64) -> Self {
         Self(format!("{upstream}/layers/{}/r{revision}-{span_size}", layer.dashed()))
+    }
+
+    pub fn layout(upstream: &RegistryName, ztoc: &Digest) -> Self {
+        Self(format!("{upstream}/layouts/{}", ztoc.dashed()))
     }
 
     pub fn generated(upstream: &RegistryName, object: &Digest) -> Self {

@@ -6,6 +6,7 @@ mod cache;
 mod command;
 mod faults;
 mod index;
+mod learning;
 mod listener;
 mod node_config;
 mod outage;

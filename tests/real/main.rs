@@ -8,6 +8,7 @@ mod clients;
 mod doctor;
 mod ecr;
 mod events;
+mod learning;
 mod node;
 mod publish;
 mod redirect;

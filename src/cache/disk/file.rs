@@ -2,8 +2,10 @@
 //! checksums, padded to a page, and then the blob. An absent chunk is a hole, with zeros in the table.
 
 use std::{
+    collections::BTreeSet,
     fs::{self, File},
-    io,
+    io::{self, IoSliceMut},
+    ops::Range,
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
     sync::atomic::{AtomicU64, Ordering::Relaxed},
@@ -13,8 +15,8 @@ use std::{
 use parking_lot::Mutex;
 use rustix::{
     buffer::spare_capacity,
-    fs::{FallocateFlags, fallocate},
-    io::pread,
+    fs::{CWD, FallocateFlags, Mode, OFlags, ResolveFlags, fallocate, openat2},
+    io::{ReadWriteFlags, pread, preadv2},
 };
 
 use crate::cache::{Chunk, blob::BlobId};
@@ -22,6 +24,8 @@ use crate::cache::{Chunk, blob::BlobId};
 const PAGE: u64 = 4096;
 const CHECKSUM: usize = blake3::OUT_LEN;
 const ABSENT: u64 = 0;
+/// A favoured chunk counts as used this much later: a week, in microseconds.
+const FAVOUR: u64 = 7 * 86_400_000_000;
 
 pub struct ChunkFile {
     pub path: PathBuf,
@@ -30,6 +34,7 @@ pub struct ChunkFile {
     used_at: Box<[AtomicU64]>,
     /// How many chunks are present. Held while that changes; a read needs no lock, as it is checked.
     present: Mutex<usize>,
+    favoured: Mutex<BTreeSet<usize>>,
 }
 
 pub fn blob_at(path: &Path) -> Option<BlobId> {
@@ -50,7 +55,7 @@ impl ChunkFile {
         let written_at = written_at.map_or(ABSENT, |time| microseconds(time.min(SystemTime::now())));
         let used_at = table.iter().map(|checksum| if *checksum == [0; CHECKSUM] { ABSENT } else { written_at });
         let present = Mutex::new(used_at.clone().filter(|&time| time != ABSENT).count());
-        Self { path, id, used_at: used_at.map(AtomicU64::new).collect(), present }
+        Self { path, id, used_at: used_at.map(AtomicU64::new).collect(), present, favoured: Mutex::default() }
     }
 
     pub fn contains(&self, index: usize) -> bool {
@@ -64,6 +69,18 @@ impl ChunkFile {
     /// Those present, and when each was last used.
     pub fn chunks(&self) -> impl Iterator<Item = (usize, u64)> {
         self.used_at.iter().map(|time| time.load(Relaxed)).enumerate().filter(|&(_, time)| time != ABSENT)
+    }
+
+    /// Those present. The lowest rank is evicted first.
+    pub fn ranked(&self) -> Vec<(usize, u64)> {
+        let favoured = self.favoured.lock();
+        self.chunks().map(|(index, used_at)| (index, used_at + FAVOUR * u64::from(favoured.contains(&index)))).collect()
+    }
+
+    /// Whether that is a change.
+    pub fn favour(&self, chunks: BTreeSet<usize>) -> bool {
+        let mut favoured = self.favoured.lock();
+        std::mem::replace(&mut *favoured, chunks) != *favoured
     }
 
     /// Whole pages, and one for the table, which errs on the safe side.
@@ -92,6 +109,15 @@ impl ChunkFile {
         }
         let chunk = Chunk::new(bytes.into());
         if chunk.checksum == checksum { Ok(chunk) } else { Err(io::Error::other("a chunk is damaged")) }
+    }
+
+    /// Unchecked bytes of a chunk, if the kernel has them and the file's name at hand. It never waits for the disk.
+    pub fn read_cached(&self, index: usize, within: Range<usize>) -> Option<Vec<u8>> {
+        let file =
+            openat2(CWD, &self.path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::CACHED).ok()?;
+        let (mut bytes, offset) = (vec![0; within.len()], self.data_offset(index) + within.start as u64);
+        let read = preadv2(file, &mut [IoSliceMut::new(&mut bytes)], offset, ReadWriteFlags::NOWAIT).ok()?;
+        (read == bytes.len()).then_some(bytes)
     }
 
     /// Whether the chunk is new to the file.

@@ -46,6 +46,13 @@ pub fn check(host: &Host, is_v2: bool, findings: &mut Findings) {
             set("[snapshotter] allow_invalid_mounts_on_restart = true"),
         );
     }
+    if config.flag(&["prefetch"], "enable") != Some(true) {
+        findings.warning(
+            "prefetch-off",
+            "Starts do not gain from what the proxy has learnt.",
+            set("[prefetch] enable = true"),
+        );
+    }
     if config.number(&["blob"], "max_retries").or(config.number(&["http"], "MaxRetries")).unwrap_or(8) < 12 {
         findings.warning(
             "few-retries",

@@ -1,6 +1,9 @@
 //! Images made in memory, from seeded content or from the layers that `install.sh` made.
 
-use std::{fs, io::Write};
+use std::{
+    fs,
+    io::{Read, Write},
+};
 
 use bytes::Bytes;
 use flate2::{Compression, write::GzEncoder};
@@ -22,6 +25,14 @@ pub mod media_type {
 
 pub fn digest(bytes: &[u8]) -> String {
     format!("sha256:{}", hex::encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes)))
+}
+
+pub fn digest_of(mut stream: impl Read) -> String {
+    let (mut context, mut piece) = (aws_lc_rs::digest::Context::new(&aws_lc_rs::digest::SHA256), vec![0; 1 << 20]);
+    while let read @ 1.. = stream.read(&mut piece).expect("a readable stream") {
+        context.update(&piece[..read]);
+    }
+    format!("sha256:{}", hex::encode(context.finish()))
 }
 
 /// Incompressible, and the same for the same seed.

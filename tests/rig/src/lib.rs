@@ -19,7 +19,7 @@ use std::path::PathBuf;
 pub use authority::{Authority, Issued};
 pub use balancer::Balancer;
 pub use client::{Answer, Client};
-pub use image::{Image, Layer, Manifest, archive, digest, gzip, media_type, noise};
+pub use image::{Image, Layer, Manifest, archive, digest, digest_of, gzip, media_type, noise};
 pub use moto::{Moto, aws_variables};
 pub use network::Network;
 pub use node::{Container, Node, Snapshotter};

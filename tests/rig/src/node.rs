@@ -70,22 +70,34 @@ pub struct Node {
 impl Node {
     /// It speaks plain HTTP.
     pub fn start(network: &Network, snapshotter: Snapshotter) -> Self {
-        // The snapshotter speaks plain HTTP only to a host that has an insecure mirror.
-        let mirror =
-            |name| format!("[[resolver.host.\"{name}\".mirrors]]\nhost = \"http://{name}\"\ninsecure = true\n");
-        Self::boot(network, snapshotter).by_hand(&Network::NAMES.map(mirror).concat())
+        Self::boot(network, snapshotter).by_hand("", &plain_mirrors())
+    }
+
+    /// It pulls in full, in parallel parts, with the settings of EKS's GPU nodes.
+    pub fn parallel(network: &Network, snapshotter: Snapshotter) -> Self {
+        let containerd = "max_concurrent_downloads = 20\nconcurrent_layer_fetch_buffer = 16777216\n";
+        let soci = "[content_store]\ntype = 'containerd'\n[pull_modes.parallel_pull_unpack]\nenable = true\n\
+                    max_concurrent_downloads_per_image = 20\nconcurrent_download_chunk_size = '16mb'\n\
+                    max_concurrent_unpacks_per_image = 12\ndiscard_unpacked_layers = true\n";
+        Self::boot(network, snapshotter).by_hand(containerd, &(plain_mirrors() + soci))
     }
 
     /// It speaks TLS, and its snapshotter takes credentials from pulls through CRI.
     pub fn secure(network: &Network, trusted: &Authority) -> Self {
         let node = Self::boot(network, Snapshotter::Soci);
         node.trust(trusted);
-        node.by_hand(&format!("[cri_keychain]\nenable_keychain = true\nimage_service_path = \"{CONTAINERD_SOCKET}\"\n"))
+        node.by_hand(
+            "",
+            &format!("[cri_keychain]\nenable_keychain = true\nimage_service_path = \"{CONTAINERD_SOCKET}\"\n"),
+        )
     }
 
-    fn by_hand(mut self, more: &str) -> Self {
-        self.write("/etc/containerd/config.toml", CONTAINERD);
-        self.write(SNAPSHOTTER_CONFIG, &format!("[pull_modes.soci_v1]\nenable = true\n{more}"));
+    fn by_hand(mut self, transfer: &str, more: &str) -> Self {
+        self.write("/etc/containerd/config.toml", &format!("{CONTAINERD}{transfer}"));
+        self.write(
+            SNAPSHOTTER_CONFIG,
+            &format!("[pull_modes.soci_v1]\nenable = true\n[prefetch]\nenable = true\n{more}"),
+        );
         self.start_daemons();
         self
     }
@@ -268,4 +280,10 @@ impl Drop for Container<'_> {
 fn unique_name() -> String {
     static NAMES: AtomicU32 = AtomicU32::new(0);
     format!("soci-proxy-rig-{}-{}", process::id(), NAMES.fetch_add(1, Relaxed))
+}
+
+/// The snapshotter speaks plain HTTP only to a host that has an insecure mirror.
+fn plain_mirrors() -> String {
+    let mirror = |name| format!("[[resolver.host.\"{name}\".mirrors]]\nhost = \"http://{name}\"\ninsecure = true\n");
+    Network::NAMES.map(mirror).concat()
 }

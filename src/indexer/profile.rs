@@ -1,0 +1,167 @@
+//! What one layer's starts have read, and the spans that follow from it. No I/O, and no clock of its own.
+//!
+//! Nothing here knows who read: nodes share addresses, and spread their reads over replicas. A node fetches a
+//! span once, so a span's count is its number of nodes, and the highest count is the number of starts. A span
+//! that nodes were told to prefetch is in the profile already, so reads of it teach nothing.
+
+mod sweep;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{clock::Timestamp, soci::Layout};
+
+/// In milliseconds, as are the next four. Reads that come later after a mount are no part of a start.
+const EPISODE: u64 = 120_000;
+/// The snapshotter's background fetch rests for 30 s after a mount.
+const RESTING: u64 = 28_000;
+/// That of earlier nodes has ended by then.
+const SWEPT_AFTER: u64 = 900_000;
+/// A start is over when it has read nothing new for this long.
+const QUIET: u64 = 4_000;
+/// A fleet may never fall quiet.
+const LONGEST_START: u64 = 45_000;
+/// The background fetches of more nodes than this cannot be told apart.
+const FEW: u32 = 8;
+/// One start alone is not believed if it reads more than this, or than three quarters of the layer.
+const PLAUSIBLE: u64 = 2 << 30;
+const MAX_GENERATIONS: u32 = 4;
+const MAX_EPISODES: u32 = 20;
+
+/// All offsets are uncompressed.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Profile {
+    /// In the order in which they were first read.
+    pub hot: Vec<Range<u64>>,
+    /// How often `hot` has grown.
+    pub generation: u32,
+    /// Of the episodes before the last: their number, their starts, and the nodes that read each span.
+    episodes: u32,
+    starts: u32,
+    votes: BTreeMap<u64, u32>,
+    episode: Option<Episode>,
+}
+
+/// The two minutes after a mount.
+#[derive(Clone, Serialize, Deserialize)]
+struct Episode {
+    began: Timestamp,
+    /// No earlier node is still fetching in the background.
+    is_alone: bool,
+    reads: BTreeMap<u64, Reads>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Reads {
+    pub count: u32,
+    pub first: Timestamp,
+}
+
+impl Reads {
+    pub fn add(&mut self, more: Self) {
+        (self.count, self.first) = (self.count.saturating_add(more.count), self.first.min(more.first));
+    }
+}
+
+impl Profile {
+    pub fn given(hot: Vec<Range<u64>>) -> Self {
+        Self { hot, ..Self::default() }
+    }
+
+    pub fn is_settled(&self) -> bool {
+        self.generation >= MAX_GENERATIONS || self.episodes >= MAX_EPISODES
+    }
+
+    pub fn starts(&self) -> u32 {
+        self.starts.saturating_add(self.episode.as_ref().map_or(0, Episode::starts))
+    }
+
+    /// The spans that hold the hot bytes, each once, in their order.
+    pub fn spans(&self, layout: &Layout) -> Vec<usize> {
+        let mut seen = BTreeSet::new();
+        self.hot.iter().flat_map(|bytes| layout.spans_of(bytes)).filter(|&span| seen.insert(span)).collect()
+    }
+
+    pub fn mounted(&mut self, at: Timestamp, layout: &Layout) {
+        let since = self.episode.as_ref().map(|episode| at.0.saturating_sub(episode.began.0));
+        if self.is_settled() || since.is_some_and(|since| since <= EPISODE) {
+            return;
+        }
+        for (span, reads) in self.of_containers(layout) {
+            let votes = self.votes.entry(layout.uncompressed(span).start).or_default();
+            *votes = votes.saturating_add(reads.count);
+        }
+        (self.starts, self.episodes) = (self.starts(), self.episodes + u32::from(since.is_some()));
+        let is_alone = since.is_none_or(|since| since > SWEPT_AFTER);
+        self.episode = Some(Episode { began: at, is_alone, reads: BTreeMap::new() });
+    }
+
+    pub fn read(&mut self, span: usize, reads: Reads, layout: &Layout) {
+        if let Some(episode) = self.episode.as_mut().filter(|episode| reads.first.0 <= episode.began.0 + EPISODE) {
+            episode.reads.entry(layout.uncompressed(span).start).and_modify(|own| own.add(reads)).or_insert(reads);
+        }
+    }
+
+    /// Makes a new generation, if one is due. True while one may become due with no further read.
+    pub fn conclude(&mut self, now: Timestamp, layout: &Layout) -> bool {
+        let (hot, starts) = (BTreeSet::from_iter(self.spans(layout)), self.starts());
+        let mut new = Vec::from_iter(self.of_containers(layout).into_iter().filter(|(span, _)| !hot.contains(span)));
+        let is_scan = self.looks_like_a_scan(layout);
+        new.retain(|(span, reads)| {
+            let earlier = self.votes.get(&layout.uncompressed(*span).start).copied().unwrap_or(0);
+            let votes = earlier.saturating_add(reads.count);
+            if is_scan { votes > (starts / 2).max(1) } else { votes >= starts.div_ceil(4) }
+        });
+        if self.is_settled() || new.len() <= hot.len() / 20 {
+            return false;
+        }
+        new.sort_by_key(|(_, reads)| reads.first);
+        let [longest, shortest] = [new[0], new[new.len() - 1]].map(|(_, reads)| now.0.saturating_sub(reads.first.0));
+        if shortest < QUIET && (longest < LONGEST_START || starts < 2) {
+            return true;
+        }
+        self.hot.extend(new.into_iter().map(|(span, _)| layout.uncompressed(span)));
+        self.generation += 1;
+        false
+    }
+
+    fn looks_like_a_scan(&self, layout: &Layout) -> bool {
+        let read = self.episode.iter().flat_map(|episode| episode.by_span(layout).into_keys());
+        let lengths = read.map(|span| layout.uncompressed(span)).map(|bytes| bytes.end - bytes.start);
+        let (spans, bytes) = lengths.fold((0, 0), |(spans, bytes), length| (spans + 1, bytes + length));
+        4 * spans > 3 * layout.spans() || bytes > PLAUSIBLE
+    }
+
+    /// The last episode's reads, without the background fetch.
+    fn of_containers(&self, layout: &Layout) -> BTreeMap<usize, Reads> {
+        let Some(episode) = &self.episode else { return BTreeMap::new() };
+        let mut reads = episode.by_span(layout);
+        let earlier = self.votes.keys().flat_map(|&start| layout.spans_of(&(start..start + 1)));
+        let swept = sweep::find(&reads, &earlier.chain(self.spans(layout)).collect());
+        let are_few = episode.starts() <= FEW;
+        reads.retain(|span, reads| {
+            let is_resting = episode.is_alone && reads.first.0 < episode.began.0 + RESTING;
+            // The rest begins only with the mount, which a prefetch holds up.
+            if swept.contains(span) { is_resting && self.generation == 0 } else { is_resting || are_few }
+        });
+        reads
+    }
+}
+
+impl Episode {
+    fn starts(&self) -> u32 {
+        self.reads.values().map(|reads| reads.count).max().unwrap_or(0)
+    }
+
+    fn by_span(&self, layout: &Layout) -> BTreeMap<usize, Reads> {
+        self.reads.iter().filter_map(|(&at, &reads)| Some((layout.spans_of(&(at..at + 1)).next()?, reads))).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests;

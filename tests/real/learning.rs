@@ -1,0 +1,46 @@
+//! A real node's start, learnt by replicas that each see some of it.
+
+use std::fs;
+
+use rig::{Balancer, Daemon, Image, Launch, Layer, Network, Node, Registry, S3, Snapshotter, eventually, output};
+
+use crate::BINARY;
+
+const COMPUTE: [&str; 3] = ["python3", "-c", "import numpy; print(numpy.arange(10).sum())"];
+
+#[test]
+fn later_nodes_fetch_what_the_first_one_read_before_they_start() {
+    let network = Network::enter();
+    let (registry, s3) = (Registry::start(&network), S3::start(&network));
+    let image = Image::new(&[Layer::installed("base"), Layer::installed("numpy"), Layer::seeded(1, 50 << 20)]);
+    registry.push("app", "v1", &image);
+    let upstream = format!("origin.test:5002={}", registry.url);
+    let launch = Launch::new(BINARY, &["--upstream", &upstream, "--span-size", "1MiB"]);
+    let replicas = [(); 2].map(|()| s3.replica(launch.clone()).start());
+    let _balancer =
+        Balancer::start(&format!("{}:5000", Network::HOST), &replicas.each_ref().map(|replica| &*replica.address));
+
+    // The bytes that the container had to wait for.
+    let start = |name: &str| {
+        let node = Node::start(&network, Snapshotter::Soci);
+        node.pull(name);
+        let pulled = node.bytes_received();
+        assert_eq!((node.run(name, &COMPUTE).trim(), node.fuse_mounts()), ("45", 3));
+        assert!(node.bytes_received() < image.size() * 2 / 3);
+        node.bytes_received() - pulled
+    };
+    let first = start("proxy.test:5000/app:v1");
+    let inspect = |replica: &rig::Proxy| output(replica.command("inspect").args(["--json", "origin.test:5002/app:v1"]));
+    let has_learnt = |replica| inspect(replica).matches(r#""generation": 1"#).count() >= 2;
+    eventually("both know the start", || replicas.iter().all(has_learnt).then_some(()));
+    let later = start("proxy.test:5000/app:v1");
+    assert!(later < first / 10, "{later} bytes, after {first}");
+
+    let folder = rig::scratch();
+    fs::write(folder.path().join("profile"), inspect(&replicas[1])).unwrap();
+    let mut publish = Daemon::command(BINARY);
+    publish.args(["publish", "--upstream", &upstream, "origin.test:5002/app:v1", "--profile"]);
+    output(publish.arg(folder.path().join("profile")));
+    let published = start("origin.test:5002/app:v1-soci");
+    assert!(published < first / 10, "{published} bytes, after {first}");
+}
