@@ -84,6 +84,9 @@ spec:
     [pull_modes.parallel_pull_unpack]
     enable = false
 
+    [prefetch]
+    enable = true
+
     [blob]
     max_retries = 70
     min_wait_msec = 100
