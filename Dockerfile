@@ -1,0 +1,21 @@
+# docker buildx build --platform linux/amd64,linux/arm64 --tag REGISTRY/soci-proxy:0.1.0 --push .
+ARG BUILDER=docker.io/library/rust:1.95-bookworm
+# glibc, CA certificates, and no shell.
+ARG BASE=gcr.io/distroless/cc-debian12
+
+FROM ${BUILDER} AS build
+WORKDIR /src
+COPY . .
+ENV CARGO_PROFILE_RELEASE_DEBUG=false
+RUN cargo install --locked --path . --root /out && mkdir /out/cache
+
+FROM ${BASE}
+COPY --from=build /out/bin/soci-proxy /usr/local/bin/soci-proxy
+COPY --from=build --chown=65532:65532 /out/cache /var/cache/soci-proxy
+USER 65532:65532
+# Nothing else is written, so the root can be read-only.
+VOLUME /var/cache/soci-proxy
+ENV SOCI_PROXY_CACHE_DIR=/var/cache/soci-proxy SOCI_PROXY_LISTEN=:5000 SOCI_PROXY_ADMIN_LISTEN=:5001
+EXPOSE 5000 5001
+ENTRYPOINT ["/usr/local/bin/soci-proxy"]
+CMD ["serve"]

@@ -1,0 +1,61 @@
+AWSTemplateFormatVersion: "2010-09-09"
+Description: An endpoint of soci-proxy in a fleet's VPC, under a private name
+
+Parameters:
+  ServiceName:
+    Type: String
+    Description: The output of service.yaml
+    AllowedPattern: '.+\.vpce-svc-[0-9a-f]+'
+  Vpc:
+    Type: AWS::EC2::VPC::Id
+  Subnets:
+    Type: List<AWS::EC2::Subnet::Id>
+    Description: One in each zone that has nodes. The service must be in those zones.
+  NodeCidr:
+    Type: String
+    Description: Who may pull
+    AllowedPattern: '[0-9.]+/[0-9]+'
+  Name:
+    Type: String
+    Description: What nodes call the proxy; with TLS, the certificate's name
+    Default: soci-proxy.internal
+  Port:
+    Type: Number
+    Description: 443 if the service has a certificate
+    Default: 443
+    AllowedValues: [80, 443]
+
+Resources:
+  Group:
+    Type: AWS::EC2::SecurityGroup
+    Properties:
+      GroupDescription: The soci-proxy endpoint
+      VpcId: !Ref Vpc
+      SecurityGroupIngress: [{ IpProtocol: tcp, FromPort: !Ref Port, ToPort: !Ref Port, CidrIp: !Ref NodeCidr }]
+  Endpoint:
+    Type: AWS::EC2::VPCEndpoint
+    Properties:
+      VpcEndpointType: Interface
+      ServiceName: !Ref ServiceName
+      VpcId: !Ref Vpc
+      SubnetIds: !Ref Subnets
+      SecurityGroupIds: [!Ref Group]
+  Zone:
+    Type: AWS::Route53::HostedZone
+    Properties:
+      Name: !Ref Name
+      VPCs: [{ VPCId: !Ref Vpc, VPCRegion: !Ref AWS::Region }]
+  Record:
+    Type: AWS::Route53::RecordSet
+    Properties:
+      HostedZoneId: !Ref Zone
+      Name: !Ref Name
+      Type: A
+      AliasTarget:
+        HostedZoneId: !Select [0, !Split [":", !Select [0, !GetAtt Endpoint.DnsEntries]]]
+        DNSName: !Select [1, !Split [":", !Select [0, !GetAtt Endpoint.DnsEntries]]]
+
+Outputs:
+  Proxy:
+    Description: For node-config --proxy, after https:// or http://
+    Value: !Sub ${Name}:${Port}

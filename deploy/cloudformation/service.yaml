@@ -1,0 +1,331 @@
+AWSTemplateFormatVersion: "2010-09-09"
+Description: soci-proxy for a region - replicas on Fargate behind a PrivateLink endpoint service, warmed on ECR pushes
+
+Parameters:
+  Image:
+    Type: String
+    Description: The image built from the Dockerfile, in this account's ECR
+    AllowedPattern: '[0-9]{12}\.dkr\.ecr\.[a-z0-9.-]+/[a-z0-9._/-]+:[A-Za-z0-9._-]+'
+  Vpc:
+    Type: AWS::EC2::VPC::Id
+  VpcCidr:
+    Type: String
+    Description: The range that holds the subnets
+    AllowedPattern: '[0-9.]+/[0-9]+'
+  Subnets:
+    Type: List<AWS::EC2::Subnet::Id>
+    Description: Private, one in each zone that has nodes, with a route to ECR, S3, SQS, Secrets Manager and CloudWatch Logs
+  Access:
+    Type: String
+    Description: open lets whoever has an endpoint pull with the proxy's role; passthrough checks each node's own credentials
+    AllowedValues: [open, passthrough]
+  Certificate:
+    Type: String
+    Description: The ARN of an ACM certificate for the name that nodes use. Without one, traffic is plain HTTP on port 80.
+    Default: ""
+  Repositories:
+    Type: String
+    Description: The ECR repositories that the proxy may read, as an IAM pattern
+    Default: "*"
+  WarmOnPush:
+    Type: String
+    Description: Pushes to repositories that match this pattern are warmed
+    Default: "*"
+  OtherUpstreams:
+    Type: String
+    Description: Registries besides this account's ECR, with commas, such as docker.io,nvcr.io
+    Default: ""
+  Consumers:
+    Type: CommaDelimitedList
+    Description: The ARNs of principals that may make endpoints, such as arn:aws:iam::123456789012:root
+  Replicas:
+    Type: Number
+    Default: 3
+    MinValue: 2
+  Size:
+    Type: String
+    Description: Cores of each replica
+    Default: "8"
+    AllowedValues: ["4", "8", "16"]
+  Architecture:
+    Type: String
+    Default: X86_64
+    AllowedValues: [X86_64, ARM64]
+
+Rules:
+  CredentialsNeedTls:
+    RuleCondition: !Equals [!Ref Access, passthrough]
+    Assertions:
+      - Assert: !Not [!Equals [!Ref Certificate, ""]]
+        AssertDescription: passthrough carries nodes' credentials, so it needs a Certificate
+
+Mappings:
+  Sizes:
+    "4": { Cpu: "4096", Memory: "16384" }
+    "8": { Cpu: "8192", Memory: "32768" }
+    "16": { Cpu: "16384", Memory: "65536" }
+
+Conditions:
+  HasTls: !Not [!Equals [!Ref Certificate, ""]]
+  HasOthers: !Not [!Equals [!Ref OtherUpstreams, ""]]
+
+Resources:
+  Bucket:
+    Type: AWS::S3::Bucket
+    # Running containers depend on its records.
+    DeletionPolicy: Retain
+    UpdateReplacePolicy: Retain
+    Properties:
+      PublicAccessBlockConfiguration:
+        { BlockPublicAcls: true, BlockPublicPolicy: true, IgnorePublicAcls: true, RestrictPublicBuckets: true }
+      LifecycleConfiguration:
+        Rules:
+          - { Id: chunks, Status: Enabled, Prefix: soci/chunks/, ExpirationInDays: 14 }
+          - { Id: leases, Status: Enabled, Prefix: soci/leases/, ExpirationInDays: 1 }
+          - { Id: uploads, Status: Enabled, AbortIncompleteMultipartUpload: { DaysAfterInitiation: 1 } }
+  BucketPolicy:
+    Type: AWS::S3::BucketPolicy
+    Properties:
+      Bucket: !Ref Bucket
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Deny
+            Principal: "*"
+            Action: s3:*
+            Resource: [!GetAtt Bucket.Arn, !Sub "${Bucket.Arn}/*"]
+            Condition: { Bool: { aws:SecureTransport: "false" } }
+
+  FailedPushes:
+    Type: AWS::SQS::Queue
+    DeletionPolicy: Delete
+    UpdateReplacePolicy: Delete
+    Properties: { SqsManagedSseEnabled: true, MessageRetentionPeriod: 1209600 }
+  Pushes:
+    Type: AWS::SQS::Queue
+    DeletionPolicy: Delete
+    UpdateReplacePolicy: Delete
+    Properties:
+      SqsManagedSseEnabled: true
+      RedrivePolicy: { deadLetterTargetArn: !GetAtt FailedPushes.Arn, maxReceiveCount: 20 }
+  PushRule:
+    Type: AWS::Events::Rule
+    Properties:
+      EventPattern:
+        source: [aws.ecr]
+        detail-type: [ECR Image Action, ECR Replication Action]
+        detail:
+          action-type: [PUSH, REPLICATE]
+          result: [SUCCESS]
+          repository-name: [{ wildcard: !Ref WarmOnPush }]
+      Targets: [{ Id: queue, Arn: !GetAtt Pushes.Arn }]
+  PushesPolicy:
+    Type: AWS::SQS::QueuePolicy
+    Properties:
+      Queues: [!Ref Pushes]
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Allow
+            Principal: { Service: events.amazonaws.com }
+            Action: sqs:SendMessage
+            Resource: !GetAtt Pushes.Arn
+            Condition: { ArnEquals: { aws:SourceArn: !GetAtt PushRule.Arn } }
+
+  AdminToken:
+    Type: AWS::SecretsManager::Secret
+    DeletionPolicy: Delete
+    UpdateReplacePolicy: Delete
+    Properties:
+      GenerateSecretString: { PasswordLength: 40, ExcludePunctuation: true }
+  Logs:
+    Type: AWS::Logs::LogGroup
+    DeletionPolicy: Delete
+    UpdateReplacePolicy: Delete
+    Properties: { RetentionInDays: 30 }
+
+  ProxyRole:
+    Type: AWS::IAM::Role
+    Properties:
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Allow
+            Principal: { Service: ecs-tasks.amazonaws.com }
+            Action: sts:AssumeRole
+            Condition: { StringEquals: { aws:SourceAccount: !Ref AWS::AccountId } }
+      Policies:
+        - PolicyName: proxy
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - { Effect: Allow, Action: ecr:GetAuthorizationToken, Resource: "*" }
+              - Effect: Allow
+                Action: [ecr:BatchGetImage, ecr:GetDownloadUrlForLayer]
+                Resource: !Sub arn:${AWS::Partition}:ecr:${AWS::Region}:${AWS::AccountId}:repository/${Repositories}
+              - { Effect: Allow, Action: s3:ListBucket, Resource: !GetAtt Bucket.Arn }
+              - Effect: Allow
+                Action: [s3:GetObject, s3:PutObject, s3:DeleteObject, s3:AbortMultipartUpload]
+                Resource: !Sub ${Bucket.Arn}/soci/*
+              - Effect: Allow
+                Action: [sqs:ReceiveMessage, sqs:ChangeMessageVisibility, sqs:DeleteMessage]
+                Resource: !GetAtt Pushes.Arn
+  LaunchRole:
+    Type: AWS::IAM::Role
+    Properties:
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Allow
+            Principal: { Service: ecs-tasks.amazonaws.com }
+            Action: sts:AssumeRole
+            Condition: { StringEquals: { aws:SourceAccount: !Ref AWS::AccountId } }
+      Policies:
+        - PolicyName: launch
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - { Effect: Allow, Action: ecr:GetAuthorizationToken, Resource: "*" }
+              - Effect: Allow
+                Action: [ecr:BatchCheckLayerAvailability, ecr:BatchGetImage, ecr:GetDownloadUrlForLayer]
+                Resource: !Sub
+                  - arn:${AWS::Partition}:ecr:${AWS::Region}:${AWS::AccountId}:repository/${Name}
+                  - Name: !Select [0, !Split [":", !Select [1, !Split [".amazonaws.com/", !Ref Image]]]]
+              - { Effect: Allow, Action: [logs:CreateLogStream, logs:PutLogEvents], Resource: !GetAtt Logs.Arn }
+              - { Effect: Allow, Action: secretsmanager:GetSecretValue, Resource: !Ref AdminToken }
+
+  BalancerGroup:
+    Type: AWS::EC2::SecurityGroup
+    Properties:
+      GroupDescription: The soci-proxy load balancer
+      VpcId: !Ref Vpc
+      SecurityGroupIngress:
+        - { IpProtocol: tcp, FromPort: !If [HasTls, 443, 80], ToPort: !If [HasTls, 443, 80], CidrIp: !Ref VpcCidr }
+  ReplicaGroup:
+    Type: AWS::EC2::SecurityGroup
+    Properties:
+      GroupDescription: The soci-proxy replicas
+      VpcId: !Ref Vpc
+      SecurityGroupIngress:
+        # Only the balancer, since what connects here is trusted to say who the client is.
+        - { IpProtocol: tcp, FromPort: 5000, ToPort: 5000, SourceSecurityGroupId: !Ref BalancerGroup }
+        - { IpProtocol: tcp, FromPort: 5001, ToPort: 5001, CidrIp: !Ref VpcCidr }
+  Balancer:
+    Type: AWS::ElasticLoadBalancingV2::LoadBalancer
+    Properties:
+      Type: network
+      Scheme: internal
+      Subnets: !Ref Subnets
+      SecurityGroups: [!Ref BalancerGroup]
+      EnforceSecurityGroupInboundRulesOnPrivateLinkTraffic: "off"
+      # An endpoint sends a zone's traffic to that zone, which may be left without a replica.
+      LoadBalancerAttributes: [{ Key: load_balancing.cross_zone.enabled, Value: "true" }]
+  Targets:
+    Type: AWS::ElasticLoadBalancingV2::TargetGroup
+    Properties:
+      VpcId: !Ref Vpc
+      TargetType: ip
+      Protocol: TCP
+      Port: 5000
+      # On the pull port: health checks carry the PROXY header too.
+      HealthCheckProtocol: HTTP
+      HealthCheckPath: /v2/
+      Matcher: { HttpCode: "200,401" }
+      HealthCheckIntervalSeconds: 10
+      HealthCheckTimeoutSeconds: 5
+      HealthyThresholdCount: 2
+      TargetGroupAttributes:
+        - { Key: proxy_protocol_v2.enabled, Value: "true" }
+        - { Key: preserve_client_ip.enabled, Value: "false" }
+        - { Key: deregistration_delay.timeout_seconds, Value: "60" }
+        - { Key: deregistration_delay.connection_termination.enabled, Value: "false" }
+  Listener:
+    Type: AWS::ElasticLoadBalancingV2::Listener
+    Properties:
+      LoadBalancerArn: !Ref Balancer
+      Protocol: !If [HasTls, TLS, TCP]
+      Port: !If [HasTls, 443, 80]
+      Certificates: !If [HasTls, [{ CertificateArn: !Ref Certificate }], !Ref AWS::NoValue]
+      SslPolicy: !If [HasTls, ELBSecurityPolicy-TLS13-1-2-2021-06, !Ref AWS::NoValue]
+      DefaultActions: [{ Type: forward, TargetGroupArn: !Ref Targets }]
+  EndpointService:
+    Type: AWS::EC2::VPCEndpointService
+    Properties:
+      NetworkLoadBalancerArns: [!Ref Balancer]
+      AcceptanceRequired: false
+  EndpointConsumers:
+    Type: AWS::EC2::VPCEndpointServicePermissions
+    Properties:
+      ServiceId: !Ref EndpointService
+      AllowedPrincipals: !Ref Consumers
+
+  Cluster:
+    Type: AWS::ECS::Cluster
+  Task:
+    Type: AWS::ECS::TaskDefinition
+    Properties:
+      RequiresCompatibilities: [FARGATE]
+      NetworkMode: awsvpc
+      RuntimePlatform: { OperatingSystemFamily: LINUX, CpuArchitecture: !Ref Architecture }
+      Cpu: !FindInMap [Sizes, !Ref Size, Cpu]
+      Memory: !FindInMap [Sizes, !Ref Size, Memory]
+      EphemeralStorage: { SizeInGiB: 200 }
+      TaskRoleArn: !GetAtt ProxyRole.Arn
+      ExecutionRoleArn: !GetAtt LaunchRole.Arn
+      Volumes: [{ Name: cache }]
+      ContainerDefinitions:
+        - Name: soci-proxy
+          Image: !Ref Image
+          ReadonlyRootFilesystem: true
+          LinuxParameters: { Capabilities: { Drop: [ALL] } }
+          MountPoints: [{ SourceVolume: cache, ContainerPath: /var/cache/soci-proxy }]
+          PortMappings: [{ ContainerPort: 5000 }, { ContainerPort: 5001 }]
+          StopTimeout: 40
+          Secrets: [{ Name: SOCI_PROXY_ADMIN_TOKEN, ValueFrom: !Ref AdminToken }]
+          Environment:
+            - Name: SOCI_PROXY_UPSTREAM
+              Value: !Sub
+                - ${AWS::AccountId}.dkr.ecr.${AWS::Region}.${AWS::URLSuffix}${Others}
+                - Others: !If [HasOthers, !Sub ",${OtherUpstreams}", ""]
+            - { Name: SOCI_PROXY_ACCESS, Value: !Ref Access }
+            - { Name: SOCI_PROXY_BUCKET, Value: !Sub "s3://${Bucket}/soci" }
+            - { Name: SOCI_PROXY_QUEUE, Value: !Ref Pushes }
+            - { Name: SOCI_PROXY_CACHE_SIZE, Value: 180GiB }
+            - { Name: SOCI_PROXY_PROXY_PROTOCOL_FROM, Value: !Ref VpcCidr }
+            - { Name: SOCI_PROXY_LOG_FORMAT, Value: json }
+          LogConfiguration:
+            LogDriver: awslogs
+            Options: { awslogs-group: !Ref Logs, awslogs-region: !Ref AWS::Region, awslogs-stream-prefix: replica, mode: non-blocking }
+  Service:
+    Type: AWS::ECS::Service
+    DependsOn: Listener
+    Properties:
+      Cluster: !Ref Cluster
+      TaskDefinition: !Ref Task
+      LaunchType: FARGATE
+      DesiredCount: !Ref Replicas
+      AvailabilityZoneRebalancing: ENABLED
+      HealthCheckGracePeriodSeconds: 60
+      DeploymentConfiguration:
+        MinimumHealthyPercent: 100
+        MaximumPercent: 200
+        DeploymentCircuitBreaker: { Enable: true, Rollback: true }
+      NetworkConfiguration:
+        AwsvpcConfiguration: { Subnets: !Ref Subnets, SecurityGroups: [!Ref ReplicaGroup] }
+      LoadBalancers: [{ TargetGroupArn: !Ref Targets, ContainerName: soci-proxy, ContainerPort: 5000 }]
+
+Outputs:
+  ServiceName:
+    Description: For endpoint.yaml
+    Value: !Sub com.amazonaws.vpce.${AWS::Region}.${EndpointService}
+  Balancer:
+    Description: Where nodes in this VPC pull from
+    Value: !GetAtt Balancer.DNSName
+  Cluster:
+    Description: Each of its tasks has the status page and the API on port 5001
+    Value: !Ref Cluster
+  AdminToken:
+    Description: The secret that opens them
+    Value: !Ref AdminToken
+  Bucket:
+    Value: !Ref Bucket

@@ -1,0 +1,136 @@
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: {{ include "soci-proxy.name" . }}
+spec:
+  replicas: {{ .Values.replicas }}
+  serviceName: {{ include "soci-proxy.name" . }}-admin
+  podManagementPolicy: Parallel
+  minReadySeconds: 10
+  selector:
+    matchLabels: {{- include "soci-proxy.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "soci-proxy.selector" . | nindent 8 }}
+      annotations:
+        checksum/config: {{ include "soci-proxy.config" . | sha256sum | quote }}
+        {{- with .Values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
+    spec:
+      serviceAccountName: {{ include "soci-proxy.account" . | quote }}
+      # A service named soci-proxy would set SOCI_PROXY_* variables.
+      enableServiceLinks: false
+      # The preStop sleep, drain_timeout, and a margin.
+      terminationGracePeriodSeconds: 45
+      priorityClassName: {{ .Values.priorityClassName | quote }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      tolerations: {{ toJson .Values.tolerations }}
+      {{- with .Values.image.pullSecrets }}
+      imagePullSecrets:
+        {{- range . }}
+        - name: {{ quote . }}
+        {{- end }}
+      {{- end }}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        fsGroup: 65532
+        fsGroupChangePolicy: OnRootMismatch
+        seccompProfile: { type: RuntimeDefault }
+      {{- if not .Values.allowSpot }}
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - { key: karpenter.sh/capacity-type, operator: NotIn, values: [spot] }
+                  - { key: eks.amazonaws.com/capacityType, operator: NotIn, values: [SPOT] }
+      {{- end }}
+      topologySpreadConstraints:
+        {{- range list "topology.kubernetes.io/zone" "kubernetes.io/hostname" }}
+        - topologyKey: {{ . }}
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "soci-proxy.selector" $ | nindent 14 }}
+        {{- end }}
+      containers:
+        - name: soci-proxy
+          image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+          imagePullPolicy: IfNotPresent
+          env:
+            {{- $tls := .Values.tls.secret }}
+            {{- $variables := dict
+                  "SOCI_PROXY_CONFIG" "/etc/soci-proxy/config/config.toml"
+                  "SOCI_PROXY_CACHE_SIZE" (printf "%sB" .Values.cache.size)
+                  "SOCI_PROXY_LOG_FORMAT" "json"
+                  "SOCI_PROXY_BUCKET" .Values.bucket
+                  "SOCI_PROXY_UPSTREAM" (join "," .Values.upstreams)
+                  "SOCI_PROXY_ACCESS" .Values.access
+                  "SOCI_PROXY_TLS_CERT" (and $tls "/etc/soci-proxy/tls/tls.crt")
+                  "SOCI_PROXY_TLS_KEY" (and $tls "/etc/soci-proxy/tls/tls.key")
+                  "AWS_REGION" .Values.region }}
+            {{- range $name, $value := $variables }}{{ if $value }}
+            - { name: {{ $name }}, value: {{ quote $value }} }
+            {{- end }}{{ end }}
+            - name: SOCI_PROXY_ADMIN_TOKEN
+              valueFrom:
+                secretKeyRef: { name: {{ include "soci-proxy.tokenSecret" . | quote }}, key: token }
+            {{- with .Values.env }}{{ toYaml . | nindent 12 }}{{ end }}
+          ports:
+            - { name: pull, containerPort: 5000 }
+            - { name: admin, containerPort: 5001 }
+          readinessProbe:
+            httpGet: { path: /readyz, port: admin }
+            periodSeconds: 2
+            timeoutSeconds: 5
+          # Patient: a busy replica that is killed takes its answers with it.
+          livenessProbe:
+            httpGet: { path: /healthz, port: admin }
+            timeoutSeconds: 10
+            failureThreshold: 6
+          lifecycle:
+            # Until every node's kube-proxy has stopped sending it connections.
+            preStop:
+              sleep: { seconds: 10 }
+          resources: {{ toJson .Values.resources }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: { drop: [ALL] }
+          volumeMounts:
+            - { name: cache, mountPath: /var/cache/soci-proxy }
+            - { name: config, mountPath: /etc/soci-proxy/config, readOnly: true }
+            {{- if $tls }}
+            - { name: tls, mountPath: /etc/soci-proxy/tls, readOnly: true }
+            {{- end }}
+            {{- with .Values.volumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
+      volumes:
+        - name: config
+          configMap:
+            name: {{ include "soci-proxy.name" . }}
+        {{- if $tls }}
+        - name: tls
+          secret: { secretName: {{ quote $tls }} }
+        {{- end }}
+        {{- with .Values.volumes }}{{ toYaml . | nindent 8 }}{{ end }}
+  volumeClaimTemplates:
+    - metadata:
+        name: cache
+      spec:
+        accessModes: [ReadWriteOnce]
+        {{- with .Values.cache.storageClass }}
+        storageClassName: {{ quote . }}
+        {{- end }}
+        resources:
+          requests: { storage: {{ .Values.cache.size }} }
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ include "soci-proxy.name" . }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "soci-proxy.selector" . | nindent 6 }}
