@@ -42,6 +42,7 @@ use crate::{
     config::Config,
     flight::Flights,
     store::{self, Store},
+    telemetry::metrics,
     upstream,
 };
 
@@ -75,7 +76,7 @@ impl Error {
     }
 }
 
-/// Where a chunk was found.
+/// Where a chunk was found, in the order of [`metrics::TIERS`].
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Tier {
     Memory,
@@ -86,12 +87,7 @@ pub enum Tier {
 
 impl Tier {
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Memory => "memory",
-            Self::Disk => "disk",
-            Self::Bucket => "bucket",
-            Self::Upstream => "upstream",
-        }
+        metrics::TIERS[self as usize]
     }
 }
 
@@ -140,6 +136,12 @@ impl Cache {
             renew_after: config.bucket_renew_after,
             note_use_every: config.note_use_every(),
         })
+    }
+
+    /// The bytes that the memory and the disk hold, and may hold.
+    pub fn use_of_tiers(&self) -> [(&'static str, u64, u64); 2] {
+        [(Tier::Memory, self.memory.size()), (Tier::Disk, self.disk.size())]
+            .map(|(tier, (used, limit))| (tier.name(), used, limit))
     }
 
     /// Waits until the chunks and records that have arrived are on disk and in the bucket.

@@ -1,4 +1,5 @@
 mod api;
+mod check_config;
 mod doctor;
 mod hash_password;
 mod inspect;
@@ -8,10 +9,15 @@ mod serve;
 mod warm;
 mod ztoc;
 
-use std::{fs, io, path::Path, process::ExitCode};
+use std::{
+    fs,
+    io::{self, Write},
+    path::Path,
+    process::ExitCode,
+};
 
 use anyhow::Context;
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 /// A pull-through registry proxy that builds SOCI indexes on first request, so that any image starts lazily.
 #[derive(Parser)]
@@ -19,6 +25,8 @@ use clap::Parser;
 enum Command {
     /// Run the proxy
     Serve(Box<serve::Arguments>),
+    /// Print the settings that `serve` would use, with secrets hidden
+    CheckConfig(Box<serve::Arguments>),
     /// Fetch and index images ahead of their first pull, and wait until the whole region can serve them
     Warm(warm::Arguments),
     /// Tell what is cached and indexed of an image
@@ -33,6 +41,8 @@ enum Command {
     Ztoc(ztoc::Arguments),
     /// Read a password from standard input, and print its password_hash
     HashPassword,
+    /// Print a script of completions for a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 /// Runs the `soci-proxy` command with this process's arguments.
@@ -40,6 +50,12 @@ pub fn run() -> ExitCode {
     let done = |()| ExitCode::SUCCESS;
     let outcome = match Command::parse() {
         Command::Serve(arguments) => serve::run(*arguments).map(done),
+        Command::CheckConfig(arguments) => check_config::run(*arguments).map(done),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "soci-proxy", &mut script);
+            io::stdout().write_all(&script).map(done).map_err(Into::into)
+        }
         Command::NodeConfig(arguments) => node_config::run(arguments).map(done),
         Command::Warm(arguments) => warm::run(arguments).map(done),
         Command::Inspect(arguments) => inspect::run(&arguments).map(done),

@@ -10,6 +10,7 @@ mod push;
 mod rule;
 mod secret;
 mod settings;
+mod show;
 mod upstream;
 mod value;
 
@@ -21,7 +22,6 @@ use std::{
 
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
-use self::value::Period;
 pub use self::{
     access::{AccessMode, ClientConfig, Network},
     bucket::BucketUrl,
@@ -31,7 +31,7 @@ pub use self::{
     secret::Secret,
     settings::Settings,
     upstream::UpstreamConfig,
-    value::{Size, SpanSize},
+    value::{LogFormat, Period, Size, SpanSize},
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -69,7 +69,7 @@ impl Mistake {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, serde::Deserialize)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Certificate {
     pub cert: PathBuf,
@@ -97,6 +97,7 @@ pub struct Config {
     pub rules: Rules,
     pub drain_timeout: Duration,
     pub log_level: tracing::Level,
+    pub log_format: LogFormat,
     pub access_ttl: Duration,
     pub access_grace: Duration,
     pub token_ttl: Duration,
@@ -163,6 +164,7 @@ impl Config {
             // Kubernetes kills a pod 30 s after SIGTERM.
             drain_timeout: Period::or_seconds(given.drain_timeout.or(file.drain_timeout), 25),
             log_level: given.log_level.or(file.log_level).map_or(tracing::Level::INFO, |value| value.0),
+            log_format: given.log_format.or(file.log_format).unwrap_or_default(),
             stale_ttl: Period::or_seconds(given.stale_ttl.or(file.stale_ttl), 86_400),
             access_ttl: Period::or_seconds(given.access_ttl.or(file.access_ttl), 60),
             access_grace: Period::or_seconds(given.access_grace.or(file.access_grace), 7 * 86_400),

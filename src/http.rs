@@ -10,18 +10,22 @@ mod route;
 pub mod server;
 pub mod tls;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use axum::{
     body::{Body, HttpBody},
     http::{
         HeaderName, HeaderValue, Method, Request, StatusCode,
-        header::{AUTHORIZATION, CONTENT_LENGTH, USER_AGENT, VIA},
+        header::{AUTHORIZATION, CONTENT_LENGTH, RANGE, USER_AGENT, VIA},
         request::Parts,
     },
     response::Response,
 };
 use hyper::body::Incoming;
+use opentelemetry::KeyValue;
 use tracing::debug;
 
 use self::{error::Refusal, route::Route};
@@ -29,6 +33,10 @@ use crate::{
     access::{Access, Pass, Peer},
     oci::Object,
     registry::Registry,
+    telemetry::{
+        metrics::{METRICS, label},
+        trace,
+    },
     upstream::{self, Upstreams},
 };
 
@@ -49,13 +57,10 @@ pub struct Api {
 impl server::Handler for Api {
     async fn handle(self: Arc<Self>, peer: Arc<Peer>, request: Request<Incoming>) -> Response {
         let (request, body) = request.into_parts();
-        let patience = if is_snapshotter(&request) { SNAPSHOTTER_PATIENCE } else { OTHERS_PATIENCE };
-        let answer = tokio::time::timeout(patience, self.answer(&peer, &request, body)).await;
-        let mut response = answer
-            .unwrap_or_else(|_| Err(Refusal::late()))
-            .unwrap_or_else(|refusal| refusal.into_response(request.uri.path()));
-        let range = request.headers.get(axum::http::header::RANGE);
-        debug!(method = %request.method, path = ?request.uri.path(), ?range, status = response.status().as_u16());
+        let (began, kind) = (Instant::now(), route::kind(request.uri.path()));
+        let mut response = trace::request(kind, &request.headers, self.answer_in_time(&peer, &request, body)).await;
+        let status = KeyValue::new("status", i64::from(response.status().as_u16()));
+        METRICS.first_byte.record(began.elapsed().as_secs_f64(), &[label("kind", kind), status]);
         if request.method == Method::HEAD {
             let length = std::mem::take(response.body_mut()).size_hint().lower();
             response.headers_mut().entry(CONTENT_LENGTH).or_insert(length.into());
@@ -65,6 +70,24 @@ impl server::Handler for Api {
 }
 
 impl Api {
+    async fn answer_in_time(&self, peer: &Peer, request: &Parts, body: Incoming) -> Response {
+        let patience = if is_snapshotter(request) { SNAPSHOTTER_PATIENCE } else { OTHERS_PATIENCE };
+        let answer = tokio::time::timeout(patience, self.answer(peer, request, body)).await;
+        let (method, path) = (&request.method, request.uri.path());
+        let response =
+            answer.unwrap_or_else(|_| Err(Refusal::late())).unwrap_or_else(|refusal| refusal.into_response(path));
+        let status = response.status().as_u16();
+        debug!(%method, ?path, range = ?request.headers.get(RANGE), status);
+        trace::describe(|| {
+            [
+                ("http.request.method", method.to_string()),
+                ("url.path", path.into()),
+                ("http.response.status_code", status.to_string()),
+            ]
+        });
+        response
+    }
+
     async fn answer(&self, peer: &Peer, request: &Parts, body: Incoming) -> Result<Response, Refusal> {
         if request.method == Method::CONNECT {
             return Err(Refusal::no_tunnels());
@@ -109,10 +132,13 @@ impl Api {
             let (response, pulled) = match &route.object {
                 Object::Manifest(reference) => {
                     let resolved = registry.manifest(remote, reference).await.map_err(failed)?;
+                    if is_snapshotter(request) && request.method == Method::GET {
+                        registry.snapshotter_fetched(remote, &resolved.manifest);
+                    }
                     (documents::manifest(&resolved), resolved.manifest.digest)
                 }
                 Object::Referrers(subject) => {
-                    (documents::referrers(registry, remote, route, *subject).await?, *subject)
+                    (documents::referrers(registry, remote, route, *subject, is_snapshotter(request)).await?, *subject)
                 }
                 _ => return documents::tags(registry, remote, route).await,
             };

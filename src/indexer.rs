@@ -13,7 +13,11 @@ use std::{collections::HashSet, sync::Arc};
 use futures_util::future::try_join_all;
 use tracing::{info, warn};
 
-pub use self::{explain::LayerState, prefetch::Learnt};
+pub use self::{
+    explain::LayerState,
+    prefetch::Learnt,
+    progress::{Build, Progress},
+};
 use self::{layer::Verdict, learn::Watches, profile::Profile, progress::Builds, queue::Queue};
 use crate::{
     cache::{Cache, Error, Wanted},
@@ -35,7 +39,7 @@ pub struct Indexer {
     store: Arc<Store>,
     rules: Rules,
     queue: Arc<Queue>,
-    progress: Builds,
+    pub progress: Builds,
     /// Why an image whose layers have zTOCs gets no index.
     refusals: moka::sync::Cache<Digest, String>,
     builds: Flights<(RegistryName, Digest, u64), Result<Verdict, Error>>,

@@ -10,8 +10,10 @@ mod publish;
 mod pulls;
 mod redirects;
 mod referrers;
+mod report;
 mod retention;
 mod tags;
+mod traffic;
 mod variants;
 mod warm;
 
@@ -21,14 +23,18 @@ use parking_lot::RwLock;
 
 use self::{
     announcements::Announcements, catalog::Catalog, generations::Backlog, manifests::Manifests, policy::Policy,
-    pulls::Pulls, redirects::Redirects, referrers::Lookups, tags::Tags, variants::Variants, warm::Warming,
+    pulls::Pulls, redirects::Redirects, referrers::Lookups, tags::Tags, traffic::Traffic, variants::Variants,
+    warm::Warming,
 };
 pub use self::{
+    catalog::Entry,
     publish::Publication,
     referrers::Referrers,
+    report::{ImageReport, LayerReport},
     retention::Retention,
     tags::Resolved,
-    warm::{Failure, ImageReport, LayerReport},
+    traffic::{CELLS, Starts},
+    warm::Failure,
 };
 use crate::{
     cache::{Cache, Error, Linked, Wanted},
@@ -37,13 +43,14 @@ use crate::{
     oci::{Digest, Reference},
     soci,
     store::Store,
+    telemetry::trace,
     upstream::Remote,
 };
 
 pub struct Registry {
     cache: Arc<Cache>,
     store: Arc<Store>,
-    indexer: Arc<Indexer>,
+    pub indexer: Arc<Indexer>,
     rules: Rules,
     variants: Variants,
     manifests: Manifests,
@@ -58,6 +65,7 @@ pub struct Registry {
     redirects: Redirects,
     warming: Warming,
     backlog: Backlog,
+    traffic: Traffic,
 }
 
 impl Registry {
@@ -79,6 +87,7 @@ impl Registry {
             redirects: Redirects::new(config),
             warming: Warming::default(),
             backlog: Backlog::new(config),
+            traffic: Traffic::default(),
         })
     }
 
@@ -109,7 +118,7 @@ impl Registry {
         let blob = self.cache.find(remote, digest, wanted).await?;
         if matches!(wanted, Wanted::From(_)) {
             for image in self.pulls.shown_by(remote, &digest) {
-                tokio::spawn(self.clone().index_unasked(remote.clone(), image));
+                tokio::spawn(trace::inherit(self.clone().index_unasked(remote.clone(), image)));
             }
         }
         Ok(blob)

@@ -1,4 +1,8 @@
-//! Logs. They go to standard error; text from a registry or a client is logged quoted, never bare.
+//! Logs, metrics and traces. Logs go to standard error; text from a registry or a client is logged quoted, never bare.
+
+mod export;
+pub mod metrics;
+pub mod trace;
 
 use std::{
     io::{self, IsTerminal},
@@ -8,20 +12,26 @@ use std::{
 use parking_lot::Mutex;
 use tracing_subscriber::{EnvFilter, filter::ParseError};
 
+pub use self::export::Export;
+
 /// Libraries log URLs, signatures included, below this level.
 const LIBRARIES: &str = "warn";
 
 /// The target of audit lines, which are written at every log level.
 pub const AUDIT: &str = "audit";
 
-pub fn start(level: tracing::Level) -> Result<(), ParseError> {
-    tracing_subscriber::fmt()
+pub fn start_logs(level: tracing::Level, as_json: bool) -> Result<(), ParseError> {
+    let logs = tracing_subscriber::fmt()
         .with_env_filter(EnvFilter::try_new(format!("{LIBRARIES},soci_proxy={level},{AUDIT}=info"))?)
         .with_target(false)
         .with_ansi(io::stderr().is_terminal())
         .with_writer(io::stderr)
-        .log_internal_errors(false)
-        .init();
+        .log_internal_errors(false);
+    if as_json {
+        logs.json().flatten_event(true).init()
+    } else {
+        logs.init()
+    }
     Ok(())
 }
 

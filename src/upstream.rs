@@ -8,6 +8,7 @@ mod credential;
 mod document;
 mod error;
 mod guard;
+mod health;
 mod listing;
 mod login;
 mod manifest;
@@ -23,7 +24,7 @@ use std::{
     sync::{Arc, atomic::AtomicBool},
 };
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use url::Url;
 
 use self::{
@@ -40,6 +41,7 @@ pub use self::{
     client::{PRODUCT, VIA},
     credential::Credential,
     error::Error,
+    health::Health,
     permits::{Interest, Urgency},
     push::Pusher,
     remote::Remote,
@@ -66,6 +68,7 @@ pub struct Upstream {
     locations: Locations,
     /// Whether its last manifest or list failed or was overdue.
     ailing: AtomicBool,
+    health: Mutex<Health>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -95,6 +98,7 @@ impl Entry {
             pauses: Pauses::default(),
             locations: Locations::default(),
             ailing: AtomicBool::new(false),
+            health: Mutex::default(),
             config,
             api,
             guard,

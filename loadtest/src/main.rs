@@ -11,6 +11,7 @@ mod parallel;
 mod region;
 mod report;
 mod start;
+mod telemetry;
 mod warm;
 mod workload;
 
@@ -45,6 +46,8 @@ enum Measure {
     Memory,
     /// The cost of passthrough, and of pulls of an unchanged tag
     Access,
+    /// The cost of metrics and traces
+    Telemetry,
     /// Eight nodes pulling in full, in parallel parts
     Parallel,
     /// Replicas on a bucket
@@ -94,6 +97,7 @@ fn main() {
             Measure::Build => build::measure(&bench, &mut report),
             Measure::Warm => warm::measure(&bench, &mut report),
             Measure::Crowd => cold::crowd(&bench, &mut report),
+            Measure::Telemetry => telemetry::measure(&bench, &mut report),
             Measure::Access => access::measure(&bench, &mut report),
             Measure::Parallel => parallel::measure(&bench, &mut report),
             Measure::Region => region::measure(&bench, &mut report),

@@ -17,6 +17,8 @@ use tracing::info;
 use super::Admin;
 use crate::{
     cache::Error,
+    clock::Timestamp,
+    config::Period,
     oci::{Digest, Platform, Reference},
     registry::{Failure, ImageReport},
     telemetry::AUDIT,
@@ -87,7 +89,9 @@ pub fn routes() -> Router<Arc<Admin>> {
         .route("/images", get(images))
         .route("/image", get(image))
         .route("/policy", get(policy))
-        .route("/warm", post(warm));
+        .route("/warm", post(warm))
+        .route("/stop-lazy", post(async |admin| switch(admin, true).await))
+        .route("/resume-lazy", post(async |admin| switch(admin, false).await));
     ["pin", "unpin", "purge", "reset", "deny", "allow"]
         .into_iter()
         .fold(routes, |routes, name| routes.route(&format!("/{name}"), action(name)))
@@ -97,7 +101,7 @@ fn parse(body: &[u8]) -> Result<ImageRequest, Problem> {
     serde_json::from_slice(body).map_err(|error| invalid(format_args!("the body is not a request: {error}")))
 }
 
-fn values(query: &Option<String>, wanted: &str) -> Vec<String> {
+pub fn values(query: &Option<String>, wanted: &str) -> Vec<String> {
     let pairs = form_urlencoded::parse(query.as_deref().unwrap_or_default().as_bytes());
     pairs.filter(|(key, _)| key == wanted).map(|(_, value)| value.into()).collect()
 }
@@ -112,12 +116,17 @@ async fn images(State(admin): Shared, RawQuery(query): RawQuery) -> Answer {
         admin.registry.entries(limit.unwrap_or(LISTED_BY_DEFAULT)).await.map_err(Error::from)?,
         admin.registry.policy(),
     );
-    let listed = entries.iter().map(|entry| {
+    let within =
+        values(&query, "lazy_within").pop().map(|period| period.parse::<Period>()).transpose().map_err(invalid)?;
+    let read_at = admin.registry.read_lazily_at(&entries).await.map_err(Error::from)?;
+    let is_wanted = |at: &Option<Timestamp>| within.is_none_or(|within| at.is_some_and(|at| at.age() <= within.0));
+    let listed = entries.iter().zip(read_at).filter(|(_, at)| is_wanted(at)).map(|(entry, read_at)| {
         json!({
             "image": format!("{}/{}@{}", entry.upstream, entry.repository, entry.digest),
             "tags": entry.tags,
             "size": entry.size,
             "asked_at": entry.asked_at.to_string(),
+            "read_lazily_at": read_at.map(|at| at.to_string()),
             "pinned": policy.is_pinned(&entry.upstream, &entry.repository, &entry.digest),
         })
     });
@@ -126,7 +135,13 @@ async fn images(State(admin): Shared, RawQuery(query): RawQuery) -> Answer {
 
 async fn policy(State(admin): Shared) -> Response {
     let policy = admin.registry.policy();
-    reply(&json!({ "pins": policy.pins, "denied": policy.denied }))
+    reply(&json!({ "pins": policy.pins, "denied": policy.denied, "lazy_stopped": policy.lazy_stopped }))
+}
+
+async fn switch(admin: Shared, is_stopped: bool) -> Answer {
+    admin.registry.set_lazy_stopped(is_stopped).await?;
+    info!(target: AUDIT, action = %if is_stopped { "stop-lazy" } else { "resume-lazy" }, "audit of the admin API");
+    Ok(policy(admin).await)
 }
 
 async fn image(State(admin): Shared, RawQuery(query): RawQuery) -> Answer {

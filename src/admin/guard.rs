@@ -1,5 +1,5 @@
-//! Who may use the API. On loopback no token is needed, so there a web page must be kept from using the
-//! operator's browser: by a request from another site, or by pointing its own name at this host.
+//! Who may use the API and the status page. A web page must be kept from using the operator's
+//! browser: by a request from another site, or by pointing its own name at this host.
 
 use std::{net::IpAddr, sync::Arc};
 
@@ -7,34 +7,44 @@ use axum::{
     extract::{Request, State},
     http::{
         HeaderMap, StatusCode,
-        header::{AUTHORIZATION, HOST, ORIGIN},
+        header::{AUTHORIZATION, HOST, ORIGIN, WWW_AUTHENTICATE},
         uri::Authority,
     },
     middleware::Next,
-    response::Response,
+    response::{IntoResponse, Response},
 };
 
 use super::{Admin, api::Problem};
+use crate::upstream::Credential;
 
 pub async fn guard(State(admin): State<Arc<Admin>>, request: Request, next: Next) -> Result<Response, Problem> {
     let (headers, refuse) =
         (&request.headers().clone(), |cause: &str| Err(Problem(StatusCode::FORBIDDEN, cause.into())));
     let text = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
+    // A link to a page shows it to the operator, and not to the site that has the link.
+    let is_page = !request.uri().path().starts_with("/api/");
+    let is_link = is_page && text("sec-fetch-dest") == Some("document");
     if headers.contains_key(ORIGIN)
-        || text("sec-fetch-site").is_some_and(|site| !matches!(site, "none" | "same-origin"))
+        || text("sec-fetch-site").is_some_and(|site| !is_link && !matches!(site, "none" | "same-origin"))
     {
-        return refuse("another site may not use this API");
+        return refuse("another site may not use this listener");
     }
     match &admin.token {
         Some(token) => {
-            let given = text(AUTHORIZATION.as_str())
-                .and_then(|header| header.strip_prefix("Bearer "))
-                .map(|given| blake3::hash(given.trim().as_bytes()));
+            let given = match text(AUTHORIZATION.as_str()).and_then(|header| header.split_once(' ')) {
+                Some(("Bearer", token)) => Some(blake3::hash(token.trim().as_bytes())),
+                // A browser sends this by itself, so it opens only what changes nothing.
+                Some(("Basic", pair)) if is_page => {
+                    Credential::from_base64(pair).map(|pair| blake3::hash(pair.secret().as_bytes()))
+                }
+                _ => None,
+            };
             if !token.read().await.is_ok_and(|own| given == Some(blake3::hash(own.as_bytes()))) {
-                return Err(Problem(
-                    StatusCode::UNAUTHORIZED,
-                    "this API needs the admin token, as a Bearer token".into(),
-                ));
+                let way = if is_page { "the password" } else { "a Bearer token" };
+                let problem = Problem(StatusCode::UNAUTHORIZED, format!("this needs the admin token, as {way}"));
+                return Ok(
+                    (is_page.then_some([(WWW_AUTHENTICATE, r#"Basic realm="soci-proxy""#)]), problem).into_response()
+                );
             }
         }
         None if !admin.is_on_loopback => {

@@ -24,7 +24,10 @@ use super::{Chunk, blob::BlobId};
 use crate::{
     oci::{Digest, RegistryName},
     store::Store,
-    telemetry::Throttle,
+    telemetry::{
+        Throttle,
+        metrics::{METRICS, label},
+    },
 };
 
 /// Chunks that wait in memory for the disk. Past them fills slow down, and past the wait they skip it.
@@ -70,6 +73,11 @@ impl Disk {
             scanned.make_room(0);
         });
         disk
+    }
+
+    /// With the store's, and its limit.
+    pub fn size(&self) -> (u64, u64) {
+        (self.used.load(Relaxed) + self.store.size(), self.limit)
     }
 
     /// Reads the blob's table, the first time.
@@ -169,6 +177,7 @@ impl Disk {
         let mut chunks: Vec<_> = chunks.collect();
         chunks.sort_unstable_by_key(|&(rank, index, _)| (rank, index));
         for (_, index, file) in chunks.into_iter().take_while(|_| self.used.load(Relaxed) > target) {
+            METRICS.evicted.add(file.cost(index), &[label("tier", "disk")]);
             self.remove(file, index);
         }
     }

@@ -21,6 +21,7 @@ use super::{
 };
 use crate::{
     store::{self, Bucket, Key},
+    telemetry::{metrics::FETCHED, trace},
     upstream::{self, Interest, Part, Urgency},
 };
 
@@ -72,7 +73,7 @@ impl Fill {
     pub fn start(linked: &Linked, slots: &mut Slots, run: Range<usize>, urgent: bool) -> Interest {
         let fill = Self::new(linked.clone(), slots, run, urgent);
         let interest = fill.urgency.interest();
-        tokio::spawn(fill.run(None));
+        tokio::spawn(trace::child("cache.fill", fill.run(None)));
         interest
     }
 
@@ -84,7 +85,7 @@ impl Fill {
             let fill = Self::new(linked, &mut slots, first..first + 1, true);
             // It may end before its reader has reached it.
             fill.owed.values().for_each(|slot| slot.mark_for_client());
-            tokio::spawn(fill.run(Some(part)));
+            tokio::spawn(trace::child("cache.fill", fill.run(Some(part))));
         }
     }
 
@@ -108,7 +109,8 @@ impl Fill {
     }
 
     async fn run(mut self, mut opened: Option<Part>) {
-        let mut pauses = pauses();
+        let (mut pauses, owed) = (pauses(), self.remaining().unwrap_or_default());
+        trace::describe(|| [("blob", self.linked.blob.id.digest.to_string()), ("range", format!("{owed:?}"))]);
         while let Some(range) = self.remaining() {
             let Err(error) = self.fetch(range.clone(), opened.take()).await else { continue };
             if self.remaining().is_some_and(|now| now.start >= range.start + CHUNK / 16) {
@@ -117,7 +119,10 @@ impl Fill {
             // A bad chunk's slot has failed already. Its reader decides whether to try again.
             match pauses.next() {
                 Some(pause) if error.is_retryable() => tokio::time::sleep(pause).await,
-                _ => return self.error = error,
+                _ => {
+                    trace::fail(&error);
+                    return self.error = error;
+                }
             }
         }
     }
@@ -269,6 +274,7 @@ impl Fill {
     /// Waiters get the chunk before the disk does.
     async fn complete(&self, index: usize, slot: Arc<Slot>, chunk: Chunk, tier: Tier) {
         let linked = self.linked.clone();
+        FETCHED[tier as usize].fetch_add(chunk.bytes.len() as u64, Relaxed);
         if !linked.blob.seal.admits(index, &chunk) {
             linked.blob.vacate(index, &slot);
             return slot.end(Ending::Failed(Error::WrongChunk, linked.remote));

@@ -3,6 +3,7 @@ use std::sync::Arc;
 use moka::{policy::EvictionPolicy, sync::Cache};
 
 use super::{Chunk, blob::Blob};
+use crate::telemetry::metrics::{METRICS, label};
 
 /// What an entry costs besides its bytes, its share of the blob's own state included.
 const OVERHEAD: u32 = 1024;
@@ -14,7 +15,17 @@ impl Memory {
     pub fn new(size: u64) -> Self {
         // The default policy may refuse a new chunk that a whole fleet is about to ask for.
         let cache = Cache::builder().max_capacity(size).eviction_policy(EvictionPolicy::lru());
+        let cache = cache.eviction_listener(|_, (chunk, _): (Chunk, _), cause| {
+            if cause.was_evicted() {
+                METRICS.evicted.add(chunk.bytes.len() as u64, &[label("tier", "memory")]);
+            }
+        });
         Self(cache.weigher(|_, (chunk, _): &(Chunk, _)| chunk.bytes.len() as u32 + OVERHEAD).build())
+    }
+
+    /// And its limit.
+    pub fn size(&self) -> (u64, u64) {
+        (self.0.weighted_size(), self.0.policy().max_capacity().unwrap_or(0))
     }
 
     pub fn get(&self, blob: &Arc<Blob>, index: usize) -> Option<Chunk> {

@@ -1,7 +1,13 @@
 //! Walks through a range of a blob, a piece at a time. It holds no connection and no permit, so a slow
 //! consumer delays nobody; fills run ahead of it by a bounded window.
 
-use std::{collections::VecDeque, mem, ops::Range, sync::Arc, time::Duration};
+use std::{
+    collections::VecDeque,
+    mem,
+    ops::Range,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use tokio::time::{Instant, sleep};
@@ -15,7 +21,7 @@ use super::{
     share::Effort,
     slot::{Ending, Progress, Slot},
 };
-use crate::upstream::Interest;
+use crate::{telemetry::metrics::SENT, upstream::Interest};
 
 /// A client that hangs up early, as containerd's parallel fetch does, wastes no more than this.
 const FIRST_WINDOW: u64 = 8 << 20;
@@ -42,6 +48,7 @@ pub struct Reader {
     unchecked: Vec<Bytes>,
     ahead: ReadAhead,
     first_tier: Option<Tier>,
+    is_counted: bool,
 }
 
 struct ReadAhead {
@@ -86,7 +93,7 @@ impl Reader {
     pub(super) fn new(linked: Linked, range: Range<u64>, priority: Priority) -> Self {
         let ahead = ReadAhead { window: FIRST_WINDOW, planned: 0, overran: false, interests: VecDeque::new() };
         let seals = range == (0..linked.size());
-        Self { linked, range, priority, seals, unchecked: Vec::new(), ahead, first_tier: None }
+        Self { linked, range, priority, seals, unchecked: Vec::new(), ahead, first_tier: None, is_counted: false }
     }
 
     /// Seals a blob whose chunks came in ranges, by reading what has not been hashed yet.
@@ -94,6 +101,11 @@ impl Reader {
         let (from, size) = (linked.blob.seal.frontier().await as u64 * CHUNK, linked.size());
         let mut reader = Self { seals: true, ..Self::new(linked, from.min(size)..size, Priority::Background) };
         while !reader.linked.blob.seal.is_set() && matches!(reader.next().await, Ok(Some(_))) {}
+    }
+
+    /// What it delivers counts as sent to a client.
+    pub fn counted(self) -> Self {
+        Self { is_counted: true, ..self }
     }
 
     /// Where the first piece came from.
@@ -128,6 +140,9 @@ impl Reader {
             }
         };
         self.first_tier.get_or_insert(tier);
+        if self.is_counted {
+            SENT[tier as usize].fetch_add(piece.len() as u64, Relaxed);
+        }
         self.range.start += piece.len() as u64;
         let growth = piece.len() as u64 / if self.ahead.overran { 16 } else { 1 };
         self.ahead.window = LARGEST_WINDOW.min(self.ahead.window + growth);

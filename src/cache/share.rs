@@ -5,7 +5,12 @@ use std::{collections::HashMap, sync::Arc};
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
-use super::{Cache, Error, Linked, Priority, blob::BlobId, blocking, parts::PART};
+use super::{
+    Cache, Error, Linked, Priority,
+    blob::{BlobId, chunk_at},
+    blocking,
+    parts::PART,
+};
 use crate::{
     oci::{Digest, RegistryName},
     store::{Bucket, Entry},
@@ -135,6 +140,18 @@ impl Cache {
         let Some(id) = BlobId::new(upstream, digest, size) else { return 0 };
         let disk = self.disk.clone();
         blocking(move || disk.file(&id).chunks().map(|(index, _)| id.length_of(index) as u64).sum()).await.unwrap_or(0)
+    }
+
+    /// For each of `cells` equal stretches of a blob, whether the disk has all of it.
+    pub async fn map_of(&self, upstream: &RegistryName, digest: Digest, size: u64, cells: u64) -> Vec<bool> {
+        let Some(id) = BlobId::new(upstream, digest, size).filter(|_| size > 0) else { return Vec::new() };
+        let disk = self.disk.clone();
+        let chunks = move |cell| chunk_at(cell * size / cells)..=chunk_at(((cell + 1) * size - 1) / cells);
+        let map = move || {
+            let file = disk.file(&id);
+            (0..cells).map(|cell| chunks(cell).all(|index| file.contains(index))).collect()
+        };
+        blocking(map).await.unwrap_or_default()
     }
 
     pub async fn held(&self, upstream: &RegistryName, digest: Digest, size: u64) -> Result<Held, Error> {

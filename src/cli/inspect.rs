@@ -7,7 +7,7 @@ use anyhow::Result;
 use bytesize::ByteSize;
 
 use super::api::Api;
-use crate::{indexer::LayerState, registry::LayerReport};
+use crate::registry::LayerReport;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -49,7 +49,7 @@ pub fn run(Arguments { image, json, api }: &Arguments) -> Result<()> {
                 "  {}  {:>3}% on disk{bucket}  {}",
                 label(layer),
                 percent(layer.on_disk, layer.size),
-                state(layer)
+                layer.state.describe(layer.size)
             )?;
             if let Some(learnt) = &layer.profile {
                 let (size, starts, generation) = (ByteSize(learnt.bytes()), learnt.starts, learnt.generation);
@@ -66,16 +66,5 @@ fn percent(part: u64, whole: u64) -> u64 {
 }
 
 pub fn label(layer: &LayerReport) -> String {
-    format!("{} {:>10}", &layer.digest.to_string()[7..19], ByteSize(layer.size).to_string())
-}
-
-pub fn state(layer: &LayerReport) -> String {
-    match &layer.state {
-        LayerState::NotAsked => "not indexed yet".into(),
-        LayerState::Queued => "waiting for its turn".into(),
-        LayerState::Elsewhere => "being indexed by another replica".into(),
-        LayerState::Building { done } => format!("being indexed, {}%", percent(*done, layer.size) / 10 * 10),
-        LayerState::Indexed => "indexed".into(),
-        LayerState::Unindexed { reason } => format!("not lazy: {reason}"),
-    }
+    format!("{} {:>10}", layer.digest.short(), ByteSize(layer.size).to_string())
 }

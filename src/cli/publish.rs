@@ -83,7 +83,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         .upstreams
         .iter_mut()
         .for_each(|upstream| upstream.docker_config = upstream.docker_config.take().or(docker.clone()));
-    telemetry::start(config.log_level)?;
+    telemetry::start_logs(config.log_level, false)?;
 
     let publish = async {
         let (store, upstreams) = (Arc::new(Store::open(&config)?), Upstreams::new(&config.upstreams).await?);

@@ -22,12 +22,13 @@ use crate::{
     access::Access,
     admin::{self, Admin},
     cache::Cache,
-    config::{AccessMode, Config, Settings},
+    clock::Timestamp,
+    config::{AccessMode, Config, LogFormat, Settings},
     events::Events,
     http::{Api, server::Server, tls::Tls},
     registry::{Registry, Retention},
     store::Store,
-    telemetry,
+    telemetry::{self, Export},
     upstream::Upstreams,
 };
 
@@ -46,16 +47,25 @@ pub struct Arguments {
     settings: Settings,
 }
 
+impl Arguments {
+    pub fn load(self) -> Result<Config> {
+        Ok(Config::load(self.config.as_deref(), self.settings)?)
+    }
+}
+
 pub fn run(arguments: Arguments) -> Result<()> {
-    let config = Config::load(arguments.config.as_deref(), arguments.settings)?;
-    telemetry::start(config.log_level)?;
+    let config = arguments.load()?;
+    telemetry::start_logs(config.log_level, config.log_format == LogFormat::Json)?;
+    let export = Export::start().map_err(anyhow::Error::msg)?;
     // Each node holds connections open, and the usual soft limit is 1,024.
     let files = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
-    super::block_on(serve(&config))?
+    let served = super::block_on(serve(&config, export.prometheus.clone()));
+    export.finish();
+    served?
 }
 
-async fn serve(config: &Config) -> Result<()> {
+async fn serve(config: &Config, prometheus: prometheus::Registry) -> Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut signalled = async || tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () };
     let pulls = bind(config.listen, "--listen")?;
@@ -70,6 +80,10 @@ async fn serve(config: &Config) -> Result<()> {
     let admin = Admin {
         registry: registry.clone(),
         upstreams: upstreams.clone(),
+        cache: cache.clone(),
+        store: store.clone(),
+        prometheus,
+        started: Timestamp::now(),
         token,
         is_on_loopback,
         draining: draining.clone(),
@@ -87,7 +101,11 @@ async fn serve(config: &Config) -> Result<()> {
         );
     }
     let server = Server::new(api, tls, config.proxy_protocol_from.clone());
-    let _ = io::stdout().write_all(greeting(config, pulls.local_addr()?, operators.local_addr()?).as_bytes());
+    let (listen, admin_listen) = (pulls.local_addr()?, operators.local_addr()?);
+    match config.log_format {
+        LogFormat::Text => drop(io::stdout().write_all(greeting(config, listen, admin_listen).as_bytes())),
+        LogFormat::Json => info!(%listen, %admin_listen, "serving"),
+    }
 
     tokio::spawn(Server::new(admin::router(admin), None, Vec::new()).serve(operators, pending()));
     let serving = tokio::spawn(server.serve(pulls, async move { drop(draining.changed().await) }));
@@ -142,6 +160,7 @@ fn greeting(config: &Config, pulls: SocketAddr, operators: SocketAddr) -> String
     format!(
         "Listening on {pulls}\n\
          Admin on {operators}\n\
+         Status page: http://{operators}/\n\
          Caching in {}, up to {} on disk and {} in memory\n\
          Upstreams: {}\n\n\
          Put the proxy's address before an image's full name:\n  \

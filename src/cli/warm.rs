@@ -11,7 +11,7 @@ use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::{
     api::{Api, Failure},
-    inspect::{label, state},
+    inspect::label,
 };
 use crate::{admin::Inspection, indexer::LayerState, oci::ImageName};
 
@@ -106,10 +106,10 @@ async fn warm(api: &Api, image: &str, bars: &MultiProgress) -> Result<Inspection
                 layer.in_bucket.unwrap_or(layer.on_disk)
             };
             bar.set_position(position.max(bar.position()));
-            if bar.message() != state(layer) && bars.is_hidden() {
-                eprintln!("{image} {} {}", label(layer), state(layer));
+            if bar.message() != layer.state.describe(layer.size) && bars.is_hidden() {
+                eprintln!("{image} {} {}", label(layer), layer.state.describe(layer.size));
             }
-            bar.set_message(state(layer));
+            bar.set_message(layer.state.describe(layer.size));
         }
         if inspection.ready {
             return Ok(inspection);

@@ -1,11 +1,12 @@
 use std::{net::IpAddr, str::FromStr};
 
 use ipnet::IpNet;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::{Mistake, Secret, pattern::RepositoryPattern};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum AccessMode {
     #[default]
     Open,
@@ -35,6 +36,12 @@ impl Network {
     }
 }
 
+impl Serialize for Network {
+    fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.collect_str(&self.0)
+    }
+}
+
 impl FromStr for Network {
     type Err = String;
 
@@ -44,12 +51,13 @@ impl FromStr for Network {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ClientConfig {
     /// Also its user name.
     pub name: String,
     /// bcrypt.
+    #[serde(serialize_with = "super::show::hidden")]
     pub password_hash: Option<String>,
     pub token: Option<Secret>,
     /// The common name, or a DNS or URI name, of its TLS certificate.

@@ -82,6 +82,12 @@ impl RepositoryPattern {
     }
 }
 
+impl fmt::Display for RepositoryPattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.upstream.as_ref().map_or("*", |upstream| &upstream.text), self.repository.0.glob())
+    }
+}
+
 impl FromStr for RepositoryPattern {
     type Err = String;
 
@@ -103,6 +109,12 @@ pub struct TagPattern(Glob);
 impl TagPattern {
     pub fn matches(&self, tag: &Tag) -> bool {
         self.0.0.is_match(tag.as_str())
+    }
+}
+
+impl fmt::Display for TagPattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.0.glob().fmt(f)
     }
 }
 

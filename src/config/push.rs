@@ -1,6 +1,6 @@
 use std::str::FromStr;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::{
     pattern::{RepositoryPattern, TagPattern},
@@ -8,7 +8,8 @@ use super::{
 };
 use crate::oci::{RegistryName, Repository, Tag};
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum SociVersion {
     V1,
     V2,
@@ -27,7 +28,7 @@ impl FromStr for SociVersion {
 }
 
 /// Which pushes are warmed, and what is published for them.
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct PushRule {
     repositories: Vec<RepositoryPattern>,

@@ -2,7 +2,7 @@
 
 use std::{str::FromStr, sync::Arc, time::Duration};
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::{
     Mistake,
@@ -11,7 +11,7 @@ use super::{
 };
 use crate::oci::{Platform, RegistryName, Repository};
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct RuleConfig {
     repositories: Vec<RepositoryPattern>,
@@ -37,7 +37,8 @@ impl RuleConfig {
 }
 
 /// When a request for a layer is answered with a signed URL.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Redirect {
     Never,
     Saturated,

@@ -11,7 +11,7 @@ use serde::Deserialize;
 use super::{
     AccessMode, BucketUrl, Certificate, ClientConfig, Mistake, Network, PushRule, Redirect, Secret, UpstreamConfig,
     rule::RuleConfig,
-    value::{Address, Level, Period, Size, SpanSize},
+    value::{Address, Level, LogFormat, Period, Size, SpanSize},
 };
 
 #[derive(Default, clap::Args, Deserialize)]
@@ -60,6 +60,9 @@ pub struct Settings {
     /// error, warn, info or debug, which logs each request [default: info]
     #[arg(long, env = "SOCI_PROXY_LOG_LEVEL", value_name = "LEVEL")]
     pub(super) log_level: Option<Level>,
+    /// text or json [default: text]
+    #[arg(long, env = "SOCI_PROXY_LOG_FORMAT", value_name = "FORMAT")]
+    pub(super) log_format: Option<LogFormat>,
 
     /// The API's Bearer token, which it needs when the admin listener is beyond loopback
     #[arg(long, env = "SOCI_PROXY_ADMIN_TOKEN", value_name = "TOKEN", hide_env_values = true)]

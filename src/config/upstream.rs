@@ -1,6 +1,6 @@
 use std::{path::PathBuf, str::FromStr};
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use url::Url;
 
 use super::{AccessMode, EcrHost, Mistake, Network, Secret, pattern::NamePattern};
@@ -18,7 +18,7 @@ const WELL_KNOWN: [&str; 9] = [
     "registry.gitlab.com",
 ];
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct UpstreamConfig {
     pub name: NamePattern,
@@ -36,7 +36,7 @@ pub struct UpstreamConfig {
     pub role_arn: Option<String>,
     pub external_id: Option<String>,
     /// Token services outside the registry's own domain that may be given its credentials.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub token_hosts: Vec<String>,
 
     pub ca_cert: Option<PathBuf>,
@@ -135,6 +135,12 @@ impl FromStr for UpstreamConfig {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Endpoint(Url);
+
+impl Serialize for Endpoint {
+    fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_str(self.0.as_str())
+    }
+}
 
 impl FromStr for Endpoint {
     type Err = String;

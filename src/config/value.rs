@@ -1,12 +1,13 @@
 //! Values that read the same from a flag, a variable or the file.
 
 use std::{
+    fmt,
     net::{SocketAddr, ToSocketAddrs},
     str::FromStr,
     time::Duration,
 };
 
-use serde::{Deserialize, Deserializer, de};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::{
     AccessMode, BucketUrl, Network, Redirect, SociVersion,
@@ -32,6 +33,7 @@ from_text!(
     Address,
     Endpoint,
     Level,
+    LogFormat,
     NamePattern,
     Network,
     Period,
@@ -40,7 +42,25 @@ from_text!(
     SpanSize
 );
 
-/// The same, for a type that reads otherwise from JSON.
+/// And a type that has `Display` its way back.
+macro_rules! to_text {
+    ($($name:ty),*) => {$(
+        impl Serialize for $name {
+            fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+                to.collect_str(self)
+            }
+        }
+    )*};
+}
+to_text!(BucketUrl, NamePattern, Period, RepositoryPattern, Size);
+
+impl<T: fmt::Display> Serialize for Parsed<T> {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.collect_str(&self.0)
+    }
+}
+
+/// For a type that reads otherwise from JSON.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Parsed<T>(pub T);
 
@@ -85,6 +105,26 @@ impl FromStr for Level {
     }
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+impl FromStr for LogFormat {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match &*text.trim().to_ascii_lowercase() {
+            "text" => Ok(Self::Text),
+            "json" => Ok(Self::Json),
+            _ => Err(format!("{text:?} is not text or json")),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Period(pub Duration);
 
@@ -94,6 +134,12 @@ impl Period {
 
     pub fn or_seconds(period: Option<Self>, seconds: u64) -> Duration {
         period.map_or(Duration::from_secs(seconds), |period| period.0)
+    }
+}
+
+impl fmt::Display for Period {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:#}", jiff::SignedDuration::try_from(self.0).map_err(|_| fmt::Error)?)
     }
 }
 
@@ -111,6 +157,15 @@ impl FromStr for Period {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Size(pub u64);
 
+impl fmt::Display for Size {
+    /// Exactly, unlike `ByteSize`.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let units = [("GiB", 1 << 30), ("GB", 1_000_000_000), ("MiB", 1 << 20), ("MB", 1_000_000), ("KiB", 1 << 10)];
+        let (name, unit) = units.into_iter().find(|(_, unit)| self.0.is_multiple_of(*unit)).unwrap_or(("B", 1));
+        write!(f, "{}{name}", self.0 / unit)
+    }
+}
+
 impl FromStr for Size {
     type Err = String;
 
@@ -122,6 +177,12 @@ impl FromStr for Size {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct SpanSize(pub u64);
+
+impl Serialize for SpanSize {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        Size(self.0).serialize(to)
+    }
+}
 
 impl Default for SpanSize {
     fn default() -> Self {

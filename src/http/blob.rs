@@ -22,6 +22,7 @@ use crate::{
     cache::{self, Linked, Priority, Reader, Wanted},
     oci::{Digest, Object},
     registry::Registry,
+    telemetry::{metrics::METRICS, trace},
     upstream::Remote,
 };
 
@@ -43,8 +44,8 @@ pub async fn answer(
     let size = blob.size();
     let ranges = ranges.within(size).map_err(|cause| Refusal::invalid_range(cause, size))?;
     let first = ranges.first().cloned().unwrap_or(0..size);
-    if ranges.len() == 1 && is_snapshotter(request) {
-        registry.observe(remote, digest, &blob, first.clone());
+    if !is_head && ranges.len() < 2 {
+        registry.observe(remote, digest, &blob, first.clone(), is_snapshotter(request));
     }
 
     if !is_head && ranges.len() < 2 && registry.wants_to_redirect(remote, &blob) {
@@ -69,7 +70,7 @@ pub async fn answer(
         return Ok(response);
     }
 
-    let mut reader = blob.clone().read(first.clone(), Priority::Client);
+    let mut reader = blob.clone().read(first.clone(), Priority::Client).counted();
     let piece = reader.next().await.map_err(failed)?.unwrap_or_default();
     headers.extend(reader.tier().map(|tier| (TIER, HeaderValue::from_static(tier.name()))));
     if ranges.len() == 1 {
@@ -81,12 +82,11 @@ pub async fn answer(
         headers.insert(CONTENT_TYPE, text(format_args!("multipart/byteranges; boundary={boundary}")));
         let (length, parts) = multipart(&boundary, blob, &ranges, pieces(Some(piece), reader));
         headers.insert(CONTENT_LENGTH, length.into());
-        body(registry.clone(), digest, parts)
+        body(digest, parts)
     } else if reader.is_done() {
-        registry.count_sent(piece.len());
         piece.into()
     } else {
-        body(registry.clone(), digest, pieces(Some(piece), reader))
+        body(digest, pieces(Some(piece), reader))
     };
     if !ranges.is_empty() {
         *response.status_mut() = StatusCode::PARTIAL_CONTENT;
@@ -101,9 +101,11 @@ fn pieces(first: Option<Bytes>, reader: Reader) -> impl Pieces {
     stream::iter(first.map(Ok)).chain(reader.into_stream())
 }
 
-fn body(registry: Arc<Registry>, blob: Digest, pieces: impl Pieces) -> Body {
-    let pieces = pieces.inspect_ok(move |piece| registry.count_sent(piece.len()));
-    Body::from_stream(pieces.inspect_err(move |error| warn!(%blob, %error, "cutting an answer short")))
+fn body(blob: Digest, pieces: impl Pieces) -> Body {
+    Body::from_stream(trace::inherit(pieces.inspect_err(move |error| {
+        METRICS.cut_answers.add(1, &[]);
+        warn!(%blob, %error, "cutting an answer short");
+    })))
 }
 
 fn content_range(range: &Range<u64>, size: u64) -> String {
@@ -117,7 +119,7 @@ fn multipart(boundary: &str, blob: Linked, ranges: &[Range<u64>], first: impl Pi
     for range in ranges {
         let (gap, place) = (if first.is_some() { "" } else { "\r\n" }, content_range(range, blob.size()));
         parts.push(literal(format!("{gap}--{boundary}\r\nContent-Type: {OCTETS}\r\nContent-Range: {place}\r\n\r\n")));
-        let later = || pieces(None, blob.clone().read(range.clone(), Priority::Client)).boxed();
+        let later = || pieces(None, blob.clone().read(range.clone(), Priority::Client).counted()).boxed();
         parts.push((range.end - range.start, first.take().unwrap_or_else(later)));
     }
     parts.push(literal(format!("\r\n--{boundary}--\r\n")));

@@ -52,6 +52,7 @@ pub async fn referrers(
     remote: &Remote,
     route: &Route<'_>,
     subject: Digest,
+    is_node: bool,
 ) -> Result<Response, Refusal> {
     // A media type has no spaces: one is a `+` that the client did not encode.
     let artifact_type = route.parameter("artifactType").map(|wanted| wanted.replace(' ', "+"));
@@ -59,7 +60,12 @@ pub async fn referrers(
     let waited = Duration::from_millis(number(route, "waited")?.unwrap_or(0));
     let found = registry.referrers(remote, subject, artifact_type.as_deref(), waited).await;
     let (manifests, link) = match found.map_err(|error| Refusal::failed(error, &route.object))? {
-        Referrers::Complete(manifests) => (manifests, None),
+        Referrers::Complete(manifests) => {
+            if is_node {
+                registry.snapshotter_was_told(remote, subject, &manifests, waited);
+            }
+            (manifests, None)
+        }
         Referrers::Building { waited } => {
             (Vec::new(), Some([(LINK, route.next_page("waited", &waited.as_millis().to_string()))]))
         }

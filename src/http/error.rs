@@ -17,6 +17,7 @@ use super::text;
 use crate::{
     cache,
     oci::{Object, RegistryName},
+    telemetry::trace,
     upstream::{self, Remote},
 };
 
@@ -132,6 +133,9 @@ impl Refusal {
                 "{}",
                 self.message
             );
+        }
+        if self.status.is_server_error() {
+            trace::fail(&self.message);
         }
         let body = json!({ "errors": [{ "code": self.code, "message": self.message }] }).to_string();
         let headers =

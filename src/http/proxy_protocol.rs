@@ -21,11 +21,14 @@ pub async fn read(socket: &mut TcpStream, peer: &mut Peer) -> io::Result<()> {
     bytes.resize(FIXED + usize::from(u16::from_be_bytes([bytes[14], bytes[15]])), 0);
     socket.read_exact(&mut bytes[FIXED..]).await?;
     let header = Header::try_from(&bytes[..]).map_err(io::Error::other)?;
-    peer.address = match (header.command, header.addresses) {
-        (Command::Proxy, Addresses::IPv4(addresses)) => addresses.source_address.into(),
-        (Command::Proxy, Addresses::IPv6(addresses)) => addresses.source_address.to_canonical(),
+    let port;
+    (peer.address, port) = match (header.command, header.addresses) {
+        (Command::Proxy, Addresses::IPv4(ends)) => (ends.source_address.into(), ends.destination_port),
+        (Command::Proxy, Addresses::IPv6(ends)) => (ends.source_address.to_canonical(), ends.destination_port),
         _ => return Ok(()),
     };
+    // A network load balancer that ends TLS has no other way to say so.
+    peer.is_tls = port == 443;
     let ours =
         header.tlvs().map_while(Result::ok).find(|field| field.kind == AWS.0 && field.value.first() == Some(&AWS.1));
     peer.endpoint = ours.map(|field| String::from_utf8_lossy(&field.value[1..]).into());

@@ -65,6 +65,12 @@ fn parameter<'a>(uri: &'a Uri, key: &str) -> Option<Cow<'a, str>> {
     pairs.find(|(name, value)| name == key && !value.is_empty()).map(|(_, value)| value)
 }
 
+/// For metrics and spans, also of a request that is refused.
+pub fn kind(path: &str) -> &'static str {
+    let kind = path.rsplit('/').nth(1).unwrap_or_default();
+    ["blobs", "manifests", "referrers", "tags"].into_iter().find(|known| *known == kind).unwrap_or("other")
+}
+
 pub fn host(request: &Parts) -> Option<&str> {
     request.uri.authority().map(|authority| authority.as_str()).or_else(|| request.headers.get(HOST)?.to_str().ok())
 }

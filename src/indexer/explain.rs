@@ -22,6 +22,23 @@ pub enum LayerState {
     },
 }
 
+impl LayerState {
+    pub fn is_under_way(&self) -> bool {
+        matches!(self, Self::Queued | Self::Elsewhere | Self::Building { .. })
+    }
+
+    pub fn describe(&self, size: u64) -> String {
+        match self {
+            Self::NotAsked => "not indexed yet".into(),
+            Self::Queued => "waiting for its turn".into(),
+            Self::Elsewhere => "being indexed by another replica".into(),
+            Self::Building { done } => format!("being indexed, {}%", done.saturating_mul(10) / size.max(1) * 10),
+            Self::Indexed => "indexed".into(),
+            Self::Unindexed { reason } => format!("not lazy: {reason}"),
+        }
+    }
+}
+
 /// Why a layer gets no zTOC, as far as its descriptor tells.
 pub(super) fn passed_over(rule: &Rule, layer: &Descriptor) -> Option<String> {
     if !rule.index {

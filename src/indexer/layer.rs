@@ -24,6 +24,10 @@ use crate::{
     oci::Digest,
     soci::{self, Builder, Unindexable, Ztoc},
     store::{self, Key},
+    telemetry::{
+        metrics::{METRICS, label},
+        trace,
+    },
     upstream::Remote,
 };
 
@@ -92,7 +96,7 @@ impl Indexer {
         span_size: u64,
     ) -> Result<Verdict, Error> {
         let mut contender = self.store.contend(key(&remote, &digest, span_size).as_str());
-        let progress = self.progress.start(digest);
+        let progress = self.progress.start(remote.to_string(), digest, layer.size());
         loop {
             if let Some(verdict) = self.recall(&remote, digest, span_size).await? {
                 return Ok(verdict);
@@ -104,7 +108,18 @@ impl Indexer {
             if let Some(_lease) = contender.try_to_hold().await {
                 return match self.recall(&remote, digest, span_size).await? {
                     Some(verdict) => Ok(verdict),
-                    None => self.build_and_keep(&remote, digest, layer, span_size, (turn, &progress)).await,
+                    None => {
+                        let (build, started) =
+                            (self.build_and_keep(&remote, digest, layer, span_size, (turn, &progress)), Instant::now());
+                        let verdict = trace::child("index.build", build).await;
+                        let outcome = match verdict {
+                            Ok(Verdict::Indexed(_)) => "indexed",
+                            Ok(Verdict::Refused(_)) => "refused",
+                            Err(_) => "failed",
+                        };
+                        METRICS.build_time.record(started.elapsed().as_secs_f64(), &[label("outcome", outcome)]);
+                        verdict
+                    }
                 };
             }
             drop(turn);
@@ -122,6 +137,7 @@ impl Indexer {
         (turn, progress): (Turn, &Tracker),
     ) -> Result<Verdict, Error> {
         let (started, layer_size) = (Instant::now(), layer.size());
+        trace::describe(|| [("layer", digest.to_string()), ("size", layer_size.to_string())]);
         let verdict = match build(layer.clone(), span_size, turn, progress).await? {
             Ok(Ztoc { pieces, digest: ztoc, size: ztoc_size, diff_id, uses_xattrs, entries, layout }) => {
                 self.cache.put_generated(remote, &ztoc, pieces).await?;

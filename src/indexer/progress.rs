@@ -1,6 +1,6 @@
 //! How far the builds under way have come.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc};
 
 use parking_lot::Mutex;
 
@@ -15,18 +15,28 @@ pub enum Progress {
     Building(u64),
 }
 
+#[derive(Clone)]
+pub struct Build {
+    pub repository: String,
+    pub size: u64,
+    pub progress: Progress,
+}
+
 #[derive(Clone, Default)]
-pub struct Builds(Arc<Mutex<HashMap<Digest, Progress>>>);
+pub struct Builds(Arc<Mutex<BTreeMap<Digest, Build>>>);
 
 impl Builds {
-    pub fn start(&self, layer: Digest) -> Tracker {
-        let tracker = Tracker(self.clone(), layer);
-        tracker.set(Progress::Queued);
-        tracker
+    pub fn start(&self, repository: String, layer: Digest, size: u64) -> Tracker {
+        self.0.lock().insert(layer, Build { repository, size, progress: Progress::Queued });
+        Tracker(self.clone(), layer)
     }
 
     pub fn of(&self, layer: &Digest) -> Option<Progress> {
-        self.0.lock().get(layer).copied()
+        self.0.lock().get(layer).map(|build| build.progress)
+    }
+
+    pub fn all(&self) -> BTreeMap<Digest, Build> {
+        self.0.lock().clone()
     }
 }
 
@@ -34,7 +44,7 @@ pub struct Tracker(Builds, Digest);
 
 impl Tracker {
     pub fn set(&self, progress: Progress) {
-        self.0.0.lock().insert(self.1, progress);
+        self.0.0.lock().entry(self.1).and_modify(|build| build.progress = progress);
     }
 }
 

@@ -35,6 +35,11 @@ impl Digest {
         hasher.finish() == *self
     }
 
+    /// Twelve digits, for people.
+    pub fn short(&self) -> String {
+        self.to_string()[7..19].into()
+    }
+
     /// `sha256-<hex>`: the form for file names, and for the tag that lists referrers.
     pub fn dashed(&self) -> String {
         self.to_string().replace(':', "-")

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::{Registry, announcements::History};
 use crate::{
-    cache::{Error, Linked},
+    cache::Error,
     config::Config,
     oci::{Digest, Reference, Referrer},
     soci,
@@ -38,12 +38,6 @@ impl Backlog {
 }
 
 impl Registry {
-    pub fn observe(&self, remote: &Remote, digest: Digest, blob: &Linked, range: Range<u64>) {
-        if !blob.is_generated() {
-            self.indexer.observe(remote, digest, blob, range);
-        }
-    }
-
     /// Puts the generation that is due in first place, unless an upstream's index has that.
     pub(super) async fn newest_generation(
         self: &Arc<Self>,

@@ -1,5 +1,5 @@
-//! What operators have decided for the region: pins, purges and denied digests. It is one record, which
-//! every replica reads again every few seconds.
+//! What operators have decided for the region: pins, purges, denied digests, and a stop to lazy starts. It is
+//! one record, which every replica reads again every few seconds.
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
@@ -24,6 +24,7 @@ const PURGES_KEPT: usize = 256;
 pub struct Policy {
     pub pins: Vec<Contents>,
     pub denied: BTreeSet<Digest>,
+    pub lazy_stopped: bool,
     /// Each with a serial number.
     purges: Vec<(u64, Contents)>,
     /// What a later version has added, and a rollback must keep.
@@ -179,6 +180,10 @@ impl Registry {
     /// The manifests that denying an image would deny.
     pub async fn manifests_of(self: &Arc<Self>, remote: &Remote, reference: &Reference) -> Result<Vec<Digest>, Error> {
         Ok(self.contents(remote, reference).await?.manifests)
+    }
+
+    pub async fn set_lazy_stopped(&self, is_stopped: bool) -> Result<(), Error> {
+        Ok(self.change_policy(|policy| policy.lazy_stopped = is_stopped).await?)
     }
 
     pub async fn set_denied(&self, digests: &[Digest], is_denied: bool) -> Result<(), Error> {

@@ -24,6 +24,8 @@ const REPOSITORIES: u64 = 1024;
 struct Candidate {
     manifest: Digest,
     layers: HashSet<Digest>,
+    /// The image that it is, or is a variant of, and its largest layer.
+    source: (Digest, Option<Digest>),
     served_at: Instant,
     /// It stays a candidate all the same: else its layers would point to the images that share them.
     reported: bool,
@@ -40,17 +42,30 @@ impl Default for Pulls {
 impl Pulls {
     pub fn served(&self, remote: &Remote, manifest: &Manifest) {
         let Some(image) = manifest.image().filter(Image::is_runnable) else { return };
+        let largest = image.layers.iter().max_by_key(|layer| (soci::is_indexable(&layer.media_type), layer.size));
         let candidates = self.0.get_with(remote.key(), Arc::default);
         let mut candidates = candidates.lock();
         candidates.retain(|other| other.manifest != manifest.digest);
         candidates.push_front(Candidate {
             manifest: manifest.digest,
             layers: image.layers.iter().map(|layer| layer.digest).collect(),
+            source: (soci::source_of(manifest).unwrap_or(manifest.digest), largest.map(|layer| layer.digest)),
             served_at: Instant::now(),
             // One that names its own v2 index needs none of ours.
             reported: image.annotations.contains_key(soci::INDEX_ANNOTATION),
         });
         candidates.truncate(CANDIDATES_A_REPOSITORY);
+    }
+
+    /// The image served last whose largest layer this is. A node that downloads that one has not started lazily.
+    pub fn led_by(&self, remote: &Remote, layer: &Digest) -> Option<Digest> {
+        self.0
+            .get(remote)?
+            .lock()
+            .iter()
+            .map(|candidate| candidate.source)
+            .find(|(_, own)| *own == Some(*layer))
+            .map(|(image, _)| image)
     }
 
     /// The images, each reported once, whose layers are wanted whichever candidate is being pulled.

@@ -1,9 +1,6 @@
 //! Signed URLs, at which nodes fetch layers without passing through us.
 
-use std::{
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
-    time::Duration,
-};
+use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -14,6 +11,7 @@ use crate::{
     config::{Config, Redirect},
     flight::Flights,
     oci::Digest,
+    telemetry::metrics::SENT,
     upstream::{self, Remote},
 };
 
@@ -29,9 +27,8 @@ pub struct Redirects {
     urls: moka::sync::Cache<(Remote, Digest), Option<String>>,
     lookups: Flights<(Remote, Digest), Option<String>>,
     saturated_at: f64,
-    sent: AtomicU64,
-    /// When `sent` was last zero, and whether it had then been too much.
-    window: Mutex<(Instant, bool)>,
+    /// When it began, the bytes that had been sent by then, and whether the last one had too many.
+    window: Mutex<(Instant, u64, bool)>,
 }
 
 impl Redirects {
@@ -42,26 +39,22 @@ impl Redirects {
             urls: recent(10_000).time_to_live(URL_REUSED_FOR.min(config.redirect_ttl / 4)).build(),
             lookups: Flights::default(),
             saturated_at: config.saturated_at as f64,
-            sent: AtomicU64::new(0),
-            window: Mutex::new((Instant::now(), false)),
+            window: Mutex::new((Instant::now(), 0, false)),
         }
     }
 
     fn is_saturated(&self) -> bool {
-        let (since, was_saturated) = &mut *self.window.lock();
-        let allowed = self.saturated_at * since.elapsed().max(RATE_OVER).as_secs_f64();
+        let (since, before, was_saturated) = &mut *self.window.lock();
+        let sent: u64 = SENT.iter().map(|tier| tier.load(Relaxed)).sum();
+        let is_over = (sent - *before) as f64 > self.saturated_at * since.elapsed().max(RATE_OVER).as_secs_f64();
         if since.elapsed() > RATE_OVER {
-            (*since, *was_saturated) = (Instant::now(), self.sent.swap(0, Relaxed) as f64 > allowed);
+            (*since, *before, *was_saturated) = (Instant::now(), sent, is_over);
         }
-        *was_saturated || self.sent.load(Relaxed) as f64 > allowed
+        *was_saturated || is_over
     }
 }
 
 impl Registry {
-    pub fn count_sent(&self, bytes: usize) {
-        self.redirects.sent.fetch_add(bytes as u64, Relaxed);
-    }
-
     pub(super) fn is_saturated(&self) -> bool {
         self.redirects.is_saturated()
     }

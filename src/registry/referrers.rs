@@ -19,6 +19,7 @@ use crate::{
     oci::{Digest, Image, Referrer, Tag},
     soci::INDEX_V1,
     store,
+    telemetry::metrics::Waiting,
     upstream::{self, Remote},
 };
 
@@ -58,6 +59,12 @@ impl Default for Lookups {
     }
 }
 
+impl Lookups {
+    pub fn failure_of(&self, remote: &Remote, image: Digest) -> Option<String> {
+        self.failed.get(&(remote.key(), image)).map(|error| error.to_string())
+    }
+}
+
 impl Registry {
     /// `waited` is what earlier pages have cost this client.
     pub async fn referrers(
@@ -67,6 +74,10 @@ impl Registry {
         artifact_type: Option<&str>,
         waited: Duration,
     ) -> Result<Referrers, Error> {
+        if artifact_type == Some(INDEX_V1) && self.policy().lazy_stopped {
+            self.refuse_denied(remote, subject).await?;
+            return Ok(Referrers::Complete(Vec::new()));
+        }
         let mut found = self.find_referrers(remote, subject, artifact_type, waited).await?;
         if let (Referrers::Complete(listed), Some(INDEX_V1)) = (&mut found, artifact_type) {
             self.ration_prefetch(remote, subject, listed).await;
@@ -93,6 +104,7 @@ impl Registry {
             let wait = PAGE_WAIT.min(self.rule(remote).index_wait.saturating_sub(waited));
             if !wait.is_zero() {
                 self.indexer.hurry(subject);
+                let _waiting = Waiting::begin();
                 return match timeout(wait, lookup).await {
                     Ok(found) => found.map(Referrers::Complete),
                     Err(_) => Ok(Referrers::Building { waited: waited + wait }),

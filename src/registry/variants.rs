@@ -15,6 +15,7 @@ use crate::{
     oci::{Digest, Manifest, Reference, Tag},
     soci::{self, Converted},
     store::Key,
+    telemetry::metrics::Waiting,
     upstream::{self, Remote},
 };
 
@@ -27,6 +28,7 @@ const MAX_REMEMBERED: u64 = 10_000;
 
 const BUILDING: &str = "the SOCI index is not ready yet, so this is the original image";
 const FAILED: &str = "the SOCI index could not be built just now, so this is the original image";
+const STOPPED: &str = "an operator has stopped lazy starts, so this is the original image";
 const UNINDEXABLE: &str = "this image gets no SOCI index for the configured platforms, so this is the original";
 
 type Name = (Remote, Digest);
@@ -99,6 +101,9 @@ impl Registry {
         source: &Manifest,
         deadline: Instant,
     ) -> Result<Manifest, &'static str> {
+        if self.policy().lazy_stopped {
+            return Err(STOPPED);
+        }
         let name = (remote.key(), source.digest);
         if let Some(outcome) = self.variants.outcomes.get(&name) {
             return outcome;
@@ -120,6 +125,7 @@ impl Registry {
             registry.variants.outcomes.insert(name, outcome.clone());
             outcome
         });
+        let _waiting = Waiting::begin();
         while let Some(left) = deadline.checked_duration_since(Instant::now()) {
             source
                 .children()

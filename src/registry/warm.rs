@@ -1,15 +1,13 @@
-//! Fetching and indexing ahead of the first pull, and telling how far that has come.
+//! Fetching and indexing ahead of the first pull.
 
 use std::{sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, TryStreamExt, future::try_join_all, stream};
-use serde::{Deserialize, Serialize};
 
 use super::{Registry, recent};
 use crate::{
     cache::{Error, Wanted},
     flight::Flights,
-    indexer::{LayerState, Learnt},
     oci::{Descriptor, Digest, Manifest, Platform},
     upstream::Remote,
 };
@@ -44,31 +42,6 @@ impl Default for Warming {
     fn default() -> Self {
         Self { jobs: Flights::default(), outcomes: recent(10_000).time_to_live(OUTCOME_KEPT).build() }
     }
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct ImageReport {
-    pub platform: String,
-    pub digest: Digest,
-    pub index: Option<Digest>,
-    /// Why it gets no index, if that is not the layers' doing.
-    pub refusal: Option<String>,
-    pub pinned: bool,
-    pub denied: bool,
-    pub asked_at: Option<String>,
-    pub layers: Vec<LayerReport>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct LayerReport {
-    pub digest: Digest,
-    pub size: u64,
-    /// Of the replica that answers.
-    pub on_disk: u64,
-    pub in_bucket: Option<u64>,
-    pub profile: Option<Learnt>,
-    #[serde(flatten)]
-    pub state: LayerState,
 }
 
 impl Registry {
@@ -135,44 +108,5 @@ impl Registry {
             None if images.is_empty() => Err(Failure::Refused("it has no image for the configured platforms".into())),
             None => Ok(images),
         }
-    }
-
-    /// Fetches manifests and perhaps a config, but no layer.
-    pub async fn inspect(
-        self: &Arc<Self>,
-        remote: &Remote,
-        source: &Manifest,
-        platforms: &[Platform],
-    ) -> Result<Vec<ImageReport>, Failure> {
-        let mut reports = Vec::new();
-        for (manifest, image, platform) in self.runnable(remote, source, platforms).await? {
-            let layer = |layer: Descriptor| async move {
-                let (held, state, profile) = tokio::try_join!(
-                    self.cache.held(remote.registry(), layer.digest, layer.size),
-                    self.indexer.state_of(remote, &layer),
-                    self.indexer.learnt(remote, layer.digest)
-                )?;
-                Ok::<_, Error>(LayerReport {
-                    digest: layer.digest,
-                    size: layer.size,
-                    on_disk: held.on_disk,
-                    in_bucket: held.in_bucket,
-                    profile,
-                    state,
-                })
-            };
-            let history = self.history(remote, manifest.digest).await.map_err(Error::from)?;
-            reports.push(ImageReport {
-                platform: platform.to_string(),
-                digest: manifest.digest,
-                index: history.first().and_then(|first| first.referrer.digest()),
-                refusal: self.indexer.refusal_of(&manifest.digest),
-                pinned: self.policy().is_pinned(remote.registry(), remote.repository(), &manifest.digest),
-                denied: self.refuse_denied(remote, manifest.digest).await.is_err(),
-                asked_at: self.entry(remote, &manifest.digest).await.map(|entry| entry.asked_at.to_string()),
-                layers: stream::iter(image.layers).map(layer).buffered(4 * BLOBS_AT_ONCE).try_collect().await?,
-            });
-        }
-        Ok(reports)
     }
 }

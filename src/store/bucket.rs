@@ -13,6 +13,7 @@ use aws_sdk_s3::{
     types::{MetadataDirective, ServerSideEncryption},
 };
 use bytes::Bytes;
+use parking_lot::Mutex;
 use tokio::{
     sync::OnceCell,
     time::{sleep, timeout},
@@ -20,7 +21,16 @@ use tokio::{
 use tracing::warn;
 
 use super::{Entry, Error, breaker::Breaker};
-use crate::{aws, clock::Timestamp, config::BucketUrl, telemetry::Throttle};
+use crate::{
+    aws,
+    clock::Timestamp,
+    config::BucketUrl,
+    telemetry::{
+        Throttle,
+        metrics::{METRICS, label},
+        trace,
+    },
+};
 
 /// S3 gives a first byte in 100 to 200 ms at worst, when it is well.
 const HEDGE_AFTER: Duration = Duration::from_millis(300);
@@ -75,6 +85,7 @@ pub struct Bucket {
     reads: Breaker,
     writes: Breaker,
     complaints: Throttle,
+    failure: Mutex<Option<(Timestamp, String)>>,
 }
 
 /// A status that is an answer and no failure: absent, a condition lost, or a range beyond the end.
@@ -82,8 +93,8 @@ type Answered<T> = Result<Result<T, u16>, Error>;
 
 impl Bucket {
     pub fn new(url: BucketUrl, kms_key: Option<String>) -> Self {
-        let (client, reads, writes, complaints) = Default::default();
-        Self { url, kms_key, client, reads, writes, complaints }
+        let (client, reads, writes, complaints, failure) = Default::default();
+        Self { url, kms_key, client, reads, writes, complaints, failure }
     }
 
     /// Finding a region may take the SDK seconds, which the start does not wait for.
@@ -108,6 +119,11 @@ impl Bucket {
         self.kms_key.as_ref().map(|_| ServerSideEncryption::AwsKms)
     }
 
+    /// Why a call failed, if one has in the last minute.
+    pub fn recent_failure(&self) -> Option<String> {
+        self.failure.lock().clone().filter(|(at, _)| at.age().as_secs() < 60).map(|(_, cause)| cause)
+    }
+
     pub fn takes_writes(&self) -> bool {
         !self.writes.is_open()
     }
@@ -127,7 +143,7 @@ impl Bucket {
             return Err(Error::Bucket("it has just failed".into()));
         }
         let patience = PATIENCE + Duration::from_secs(written.unwrap_or(0) / SLOWEST_WRITE);
-        let answer = match timeout(patience, Box::pin(call)).await {
+        let answer = match timeout(patience, trace::child("bucket.request", Box::pin(call))).await {
             Ok(Ok(output)) => Ok(Ok(output)),
             Ok(Err(error)) => match (error.raw_response().map(|answer| answer.status().as_u16()), error.code()) {
                 (_, Some("NoSuchBucket")) => Err("it does not exist".into()),
@@ -143,6 +159,10 @@ impl Bucket {
             Err(_) => Err(format!("{action} got no answer in {} s", patience.as_secs())),
         };
         breaker.note(answer.is_ok());
+        METRICS.bucket_requests.add(1, &[label("outcome", if answer.is_ok() { "ok" } else { "error" })]);
+        if let Err(cause) = &answer {
+            *self.failure.lock() = Some((Timestamp::now(), cause.clone()));
+        }
         answer.map_err(Error::Bucket).inspect_err(|error| {
             if self.complaints.allows() {
                 warn!(bucket = %self.url, "{error}; pulls go on without it");

@@ -16,7 +16,7 @@ pub enum Kind {
     Announcement,
     /// Of the catalog.
     Image,
-    /// A tag, a grant or an event.
+    /// A tag, a grant, an event, or a note that a layer is being read.
     Passing,
     /// The secret and the policy.
     Lasting,
@@ -35,7 +35,7 @@ impl Key {
             ["_secret" | "_policy"] => Kind::Lasting,
             ["_local", ..] => Kind::Local,
             ["_images", ..] => Kind::Image,
-            ["_events", ..] | [_, "repositories", .., "_tags" | "_grants", _] => Kind::Passing,
+            ["_events" | "_reading", ..] | [_, "repositories", .., "_tags" | "_grants", _] => Kind::Passing,
             [_, "repositories", .., "_indexes" | "_variants" | "_profiles", _] => Kind::Announcement,
             [_, "repositories", .., "_blobs" | "_manifests", _]
             | [_, "seals" | "layers" | "layouts" | "generated", ..] => Kind::Fact,
@@ -88,6 +88,14 @@ impl Key {
 
     pub fn image(upstream: &RegistryName, repository: &Repository, image: &Digest) -> Self {
         Self(format!("_images/{upstream}/{repository}/_/{}", image.dashed()))
+    }
+
+    pub fn readings() -> Self {
+        Self("_reading/".into())
+    }
+
+    pub fn reading(upstream: &RegistryName, repository: &Repository, layer: &Digest) -> Self {
+        Self(format!("_reading/{upstream}/{repository}/_/{}", layer.dashed()))
     }
 
     pub fn policy() -> Self {

@@ -3,11 +3,12 @@
 
 use reqwest::{
     Body, Method, RequestBuilder, Response, StatusCode,
-    header::{AUTHORIZATION, HeaderMap, HeaderValue, LOCATION, SERVER},
+    header::{AUTHORIZATION, HeaderMap, HeaderName, HeaderValue, LOCATION, SERVER},
 };
 use url::Url;
 
 use super::{Credential, Error, Remote, challenge::Challenge, document::header, pauses::Lane, remote::Asker};
+use crate::telemetry::trace;
 
 const MAX_REDIRECTS: usize = 10;
 
@@ -119,13 +120,26 @@ impl Remote {
 
     /// Every request leaves through here.
     pub(super) async fn dispatch(&self, request: RequestBuilder, credential: Option<&Credential>) -> Answer {
-        let (upstream, request) = (&self.upstream, request.build()?);
+        let (upstream, mut request) = (&self.upstream, request.build()?);
         let refuse = |cause| Error::unusable(format!("not following a redirect or token realm: {cause}"));
         upstream.guard.check(request.url()).map_err(refuse)?;
         let lane = Lane::of(&request, credential);
         upstream.pauses.wait(&lane).await?;
         let client = self.uploader.as_ref().filter(|_| request.method() == Method::PUT).unwrap_or(&upstream.client);
-        let response = client.execute(request).await?;
+        let exchange = async {
+            // Not its path or query, which may be signed.
+            let host = request.url().host_str().unwrap_or_default();
+            trace::describe(|| {
+                [("http.request.method", request.method().to_string()), ("server.address", host.into())]
+            });
+            request
+                .headers_mut()
+                .extend(trace::parent_header().map(|parent| (HeaderName::from_static("traceparent"), parent)));
+            let answer = client.execute(request).await.map_err(Error::from);
+            upstream.note(&answer);
+            answer
+        };
+        let response = trace::child("upstream.request", exchange).await?;
         upstream.pauses.note(lane, &response);
         Ok(response)
     }

@@ -119,12 +119,29 @@ fn tls_speaks_both_versions_and_takes_a_new_certificate_without_dropping_a_downl
 
 /// The status line of the answer, if there is one.
 fn through_balancer(proxy: &Proxy, header: &[u8]) -> String {
+    head_through_balancer(proxy, header).lines().next().unwrap_or_default().into()
+}
+
+fn head_through_balancer(proxy: &Proxy, header: &[u8]) -> String {
     let (mut socket, mut answer) = (TcpStream::connect(&proxy.address).unwrap(), String::new());
     let request =
         format!("HEAD {TAG} HTTP/1.1\r\nHost: proxy\r\nX-Forwarded-For: 10.1.0.9\r\nConnection: close\r\n\r\n");
     socket.write_all(&[header, request.as_bytes()].concat()).unwrap();
     let _ = socket.read_to_string(&mut answer);
-    answer.lines().next().unwrap_or_default().into()
+    answer
+}
+
+#[test]
+fn a_balancer_that_was_reached_on_port_443_is_taken_to_have_ended_tls() {
+    let (origin, mut proxy) = crate::start(&["--access", "passthrough"]);
+    origin.behave(|origin| origin.bearer = true);
+    origin.inject(|_| Some(rig::Fault::Status(401)));
+    proxy.restart(&["--proxy-protocol-from", "127.0.0.1"]);
+    for (port, realm) in [(443_u16, "https://proxy/"), (80, "http://proxy/")] {
+        let header =
+            [&b"\r\n\r\n\0\r\nQUIT\n\x21\x11\0\x0c"[..], &[10, 1, 0, 9, 10, 0, 0, 1, 0, 1], &port.to_be_bytes()];
+        assert!(head_through_balancer(&proxy, &header.concat()).contains(realm));
+    }
 }
 
 #[test]

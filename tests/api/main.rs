@@ -3,12 +3,14 @@
 
 mod admin;
 mod cache;
+mod check_config;
 mod command;
 mod faults;
 mod index;
 mod learning;
 mod listener;
 mod node_config;
+mod observe;
 mod outage;
 mod passthrough;
 mod pull;

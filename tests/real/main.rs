@@ -5,11 +5,14 @@ mod access;
 mod awkward;
 mod bucket;
 mod clients;
+mod deploy;
 mod doctor;
 mod ecr;
 mod events;
 mod learning;
+mod monitoring;
 mod node;
+mod page;
 mod publish;
 mod redirect;
 mod reference;
@@ -36,4 +39,8 @@ fn launch(origin: &rig::Origin, more: &[&str]) -> rig::Launch {
 
 fn path_of(layer: &rig::Layer) -> String {
     format!("/v2/app/blobs/{}", layer.digest)
+}
+
+fn deployed(path: &str) -> std::path::PathBuf {
+    std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("deploy").join(path)
 }

@@ -5,8 +5,8 @@ set -euo pipefail
 cd "$(dirname "$0")"
 source ./layers.sh
 
-packages=(build-essential debootstrap docker-registry fuse3 iproute2 nginx-light openssl pigz runc shellcheck
-    skopeo zlib1g-dev zstd)
+packages=(buildah build-essential chromium curl debootstrap docker-registry fuse3 iproute2 nginx-light openssl pigz runc
+    shellcheck skopeo systemd zlib1g-dev zstd)
 python3 -c 'import ensurepip, pip' 2>/dev/null || packages+=(python3-pip python3-venv)
 missing=()
 for package in "${packages[@]}"; do
@@ -56,6 +56,9 @@ from_conda() {
 from_conda crane crane
 from_conda cosign cosign
 from_conda minio minio-server
+from_conda helm kubernetes-helm
+from_conda prometheus prometheus
+from_conda promtool prometheus
 
 if ! cmp --silent requirements.txt "$RIG/python/requirements.txt"; then
     echo "Installing the Python tools"

@@ -4,6 +4,7 @@
 mod authority;
 mod balancer;
 mod client;
+mod collector;
 mod image;
 mod moto;
 mod network;
@@ -19,6 +20,7 @@ use std::path::PathBuf;
 pub use authority::{Authority, Issued};
 pub use balancer::Balancer;
 pub use client::{Answer, Client};
+pub use collector::Collector;
 pub use image::{Image, Layer, Manifest, archive, digest, digest_of, gzip, media_type, noise};
 pub use moto::{Moto, aws_variables};
 pub use network::Network;

@@ -59,9 +59,11 @@ impl Launch {
             command.arg("--config").arg(folder.path().join("proxy.toml"));
         }
         let mut daemon = Daemon::start("the proxy", command.envs(self.variables.clone()));
-        let [address, admin] = ["Listening on ", "Admin on "].map(|label| {
-            daemon.until("it listens", |daemon| Some(daemon.log().split_once(label)?.1.split_once('\n')?.0.to_owned()))
-        });
+        let [address, admin] =
+            [["Listening on ", r#""listen":""#], ["Admin on ", r#""admin_listen":""#]].map(|labels| {
+                let after = |log: &str, label| Some(log.split_once(label)?.1.split_once(['\n', '"'])?.0.to_owned());
+                daemon.until("it listens", |daemon| labels.into_iter().find_map(|label| after(&daemon.log(), label)))
+            });
         (daemon, address, Client::new(&admin))
     }
 }
@@ -94,6 +96,15 @@ impl Proxy {
         let mut command = Daemon::command(&self.launch.binary);
         command.args([name, "--admin", self.admin.base()]);
         command
+    }
+
+    /// The sum of the series that start with `name`.
+    pub fn metric(&self, name: &str) -> f64 {
+        let text = String::from_utf8_lossy(&self.admin.get("/metrics").expect(200).body).into_owned();
+        text.lines()
+            .filter(|line| line.starts_with(name))
+            .filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok())
+            .sum()
     }
 
     /// Which tier has the byte at `offset`.

@@ -30,7 +30,9 @@ pub(super) async fn answer(extract::State(state): extract::State<Arc<State>>, re
     }
     match fault {
         Some(Fault::Status(status)) => refuse(status, "INJECTED"),
-        Some(Fault::Throttle(seconds)) => ([("retry-after", seconds)], refuse(429, "TOOMANYREQUESTS")).into_response(),
+        Some(Fault::Throttle(seconds)) => {
+            ([("retry-after", seconds), ("ratelimit-remaining", 7)], refuse(429, "TOOMANYREQUESTS")).into_response()
+        }
         Some(Fault::Page(content_type, body)) => ([("content-type", content_type)], body).into_response(),
         fault => Exchange { state, behaviour, seen, fault }.route(),
     }

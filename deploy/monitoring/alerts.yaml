@@ -1,0 +1,68 @@
+groups:
+  - name: soci-proxy
+    rules:
+      - alert: SociProxyDown
+        expr: absent(soci_proxy_cache_limit_bytes)
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: No replica of soci-proxy is being scraped. Lazy containers fail their reads after five minutes.
+      - alert: SociProxyFailingReads
+        expr: |
+          sum(rate(soci_proxy_first_byte_seconds_count{kind="blobs", status=~"5.."}[5m]))
+            / sum(rate(soci_proxy_first_byte_seconds_count{kind="blobs"}[5m])) > 0.05
+        for: 3m
+        labels: { severity: critical }
+        annotations:
+          summary: Over 5% of blob requests fail. The status page shows which upstream or tier is at fault.
+      - alert: SociProxyCutAnswers
+        expr: sum(increase(soci_proxy_cut_answers_total[10m])) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: An answer broke off. In a lazy container that is an I/O error.
+      - alert: SociProxyUpstreamFailing
+        expr: |
+          sum by (upstream) (rate(soci_proxy_upstream_requests_total{outcome=~"error|throttled"}[5m]))
+            / sum by (upstream) (rate(soci_proxy_upstream_requests_total[5m])) > 0.2
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.upstream }} is failing or throttling. What is cached is still served."
+      - alert: SociProxyRateLimitLow
+        expr: min by (upstream) (soci_proxy_upstream_rate_limit_remaining) < 10
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.upstream }} allows fewer than ten more pulls. Give the proxy a login there."
+      - alert: SociProxyBucketFailing
+        expr: |
+          sum(rate(soci_proxy_bucket_requests_total{outcome="error"}[5m]))
+            / sum(rate(soci_proxy_bucket_requests_total[5m])) > 0.1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: The bucket is failing, so no new index is announced.
+      - alert: SociProxyBuildsFailing
+        expr: sum(increase(soci_proxy_build_duration_seconds_count{outcome="failed"}[30m])) > 2
+        labels: { severity: warning }
+        annotations:
+          summary: Index builds fail, so nodes pull those images in full.
+      - alert: SociProxyNodesWaiting
+        expr: sum(soci_proxy_waiting_nodes) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: Nodes have waited for indexes for ten minutes. Warm images on push, or add cores.
+      - alert: SociProxyCacheTooSmall
+        expr: |
+          increase(soci_proxy_cache_evicted_bytes_total{tier="disk"}[1h])
+            > soci_proxy_cache_limit_bytes{tier="disk"}
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} has replaced its whole disk cache within an hour."
+      - alert: SociProxyLazyStartsStopped
+        expr: max(soci_proxy_switch{switch="lazy_stopped"}) == 1
+        for: 1h
+        labels: { severity: warning }
+        annotations:
+          summary: Lazy starts have been stopped for an hour. POST /api/v1/resume-lazy resumes them.

@@ -1,0 +1,90 @@
+//! The status pages. They change nothing and run no script, and every value in them is escaped.
+
+mod image;
+mod overview;
+
+use std::sync::Arc;
+
+use axum::{
+    Router,
+    http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS},
+    response::{Html, IntoResponse, Response},
+    routing::get,
+};
+use maud::{DOCTYPE, Markup, html};
+
+use super::{Admin, advice::Mood};
+use crate::{clock::Timestamp, telemetry::metrics::host_name};
+
+const POLICY: &str =
+    "default-src 'none'; style-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
+
+pub fn routes() -> Router<Arc<Admin>> {
+    Router::new()
+        .route("/", get(overview::page))
+        .route("/image", get(image::page))
+        .route("/style.css", get(async || ([(CONTENT_TYPE, "text/css")], include_str!("page/style.css"))))
+}
+
+/// It reloads itself while `is_live`.
+fn frame(admin: &Admin, title: &str, is_live: bool, content: Markup) -> Response {
+    let page = html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                @if is_live { meta http-equiv="refresh" content="2"; }
+                title { (title) " · soci-proxy" }
+                link rel="stylesheet" href="style.css";
+            }
+            body {
+                header {
+                    a.brand href="./" { "soci-proxy" }
+                    span.quiet { (env!("CARGO_PKG_VERSION")) " on " (host_name()) ", started " (ago(admin.started)) }
+                }
+                main {
+                    @if admin.registry.policy().lazy_stopped {
+                        p.notice.bad { strong { "New lazy starts are stopped" } " for the region. Existing mounts go on reading." }
+                    }
+                    (content)
+                }
+                footer.quiet {
+                    @if admin.store.bucket.is_some() {
+                        "Images, indexes and lazy reads are the region's. Bytes, starts, maps, tiers and builds are those of the replica "
+                        (host_name()) " alone, since its start."
+                    } @else {
+                        "Bytes, starts and maps are counted since the proxy's start."
+                    }
+                }
+            }
+        }
+    };
+    let headers = [(CONTENT_SECURITY_POLICY, POLICY), (X_CONTENT_TYPE_OPTIONS, "nosniff"), (CACHE_CONTROL, "no-store")];
+    (headers, Html(page.into_string())).into_response()
+}
+
+fn ago(at: Timestamp) -> String {
+    match at.age().as_secs() {
+        seconds @ ..120 => format!("{seconds} s ago"),
+        seconds @ ..7200 => format!("{} min ago", seconds / 60),
+        seconds @ ..172_800 => format!("{} h ago", seconds / 3600),
+        seconds => format!("{} days ago", seconds / 86_400),
+    }
+}
+
+fn size(bytes: u64) -> String {
+    bytesize::ByteSize(bytes).to_string()
+}
+
+fn class(mood: Mood) -> &'static str {
+    match mood {
+        Mood::Good => "good",
+        Mood::Neutral => "neutral",
+        Mood::Bad => "bad",
+    }
+}
+
+fn figure(name: &str, value: &str, note: &str) -> Markup {
+    html! { div.figure { span.quiet { (name) } strong { (value) } span.quiet { (note) } } }
+}

@@ -1,0 +1,81 @@
+use std::sync::Arc;
+
+use axum::{
+    extract::{RawQuery, State},
+    http::StatusCode,
+    response::{IntoResponse, Response},
+};
+use maud::{Markup, html};
+
+use super::{Admin, class, figure, frame, size};
+use crate::{
+    admin::{advice::advise, api::values},
+    indexer::Learnt,
+    oci::Reference,
+    registry::{CELLS, LayerReport},
+    upstream::Remote,
+};
+
+pub async fn page(State(admin): State<Arc<Admin>>, RawQuery(query): RawQuery) -> Response {
+    let name = values(&query, "name").pop().unwrap_or_default();
+    let problem = |status: StatusCode, cause: String| {
+        (status, frame(&admin, "Image", false, html! { h1 { (name) } p.notice.bad { (cause) } })).into_response()
+    };
+    let Ok((remote, Reference::Digest(digest))) = admin.upstreams.locate(&name) else {
+        return problem(StatusCode::NOT_FOUND, "This is not the name and digest of an image of an upstream.".into());
+    };
+    let (entry, image) = match admin.registry.look_up(&remote, digest).await {
+        Ok(Some(found)) => found,
+        Ok(None) => return problem(StatusCode::NOT_FOUND, "No node has pulled this image through the proxy.".into()),
+        Err(error) => return problem(StatusCode::SERVICE_UNAVAILABLE, error.to_string()),
+    };
+    let (advice, mut layers) = (advise(&image, admin.registry.policy().lazy_stopped), Vec::new());
+    for layer in &image.layers {
+        layers.push(row(&admin, &remote, layer).await);
+    }
+    let hot: u64 = image.layers.iter().filter_map(|layer| layer.profile.as_ref()).map(Learnt::bytes).sum();
+    let content = html! {
+        h1 { (remote) @for tag in &entry.tags { " " span.tag.neutral { (tag) } } @if image.pinned { " " span.tag.good { "Pinned" } } }
+        p { code.quiet { (digest) } }
+        p.notice.(class(advice.mood)) { strong { (advice.headline) "." } " " (advice.detail) }
+        section.figures {
+            (figure("Lazy starts", &image.starts.lazy.to_string(), "got its index"))
+            (figure("Full pulls", &image.starts.full.to_string(), "downloaded its largest layer"))
+            (figure("Size", &size(entry.size), &format!("in {} layers", image.layers.len())))
+            (figure("A start reads", &if hot > 0 { size(hot) } else { "Not known".into() }, "uncompressed, as learnt"))
+        }
+        section {
+            h2 { "Layers" span.legend { span.key.cached {} "On disk" span.key.read {} "Read by lazy nodes" } }
+            table { @for layer in layers { (layer) } }
+        }
+        @if !image.annotations.is_empty() {
+            section {
+                h2 { "Annotations" }
+                table { @for (key, value) in &image.annotations { tr { td { code { (key) } } td { (value) } } } }
+            }
+        }
+    };
+    let is_live = image.layers.iter().any(|layer| layer.state.is_under_way());
+    frame(&admin, &remote.to_string(), is_live, content)
+}
+
+async fn row(admin: &Admin, remote: &Remote, layer: &LayerReport) -> Markup {
+    let cached = admin.cache.map_of(remote.registry(), layer.digest, layer.size, CELLS).await;
+    let read = admin.registry.map_of_reads(remote, layer.digest);
+    html! { tr {
+        td.fixed { code { (layer.digest.short()) } }
+        td.number { (size(layer.size)) }
+        td.widest {
+            svg.map viewBox={ "0 0 " (CELLS) " 1" } preserveAspectRatio="none" role="img" aria-label="What is on disk, and what was read" {
+                @for (name, cells) in [("cached", &cached), ("read", &read)] {
+                    path.(name) d={ @for (cell, _) in cells.iter().enumerate().filter(|(_, is_set)| **is_set) { "M" (cell) " 0h1v1h-1z" } } {}
+                }
+            }
+            span.quiet.capital {
+                (layer.state.describe(layer.size))
+                @if let Some(held) = layer.in_bucket { "; " (size(held)) " in the bucket" }
+                @if let Some(learnt) = &layer.profile { "; a start reads " (size(learnt.bytes())) }
+            }
+        }
+    } }
+}

@@ -1,0 +1,46 @@
+//! `/metrics`, and the gauges that are read when metrics are collected.
+
+use std::sync::Arc;
+
+use axum::{
+    extract::State,
+    http::{StatusCode, header::CONTENT_TYPE},
+    response::IntoResponse,
+};
+use prometheus::{TEXT_FORMAT, TextEncoder};
+
+use super::Admin;
+use crate::{indexer::Progress, telemetry::metrics};
+
+pub fn observe(admin: &Arc<Admin>) {
+    let [used, limit] = [(); 2].map(|()| admin.cache.clone());
+    metrics::observe(("soci_proxy.cache.size", "By", "What a tier holds"), "tier", move || {
+        used.use_of_tiers().map(|(tier, used, _)| (tier, used))
+    });
+    metrics::observe(("soci_proxy.cache.limit", "By", "What a tier may hold"), "tier", move || {
+        limit.use_of_tiers().map(|(tier, _, limit)| (tier, limit))
+    });
+    let registry = admin.registry.clone();
+    metrics::observe(("soci_proxy.builds", "", "Layers that are being built, or wait to be"), "state", move || {
+        let mut counts = [("queued", 0), ("elsewhere", 0), ("building", 0)];
+        for build in registry.indexer.progress.all().values() {
+            let state = match build.progress {
+                Progress::Queued => 0,
+                Progress::Elsewhere => 1,
+                Progress::Building(_) => 2,
+            };
+            counts[state].1 += 1;
+        }
+        counts
+    });
+    let registry = admin.registry.clone();
+    metrics::observe(("soci_proxy.switch", "", "1 while an operator's switch is on"), "switch", move || {
+        [("lazy_stopped", registry.policy().lazy_stopped.into())]
+    });
+}
+
+/// The text is whole before any is sent, so a slow scraper holds nothing but its copy.
+pub async fn metrics(State(admin): State<Arc<Admin>>) -> Result<impl IntoResponse, StatusCode> {
+    let text = tokio::task::spawn_blocking(move || TextEncoder.encode_to_string(&admin.prometheus.gather()).ok()).await;
+    Ok(([(CONTENT_TYPE, TEXT_FORMAT)], text.ok().flatten().ok_or(StatusCode::INTERNAL_SERVER_ERROR)?))
+}

@@ -1,0 +1,82 @@
+//! Where metrics and traces go: to Prometheus when it asks, and over OTLP as the `OTEL_*` variables say.
+//! Exporters have their own threads and bounded queues, so a dead collector only loses data.
+
+use std::{env, time::Duration};
+
+use opentelemetry::{KeyValue, global};
+use opentelemetry_otlp::{MetricExporter, Protocol, SpanExporter, WithExportConfig};
+use opentelemetry_sdk::{Resource, metrics::SdkMeterProvider, trace::SdkTracerProvider};
+
+/// For what is still queued when the process ends.
+const LAST_EXPORT: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+pub struct Export {
+    pub prometheus: prometheus::Registry,
+    providers: (Option<SdkMeterProvider>, Option<SdkTracerProvider>),
+}
+
+fn variable(name: &str) -> Option<String> {
+    env::var(name).ok().map(|value| value.trim().to_ascii_lowercase()).filter(|value| !value.is_empty())
+}
+
+/// `None` if the signal is not to be sent. With no endpoint, that is the default: nothing is dialled unasked.
+fn protocol_for(signal: &str) -> Result<Option<Protocol>, String> {
+    let setting = |name| {
+        variable(&format!("OTEL_EXPORTER_OTLP_{signal}_{name}"))
+            .or_else(|| variable(&format!("OTEL_EXPORTER_OTLP_{name}")))
+    };
+    let is_sent = match variable(&format!("OTEL_{signal}_EXPORTER")) {
+        Some(exporters) => exporters.split(',').any(|exporter| exporter.trim() == "otlp"),
+        None => setting("ENDPOINT").is_some(),
+    };
+    match setting("PROTOCOL").as_deref() {
+        _ if !is_sent => Ok(None),
+        None | Some("http/protobuf") => Ok(Some(Protocol::HttpBinary)),
+        Some("http/json") => Ok(Some(Protocol::HttpJson)),
+        Some(other) => {
+            Err(format!("the OTLP protocol {other:?} is not supported: use http/protobuf, at a collector's port 4318"))
+        }
+    }
+}
+
+impl Export {
+    /// Before any instrument is used, and outside the async runtime.
+    pub fn start() -> Result<Self, String> {
+        let mut export = Self::default();
+        if variable("OTEL_SDK_DISABLED").as_deref() == Some("true") {
+            return Ok(export);
+        }
+        let is_named = variable("OTEL_SERVICE_NAME").is_some()
+            || variable("OTEL_RESOURCE_ATTRIBUTES").is_some_and(|given| given.contains("service.name="));
+        let name = (!is_named).then(|| KeyValue::new("service.name", "soci-proxy"));
+        let version = KeyValue::new("service.version", env!("CARGO_PKG_VERSION"));
+        let instance = KeyValue::new("service.instance.id", super::metrics::host_name());
+        let resource = Resource::builder().with_attributes(name.into_iter().chain([version, instance])).build();
+        let unusable = |error| format!("cannot export over OTLP: {error}");
+
+        let scraped = opentelemetry_prometheus::exporter().with_registry(export.prometheus.clone());
+        let scraped = scraped.scope_info_enabled(false).build().map_err(|error| error.to_string())?;
+        let mut meters = SdkMeterProvider::builder().with_resource(resource.clone()).with_reader(scraped);
+        if let Some(protocol) = protocol_for("METRICS")? {
+            meters = meters.with_periodic_exporter(
+                MetricExporter::builder().with_http().with_protocol(protocol).build().map_err(unusable)?,
+            );
+        }
+        global::set_meter_provider(export.providers.0.insert(meters.build()).clone());
+        if let Some(protocol) = protocol_for("TRACES")? {
+            let exporter = SpanExporter::builder().with_http().with_protocol(protocol).build().map_err(unusable)?;
+            let tracers = SdkTracerProvider::builder().with_resource(resource).with_batch_exporter(exporter).build();
+            super::trace::start(export.providers.1.insert(tracers));
+        }
+        Ok(export)
+    }
+
+    pub fn finish(self) {
+        let ((meters, tracers), (done, wait)) = (self.providers, std::sync::mpsc::channel());
+        std::thread::spawn(move || {
+            done.send((tracers.map(|tracers| tracers.shutdown()), meters.map(|meters| meters.shutdown())))
+        });
+        let _ = wait.recv_timeout(LAST_EXPORT);
+    }
+}

@@ -1,0 +1,150 @@
+//! What is in `deploy/`, and the Dockerfile, as far as that goes without a cluster, AWS or a Docker engine.
+
+use std::{fs, path::Path, process::Command};
+
+use rig::{Authority, Client, Daemon, Image, Layer, Network, Origin, installed, output};
+use serde_json::Value;
+
+use crate::{BINARY, deployed};
+
+fn helm(verb: &str, values: &[&str]) -> Command {
+    let mut command = Daemon::command(installed("bin/helm"));
+    command.arg(verb).arg(deployed("helm/soci-proxy")).arg("--kube-version=1.33.0");
+    command.args(
+        ["image.repository=registry.test/team/soci-proxy"].iter().chain(values).flat_map(|value| ["--set", value]),
+    );
+    command
+}
+
+fn render(values: &[&str], folder: &Path) -> Vec<Value> {
+    output(helm("lint", values).arg("--strict"));
+    fs::write(folder.join("rendered"), output(&mut helm("template", values))).unwrap();
+    let to_json = "import json, sys, yaml; json.dump(list(yaml.safe_load_all(open(sys.argv[1]))), sys.stdout)";
+    let mut python = Daemon::command(installed("python/bin/python"));
+    serde_json::from_str(&output(python.args(["-c", to_json]).arg(folder.join("rendered")))).unwrap()
+}
+
+#[test]
+fn the_binary_loads_what_the_chart_renders() {
+    let (_network, folder, authority) = (Network::enter(), rig::scratch(), Authority::default());
+    let full = [
+        "replicas=3,bucket=s3://cache/soci,region=us-east-1,access=passthrough,tls.secret=tls,monitoring.enabled=true",
+        "upstreams={123456789012.dkr.ecr.us-east-1.amazonaws.com,local=http://127.0.0.1:9}",
+        "config=tag_ttl = '5s',serviceAccount.roleArn=arn:aws:iam::123456789012:role/proxy",
+    ];
+    for (values, expected) in [(&[][..], r#"cache_size = "200GiB""#), (&full, r#"tag_ttl = "5s""#)] {
+        let objects = render(values, folder.path());
+        let find = |kind: &str| objects.iter().find(|object| object["kind"] == kind);
+        let issued = authority.issue(&["proxy.test"]);
+        for (name, content) in [
+            ("config/config.toml", find("ConfigMap").unwrap()["data"]["config.toml"].as_str().unwrap().into()),
+            ("tls/tls.crt", fs::read_to_string(&issued.cert).unwrap()),
+            ("tls/tls.key", fs::read_to_string(&issued.key).unwrap()),
+        ] {
+            fs::create_dir_all(folder.path().join(name).parent().unwrap())
+                .and_then(|()| fs::write(folder.path().join(name), content))
+                .unwrap();
+        }
+        let variables =
+            find("StatefulSet").unwrap()["spec"]["template"]["spec"]["containers"][0]["env"].as_array().unwrap();
+        let mut check = Daemon::command(BINARY);
+        check.envs(rig::aws_variables("http://127.0.0.1:9")).args([
+            "check-config",
+            "--listen",
+            ":5000",
+            "--cache-dir",
+            "/cache",
+        ]);
+        for variable in variables {
+            let value = variable["value"]
+                .as_str()
+                .unwrap_or("a secret")
+                .replace("/etc/soci-proxy", folder.path().to_str().unwrap());
+            check.env(variable["name"].as_str().unwrap(), value);
+        }
+        let shown = output(&mut check);
+        assert!(shown.contains(expected) && shown.contains("index = false"), "{shown}");
+        assert_eq!(
+            find("PrometheusRule").is_some_and(|rules| rules["spec"]["groups"][0]["rules"].is_array()),
+            !values.is_empty()
+        );
+    }
+}
+
+#[test]
+fn the_chart_refuses_mistakes() {
+    for (value, named) in [
+        ("replicas=3", "bucket"),
+        ("replica=3", "replica"),
+        ("bucket=cache", "bucket"),
+        ("image.repository=", "repository"),
+        ("cache.size=200", "size"),
+        ("upstreams={123456789012.dkr.ecr.us-east-1.amazonaws.com}", "access"),
+    ] {
+        let ran = helm("template", &[value]).output().unwrap();
+        assert!(!ran.status.success() && String::from_utf8_lossy(&ran.stderr).contains(named), "{value}: {ran:?}");
+    }
+}
+
+#[test]
+fn the_templates_pass_cfn_lint() {
+    let _network = Network::enter();
+    let templates = ["service", "endpoint"].map(|name| deployed(&format!("cloudformation/{name}.yaml")));
+    output(
+        Daemon::command(installed("python/bin/cfn-lint")).args(["--include-checks", "I", "--template"]).args(templates),
+    );
+}
+
+#[test]
+fn systemd_accepts_the_unit_and_rates_it_as_hardened() {
+    let (folder, unit) = (rig::scratch(), fs::read_to_string(deployed("systemd/soci-proxy.service")).unwrap());
+    let path = folder.path().join("soci-proxy.service");
+    fs::write(&path, unit.replace("/usr/local/bin/soci-proxy", BINARY)).unwrap();
+    let verified = Daemon::command("systemd-analyze").arg("verify").arg(&path).output().unwrap();
+    assert!(
+        verified.status.success() && !String::from_utf8_lossy(&verified.stderr).contains("soci-proxy"),
+        "{verified:?}"
+    );
+    output(Daemon::command("systemd-analyze").args(["security", "--offline=true", "--threshold=20"]).arg(&path));
+}
+
+/// The compiling stage is replaced by the binary under test, and the base image by Debian.
+#[test]
+fn the_image_serves_without_root_and_with_a_read_only_root() {
+    let (_network, origin, folder) = (Network::enter(), Origin::start(), rig::scratch());
+    let script = r#"
+        buildah() { command buildah --root "$PWD/store" --runroot "$PWD/run" --storage-driver vfs "$@"; }
+        mkdir -p built/out/bin built/out/cache
+        strip -o built/out/bin/soci-proxy "$BINARY"
+        base=$(buildah from scratch) && buildah add -q "$base" "$BASE_LAYER" / && buildah commit -q "$base" base
+        buildah build -q --pull-never --isolation chroot --build-arg BASE=localhost/base --build-context build="$PWD/built" \
+            --iidfile id --tag proxy "$CHECKOUT"
+        buildah inspect --type image proxy >image.json
+        mv "$(buildah mount "$(buildah from proxy)")" root"#;
+    let mut build = Daemon::command("unshare");
+    build
+        .args(["--mount", "bash", "-ec", script])
+        .current_dir(&folder)
+        .env("BINARY", BINARY)
+        .env("HOME", folder.path());
+    output(build.env("BASE_LAYER", installed("layers/base.tar.gz")).env("CHECKOUT", env!("CARGO_MANIFEST_DIR")));
+
+    let image: Value = serde_json::from_slice(&fs::read(folder.path().join("image.json")).unwrap()).unwrap();
+    let config = &image["OCIv1"]["config"];
+    let texts = |key: &str| config[key].as_array().unwrap().iter().map(|text| text.as_str().unwrap());
+    let (user, volume) =
+        (config["User"].as_str().unwrap(), config["Volumes"].as_object().unwrap().keys().next().unwrap());
+    let enter = r#"mount --bind root root; mount --bind "root$1" "root$1"; mount -o remount,bind,ro root
+        mount -t proc proc root/proc; exec chroot --userspec "$0" root "${@:2}""#;
+    let mut run = Daemon::command("unshare");
+    run.args(["--mount", "--pid", "--fork", "--kill-child", "bash", "-ec", enter, user, volume]).current_dir(&folder);
+    run.args(texts("Entrypoint").chain(texts("Cmd"))).args(["--upstream", &format!("origin.test={}", origin.url())]);
+    let mut container = Daemon::start("the image", run.envs(texts("Env").filter_map(|pair| pair.split_once('='))));
+    container.until("it listens", |container| container.log().contains("Admin on 0.0.0.0:5001").then_some(()));
+    let app = Image::new(&[Layer::seeded(1, 11 << 20)]);
+    origin.push("app", "v1", &app);
+    assert_eq!(
+        (user, Client::new("127.0.0.1:5000").soci_indexes("app", &app.manifest.digest).len()),
+        ("65532:65532", 1)
+    );
+}
