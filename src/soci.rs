@@ -1,21 +1,28 @@
 //! SOCI's formats: a layer's bytes in, its zTOC out, and the index that lists an image's zTOCs.
 //! No I/O and no async. The output depends only on the layer and the span size, never on how the
-//! input was cut into pieces.
+//! input was cut into pieces or on the number of threads.
 //!
 //! The snapshotter reads a file's tar header again with Go's `archive/tar` and fails the read if it
 //! differs from the zTOC, long after the pull succeeded. So whatever it might see otherwise than we
 //! do makes the layer [`Unindexable`], and the node downloads that layer whole.
 
+mod buffers;
 mod builder;
 mod decoder;
+mod guess;
 mod gzip;
 mod index;
 mod inflate;
 mod layout;
+mod parallel;
 mod plain;
+mod pool;
 mod prefetch;
+mod stage;
 mod tar;
+mod usage;
 mod variant;
+mod window;
 mod ztoc;
 
 pub use builder::Builder;
@@ -25,6 +32,7 @@ pub use index::{
 };
 pub use layout::Layout;
 pub use prefetch::Prefetch;
+pub use usage::{Usage, thread_time};
 pub use variant::{Converted, source_of, tag_behind, variant, variant_tag};
 pub use ztoc::Ztoc;
 

@@ -179,7 +179,7 @@ async fn build(
 ) -> Result<Result<Ztoc, Unindexable>, Error> {
     let (feed, mut chunks) = mpsc::channel::<Bytes>(CHUNKS_QUEUED);
     let (report, outcome) = oneshot::channel();
-    let mut builder = Builder::new(span_size);
+    let mut builder = Builder::new(span_size, thread::available_parallelism().map_or(1, usize::from));
     let work = move || {
         // On Linux this applies to the calling thread alone, and to those that it starts.
         let _ = rustix::process::nice(NICENESS);

@@ -1,59 +1,66 @@
-use std::{
-    ops::ControlFlow,
-    panic,
-    sync::mpsc::{Receiver, SyncSender, sync_channel},
-    thread::{self, JoinHandle},
-};
+use std::{ops::ControlFlow, sync::mpsc::Receiver};
 
 use bytes::Bytes;
 
 use super::{
-    Unindexable,
-    decoder::{Decoder, Inflated},
+    Unindexable, Usage,
+    decoder::Inflated,
     gzip::GzipSpans,
+    parallel::{Parallel, Sizes},
     plain::PlainSpans,
+    pool::Promise,
+    stage::Stage,
     ztoc::{Table, Ztoc},
 };
+use crate::oci::{Digest, Hasher};
 
 const MAGIC: usize = 4;
-const QUEUED: usize = 8;
 
 type Outcome = Result<Ztoc, Unindexable>;
 
-/// Builds one layer's zTOC in one pass: the caller's thread inflates, and a second one hashes and
-/// parses. Like containerd, it goes by the layer's first bytes and not by its media type.
+/// Builds one layer's zTOC in one pass. The caller's thread inflates, or has helpers do so; a second thread
+/// cuts spans and parses the archive; a third hashes it. All are started from within [`Builder::push`].
+/// Like containerd, it goes by the layer's first bytes and not by its media type.
 pub struct Builder {
     span_size: u64,
+    threads: usize,
+    sizes: Sizes,
+    usage: Usage,
     format: Format,
 }
 
 enum Format {
     Unknown(Vec<u8>),
-    Gzip(Decoder, Stage<Inflated>),
-    Plain(Stage<Bytes>),
+    Gzip(Box<Parallel>, Stage<Promise<Inflated>, Outcome>),
+    Plain(Stage<Bytes, Outcome>),
     Zstd,
 }
 
 impl Builder {
-    pub fn new(span_size: u64) -> Self {
-        Self { span_size, format: Format::Unknown(Vec::new()) }
+    /// Up to `threads` inflate at once; one means the serial pass.
+    pub fn new(span_size: u64, threads: usize) -> Self {
+        Self { span_size, threads, sizes: Sizes::DEFAULT, usage: Usage::default(), format: Format::Unknown(Vec::new()) }
+    }
+
+    /// Takes effect with the next push, and costs nothing.
+    pub fn set_threads(&mut self, threads: usize) {
+        self.threads = threads;
+    }
+
+    pub fn usage(&self) -> Usage {
+        self.usage.clone()
     }
 
     /// Breaks once the layer is known to be unindexable. [`Builder::finish`] says why.
     pub fn push(&mut self, mut input: Bytes) -> ControlFlow<()> {
         match &mut self.format {
-            Format::Gzip(decoder, stage) => {
-                while !input.is_empty() {
-                    stage.push(decoder.next(&mut input))?;
-                }
-                ControlFlow::Continue(())
-            }
+            Format::Gzip(inflater, stage) => inflater.push(input, self.threads, &|stretch| stage.push(stretch)),
             Format::Plain(stage) => stage.push(input),
             Format::Zstd => ControlFlow::Break(()),
             Format::Unknown(head) => {
                 head.extend(input.split_to(input.len().min(MAGIC - head.len())));
                 let Ok(magic) = <[u8; MAGIC]>::try_from(&head[..]) else { return ControlFlow::Continue(()) };
-                self.format = Format::of(magic, self.span_size);
+                self.format = self.start(magic);
                 self.push(Bytes::copy_from_slice(&magic))?;
                 self.push(input)
             }
@@ -62,57 +69,61 @@ impl Builder {
 
     pub fn finish(self) -> Outcome {
         match self.format {
-            Format::Gzip(_, stage) => stage.finish(),
+            Format::Gzip(inflater, stage) => {
+                inflater.finish(&|stretch| stage.push(stretch));
+                stage.finish()
+            }
             Format::Plain(stage) => stage.finish(),
             Format::Zstd => Err(Unindexable::Zstd),
             Format::Unknown(head) if head.is_empty() => Err(Unindexable::Empty),
             Format::Unknown(_) => Err(Unindexable::Tar { offset: 0, cause: "it ends inside a header" }),
         }
     }
-}
 
-impl Format {
-    fn of(magic: [u8; MAGIC], span_size: u64) -> Self {
+    fn start(&self, magic: [u8; MAGIC]) -> Format {
+        let (span_size, usage, time) = (self.span_size, self.usage(), self.usage.spans.clone());
         match magic {
-            [0x1f, 0x8b, 8, _] => Self::Gzip(
-                Decoder::new(),
-                Stage::start(move |stretches| {
-                    let (mut spans, mut table) = (GzipSpans::new(span_size), Table::new());
-                    stretches.into_iter().try_for_each(|stretch| spans.push(&stretch, &mut table))?;
-                    table.finish(spans.finish()?)
-                }),
+            [0x1f, 0x8b, 8, _] => Format::Gzip(
+                Box::new(Parallel::new(self.sizes, self.usage())),
+                Stage::start(time, move |stretches| index_gzip(stretches, span_size, &usage)),
             ),
-            [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => Self::Zstd,
-            _ => Self::Plain(Stage::<Bytes>::start(move |pieces| {
-                let (mut spans, mut table) = (PlainSpans::new(span_size), Table::new());
-                pieces.into_iter().try_for_each(|piece| spans.push(&piece, &mut table))?;
-                let spans = spans.finish(&table)?;
-                table.finish(spans)
-            })),
+            [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => Format::Zstd,
+            _ => Format::Plain(Stage::start(time, move |pieces| index_plain(pieces, span_size, &usage))),
         }
     }
 }
 
-struct Stage<T> {
-    feed: SyncSender<T>,
-    thread: JoinHandle<Outcome>,
+fn index_gzip(stretches: Receiver<Promise<Inflated>>, span_size: u64, usage: &Usage) -> Outcome {
+    let (mut spans, mut table, diff_id) = (GzipSpans::new(span_size), Table::new(), start_diff_id(usage));
+    for stretch in stretches.into_iter().map(Promise::wait) {
+        let _ = diff_id.push(stretch.output.clone());
+        spans.push(&stretch, &mut table)?;
+    }
+    table.finish(spans.finish()?, diff_id.finish())
 }
 
-impl<T: Send + 'static> Stage<T> {
-    fn start(work: impl FnOnce(Receiver<T>) -> Outcome + Send + 'static) -> Self {
-        let (feed, items) = sync_channel(QUEUED);
-        Self { feed, thread: thread::spawn(|| work(items)) }
+fn index_plain(pieces: Receiver<Bytes>, span_size: u64, usage: &Usage) -> Outcome {
+    let (mut spans, mut table, diff_id) = (PlainSpans::new(span_size), Table::new(), start_diff_id(usage));
+    for piece in pieces {
+        let _ = diff_id.push(piece.clone());
+        spans.push(&piece, &mut table)?;
     }
-
-    fn push(&self, item: T) -> ControlFlow<()> {
-        self.feed.send(item).map_or(ControlFlow::Break(()), ControlFlow::Continue)
-    }
-
-    fn finish(self) -> Outcome {
-        drop(self.feed);
-        self.thread.join().unwrap_or_else(|cause| panic::resume_unwind(cause))
-    }
+    let spans = spans.finish(&table)?;
+    table.finish(spans, diff_id.finish())
 }
 
+/// This hash cannot be split, so its thread does nothing else.
+fn start_diff_id(usage: &Usage) -> Stage<Bytes, Digest> {
+    Stage::start(usage.diff_id.clone(), |pieces: Receiver<Bytes>| {
+        let mut hasher = Hasher::sha256();
+        pieces.into_iter().for_each(|piece| hasher.update(&piece));
+        hasher.finish()
+    })
+}
+
+#[cfg(test)]
+mod parallel_tests;
+#[cfg(test)]
+mod streams;
 #[cfg(test)]
 mod tests;

@@ -1,26 +1,33 @@
 //! Cuts a gzip stream into spans that can be inflated on their own, where the reference builder does:
 //! after the first header, then at the first block boundary more than a span size further on.
+//!
+//! It also checks each member's trailer. Faults are met in the order of the stream, and damage is placed at
+//! the last mark before it, so a verdict does not depend on where the stretches were cut.
+
+use std::mem;
 
 use bytes::{BufMut, Bytes};
 
 use super::{
     Layout, Unindexable,
-    decoder::{Ends, Inflated},
+    decoder::{Inflated, Landmark},
+    window::{WINDOW, Window},
     ztoc::{Compression, MAX_ZTOC, Spans, Table},
 };
 use crate::oci::{Digest, Hasher};
 
-const WINDOW: usize = 32 << 10;
 const CHECKPOINT: usize = 8 + 8 + 1 + WINDOW;
 
 pub struct GzipSpans {
     span_size: u64,
-    /// The last of the output, and zeros before its start.
-    window: Vec<u8>,
+    window: Window,
     consumed: u64,
     produced: u64,
     last_byte: u8,
-    ends: Ends,
+    last_mark: u64,
+    /// Where the open member starts, in the input and in the output.
+    member: (u64, u64),
+    crc: crc32fast::Hasher,
     /// Where the open span starts in the output, and the digest of its input so far.
     span: Option<(u64, Hasher)>,
     digests: Vec<Digest>,
@@ -32,11 +39,13 @@ impl GzipSpans {
     pub fn new(span_size: u64) -> Self {
         Self {
             span_size,
-            window: vec![0; WINDOW],
+            window: Window::new(),
             consumed: 0,
             produced: 0,
             last_byte: 0,
-            ends: Ends::InMember,
+            last_mark: 0,
+            member: (0, 0),
+            crc: crc32fast::Hasher::new(),
             span: None,
             digests: Vec::new(),
             checkpoints: Vec::new(),
@@ -45,35 +54,42 @@ impl GzipSpans {
     }
 
     pub fn push(&mut self, stretch: &Inflated, table: &mut Table) -> Result<(), Unindexable> {
-        table.push(&stretch.output)?;
         let (mut input, mut output) = (0, 0);
-        for boundary in &stretch.boundaries {
-            if self.span_is_full(self.produced + (boundary.output - output) as u64, table) {
-                self.advance(&stretch.input[input..boundary.input], &stretch.output[output..boundary.output]);
-                (input, output) = (boundary.input, boundary.output);
-                self.start_span(boundary.bits)?;
+        for mark in &stretch.marks {
+            self.advance(&stretch.input[input..mark.input], &stretch.output[output..mark.output], table)?;
+            (input, output, self.last_mark) = (mark.input, mark.output, self.consumed);
+            match mark.landmark {
+                Landmark::Block { bits } if self.span_is_full(table) => self.start_span(bits)?,
+                Landmark::Block { .. } => {}
+                Landmark::EndOfMember { crc, size } => self.end_member(crc, size)?,
             }
         }
-        self.advance(&stretch.input[input..], &stretch.output[output..]);
-        self.ends = stretch.ends;
-        if self.ends == Ends::InDamage { Err(Unindexable::Gzip(self.consumed)) } else { Ok(()) }
+        self.advance(&stretch.input[input..], &stretch.output[output..], table)?;
+        if stretch.ends_in_damage { Err(Unindexable::Gzip(self.last_mark)) } else { Ok(()) }
     }
 
-    fn advance(&mut self, input: &[u8], output: &[u8]) {
+    fn advance(&mut self, input: &[u8], output: &[u8], table: &mut Table) -> Result<(), Unindexable> {
         if let Some((_, hasher)) = &mut self.span {
             hasher.update(input);
         }
         self.last_byte = input.last().copied().unwrap_or(self.last_byte);
         self.consumed += input.len() as u64;
         self.produced += output.len() as u64;
-        let newest = &output[output.len().saturating_sub(WINDOW)..];
-        self.window.drain(..newest.len());
-        self.window.extend_from_slice(newest);
+        self.crc.update(output);
+        self.window.push(output);
+        table.push(output)
+    }
+
+    fn end_member(&mut self, crc: u32, size: u32) -> Result<(), Unindexable> {
+        let (_, start) = mem::replace(&mut self.member, (self.consumed, self.produced));
+        let found = (mem::take(&mut self.crc).finalize(), (self.produced - start) as u32);
+        if found == (crc, size) { Ok(()) } else { Err(Unindexable::Gzip(self.consumed)) }
     }
 
     /// The client ends the last span where the archive ends, so none may start in padding beyond that.
-    fn span_is_full(&self, at: u64, table: &Table) -> bool {
-        self.span.as_ref().is_none_or(|(start, _)| at - start > self.span_size) && at <= table.archive_size()
+    fn span_is_full(&self, table: &Table) -> bool {
+        self.span.as_ref().is_none_or(|(start, _)| self.produced - start > self.span_size)
+            && self.produced <= table.archive_size()
     }
 
     fn start_span(&mut self, bits: u8) -> Result<(), Unindexable> {
@@ -89,14 +105,15 @@ impl GzipSpans {
         checkpoint.put_u64_le(self.consumed);
         checkpoint.put_u64_le(self.produced);
         checkpoint.put_u8(bits);
-        checkpoint.put_slice(&self.window);
+        checkpoint.put_slice(self.window.bytes());
         self.checkpoints.push(checkpoint.into());
         self.layout.push(self.consumed - u64::from(bits != 0), self.produced);
         Ok(())
     }
 
     pub fn finish(mut self) -> Result<Spans, Unindexable> {
-        let (Some((_, last)), Ends::BetweenMembers) = (self.span, self.ends) else {
+        let ends_between_members = self.member.0 == self.consumed;
+        let Some((_, last)) = self.span.filter(|_| ends_between_members) else {
             return Err(Unindexable::Gzip(self.consumed));
         };
         self.digests.push(last.finish());

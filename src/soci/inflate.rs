@@ -3,8 +3,10 @@
 
 use libz_rs_sys as z;
 
-/// A 32 KiB window, with a gzip header and trailer.
+/// A 32 KiB window, after a gzip header.
 const GZIP_WINDOW_BITS: i32 = 15 + 16;
+/// The same window, and bare deflate blocks.
+const RAW_WINDOW_BITS: i32 = -15;
 
 pub struct Inflater(Box<z::z_stream>);
 
@@ -19,7 +21,7 @@ pub enum Stop {
     BeforeBlock {
         bits: u8,
     },
-    EndOfMember,
+    AfterFinalBlock,
     Damaged,
     Elsewhere,
 }
@@ -38,7 +40,26 @@ impl Inflater {
         Self(stream)
     }
 
-    /// After the end of a member, the next step expects another gzip header.
+    pub fn expect_header(&mut self) {
+        self.reset(GZIP_WINDOW_BITS);
+    }
+
+    /// The first block starts with the top `bits` of `last_byte`, and may refer to `window`.
+    pub fn expect_blocks(&mut self, window: &[u8], bits: u8, last_byte: u8) {
+        self.reset(RAW_WINDOW_BITS);
+        // SAFETY: the stream is initialised.
+        let primed = unsafe { z::inflatePrime(&mut *self.0, bits.into(), i32::from(last_byte) >> (8 - bits)) };
+        // SAFETY: the stream is initialised, and the pointer is valid for the length beside it.
+        let filled = unsafe { z::inflateSetDictionary(&mut *self.0, window.as_ptr(), window.len() as _) };
+        assert_eq!([primed, filled], [z::Z_OK; 2], "a raw stream that was just reset takes both");
+    }
+
+    fn reset(&mut self, window_bits: i32) {
+        // SAFETY: the stream is initialised.
+        let status = unsafe { z::inflateReset2(&mut *self.0, window_bits) };
+        assert_eq!(status, z::Z_OK, "zlib knows this window size");
+    }
+
     pub fn step(&mut self, input: &[u8], output: &mut [u8]) -> Step {
         let stream = &mut *self.0;
         let [offered, room] = [input.len(), output.len()].map(|length| u32::try_from(length).unwrap_or(u32::MAX));
@@ -48,14 +69,9 @@ impl Inflater {
         let status = unsafe { z::inflate(stream, z::Z_BLOCK) };
         let (at_boundary, after_final_block) = (stream.data_type & 128 != 0, stream.data_type & 64 != 0);
         let stop = match status {
-            z::Z_STREAM_END => {
-                // SAFETY: the stream is initialised.
-                unsafe { z::inflateReset(stream) };
-                Stop::EndOfMember
-            }
-            z::Z_OK | z::Z_BUF_ERROR if at_boundary && !after_final_block => {
-                Stop::BeforeBlock { bits: (stream.data_type & 7) as u8 }
-            }
+            z::Z_STREAM_END => Stop::AfterFinalBlock,
+            z::Z_OK | z::Z_BUF_ERROR if at_boundary && after_final_block => Stop::AfterFinalBlock,
+            z::Z_OK | z::Z_BUF_ERROR if at_boundary => Stop::BeforeBlock { bits: (stream.data_type & 7) as u8 },
             z::Z_OK | z::Z_BUF_ERROR => Stop::Elsewhere,
             _ => Stop::Damaged,
         };

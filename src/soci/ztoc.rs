@@ -51,7 +51,6 @@ pub fn slot(field: VOffsetT) -> VOffsetT {
 /// The table of files, fed with the uncompressed layer.
 pub struct Table {
     parser: Parser,
-    diff_id: Hasher,
     buffer: FlatBufferBuilder<'static>,
     checkpoints: WIPOffset<flatbuffers::Vector<'static, u8>>,
     entries: Vec<WIPOffset<TableFinishedWIPOffset>>,
@@ -65,7 +64,6 @@ impl Table {
         let mut buffer = FlatBufferBuilder::new();
         Self {
             parser: Parser::default(),
-            diff_id: Hasher::sha256(),
             checkpoints: buffer.create_vector::<u8>(&[]),
             buffer,
             entries: Vec::new(),
@@ -76,7 +74,6 @@ impl Table {
     }
 
     pub fn push(&mut self, mut archive: &[u8]) -> Result<(), Unindexable> {
-        self.diff_id.update(archive);
         while let Some(entry) = self.parser.next(&mut archive)? {
             self.add(&entry)?;
         }
@@ -142,7 +139,7 @@ impl Table {
         Ok(())
     }
 
-    pub fn finish(mut self, spans: Spans) -> Result<Ztoc, Unindexable> {
+    pub fn finish(mut self, spans: Spans, diff_id: Digest) -> Result<Ztoc, Unindexable> {
         let archive_size = self.parser.finish()?;
         if self.entries.is_empty() {
             return Err(Unindexable::Empty);
@@ -191,7 +188,7 @@ impl Table {
             digest: digest.finish(),
             size: pieces.iter().map(|piece| piece.len() as u64).sum(),
             pieces,
-            diff_id: self.diff_id.finish(),
+            diff_id,
             uses_xattrs: self.uses_xattrs,
             entries: self.entries.len(),
             layout,

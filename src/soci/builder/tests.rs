@@ -7,7 +7,7 @@ use crate::oci::Digest;
 const SPAN: u64 = 32 << 10;
 
 fn build(layer: &[u8], piece: usize) -> Result<Ztoc, Unindexable> {
-    let mut builder = Builder::new(SPAN);
+    let mut builder = Builder::new(SPAN, 1);
     let _ = layer.chunks(piece).try_for_each(|piece| builder.push(Bytes::copy_from_slice(piece)));
     builder.finish()
 }

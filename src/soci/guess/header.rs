@@ -1,0 +1,121 @@
+//! A block's two codes (RFC 1951, 3.2.5 to 3.2.7). It refuses every header that zlib refuses.
+
+use std::{array, sync::LazyLock};
+
+use super::{
+    bits::Bits,
+    block::Stopped,
+    table::{Entry, MAX_LENGTH, Table},
+};
+
+const MAX_LITERALS: usize = 286;
+const MAX_DISTANCES: usize = 30;
+const END_OF_BLOCK: usize = 256;
+/// The order in which a header lists the lengths of the code for lengths.
+const ORDER: [usize; 19] = [16, 17, 18, 0, 8, 7, 9, 6, 10, 5, 11, 4, 12, 3, 13, 2, 14, 1, 15];
+/// A code of length `n` takes `WHOLE >> n` of all bit patterns.
+const WHOLE: u32 = 1 << MAX_LENGTH;
+
+static LITERALS: LazyLock<[Entry; 288]> = LazyLock::new(|| {
+    array::from_fn(|symbol| match symbol as u32 {
+        byte @ 0..256 => Entry::literal(byte),
+        256 => Entry::END_OF_BLOCK,
+        short @ 257..261 => Entry::number(short - 254, 0),
+        long @ 261..285 => {
+            let extra = (long - 261) / 4;
+            Entry::number(3 + ((4 + (long - 261) % 4) << extra), extra)
+        }
+        285 => Entry::number(258, 0),
+        _ => Entry::INVALID,
+    })
+});
+
+static DISTANCES: LazyLock<[Entry; 32]> = LazyLock::new(|| {
+    array::from_fn(|symbol| match symbol as u32 {
+        near @ 0..2 => Entry::number(near + 1, 0),
+        far @ 2..30 => Entry::number(1 + ((2 + far % 2) << (far / 2 - 1)), far / 2 - 1),
+        _ => Entry::INVALID,
+    })
+});
+
+static LENGTHS: LazyLock<[Entry; 19]> = LazyLock::new(|| array::from_fn(|symbol| Entry::literal(symbol as u32)));
+
+pub struct Codes {
+    /// Also lengths, and the end of the block.
+    pub literals: Table<11>,
+    pub distances: Table<8>,
+    lengths: Table<7>,
+}
+
+impl Codes {
+    pub fn new() -> Self {
+        Self { literals: Table::new(), distances: Table::new(), lengths: Table::new() }
+    }
+
+    pub fn fixed() -> &'static Self {
+        static FIXED: LazyLock<Codes> = LazyLock::new(|| {
+            let mut codes = Codes::new();
+            codes.literals.fill(&[&[8; 144][..], &[9; 112], &[7; 24], &[8; 8]].concat(), &*LITERALS);
+            codes.distances.fill(&[5; 32], &*DISTANCES);
+            codes
+        });
+        &FIXED
+    }
+
+    /// From a dynamic block's header, after its first three bits.
+    pub fn read(&mut self, bits: &mut Bits) -> Result<(), Stopped> {
+        let mut take = |count| bits.take(count).map(|value| value as usize).ok_or(Stopped::Short);
+        let (literals, distances, listed) = (257 + take(5)?, 1 + take(5)?, 4 + take(4)?);
+        let mut lengths = [0; ORDER.len()];
+        for &symbol in &ORDER[..listed] {
+            lengths[symbol] = take(3)? as u8;
+        }
+        if literals > MAX_LITERALS || distances > MAX_DISTANCES || share(&lengths) != WHOLE {
+            return Err(Stopped::Invalid);
+        }
+        self.lengths.fill(&lengths, &*LENGTHS);
+
+        let mut lengths = [0; MAX_LITERALS + MAX_DISTANCES];
+        self.read_lengths(bits, &mut lengths[..literals + distances])?;
+        let (literals, distances) = lengths[..literals + distances].split_at(literals);
+        if literals[END_OF_BLOCK] == 0 || !is_usable(literals) || !is_usable(distances) {
+            return Err(Stopped::Invalid);
+        }
+        self.literals.fill(literals, &*LITERALS);
+        self.distances.fill(distances, &*DISTANCES);
+        Ok(())
+    }
+
+    fn read_lengths(&self, bits: &mut Bits, lengths: &mut [u8]) -> Result<(), Stopped> {
+        let (mut filled, mut taken) = (0, 0);
+        while filled < lengths.len() {
+            bits.refill().ok_or(Stopped::Short)?;
+            let entry = self.lengths.entries().first(bits.peek());
+            bits.consume(entry.0);
+            let mut take = |count| bits.take(count).ok_or(Stopped::Short);
+            let (length, run) = match entry.value() {
+                16 => (*lengths[..filled].last().ok_or(Stopped::Invalid)?, 3 + take(2)?),
+                17 => (0, 3 + take(3)?),
+                18 => (0, 11 + take(7)?),
+                length => (length as u8, 1),
+            };
+            lengths.get_mut(filled..filled + run as usize).ok_or(Stopped::Invalid)?.fill(length);
+            filled += run as usize;
+            // Noise soon asks for more patterns than two codes have.
+            taken += run * share(&[length]);
+            if taken > 2 * WHOLE {
+                return Err(Stopped::Invalid);
+            }
+        }
+        Ok(())
+    }
+}
+
+fn share(lengths: &[u8]) -> u32 {
+    lengths.iter().map(|&length| (WHOLE >> length) % WHOLE).sum()
+}
+
+/// The only incomplete codes that zlib takes are none at all, and a single one of one bit.
+fn is_usable(lengths: &[u8]) -> bool {
+    matches!(share(lengths), WHOLE | 0) || (share(lengths) == WHOLE / 2 && lengths.contains(&1))
+}

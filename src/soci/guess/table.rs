@@ -1,0 +1,132 @@
+//! A Huffman code as a table that the next bits of the stream index.
+
+pub const MAX_LENGTH: usize = 15;
+/// A first level of at most 2,048 entries, and one second level for every two symbols at most: 144 of 16 entries,
+/// or 16 of 128.
+const ENTRIES: usize = 8192;
+
+/// Bits 0 to 5: how many bits to consume, extra ones too. 8 to 11: the code's length alone. 16 up: a value.
+#[derive(Clone, Copy)]
+pub struct Entry(pub u32);
+
+impl Entry {
+    const LITERAL: u32 = 1 << 15;
+    const UNUSUAL: u32 = 1 << 14;
+    const LINK: u32 = 1 << 7;
+    pub const END_OF_BLOCK: Self = Self(Self::UNUSUAL | 1 << 6);
+    pub const INVALID: Self = Self(Self::UNUSUAL);
+
+    pub const fn literal(value: u32) -> Self {
+        Self(value << 16 | Self::LITERAL)
+    }
+
+    /// A length or a distance: `base`, plus a number of `extra` bits.
+    pub const fn number(base: u32, extra: u32) -> Self {
+        Self(base << 16 | extra)
+    }
+
+    fn with_length(self, length: usize) -> Self {
+        Self(self.0 + 0x101 * length as u32)
+    }
+
+    #[inline(always)]
+    pub fn is_literal(self) -> bool {
+        self.0 & Self::LITERAL != 0
+    }
+
+    /// Neither a literal nor a number.
+    #[inline(always)]
+    pub fn is_unusual(self) -> bool {
+        self.0 & Self::UNUSUAL != 0
+    }
+
+    #[inline(always)]
+    pub fn is_end_of_block(self) -> bool {
+        self.0 & Self::END_OF_BLOCK.0 == Self::END_OF_BLOCK.0
+    }
+
+    #[inline(always)]
+    pub fn value(self) -> u16 {
+        (self.0 >> 16) as u16
+    }
+
+    /// Of a number whose code starts at the lowest of these bits.
+    #[inline(always)]
+    pub fn value_with_extra(self, bits: u64) -> usize {
+        let own = bits & !(u64::MAX << (self.0 % 64));
+        usize::from(self.value()) + own.wrapping_shr(self.0 >> 8) as usize
+    }
+}
+
+/// Codes of up to `ROOT` bits take one look-up, and longer ones two.
+pub struct Table<const ROOT: usize>(Box<[Entry; ENTRIES]>);
+
+impl<const ROOT: usize> Table<ROOT> {
+    pub fn new() -> Self {
+        Self(Box::new([Entry(0); ENTRIES]))
+    }
+
+    #[inline(always)]
+    pub fn entries(&self) -> Entries<'_, ROOT> {
+        Entries(&self.0)
+    }
+
+    /// `lengths` must be a complete code, one code of one bit, or no code. `meanings` has an entry for each symbol.
+    pub fn fill(&mut self, lengths: &[u8], meanings: &[Entry]) {
+        let mut ends = [0; MAX_LENGTH + 2];
+        lengths.iter().for_each(|&length| ends[usize::from(length) + 1] += 1);
+        let longest = ends.iter().rposition(|&count| count != 0).map_or(0, |slot| slot - 1);
+        (1..ends.len()).for_each(|slot| ends[slot] += ends[slot - 1]);
+        let mut sorted = [Entry::INVALID; 288];
+        for (&length, &meaning) in lengths.iter().zip(meanings) {
+            sorted[ends[usize::from(length)]] = meaning;
+            ends[usize::from(length)] += 1;
+        }
+
+        let (table, second_level) = (&mut *self.0, 1 << longest.saturating_sub(ROOT));
+        table[0] = Entry::INVALID;
+        // The next code, with its first bit at bit 15.
+        let mut code = 0_u16;
+        let (mut linked, mut start, mut free) = (usize::MAX, 0, 1 << ROOT);
+        for length in 1..=longest.max(ROOT) {
+            if length <= ROOT {
+                // A shorter code matches whatever the new bit is.
+                table.copy_within(..1 << (length - 1), 1 << (length - 1));
+            }
+            for meaning in &sorted[ends[length - 1]..ends[length]] {
+                let (index, entry) = (usize::from(code.reverse_bits()), meaning.with_length(length));
+                code = code.wrapping_add(1 << (16 - length));
+                if length <= ROOT {
+                    table[index] = entry;
+                    continue;
+                }
+                if linked != index % (1 << ROOT) {
+                    (linked, start, free) = (index % (1 << ROOT), free, free + second_level);
+                    table[linked] =
+                        Entry((start as u32) << 16 | Entry::UNUSUAL | Entry::LINK | (longest - ROOT) as u32);
+                }
+                table[start + (index >> ROOT)..free].iter_mut().step_by(1 << (length - ROOT)).for_each(|e| *e = entry);
+            }
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Entries<'a, const ROOT: usize>(&'a [Entry; ENTRIES]);
+
+impl<const ROOT: usize> Entries<'_, ROOT> {
+    #[inline(always)]
+    pub fn first(self, bits: u64) -> Entry {
+        self.0[bits as usize % (1 << ROOT)]
+    }
+
+    /// What an entry of the first level comes to for these same bits.
+    #[inline(always)]
+    pub fn follow(self, entry: Entry, bits: u64) -> Entry {
+        if entry.0 & Entry::LINK == 0 {
+            return entry;
+        }
+        let index = (bits >> ROOT) & !(u64::MAX << (entry.0 % 64));
+        self.0[(usize::from(entry.value()) + index as usize) % ENTRIES]
+    }
+}
