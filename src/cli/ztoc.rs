@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use bytes::BytesMut;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::{
@@ -15,7 +16,8 @@ use crate::{
     soci::{Builder, Usage, Ztoc, thread_time},
 };
 
-const PIECE: usize = 1 << 20;
+/// Small enough to stay in the processor's cache until the builder has it.
+const PIECE: usize = 256 << 10;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -77,10 +79,12 @@ fn build(layer: &Path, mut builder: Builder) -> Result<Ztoc> {
     let file = File::open(layer)?;
     let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}")?;
     let progress = ProgressBar::new(file.metadata()?.len()).with_style(style).with_finish(ProgressFinish::AndClear);
-    let mut input = progress.wrap_read(file);
+    let (mut input, mut piece) = (progress.wrap_read(file), BytesMut::new());
     loop {
-        let mut piece = Vec::with_capacity(PIECE);
-        if (&mut input).take(PIECE as u64).read_to_end(&mut piece)? == 0 || builder.push(piece.into()).is_break() {
+        // The same memory each time, if the builder has let go of it.
+        piece.resize(PIECE, 0);
+        let length = input.read(&mut piece)?;
+        if length == 0 || builder.push(piece.split_to(length).freeze()).is_break() {
             return Ok(builder.finish()?);
         }
     }

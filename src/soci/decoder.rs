@@ -5,6 +5,7 @@
 use bytes::Bytes;
 
 use super::{
+    buffers::Buffers,
     inflate::{Inflater, Stop},
     window::{WINDOW, Window},
 };
@@ -52,12 +53,13 @@ pub struct Decoder {
     boundary: Option<u64>,
     window: Window,
     produced_by_member: u64,
+    outputs: Buffers<u8>,
 }
 
 impl Decoder {
     pub fn new() -> Self {
-        let (zlib, window) = (Inflater::new(), Window::new());
-        Self { zlib, part: Part::Header, consumed: 0, boundary: None, window, produced_by_member: 0 }
+        let (zlib, window, outputs) = (Inflater::new(), Window::new(), Buffers::new());
+        Self { zlib, part: Part::Header, consumed: 0, boundary: None, window, produced_by_member: 0, outputs }
     }
 
     pub fn consumed(&self) -> u64 {
@@ -75,10 +77,12 @@ impl Decoder {
         if self.is_damaged() || has_arrived(self) {
             return None;
         }
-        let room = OUTPUT.min(input.len().saturating_add(1).saturating_mul(1024));
-        let (mut output, mut marks) = (vec![0; room], Vec::new());
+        let (mut output, mut marks) = (self.outputs.lease(), Vec::new());
+        if output.is_empty() {
+            *output = vec![0; OUTPUT];
+        }
         let (mut consumed, mut produced) = (0, 0);
-        while produced < room && marks.len() < MAX_MARKS && !self.is_damaged() && !has_arrived(self) {
+        while produced < OUTPUT && marks.len() < MAX_MARKS && !self.is_damaged() && !has_arrived(self) {
             let (read, written, landmark) = self.step(&input[consumed..], &mut output[produced..]);
             (consumed, produced) = (consumed + read, produced + written);
             match landmark {
@@ -87,12 +91,12 @@ impl Decoder {
                 None => {}
             }
         }
-        output.truncate(produced);
+        let output = Bytes::from_owner(output).slice(..produced);
         self.window.push(&output);
         let ends_in_damage = self.is_damaged();
         (consumed + produced + marks.len() > 0 || ends_in_damage).then(|| Inflated {
             input: input.split_to(consumed),
-            output: output.into(),
+            output,
             marks,
             ends_in_damage,
         })

@@ -6,8 +6,9 @@
 //! helper that fills in the placeholders. All else, zlib inflates: gaps, wrong guesses, headers, final blocks
 //! and damage. So a guess decides how fast the result comes, and never what it is.
 //!
-//! Memory, with `n` threads: `n + 3` buffers of 4 MiB for symbols, `n + 7` segments of 640 KiB, and seven
-//! outputs of 2 MiB on their way through the stages. That is 40 MiB for two threads and 4.7 for each further one.
+//! Memory with `n` threads, whatever the stream: `n + 3` buffers of 3.6 MiB for symbols and `n + 6` segments of
+//! 640 KiB. The stages hold seven outputs at most, from buffers of 1.75 MiB or the serial pass's of 0.5 MiB.
+//! That is 39 MiB for two threads, and 4.2 MiB for each further one.
 
 mod pace;
 
@@ -26,7 +27,7 @@ use super::{
     window::WINDOW,
 };
 
-/// The hash of the output takes about an eighth of the time that inflating does, so more would wait for it.
+/// Hashing the output takes a third of the time that inflating it does, or less for dense data. More would wait.
 const MAX_THREADS: usize = 8;
 const NO_BOUNDARY: u64 = u64::MAX;
 

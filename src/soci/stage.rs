@@ -9,7 +9,7 @@ use std::{
 
 use super::usage::Tally;
 
-/// An item is up to 2 MiB of output, or one piece of a plain layer.
+/// An item is up to 1.75 MiB of output, or one piece of a plain layer.
 const QUEUED: usize = 2;
 
 pub struct Stage<T, R> {

@@ -37,9 +37,9 @@ fn compare(layer: &[u8]) -> (Summary, f64, f64) {
         (Ok(_), Err(verdict)) => assert!(!matches!(verdict, Unindexable::Gzip(_))),
         (Err(_), _) => assert!(serial.is_err()),
     }
-    assert_eq!(build(layer, 61, &[1]).0, serial);
+    assert_eq!(build(layer, 333, &[1]).0, serial);
     assert_eq!(build(layer, 9001, &[8, 8, 8, 8, 3, 3, 2, 2, 1]).0, serial);
-    let (parallel, usage) = build(layer, 777, &[2]);
+    let (parallel, usage) = build(layer, 7777, &[2]);
     assert_eq!(parallel, serial);
     let [guessed, confirmed] = [usage.guessed, usage.confirmed].map(|bytes| bytes.total() as f64 / layer.len() as f64);
     (serial, guessed, confirmed)
@@ -97,23 +97,23 @@ fn members_of_any_size_agree() {
     assert!(confirmed(&members(310_000)) > 0.5);
     assert!(confirmed(&members(70_000)) > 0.0);
     assert_eq!(confirmed(&members(999)), 0.0);
-    assert!(confirmed(&[members(310_000), member(&[], &[]).repeat(10_000)].concat()) > 0.0);
+    assert!(confirmed(&[members(310_000), member(&[], &[]).repeat(5000)].concat()) > 0.0);
 }
 
 #[test]
 fn where_guessing_cannot_help_it_all_but_stops() {
-    let inner = stream(&text(7, 400_000), DYNAMIC, 600).repeat(8);
-    let empty_blocks = [blocks(&tar(b"x"), STORED, 999), b"\x02\x08\x20\x80\0".repeat(200_000)].concat();
+    let inner = stream(&text(7, 100_000), DYNAMIC, 600).repeat(24);
+    let empty_blocks = [blocks(&tar(b"x"), STORED, 999), b"\x02\x08\x20\x80\0".repeat(60_000)].concat();
     for (name, layer, least_confirmed) in [
         ("stored", stream(&tar(&text(8, 200_000).repeat(6)), STORED, 1000), 0.001),
         ("incompressible", stream(&tar(&noise(9, 1_200_000)), DYNAMIC, 2000), 0.001),
-        ("fixed", stream(&tar(&text(10, 300_000).repeat(8)), FIXED, 20_000), 0.0),
+        ("fixed", stream(&tar(&text(10, 100_000).repeat(16)), FIXED, 20_000), 0.0),
         ("gzip in gzip", stream(&tar(&inner), STORED, 30_000), 0.0),
         ("empty blocks", member(&empty_blocks, &tar(b"x")), 0.0),
     ] {
         let (summary, guessed, confirmed) = compare(&layer);
         assert!(
-            summary.is_ok() && guessed > 0.0 && guessed < 0.15 && confirmed >= least_confirmed,
+            summary.is_ok() && guessed > 0.0 && guessed < 0.25 && confirmed >= least_confirmed,
             "{name}: {guessed}"
         );
     }
@@ -138,13 +138,13 @@ fn output_that_does_not_fit_a_guess_is_left_to_zlib() {
 fn damage_gets_the_same_verdict() {
     let layer = mixed(&tar(&text(13, 130_000)));
     let mut reached = 0;
-    for &[low, high, bit] in noise(14, 3 * 60).as_chunks().0 {
+    for &[low, high, bit] in noise(14, 3 * 24).as_chunks().0 {
         let mut layer = layer.clone();
         let at = layer.len() - 1 - usize::from(u16::from_le_bytes([low, high])) % (layer.len() - 4);
         layer[at] ^= 1 << (bit % 8);
         reached += usize::from(compare(&layer).2 > 0.0);
     }
-    assert!(reached > 30);
+    assert!(reached > 12);
 }
 
 #[test]

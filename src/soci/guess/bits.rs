@@ -3,8 +3,8 @@
 #[derive(Clone, Copy)]
 pub struct Bits<'a> {
     input: &'a [u8],
-    /// The first byte that `count` does not cover.
-    next: usize,
+    /// The end of the input, from the first byte that `count` does not cover.
+    rest: &'a [u8],
     buffer: u64,
     /// Only its low six bits count, so that a table's entry can be subtracted whole.
     count: u32,
@@ -12,21 +12,22 @@ pub struct Bits<'a> {
 
 impl<'a> Bits<'a> {
     pub fn new(input: &'a [u8], bit: usize) -> Self {
-        let (byte, used) = (input.get(bit / 8).copied().unwrap_or(0), (bit % 8) as u32);
-        Self { input, next: bit / 8 + 1, buffer: u64::from(byte >> used), count: 8 - used }
+        let (rest, used) = (&input[bit.div_ceil(8)..], (bit % 8) as u32);
+        let buffer = if used == 0 { 0 } else { input[bit / 8] >> used };
+        Self { input, rest, buffer: buffer.into(), count: (8 - used) % 8 }
     }
 
     #[inline(always)]
     pub fn position(&self) -> usize {
-        8 * self.next - (self.count % 64) as usize
+        8 * (self.input.len() - self.rest.len()) - (self.count % 64) as usize
     }
 
     /// After this, 56 bits can be consumed, and all 64 of [`Bits::peek`] are the stream's.
     #[inline(always)]
     pub fn refill(&mut self) -> Option<()> {
-        let word = u64::from_le_bytes(*self.input.get(self.next..)?.first_chunk()?);
+        let word = u64::from_le_bytes(*self.rest.first_chunk()?);
         self.buffer |= word.wrapping_shl(self.count);
-        self.next += (!self.count as usize >> 3) & 7;
+        self.rest = &self.rest[(!self.count as usize >> 3) & 7..];
         self.count |= 56;
         Some(())
     }

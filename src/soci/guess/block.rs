@@ -1,11 +1,20 @@
 //! Inflates one block's content into symbols. Nearly all of a helper's time is spent here.
 
+use std::{
+    hint::{cold_path, select_unpredictable},
+    mem,
+};
+
 use super::{bits::Bits, header::Codes};
+use crate::soci::window::WINDOW;
 
 /// Symbols that are copied at once: one AVX2 register.
 const STRIDE: usize = 16;
-/// What one round may write: two literals, and the longest match rounded up to whole strides.
-pub const SLACK: usize = 2 + 258 + 2 * STRIDE;
+/// What one round may write: the longest match, and the stride that passes its end.
+pub const SLACK: usize = 258 + STRIDE;
+
+/// Where a round of literals copies from: in the cache, but not among the stores that are under way.
+const IDLE_DISTANCE: usize = 1024;
 
 pub enum Stopped {
     Invalid,
@@ -44,78 +53,67 @@ pub fn inflate(bits: &mut Bits, codes: &Codes, symbols: &mut [u16], at: &mut usi
 /// Works on copies, which the compiler need not write back after every symbol.
 #[inline(always)]
 fn in_registers(bits: &mut Bits, codes: &Codes, symbols: &mut [u16], at: &mut usize) -> Result<(), Stopped> {
-    let (mut own_bits, mut own_at) = (*bits, *at);
-    let outcome = decode(&mut own_bits, codes, symbols, &mut own_at);
-    (*bits, *at) = (own_bits, own_at);
+    let (mut own_bits, end, mut ahead) = (*bits, symbols.len(), &mut symbols[*at - WINDOW..]);
+    let outcome = decode(&mut own_bits, codes, &mut ahead);
+    (*bits, *at) = (own_bits, end + WINDOW - ahead.len());
     outcome
 }
 
-/// Each look-up waits for the one before, so the next starts ahead of the refill and the copy. A refill is enough
-/// for three short literals (33 bits) or a match (48), and for the look-up after them (11).
+/// Whether a literal or a match comes next is close to a coin toss, so a round does not branch on it. It makes two
+/// look-ups, for a length and its distance or for a literal and perhaps another, and always stores and copies.
+/// A refill is enough for a match (48 bits) and the next round's first look-up (11), which so need not wait.
+/// `ahead` starts a window before the next symbol.
 #[inline(always)]
-fn decode(bits: &mut Bits, codes: &Codes, symbols: &mut [u16], at: &mut usize) -> Result<(), Stopped> {
-    let (literals, distances) = (codes.literals.entries(), codes.distances.entries());
+fn decode(bits: &mut Bits, codes: &Codes, ahead: &mut &mut [u16]) -> Result<(), Stopped> {
+    let (literals, distances, only_literals) = (&codes.literals, &codes.distances, &codes.only_literals);
     bits.refill().ok_or(Stopped::Short)?;
-    let mut entry = literals.first(bits.peek());
+    let mut next = literals.first(bits.peek());
     loop {
+        // With a fixed size, nothing below needs a check of its bounds.
+        let area = ahead.first_chunk_mut::<{ WINDOW + SLACK }>().ok_or(Stopped::Short)?;
         bits.refill().ok_or(Stopped::Short)?;
-        let room: &mut [u16; SLACK] = symbols.get_mut(*at..).and_then(<[_]>::first_chunk_mut).ok_or(Stopped::Short)?;
-        if entry.is_literal() {
-            let mut literal = |index: usize| {
-                bits.consume(entry.0);
-                room[index] = entry.value();
-                *at += 1;
-                entry = literals.first(bits.peek());
-                entry.is_literal()
-            };
-            if literal(0) && literal(1) {
-                literal(2);
-                continue;
-            }
-            bits.refill().ok_or(Stopped::Short)?;
-        }
-        if entry.is_unusual() {
-            std::hint::cold_path();
-            entry = literals.follow(entry, bits.peek());
-            if entry.is_literal() {
-                bits.consume(entry.0);
-                symbols[*at] = entry.value();
-                *at += 1;
-                entry = literals.first(bits.peek());
-                continue;
-            }
-            if entry.is_unusual() {
-                bits.consume(entry.0);
-                return if entry.is_end_of_block() { Ok(()) } else { Err(Stopped::Invalid) };
+        let mut first = next;
+        if first.is_unusual() {
+            cold_path();
+            first = literals.follow(first, bits.peek());
+            if first.is_unusual() {
+                bits.consume(first.0);
+                return if first.is_end_of_block() { Ok(()) } else { Err(Stopped::Invalid) };
             }
         }
-        let length = entry.value_with_extra(bits.peek());
-        bits.consume(entry.0);
-        entry = distances.first(bits.peek());
-        if entry.is_unusual() {
-            std::hint::cold_path();
-            entry = distances.follow(entry, bits.peek());
-            if entry.is_unusual() {
+        let (is_literal, length) = (first.is_literal(), first.value_with_extra(bits.peek()));
+        bits.consume(first.0);
+        let mut second = select_unpredictable(is_literal, only_literals, distances).first(bits.peek());
+        if second.is_unusual() {
+            cold_path();
+            second = distances.follow(second, bits.peek());
+            if second.is_unusual() {
                 return Err(Stopped::Invalid);
             }
         }
-        let distance = entry.value_with_extra(bits.peek());
-        bits.consume(entry.0);
-        entry = literals.first(bits.peek());
-        repeat(symbols, *at, distance, length);
-        *at += length;
+        let distance = second.value_with_extra(bits.peek());
+        bits.consume(second.0);
+        next = literals.first(bits.peek());
+
+        (area[WINDOW], area[WINDOW + 1]) = (first.value(), second.value());
+        let length = select_unpredictable(is_literal, 1 + usize::from(second.is_literal()), length);
+        let distance = select_unpredictable(is_literal, IDLE_DISTANCE, distance);
+        // After literals the copy lands beyond them, and is overwritten.
+        let from = distance.wrapping_neg() % WINDOW;
+        area.copy_within(from..from + STRIDE, WINDOW + 2 * usize::from(is_literal));
+        if length > STRIDE || length > distance {
+            cold_path();
+            extend(area, from, WINDOW, length);
+        }
+        *ahead = &mut mem::take(ahead)[length..];
     }
 }
 
-/// May write two strides too many.
+/// The rest of a match that is long or overlaps itself, after its first stride. May write a stride too many.
 #[inline(always)]
-fn repeat(symbols: &mut [u16], mut to: usize, distance: usize, length: usize) {
-    let (mut from, end) = (to - distance, to + length);
-    symbols.copy_within(from..from + STRIDE, to);
-    if length <= distance.min(STRIDE) {
-        return;
-    }
-    if distance == 1 {
+fn extend(symbols: &mut [u16], mut from: usize, mut to: usize, length: usize) {
+    let end = to + length;
+    if to - from == 1 {
         let run = [symbols[from]; STRIDE];
         while to < end {
             symbols[to..to + STRIDE].copy_from_slice(&run);

@@ -43,20 +43,20 @@ static LENGTHS: LazyLock<[Entry; 19]> = LazyLock::new(|| array::from_fn(|symbol|
 pub struct Codes {
     /// Also lengths, and the end of the block.
     pub literals: Table<11>,
-    pub distances: Table<8>,
+    pub only_literals: Table<11>,
+    pub distances: Table<11>,
     lengths: Table<7>,
 }
 
 impl Codes {
     pub fn new() -> Self {
-        Self { literals: Table::new(), distances: Table::new(), lengths: Table::new() }
+        Self { literals: Table::new(), only_literals: Table::new(), distances: Table::new(), lengths: Table::new() }
     }
 
     pub fn fixed() -> &'static Self {
         static FIXED: LazyLock<Codes> = LazyLock::new(|| {
             let mut codes = Codes::new();
-            codes.literals.fill(&[&[8; 144][..], &[9; 112], &[7; 24], &[8; 8]].concat(), &*LITERALS);
-            codes.distances.fill(&[5; 32], &*DISTANCES);
+            codes.fill(&[&[8; 144][..], &[9; 112], &[7; 24], &[8; 8]].concat(), &[5; 32]);
             codes
         });
         &FIXED
@@ -81,16 +81,21 @@ impl Codes {
         if literals[END_OF_BLOCK] == 0 || !is_usable(literals) || !is_usable(distances) {
             return Err(Stopped::Invalid);
         }
-        self.literals.fill(literals, &*LITERALS);
-        self.distances.fill(distances, &*DISTANCES);
+        self.fill(literals, distances);
         Ok(())
+    }
+
+    fn fill(&mut self, literals: &[u8], distances: &[u8]) {
+        self.literals.fill(literals, &*LITERALS);
+        self.only_literals.fill_with_literals_of(&self.literals);
+        self.distances.fill(distances, &*DISTANCES);
     }
 
     fn read_lengths(&self, bits: &mut Bits, lengths: &mut [u8]) -> Result<(), Stopped> {
         let (mut filled, mut taken) = (0, 0);
         while filled < lengths.len() {
             bits.refill().ok_or(Stopped::Short)?;
-            let entry = self.lengths.entries().first(bits.peek());
+            let entry = self.lengths.first(bits.peek());
             bits.consume(entry.0);
             let mut take = |count| bits.take(count).ok_or(Stopped::Short);
             let (length, run) = match entry.value() {

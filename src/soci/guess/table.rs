@@ -1,9 +1,8 @@
 //! A Huffman code as a table that the next bits of the stream index.
 
 pub const MAX_LENGTH: usize = 15;
-/// A first level of at most 2,048 entries, and one second level for every two symbols at most: 144 of 16 entries,
-/// or 16 of 128.
-const ENTRIES: usize = 8192;
+/// A first level of at most 2,048 entries, and one second level for every two symbols at most: 144 of 16 entries.
+const ENTRIES: usize = 2048 + 144 * 16;
 
 /// Bits 0 to 5: how many bits to consume, extra ones too. 8 to 11: the code's length alone. 16 up: a value.
 #[derive(Clone, Copy)]
@@ -53,22 +52,17 @@ impl Entry {
     /// Of a number whose code starts at the lowest of these bits.
     #[inline(always)]
     pub fn value_with_extra(self, bits: u64) -> usize {
-        let own = bits & !(u64::MAX << (self.0 % 64));
+        let own = bits ^ bits.wrapping_shr(self.0).wrapping_shl(self.0);
         usize::from(self.value()) + own.wrapping_shr(self.0 >> 8) as usize
     }
 }
 
 /// Codes of up to `ROOT` bits take one look-up, and longer ones two.
-pub struct Table<const ROOT: usize>(Box<[Entry; ENTRIES]>);
+pub struct Table<const ROOT: usize>([Entry; ENTRIES]);
 
 impl<const ROOT: usize> Table<ROOT> {
     pub fn new() -> Self {
-        Self(Box::new([Entry(0); ENTRIES]))
-    }
-
-    #[inline(always)]
-    pub fn entries(&self) -> Entries<'_, ROOT> {
-        Entries(&self.0)
+        Self([Entry(0); ENTRIES])
     }
 
     /// `lengths` must be a complete code, one code of one bit, or no code. `meanings` has an entry for each symbol.
@@ -83,7 +77,7 @@ impl<const ROOT: usize> Table<ROOT> {
             ends[usize::from(length)] += 1;
         }
 
-        let (table, second_level) = (&mut *self.0, 1 << longest.saturating_sub(ROOT));
+        let (table, second_level) = (&mut self.0, 1 << longest.saturating_sub(ROOT));
         table[0] = Entry::INVALID;
         // The next code, with its first bit at bit 15.
         let mut code = 0_u16;
@@ -109,24 +103,26 @@ impl<const ROOT: usize> Table<ROOT> {
             }
         }
     }
-}
 
-#[derive(Clone, Copy)]
-pub struct Entries<'a, const ROOT: usize>(&'a [Entry; ENTRIES]);
+    /// The literals of `other` that take one look-up. All else consumes nothing, and is no literal.
+    pub fn fill_with_literals_of(&mut self, other: &Self) {
+        for (own, &entry) in self.0[..1 << ROOT].iter_mut().zip(&other.0) {
+            *own = if entry.is_literal() { entry } else { Entry(0) };
+        }
+    }
 
-impl<const ROOT: usize> Entries<'_, ROOT> {
     #[inline(always)]
-    pub fn first(self, bits: u64) -> Entry {
+    pub fn first(&self, bits: u64) -> Entry {
         self.0[bits as usize % (1 << ROOT)]
     }
 
     /// What an entry of the first level comes to for these same bits.
     #[inline(always)]
-    pub fn follow(self, entry: Entry, bits: u64) -> Entry {
+    pub fn follow(&self, entry: Entry, bits: u64) -> Entry {
         if entry.0 & Entry::LINK == 0 {
             return entry;
         }
         let index = (bits >> ROOT) & !(u64::MAX << (entry.0 % 64));
-        self.0[(usize::from(entry.value()) + index as usize) % ENTRIES]
+        self.0[usize::from(entry.value()) + index as usize]
     }
 }

@@ -26,7 +26,8 @@ impl Sizes {
         segment: 512 << 10,
         // Twice the largest block that zlib and Go usually write.
         overlap: 128 << 10,
-        output: 2 << 20,
+        // What keeps a build with two threads within 40 MiB.
+        output: 1792 << 10,
     };
 }
 
