@@ -13,11 +13,7 @@ use std::{collections::HashSet, sync::Arc};
 use futures_util::future::try_join_all;
 use tracing::{info, warn};
 
-pub use self::{
-    explain::LayerState,
-    prefetch::Learnt,
-    progress::{Build, Progress},
-};
+pub use self::{explain::LayerState, prefetch::Learnt, progress::Progress};
 use self::{layer::Verdict, learn::Watches, profile::Profile, progress::Builds, queue::Queue};
 use crate::{
     cache::{Cache, Error, Wanted},

@@ -107,6 +107,7 @@ Resources:
     UpdateReplacePolicy: Delete
     Properties:
       SqsManagedSseEnabled: true
+      MessageRetentionPeriod: 86400
       RedrivePolicy: { deadLetterTargetArn: !GetAtt FailedPushes.Arn, maxReceiveCount: 20 }
   PushRule:
     Type: AWS::Events::Rule

@@ -29,6 +29,7 @@ impl Bench {
         prepare(&["bash", "tests/rig/install.sh"]);
         prepare(&["bash", "loadtest/pytorch-layers.sh"]);
         prepare(&["bash", "loadtest/gpt2-layer.sh"]);
+        prepare(&["bash", "loadtest/rapidgzip.sh"]);
         prepare(&[env!("CARGO"), "build", "--release", "--package", "soci-proxy"]);
         let binary = std::env::current_exe().expect("this program's path").with_file_name("../release/soci-proxy");
         let pytorch = Workload::pytorch();

@@ -11,7 +11,6 @@ use crate::{
 const SERIAL_STAGES: [&str; 3] = ["reader", "spans", "diff-id"];
 
 pub fn measure(bench: &Bench, report: &mut Report) {
-    output(Command::new("bash").arg(concat!(env!("CARGO_MANIFEST_DIR"), "/rapidgzip.sh")));
     let (layer, folder) = (installed("layers/torch.tar.gz"), rig::scratch());
     let megabytes = fs::read(&layer).expect("the layer, now in the page cache").len() as f64 / 1e6;
     let [mut parallel, mut serial] = ["2", "1"].map(|threads| {

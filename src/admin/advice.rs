@@ -79,7 +79,7 @@ pub fn advise(image: &ImageReport, is_stopped: bool) -> Advice {
 }
 
 fn remedy(reason: &str) -> &'static str {
-    if reason.contains("zstd") {
+    if reason.contains("SOCI cannot load") {
         "Push the image with gzip layers."
     } else if reason.contains("a rule") || reason.contains("min_layer_size") {
         "Change that setting, if the image is worth indexing."

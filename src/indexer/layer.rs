@@ -177,13 +177,16 @@ async fn build(
     mut turn: Turn,
     progress: &Tracker,
 ) -> Result<Result<Ztoc, Unindexable>, Error> {
-    let (feed, mut chunks) = mpsc::channel::<Bytes>(CHUNKS_QUEUED);
+    let (feed, mut chunks) = mpsc::channel::<(Bytes, usize)>(CHUNKS_QUEUED);
     let (report, outcome) = oneshot::channel();
-    let mut builder = Builder::new(span_size, thread::available_parallelism().map_or(1, usize::from));
+    let mut builder = Builder::new(span_size, 1);
     let work = move || {
         // On Linux this applies to the calling thread alone, and to those that it starts.
         let _ = rustix::process::nice(NICENESS);
-        let _ = std::iter::from_fn(|| chunks.blocking_recv()).try_for_each(|chunk| builder.push(chunk));
+        let _ = std::iter::from_fn(|| chunks.blocking_recv()).try_for_each(|(chunk, threads)| {
+            builder.set_threads(threads);
+            builder.push(chunk)
+        });
         drop(chunks);
         let _ = report.send(builder.finish());
     };
@@ -196,7 +199,7 @@ async fn build(
         progress.set(Progress::Building(done));
         let Some(chunk) = reader.next().await? else { break };
         done += chunk.len() as u64;
-        let _ = feed.send(chunk).await;
+        let _ = feed.send((chunk, turn.cores())).await;
         if count.is_multiple_of(CHUNKS_A_TURN) {
             turn.make_way().await;
         }

@@ -14,6 +14,7 @@ const HURRY_LASTS: Duration = Duration::from_secs(10);
 pub struct Queue {
     /// One a core. Each holds about 10 MiB and six upstream connections, hence the upper bound.
     workers: usize,
+    cores: usize,
     state: Mutex<State>,
 }
 
@@ -39,11 +40,12 @@ impl State {
 
 impl Queue {
     pub fn new() -> Arc<Self> {
-        Self::with_workers(thread::available_parallelism().map_or(1, NonZero::get).clamp(2, 8))
+        let cores = thread::available_parallelism().map_or(1, NonZero::get);
+        Self::with_workers(cores.clamp(2, 8), cores)
     }
 
-    fn with_workers(workers: usize) -> Arc<Self> {
-        Arc::new(Self { workers, state: Mutex::default() })
+    fn with_workers(workers: usize, cores: usize) -> Arc<Self> {
+        Arc::new(Self { workers, cores, state: Mutex::default() })
     }
 
     pub fn hurry(&self, image: Digest) {
@@ -94,6 +96,11 @@ impl Turn {
     /// The builds that had begun before it.
     pub fn others_running(&self) -> usize {
         self.permit.as_ref().map_or(0, |permit| permit.1)
+    }
+
+    /// Its share, as things stand.
+    pub fn cores(&self) -> usize {
+        self.queue.cores.div_ceil(self.queue.state.lock().running.max(1))
     }
 
     /// Lets builds of a better rank go first. Among equals this one stays ahead.
@@ -147,7 +154,7 @@ mod tests {
 
     #[tokio::test]
     async fn waited_for_images_go_first_then_small_images_then_large_layers() {
-        let queue = Queue::with_workers(1);
+        let queue = Queue::with_workers(1, 1);
         let layer = |size: u64| Descriptor::new("", Digest::of(&size.to_le_bytes()), size);
         let images = [("huge", [9000, 8000]), ("small", [1, 2]), ("waited for", [30, 500]), ("medium", [100, 200])];
         let _listed = images.map(|(name, [a, b])| queue.list(Digest::of(name.as_bytes()), &[&layer(a), &layer(b)]));

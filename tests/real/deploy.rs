@@ -116,7 +116,10 @@ fn the_image_serves_without_root_and_with_a_read_only_root() {
         buildah() { command buildah --root "$PWD/store" --runroot "$PWD/run" --storage-driver vfs "$@"; }
         mkdir -p built/out/bin built/out/cache
         strip -o built/out/bin/soci-proxy "$BINARY"
-        base=$(buildah from scratch) && buildah add -q "$base" "$BASE_LAYER" / && buildah commit -q "$base" base
+        base=$(buildah from scratch)
+        buildah add -q "$base" "$BASE_LAYER" /
+        buildah copy -q "$base" /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
+        buildah commit -q "$base" base
         buildah build -q --pull-never --isolation chroot --build-arg BASE=localhost/base --build-context build="$PWD/built" \
             --iidfile id --tag proxy "$CHECKOUT"
         buildah inspect --type image proxy >image.json

@@ -5,8 +5,8 @@ set -euo pipefail
 cd "$(dirname "$0")"
 source ./layers.sh
 
-packages=(buildah build-essential chromium curl debootstrap docker-registry fuse3 iproute2 nginx-light openssl pigz runc
-    shellcheck skopeo systemd zlib1g-dev zstd)
+packages=(buildah build-essential chromium curl debootstrap docker-registry fuse3 iproute2 nginx-light openssl pigz
+    runc shellcheck skopeo systemd zlib1g-dev zstd)
 python3 -c 'import ensurepip, pip' 2>/dev/null || packages+=(python3-pip python3-venv)
 missing=()
 for package in "${packages[@]}"; do
@@ -58,7 +58,6 @@ from_conda cosign cosign
 from_conda minio minio-server
 from_conda helm kubernetes-helm
 from_conda prometheus prometheus
-from_conda promtool prometheus
 
 if ! cmp --silent requirements.txt "$RIG/python/requirements.txt"; then
     echo "Installing the Python tools"
@@ -69,6 +68,12 @@ fi
 
 scratch=$(mktemp -d)
 trap 'rm -rf --one-file-system "$scratch"' EXIT
+if [ ! -x "$RIG/bin/promtool" ]; then
+    echo "Unpacking promtool"
+    # Older releases have it in the server's package, and installing that would start a service.
+    (cd "$scratch" && { apt-get download -qq promtool || apt-get download -qq prometheus; } 2>/dev/null && dpkg -x ./*.deb prometheus)
+    cp "$scratch/prometheus/usr/bin/promtool" "$RIG/bin/"
+fi
 if ! has_layer base; then
     echo "Making the base layer (some minutes)"
     # Its own mount namespace takes debootstrap's mounts with it, however it ends.

@@ -41,7 +41,7 @@ pub async fn page(State(admin): State<Arc<Admin>>, RawQuery(query): RawQuery) ->
         section.figures {
             (figure("Lazy starts", &image.starts.lazy.to_string(), "got its index"))
             (figure("Full pulls", &image.starts.full.to_string(), "downloaded its largest layer"))
-            (figure("Size", &size(entry.size), &format!("in {} layers", image.layers.len())))
+            (figure("Size", &size(entry.size), "compressed"))
             (figure("A start reads", &if hot > 0 { size(hot) } else { "Not known".into() }, "uncompressed, as learnt"))
         }
         section {
