@@ -11,6 +11,7 @@ pub mod server;
 pub mod tls;
 
 use std::{
+    fmt::{Display, Write},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -150,8 +151,11 @@ impl Api {
 }
 
 /// For checked names, digests and numbers, all of which are visible ASCII.
-fn text(value: impl ToString) -> HeaderValue {
-    HeaderValue::try_from(value.to_string()).expect("checked text is a valid header value")
+fn text(value: impl Display) -> HeaderValue {
+    // One allocation for a digest or a range.
+    let mut text = String::with_capacity(80);
+    let _ = write!(text, "{value}");
+    HeaderValue::try_from(text).expect("checked text is a valid header value")
 }
 
 fn is_snapshotter(request: &Parts) -> bool {

@@ -7,6 +7,7 @@ mod prefetch;
 mod profile;
 mod progress;
 mod queue;
+mod recut;
 
 use std::{collections::HashSet, sync::Arc};
 
@@ -20,7 +21,7 @@ use crate::{
     config::{Config, Rule, Rules},
     flight::Flights,
     oci::{Descriptor, Digest, Image, ImageConfig, RegistryName},
-    soci::IndexedLayer,
+    soci::{Cuts, IndexedLayer},
     store::Store,
     upstream::Remote,
 };
@@ -38,7 +39,7 @@ pub struct Indexer {
     pub progress: Builds,
     /// Why an image whose layers have zTOCs gets no index.
     refusals: moka::sync::Cache<Digest, String>,
-    builds: Flights<(RegistryName, Digest, u64), Result<Verdict, Error>>,
+    builds: Flights<(RegistryName, Digest, Cuts), Result<Verdict, Error>>,
     /// Layers left out for their media type. That is only a manifest's word, so it is no stored verdict.
     mentioned: moka::sync::Cache<Digest, ()>,
     watches: Watches,
@@ -96,7 +97,7 @@ impl Indexer {
 
         let _listed = self.queue.list(name, &chosen);
         let verdicts =
-            try_join_all(chosen.iter().map(|layer| self.verdict(remote, layer.digest, rule.span_size))).await?;
+            try_join_all(chosen.iter().map(|layer| self.verdict(remote, layer.digest, rule.span_size.into()))).await?;
         let mut indexed = Vec::new();
         for (layer, verdict) in chosen.into_iter().zip(verdicts) {
             let Verdict::Indexed(built) = verdict else { continue };

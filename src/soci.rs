@@ -1,5 +1,5 @@
 //! SOCI's formats: a layer's bytes in, its zTOC out, and the index that lists an image's zTOCs.
-//! No I/O and no async. The output depends only on the layer and the span size, never on how the
+//! No I/O and no async. The output depends only on the layer and its [`Cuts`], never on how the
 //! input was cut into pieces or on the number of threads.
 //!
 //! The snapshotter reads a file's tar header again with Go's `archive/tar` and fails the read if it
@@ -8,6 +8,7 @@
 
 mod buffers;
 mod builder;
+mod cuts;
 mod decoder;
 mod guess;
 mod gzip;
@@ -26,6 +27,7 @@ mod window;
 mod ztoc;
 
 pub use builder::Builder;
+pub use cuts::Cuts;
 pub use index::{
     EMPTY_CONFIG, INDEX_ANNOTATION, INDEX_V1, IndexedLayer, covered_layers, index, indexed_layers, is_indexable,
     referrer,

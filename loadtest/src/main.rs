@@ -79,17 +79,13 @@ fn main() {
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).expect("the hard limit");
     let (bench, mut report) = (Bench::prepare(runs.into()), Report::default());
     if let Some(own) = own {
-        start::measure(&bench, &own, &mut report);
+        start::measure(&bench, &own, true, &mut report);
         return print!("{report}");
     }
     for measure in if measures.is_empty() { Measure::value_variants() } else { &measures } {
         match measure {
-            Measure::Start => start::measure(&bench, &bench.pytorch, &mut report),
-            Measure::Weights => {
-                let gpt2 = Workload::gpt2();
-                start::measure(&bench, &gpt2, &mut report);
-                start::against_full_pulls(&bench, &gpt2, &mut report);
-            }
+            Measure::Start => start::measure(&bench, &bench.pytorch, false, &mut report),
+            Measure::Weights => start::measure(&bench, &Workload::gpt2(), true, &mut report),
             Measure::Large => start::large(&bench, &mut report),
             Measure::Epochs => start::epochs(&bench, &mut report),
             Measure::Busy => warm::while_indexing(&bench, &mut report),

@@ -51,32 +51,77 @@ fn alone(bench: &Bench, workload: &Workload) -> (Start, f64) {
     (start(&node, workload, &image, false), seconds(|| run(&node, workload, &image)))
 }
 
-/// The first node; a second, which a start that reads nearly everything needs to be believed; and a third.
+/// The first node; the second, which prefetches; and the fourth, after a probe has had the spans cut.
 fn through(bench: &Bench, workload: &Workload) -> [Start; 3] {
-    let _proxy = bench.proxy(&[]);
-    let [first, later] = [(); 2].map(|()| lazily(bench, workload, &proxied(workload)));
-    thread::sleep(LEARNING);
-    [first, later, lazily(bench, workload, &proxied(workload))]
+    let proxy = bench.proxy(&[]);
+    let [first, second, _, fourth] = [1, 2, 3, 4].map(|nth| {
+        if nth > 1 {
+            thread::sleep(LEARNING);
+            (0..600).take_while(|_| proxy.metric("soci_proxy_builds") > 0.0).for_each(|_| thread::sleep(LEARNING / 7));
+        }
+        lazily(bench, workload, &proxied(workload))
+    });
+    [first, second, fourth]
 }
 
 fn compare(report: &mut Report, measure: &str, ours: f64, (peer, theirs): (&str, f64), target: Target) {
     report.add(measure, format!("{ours:.1} s"), format!("{peer}: {theirs:.1} s"), theirs / ours, target);
 }
 
-pub fn measure(bench: &Bench, workload: &Workload, report: &mut Report) {
+/// `against_parallel` adds the parallel full pulls, for a workload that reads most of its image.
+pub fn measure(bench: &Bench, workload: &Workload, against_parallel: bool, report: &mut Report) {
     bench.origin.push(workload.repository, "v1", &workload.image);
     let (indexed, name) = (put_index_at_origin(bench, workload), workload.name);
-    let [alone, floor, ready, first, learned, alone_pull, ready_pull, first_pull, learned_pull, moved] =
-        bench.medians(|| {
-            let ((alone, floor), ready) = (alone(bench, workload), lazily(bench, workload, &direct(&indexed)));
-            let [first, _, learned] = through(bench, workload);
-            let [a, b, c, d] = [alone, ready, first, learned];
-            [a.total, floor, b.total, c.total, d.total, a.pull, b.pull, c.pull, d.pull, first.bytes]
+    let [
+        second,
+        alone,
+        floor,
+        ready,
+        first,
+        learned,
+        alone_pull,
+        ready_pull,
+        first_pull,
+        learned_pull,
+        moved,
+        containerd,
+        soci,
+    ] = bench.medians(|| {
+        let ((alone, floor), ready) = (alone(bench, workload), lazily(bench, workload, &direct(&indexed)));
+        let [first, second, learned] = through(bench, workload);
+        let [containerd, soci] = [Snapshotter::Overlay, Snapshotter::Soci].map(|snapshotter| match against_parallel {
+            true => {
+                start(&Node::parallel(&bench.network, snapshotter), workload, &direct(workload.repository), false).total
+            }
+            false => f64::INFINITY,
         });
+        let [a, b, c, d] = [alone, ready, first, learned];
+        [
+            second.total,
+            a.total,
+            floor,
+            b.total,
+            c.total,
+            d.total,
+            a.pull,
+            b.pull,
+            c.pull,
+            d.pull,
+            first.bytes,
+            containerd,
+            soci,
+        ]
+    });
     let (alone, ready) = (("containerd alone", alone), ("SOCI with a ready index at the origin", ready));
     compare(report, &format!("{name}: a start, learned"), learned, ready, Target::AtLeast(2.5));
     compare(report, "The same", learned, alone, Target::AtLeast(6.0));
     compare(report, "The same", learned, ("A second run on a node that has it all", floor), Target::None);
+    if against_parallel {
+        let full = [alone, ("containerd's parallel fetch", containerd), ("SOCI's parallel pull", soci)];
+        let fastest = full.into_iter().min_by(|one, other| one.1.total_cmp(&other.1)).expect("three peers");
+        compare(report, "The same, against the fastest full pull", learned, fastest, Target::AtLeast(1.0));
+    }
+    compare(report, &format!("{name}: the second node"), second, alone, Target::None);
     compare(report, &format!("{name}: the first node, empty cache"), first, alone, Target::AtLeast(2.0));
     let size = workload.image.size() as f64;
     let (ours, image) = (format!("{:.0} MB", moved / 1e6), format!("The image: {:.0} MB", size / 1e6));
@@ -90,27 +135,6 @@ pub fn measure(bench: &Bench, workload: &Workload, report: &mut Report) {
         ("From local disk", 0.0, floor),
     ];
     report.chart(name, &bars);
-}
-
-/// A workload that reads most of its image, where a full pull is at its best.
-pub fn against_full_pulls(bench: &Bench, workload: &Workload, report: &mut Report) {
-    bench.origin.push(workload.repository, "v1", &workload.image);
-    let image = direct(workload.repository);
-    let [learned, alone, containerd, soci] = bench.medians(|| {
-        let parallel = |snapshotter| start(&Node::parallel(&bench.network, snapshotter), workload, &image, false);
-        let starts = [
-            through(bench, workload)[2],
-            alone(bench, workload).0,
-            parallel(Snapshotter::Overlay),
-            parallel(Snapshotter::Soci),
-        ];
-        starts.map(|start| start.total)
-    });
-    let peers =
-        [("containerd alone", alone), ("containerd's parallel fetch", containerd), ("SOCI's parallel pull", soci)];
-    let fastest = peers.into_iter().min_by(|one, other| one.1.total_cmp(&other.1)).expect("three peers");
-    let measure = format!("{}: a start, learned, against the fastest full pull", workload.name);
-    compare(report, &measure, learned, fastest, Target::AtLeast(1.0));
 }
 
 /// One run each: it takes a quarter of an hour, and 55 GB of disk.

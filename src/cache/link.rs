@@ -134,7 +134,7 @@ impl Cache {
         let name = (remote.clone(), digest);
         let link = match self.links.known.get(&name) {
             Some(link) if !link.blob.is_discarded() => link,
-            _ => self.links.lookups.join(name, self.clone().look_up(remote.clone(), digest, wanted)).await?,
+            _ => self.links.lookups.join(name, Box::pin(self.clone().look_up(remote.clone(), digest, wanted))).await?,
         };
         let noted_at = link.noted_at.load(Relaxed);
         let is_due =

@@ -53,8 +53,12 @@ pub fn run(Arguments { image, json, api }: &Arguments) -> Result<()> {
             )?;
             if let Some(learnt) = &layer.profile {
                 let (size, starts, generation) = (ByteSize(learnt.bytes()), learnt.starts, learnt.generation);
+                let cut = if learnt.cut { "; its spans are cut to that" } else { "" };
                 let stage = if learnt.settled { "settled" } else { "still learning" };
-                writeln!(text, "    A start reads {size} (starts seen: {starts}; generation {generation}, {stage})")?;
+                writeln!(
+                    text,
+                    "    A start reads {size} (starts seen: {starts}; generation {generation}, {stage}{cut})"
+                )?;
             }
         }
     }

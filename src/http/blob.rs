@@ -1,7 +1,11 @@
 //! Blobs and ranges of them. The status is sent only once the first piece is in hand; after that a
 //! failure cuts the body short, which every client notices.
 
-use std::{ops::Range, sync::Arc};
+use std::{
+    fmt::{self, Display},
+    ops::Range,
+    sync::Arc,
+};
 
 use axum::{
     body::Body,
@@ -108,8 +112,8 @@ fn body(blob: Digest, pieces: impl Pieces) -> Body {
     })))
 }
 
-fn content_range(range: &Range<u64>, size: u64) -> String {
-    format!("bytes {}-{}/{size}", range.start, range.end - 1)
+fn content_range(range: &Range<u64>, size: u64) -> impl Display {
+    fmt::from_fn(move |f| write!(f, "bytes {}-{}/{size}", range.start, range.end - 1))
 }
 
 /// `first` is the content of the first range.

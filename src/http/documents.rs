@@ -58,14 +58,9 @@ pub async fn referrers(
     let artifact_type = route.parameter("artifactType").map(|wanted| wanted.replace(' ', "+"));
     // The client carries this, so that its wait is bounded across restarts and replicas.
     let waited = Duration::from_millis(number(route, "waited")?.unwrap_or(0));
-    let found = registry.referrers(remote, subject, artifact_type.as_deref(), waited).await;
+    let found = registry.referrers(remote, subject, artifact_type.as_deref(), waited, is_node).await;
     let (manifests, link) = match found.map_err(|error| Refusal::failed(error, &route.object))? {
-        Referrers::Complete(manifests) => {
-            if is_node {
-                registry.snapshotter_was_told(remote, subject, &manifests, waited);
-            }
-            (manifests, None)
-        }
+        Referrers::Complete(manifests) => (manifests, None),
         Referrers::Building { waited } => {
             (Vec::new(), Some([(LINK, route.next_page("waited", &waited.as_millis().to_string()))]))
         }

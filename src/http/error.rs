@@ -34,7 +34,7 @@ impl Refusal {
         Self { status, code, message: message.to_string(), header: None, upstream: None }
     }
 
-    pub fn with(self, name: HeaderName, value: impl ToString) -> Self {
+    pub fn with(self, name: HeaderName, value: impl Display) -> Self {
         Self { header: Some(Box::new((name, text(value)))), ..self }
     }
 

@@ -58,7 +58,7 @@ impl Indexer {
             (_, Some(Progress::Queued)) => LayerState::Queued,
             (_, Some(Progress::Elsewhere)) => LayerState::Elsewhere,
             (_, Some(Progress::Building(done))) => LayerState::Building { done },
-            (None, None) => match self.recall(remote, layer.digest, rule.span_size).await? {
+            (None, None) => match self.recall(remote, layer.digest, &rule.span_size.into()).await? {
                 Some(Verdict::Indexed(_)) => LayerState::Indexed,
                 Some(Verdict::Refused(reason)) => LayerState::Unindexed { reason },
                 None => LayerState::NotAsked,

@@ -22,7 +22,7 @@ use super::{
 use crate::{
     cache::{Error, Linked, Priority, Wanted},
     oci::Digest,
-    soci::{self, Builder, Unindexable, Ztoc},
+    soci::{self, Builder, Cuts, Unindexable, Ztoc},
     store::{self, Key},
     telemetry::{
         metrics::{METRICS, label},
@@ -62,22 +62,17 @@ impl Indexer {
         self: &Arc<Self>,
         remote: &Remote,
         digest: Digest,
-        span_size: u64,
+        cuts: Cuts,
     ) -> Result<Verdict, Error> {
         // Even for a stored verdict: a zTOC shows file names and content, so this repository must hold the layer.
         let layer = self.cache.find(remote, digest, Wanted::Size).await?;
-        let work = self.clone().recall_or_build(remote.clone(), digest, layer, span_size);
-        self.builds.join((remote.registry().clone(), digest, span_size), work).await
+        let work = self.clone().recall_or_build(remote.clone(), digest, layer, cuts.clone());
+        self.builds.join((remote.registry().clone(), digest, cuts), work).await
     }
 
     /// A stored verdict, unless its zTOC has been lost.
-    pub(super) async fn recall(
-        &self,
-        remote: &Remote,
-        digest: Digest,
-        span_size: u64,
-    ) -> Result<Option<Verdict>, Error> {
-        Ok(match self.store.recall_json(&key(remote, &digest, span_size)).await {
+    pub(super) async fn recall(&self, remote: &Remote, digest: Digest, cuts: &Cuts) -> Result<Option<Verdict>, Error> {
+        Ok(match self.store.recall_json(&key(remote, &digest, cuts)).await {
             Some(Verdict::Indexed(built))
                 if !self.cache.has_generated(remote, &built.ztoc, built.ztoc_size).await? =>
             {
@@ -93,12 +88,12 @@ impl Indexer {
         remote: Remote,
         digest: Digest,
         layer: Linked,
-        span_size: u64,
+        cuts: Cuts,
     ) -> Result<Verdict, Error> {
-        let mut contender = self.store.contend(key(&remote, &digest, span_size).as_str());
+        let mut contender = self.store.contend(key(&remote, &digest, &cuts).as_str());
         let progress = self.progress.start(remote.to_string(), digest, layer.size());
         loop {
-            if let Some(verdict) = self.recall(&remote, digest, span_size).await? {
+            if let Some(verdict) = self.recall(&remote, digest, &cuts).await? {
                 return Ok(verdict);
             }
             let turn = self.queue.turn(digest, layer.size()).await;
@@ -106,11 +101,11 @@ impl Indexer {
                 sleep(HEAD_START * turn.others_running() as u32).await;
             }
             if let Some(_lease) = contender.try_to_hold().await {
-                return match self.recall(&remote, digest, span_size).await? {
+                return match self.recall(&remote, digest, &cuts).await? {
                     Some(verdict) => Ok(verdict),
                     None => {
                         let (build, started) =
-                            (self.build_and_keep(&remote, digest, layer, span_size, (turn, &progress)), Instant::now());
+                            (self.build_and_keep(&remote, digest, layer, cuts, (turn, &progress)), Instant::now());
                         let verdict = trace::child("index.build", build).await;
                         let outcome = match verdict {
                             Ok(Verdict::Indexed(_)) => "indexed",
@@ -133,17 +128,18 @@ impl Indexer {
         remote: &Remote,
         digest: Digest,
         layer: Linked,
-        span_size: u64,
+        cuts: Cuts,
         (turn, progress): (Turn, &Tracker),
     ) -> Result<Verdict, Error> {
         let (started, layer_size) = (Instant::now(), layer.size());
         trace::describe(|| [("layer", digest.to_string()), ("size", layer_size.to_string())]);
-        let verdict = match build(layer.clone(), span_size, turn, progress).await? {
+        let verdict = match build(layer.clone(), cuts.clone(), turn, progress).await? {
             Ok(Ztoc { pieces, digest: ztoc, size: ztoc_size, diff_id, uses_xattrs, entries, layout }) => {
                 self.cache.put_generated(remote, &ztoc, pieces).await?;
                 self.store.remember(&Key::layout(remote.registry(), &ztoc), store::json(&layout)).await;
+                let done = if cuts.is_uniform() { "indexed a layer" } else { "cut a layer to its profile" };
                 let seconds = format_args!("{:.1}", started.elapsed().as_secs_f32());
-                info!(repository = %remote, layer = %digest, bytes = layer_size, entries, spans = layout.spans(), seconds, "indexed a layer");
+                info!(repository = %remote, layer = %digest, bytes = layer_size, entries, spans = layout.spans(), seconds, "{done}");
                 Verdict::Indexed(Built { layer_size, diff_id, ztoc, ztoc_size, uses_xattrs })
             }
             Err(reason) => {
@@ -152,7 +148,7 @@ impl Indexer {
             }
         };
         // Other replicas take a verdict to mean that all of it is there for them.
-        let (key, record) = (key(remote, &digest, span_size), store::json(&verdict));
+        let (key, record) = (key(remote, &digest, &cuts), store::json(&verdict));
         let shared = async {
             if let Verdict::Indexed(built) = &verdict {
                 self.cache.share_generated(remote, &built.ztoc).await?;
@@ -167,19 +163,21 @@ impl Indexer {
     }
 }
 
-pub(super) fn key(remote: &Remote, layer: &Digest, span_size: u64) -> Key {
-    Key::verdict(remote.registry(), layer, soci::REVISION, span_size)
+pub(super) fn key(remote: &Remote, layer: &Digest, cuts: &Cuts) -> Key {
+    let name =
+        if cuts.is_uniform() { cuts.span_size.to_string() } else { blake3::hash(&store::json(cuts)).to_string() };
+    Key::verdict(remote.registry(), layer, soci::REVISION, &name)
 }
 
 async fn build(
     layer: Linked,
-    span_size: u64,
+    cuts: Cuts,
     mut turn: Turn,
     progress: &Tracker,
 ) -> Result<Result<Ztoc, Unindexable>, Error> {
     let (feed, mut chunks) = mpsc::channel::<(Bytes, usize)>(CHUNKS_QUEUED);
     let (report, outcome) = oneshot::channel();
-    let mut builder = Builder::new(span_size, 1);
+    let mut builder = Builder::new(cuts, 1);
     let work = move || {
         // On Linux this applies to the calling thread alone, and to those that it starts.
         let _ = rustix::process::nice(NICENESS);

@@ -4,7 +4,10 @@ use std::{
     collections::{HashMap, hash_map::Entry},
     mem,
     ops::Range,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -14,15 +17,12 @@ use tracing::info;
 
 use super::{
     Indexer,
-    layer::Verdict,
-    profile::{Profile, Reads},
+    profile::{Profile, Reads, Shape},
 };
 use crate::{
     cache::{Error, Linked},
     clock::Timestamp,
     oci::Digest,
-    soci::Layout,
-    store::Key,
     upstream::Remote,
 };
 
@@ -100,44 +100,49 @@ impl Indexer {
 
     /// `None` if there is nothing to learn; else whether a generation may become due with no further read.
     async fn learn(
-        &self,
+        self: &Arc<Self>,
         (remote, digest): &Name,
         layer: &Linked,
         batch: &HashMap<Range<u64>, Reads>,
     ) -> Result<Option<bool>, Error> {
-        let budget = self.rules.of(remote.registry(), remote.repository()).prefetch_size;
-        let Some(layout) = self.layout_of_layer(remote, *digest).await?.filter(|_| budget > 0) else { return Ok(None) };
-        let before = self.profile(remote, *digest).await?;
+        let (budget, before) =
+            (self.rules.of(remote.registry(), remote.repository()).prefetch_size, self.profile(remote, *digest).await?);
+        let (layout, probe) = match &before.shape {
+            Shape::Cut(cut) => (self.layout(remote, cut.ztoc).await?, None),
+            Shape::Probing(probe, _) => {
+                (self.uniform_layout(remote, *digest).await?, self.layout(remote, probe.ztoc).await?)
+            }
+            Shape::Uniform | Shape::Fixed => (self.uniform_layout(remote, *digest).await?, None),
+        };
+        let Some(layout) = layout.filter(|_| budget > 0) else { return Ok(None) };
         let hot = super::prefetch::within(budget, before.spans(&layout), &layout);
         layer.favour(hot.into_iter().map(|span| layout.compressed(span)));
-        if before.is_settled() {
+        if before.is_settled() && probe.is_none() {
             return Ok(None);
         }
-        let now = Timestamp::now();
+        let (now, is_undecided) = (Timestamp::now(), AtomicBool::new(true));
         let change = |profile: &mut Profile| {
+            // Else another replica has moved it on to spans that these reads are not of.
+            if mem::discriminant(&profile.shape) != mem::discriminant(&before.shape) {
+                return;
+            }
             batch.get(&MOUNT).into_iter().for_each(|mount| profile.mounted(mount.first, &layout));
             for (span, reads) in batch.iter().filter_map(|(range, reads)| Some((layout.span_fetched_by(range)?, reads)))
             {
                 profile.read(span, *reads, &layout);
             }
-            profile.conclude(now, &layout);
+            let others = batch.iter().filter(|(range, _)| layout.span_fetched_by(range).is_none());
+            let is_probing = probe.as_ref().is_some_and(|probe| profile.probe_read(others, now, probe));
+            is_undecided.store(profile.conclude(now, &layout) || is_probing, Relaxed);
         };
-        let mut after =
-            self.store.update(&Key::profile(remote.registry(), remote.repository(), digest), change).await?;
+        let after = self.change_profile(remote, *digest, change).await?;
         if after.generation > before.generation {
             let (generation, spans) = (after.generation, after.hot.len());
             info!(repository = %remote, layer = %digest, generation, spans, "learnt what a start reads");
         }
-        self.profiles.insert((remote.key(), *digest), Arc::new(after.clone()));
-        Ok(Some(after.conclude(now, &layout)))
-    }
-
-    /// That of its zTOC under today's settings.
-    pub(super) async fn layout_of_layer(&self, remote: &Remote, layer: Digest) -> Result<Option<Arc<Layout>>, Error> {
-        let span_size = self.rules.of(remote.registry(), remote.repository()).span_size;
-        match self.store.recall_json(&super::layer::key(remote, &layer, span_size)).await {
-            Some(Verdict::Indexed(built)) => self.layout(remote, built.ztoc).await,
-            _ => Ok(None),
+        if probe.is_some() {
+            self.recut(remote, *digest).await?;
         }
+        Ok(Some(is_undecided.into_inner()))
     }
 }

@@ -5,7 +5,11 @@ use std::{ops::Range, sync::Arc, time::Duration};
 use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 
-use super::{Indexer, profile::Profile};
+use super::{
+    Indexer,
+    layer::Verdict,
+    profile::{Profile, Shape},
+};
 use crate::{
     cache::Error,
     oci::Digest,
@@ -25,6 +29,8 @@ pub struct Learnt {
     pub starts: u32,
     pub generation: u32,
     pub settled: bool,
+    /// Whether its spans have been cut to it.
+    pub cut: bool,
 }
 
 impl Learnt {
@@ -60,6 +66,27 @@ impl Indexer {
         Ok(self.profiles.get_with(name, || profile.unwrap_or_default()))
     }
 
+    pub(super) async fn change_profile(
+        &self,
+        remote: &Remote,
+        layer: Digest,
+        change: impl Fn(&mut Profile),
+    ) -> Result<Profile, Error> {
+        let changed = self.store.update(&key(remote, &layer), change).await?;
+        self.profiles.insert((remote.key(), layer), Arc::new(changed.clone()));
+        self.watches.resume(&(remote.key(), layer));
+        Ok(changed)
+    }
+
+    /// That of its first zTOC under today's settings.
+    pub(super) async fn uniform_layout(&self, remote: &Remote, layer: Digest) -> Result<Option<Arc<Layout>>, Error> {
+        let cuts = self.rules.of(remote.registry(), remote.repository()).span_size.into();
+        match self.store.recall_json(&super::layer::key(remote, &layer, &cuts)).await {
+            Some(Verdict::Indexed(built)) => self.layout(remote, built.ztoc).await,
+            _ => Ok(None),
+        }
+    }
+
     pub(super) async fn layout(&self, remote: &Remote, ztoc: Digest) -> Result<Option<Arc<Layout>>, Error> {
         match self.store.get_json(&Key::layout(remote.registry(), &ztoc)).await {
             Err(store::Error::Damaged) => Ok(None),
@@ -71,33 +98,41 @@ impl Indexer {
     pub async fn learnt(&self, remote: &Remote, layer: Digest) -> Result<Option<Learnt>, Error> {
         let profile = self.profile(remote, layer).await?;
         let (starts, generation, settled) = (profile.starts(), profile.generation, profile.is_settled());
-        Ok((starts > 0).then(|| Learnt { hot: profile.hot.clone(), starts, generation, settled }))
+        Ok((starts > 0).then(|| Learnt {
+            hot: profile.hot.clone(),
+            starts,
+            generation,
+            settled,
+            cut: matches!(profile.shape, Shape::Cut(_)),
+        }))
     }
 
     /// Replaces all that is known of the layer's starts.
     pub async fn set_profile(&self, remote: &Remote, layer: Digest, hot: Vec<Range<u64>>) -> Result<(), Error> {
-        let (name, profile) = ((remote.key(), layer), Profile::given(hot));
-        self.store.put_json(&key(remote, &layer), &profile).await?;
-        self.watches.resume(&name);
-        self.profiles.insert(name, Arc::new(profile));
-        Ok(())
+        self.change_profile(remote, layer, |profile| *profile = Profile::given(hot.clone())).await.map(drop)
     }
 
-    /// Gives each layer its share of the image's `prefetch_size`, for what it read first.
+    /// Gives each layer its share of the image's `prefetch_size`, for what it read first, and the zTOC that
+    /// is cut to that.
     pub async fn add_prefetch(&self, remote: &Remote, layers: &mut [IndexedLayer]) -> Result<(), Error> {
         let hot = try_join_all(layers.iter().map(async |layer| {
             let profile = self.profile(remote, layer.layer.digest).await?;
-            let layout = if profile.hot.is_empty() { None } else { self.layout(remote, layer.ztoc).await? };
+            let ztoc =
+                if let Shape::Cut(cut) = &profile.shape { (cut.ztoc, cut.size) } else { (layer.ztoc, layer.ztoc_size) };
+            let layout = if profile.hot.is_empty() { None } else { self.layout(remote, ztoc.0).await? };
             let layout = layout.unwrap_or_default();
             let spans = profile.spans(&layout);
             let bytes: u64 = spans.iter().map(|&span| length(&layout.uncompressed(span))).sum();
-            Ok::<_, Error>((spans, bytes, layout))
+            Ok::<_, Error>((spans, bytes, layout, ztoc))
         }))
         .await?;
         let budget = self.rules.of(remote.registry(), remote.repository()).prefetch_size;
-        let share = budget as f64 / hot.iter().map(|(_, bytes, _)| *bytes as f64).sum::<f64>().max(1.0);
-        for (layer, (spans, bytes, layout)) in layers.iter_mut().zip(hot) {
+        let share = budget as f64 / hot.iter().map(|(_, bytes, ..)| *bytes as f64).sum::<f64>().max(1.0);
+        for (layer, (spans, bytes, layout, ztoc)) in layers.iter_mut().zip(hot) {
             layer.prefetch = Prefetch::of(within((bytes as f64 * share) as u64, spans, &layout), &layout);
+            if layer.prefetch.is_some() {
+                (layer.ztoc, layer.ztoc_size) = ztoc;
+            }
         }
         Ok(())
     }

@@ -4,6 +4,7 @@
 //! span once, so a span's count is its number of nodes, and the highest count is the number of starts. A span
 //! that nodes were told to prefetch is in the profile already, so reads of it teach nothing.
 
+mod shape;
 mod sweep;
 
 use std::{
@@ -13,6 +14,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
+pub use self::shape::{Recut, Shape};
 use crate::{clock::Timestamp, soci::Layout};
 
 /// In milliseconds, as are the next four. Reads that come later after a mount are no part of a start.
@@ -40,6 +42,7 @@ pub struct Profile {
     pub hot: Vec<Range<u64>>,
     /// How often `hot` has grown.
     pub generation: u32,
+    pub shape: Shape,
     /// Of the episodes before the last: their number, their starts, and the nodes that read each span.
     episodes: u32,
     starts: u32,
@@ -133,8 +136,9 @@ impl Profile {
     fn looks_like_a_scan(&self, layout: &Layout) -> bool {
         let read = self.episode.iter().flat_map(|episode| episode.by_span(layout).into_keys());
         let lengths = read.map(|span| layout.uncompressed(span)).map(|bytes| bytes.end - bytes.start);
-        let (spans, bytes) = lengths.fold((0, 0), |(spans, bytes), length| (spans + 1, bytes + length));
-        4 * spans > 3 * layout.spans() || bytes > PLAUSIBLE
+        let (bytes, all) =
+            (lengths.sum::<u64>(), layout.spans().checked_sub(1).map_or(0, |last| layout.uncompressed(last).end));
+        bytes > PLAUSIBLE.min(all / 4 * 3)
     }
 
     /// The last episode's reads, without the background fetch.

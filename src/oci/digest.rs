@@ -65,10 +65,14 @@ impl FromStr for Digest {
 
 impl fmt::Display for Digest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Sha256(bytes) => write!(f, "sha256:{}", hex::encode(bytes)),
-            Self::Sha512(bytes) => write!(f, "sha512:{}", hex::encode(bytes)),
-        }
+        let (name, bytes) = match self {
+            Self::Sha256(bytes) => ("sha256:", &bytes[..]),
+            Self::Sha512(bytes) => ("sha512:", &bytes[..]),
+        };
+        let digits = &mut [0; 128][..2 * bytes.len()];
+        hex::encode_to_slice(bytes, digits).map_err(|_| fmt::Error)?;
+        f.write_str(name)?;
+        f.write_str(str::from_utf8(digits).map_err(|_| fmt::Error)?)
     }
 }
 

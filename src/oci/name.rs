@@ -81,7 +81,7 @@ impl FromStr for RegistryName {
         let text = text.to_ascii_lowercase();
         let (host, port) = text.split_once(':').map_or((&*text, None), |(host, port)| (host, Some(port)));
         let port_is_valid = port.is_none_or(|port| !port.starts_with('+') && port.parse::<u16>().is_ok());
-        if text.len() > MAX_NAME || !is_component(host) || url::Host::parse(host).is_err() || !port_is_valid {
+        if text.len() > MAX_NAME || !is_component(host) || !is_host(host) || !port_is_valid {
             return Err(InvalidName::Registry);
         }
         Ok(Self(match text.strip_suffix(":443").unwrap_or(&text) {
@@ -98,6 +98,13 @@ impl FromStr for Repository {
         let valid = text.len() <= MAX_NAME && text.split('/').all(is_component);
         valid.then(|| Self(text.into())).ok_or(InvalidName::Repository)
     }
+}
+
+/// Of a component. Every request names hosts, and only numbers and Punycode need the URL parser's time.
+fn is_host(text: &str) -> bool {
+    let is_plain =
+        !text.contains("xn--") && !text.rsplit('.').next().unwrap_or(text).starts_with(|c: char| c.is_ascii_digit());
+    is_plain || text.parse::<std::net::Ipv4Addr>().is_ok() || url::Host::parse(text).is_ok()
 }
 
 /// The distribution spec's `[a-z0-9]+((\.|_|__|-+)[a-z0-9]+)*`.

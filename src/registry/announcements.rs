@@ -27,6 +27,16 @@ pub struct Announced {
     /// What it makes a node prefetch, compressed. `None` for an upstream's index.
     #[serde(default)]
     pub prefetch: Option<u64>,
+    /// It is for one node, and never leads.
+    #[serde(default)]
+    pub is_probe: bool,
+}
+
+impl Announced {
+    /// Ours, with the first zTOCs and no prefetch.
+    pub fn is_plain(&self) -> bool {
+        self.prefetch == Some(0) && !self.is_probe
+    }
 }
 
 /// The one that nodes take is first.
@@ -81,6 +91,26 @@ impl Registry {
         self.announce(remote, image.digest, &[], (soci::referrer(&index), Some(prefetch)), &index).await
     }
 
+    pub(super) async fn announce_probe(
+        &self,
+        remote: &Remote,
+        image: &Manifest,
+        layers: &[IndexedLayer],
+    ) -> Result<Referrer, Error> {
+        let index = soci::index(Some(image), layers);
+        tokio::try_join!(self.link_parts(remote, layers), self.keep_manifest(remote, &index))?;
+        let (referrer, layers) = (soci::referrer(&index), layers.iter().map(|layer| layer.layer.digest).collect());
+        let probe = Announced { referrer, layers, prefetch: Some(0), is_probe: true };
+        let add = |history: &mut Vec<Announced>| {
+            if !history.is_empty() && history.iter().all(|known| known.referrer != probe.referrer) {
+                history.push(probe.clone());
+            }
+        };
+        self.store.update(&key(remote, &image.digest), add).await?;
+        self.announcements.0.invalidate(&(remote.key(), image.digest));
+        Ok(probe.referrer)
+    }
+
     /// Leaves the history as it is if `index` covers less than its first entry. One of ours may lead again,
     /// but never over an upstream's.
     pub(super) async fn announce(
@@ -106,7 +136,10 @@ impl Registry {
         let lead = |history: &mut Vec<Announced>| {
             if may_lead(history) {
                 history.retain(is_other);
-                history.insert(0, Announced { referrer: referrer.clone(), layers: layers.clone(), prefetch });
+                history.insert(
+                    0,
+                    Announced { referrer: referrer.clone(), layers: layers.clone(), prefetch, is_probe: false },
+                );
             }
         };
         let history: History = self.store.update(&key(remote, &image), lead).await?.into();

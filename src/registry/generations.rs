@@ -1,22 +1,25 @@
-//! An index's generations: the same zTOCs, with the prefetch that their profiles call for now.
+//! An index's generations: the same layers, with the spans and the prefetch that their profiles call for now.
 
 use std::{collections::HashMap, ops::Range, sync::Arc, time::Duration};
 
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use super::{Registry, announcements::History};
 use crate::{
     cache::Error,
     config::Config,
-    oci::{Digest, Reference, Referrer},
-    soci,
+    oci::{Digest, Manifest, Reference, Referrer},
+    soci::{self, IndexedLayer},
     upstream::Remote,
 };
 
 /// Of sending at the rate of saturation. A mount fails after 30 s.
 const LONGEST_BACKLOG: Duration = Duration::from_secs(10);
+
+/// The snapshotter waits 3 s for its answer.
+const PROBE_WAIT: Duration = Duration::from_secs(1);
 
 /// The prefetch that this replica has asked nodes for, as the time at which it will have sent it.
 pub struct Backlog {
@@ -45,30 +48,50 @@ impl Registry {
         image: Digest,
         history: History,
     ) -> Result<History, Error> {
-        let Some(first) =
-            history.first().filter(|first| first.prefetch.is_some()).and_then(|first| first.referrer.digest())
-        else {
-            return Ok(history);
-        };
-        let (index, image) =
-            tokio::try_join!(self.manifest_by_digest(remote, first), self.manifest_by_digest(remote, image))?;
-        let mut layers = index.image().map(|index| soci::indexed_layers(&index)).unwrap_or_default();
-        self.indexer.add_prefetch(remote, &mut layers).await?;
-        if soci::index(Some(&image), &layers).digest == first {
-            return Ok(history);
+        match self.due(remote, image, &history).await? {
+            Some((image, layers))
+                if Some(soci::index(Some(&image), &layers).digest) != history[0].referrer.digest() =>
+            {
+                self.announce_ours(remote, &image, &layers).await
+            }
+            _ => Ok(history),
         }
-        self.announce_ours(remote, &image, &layers).await
     }
 
-    /// A node whose prefetch this replica could not send in time is given the index that has none.
-    pub(super) async fn ration_prefetch(&self, remote: &Remote, image: Digest, listed: &mut [Referrer]) {
+    async fn due(
+        self: &Arc<Self>,
+        remote: &Remote,
+        image: Digest,
+        history: &History,
+    ) -> Result<Option<(Manifest, Vec<IndexedLayer>)>, Error> {
+        let plain = history.iter().find(|known| known.is_plain()).filter(|_| history[0].prefetch.is_some());
+        let Some(plain) = plain.and_then(|plain| plain.referrer.digest()) else { return Ok(None) };
+        let (index, image) =
+            tokio::try_join!(self.manifest_by_digest(remote, plain), self.manifest_by_digest(remote, image))?;
+        let mut layers = index.image().map(|index| soci::indexed_layers(&index)).unwrap_or_default();
+        self.indexer.add_prefetch(remote, &mut layers).await?;
+        Ok(Some((image, layers)))
+    }
+
+    /// Puts first the index that this node is to take: the plain one, if this replica could not send its prefetch
+    /// in time; or a probe, if one is due.
+    pub(super) async fn choose_for_node(self: &Arc<Self>, remote: &Remote, image: Digest, listed: &mut Vec<Referrer>) {
         let history = self.history(remote, image).await.unwrap_or_default();
-        let prefetch = |referrer: &Referrer| history.iter().find(|known| known.referrer == *referrer)?.prefetch;
-        let Some(bytes) = listed.first().and_then(prefetch).filter(|&bytes| bytes > 0) else { return };
-        if (self.is_saturated() || !self.backlog.admits(bytes))
-            && let Some(plain) = listed.iter().position(|referrer| prefetch(referrer) == Some(0))
-        {
-            listed[..=plain].rotate_right(1);
+        let Some(bytes) = history.first().and_then(|first| first.prefetch).filter(|&bytes| bytes > 0) else { return };
+        let probe = async {
+            let Some((image, mut layers)) = self.due(remote, image, &history).await? else { return Ok(None) };
+            match self.indexer.add_probes(remote, &mut layers).await? {
+                true => self.announce_probe(remote, &image, &layers).await.map(Some),
+                false => Ok(None),
+            }
+        };
+        let chosen = match self.is_saturated() || !self.backlog.admits(bytes) {
+            true => history.iter().find(|known| known.is_plain()).map(|plain| plain.referrer.clone()),
+            false => timeout(PROBE_WAIT, probe).await.ok().and_then(Result::ok).flatten(),
+        };
+        if let Some(chosen) = chosen {
+            listed.retain(|other| *other != chosen);
+            listed.insert(0, chosen);
         }
     }
 

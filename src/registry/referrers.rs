@@ -73,14 +73,16 @@ impl Registry {
         subject: Digest,
         artifact_type: Option<&str>,
         waited: Duration,
+        is_node: bool,
     ) -> Result<Referrers, Error> {
         if artifact_type == Some(INDEX_V1) && self.policy().lazy_stopped {
             self.refuse_denied(remote, subject).await?;
             return Ok(Referrers::Complete(Vec::new()));
         }
         let mut found = self.find_referrers(remote, subject, artifact_type, waited).await?;
-        if let (Referrers::Complete(listed), Some(INDEX_V1)) = (&mut found, artifact_type) {
-            self.ration_prefetch(remote, subject, listed).await;
+        if let (Referrers::Complete(listed), Some(INDEX_V1), true) = (&mut found, artifact_type, is_node) {
+            self.choose_for_node(remote, subject, listed).await;
+            self.snapshotter_was_told(remote, subject, listed, waited);
         }
         Ok(found)
     }

@@ -105,7 +105,7 @@ impl Registry {
         }
     }
 
-    pub fn snapshotter_was_told(&self, remote: &Remote, image: Digest, listed: &[Referrer], waited: Duration) {
+    pub(super) fn snapshotter_was_told(&self, remote: &Remote, image: Digest, listed: &[Referrer], waited: Duration) {
         let is_lazy = listed.iter().any(|referrer| referrer.is_of_type(soci::INDEX_V1));
         self.traffic.count(remote, image, is_lazy.then_some("lazy"), |starts| match (is_lazy, waited.is_zero()) {
             (true, _) => starts.lazy += 1,

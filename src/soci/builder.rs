@@ -3,7 +3,7 @@ use std::{ops::ControlFlow, sync::mpsc::Receiver};
 use bytes::Bytes;
 
 use super::{
-    Unindexable, Usage,
+    Cuts, Unindexable, Usage,
     decoder::Inflated,
     gzip::GzipSpans,
     parallel::{Parallel, Sizes},
@@ -22,7 +22,7 @@ type Outcome = Result<Ztoc, Unindexable>;
 /// cuts spans and parses the archive; a third hashes it. All are started from within [`Builder::push`].
 /// Like containerd, it goes by the layer's first bytes and not by its media type.
 pub struct Builder {
-    span_size: u64,
+    cuts: Cuts,
     threads: usize,
     sizes: Sizes,
     usage: Usage,
@@ -38,8 +38,14 @@ enum Format {
 
 impl Builder {
     /// Up to `threads` inflate at once; one means the serial pass.
-    pub fn new(span_size: u64, threads: usize) -> Self {
-        Self { span_size, threads, sizes: Sizes::DEFAULT, usage: Usage::default(), format: Format::Unknown(Vec::new()) }
+    pub fn new(cuts: impl Into<Cuts>, threads: usize) -> Self {
+        Self {
+            cuts: cuts.into(),
+            threads,
+            sizes: Sizes::DEFAULT,
+            usage: Usage::default(),
+            format: Format::Unknown(Vec::new()),
+        }
     }
 
     /// Takes effect with the next push, and costs nothing.
@@ -81,20 +87,20 @@ impl Builder {
     }
 
     fn start(&self, magic: [u8; MAGIC]) -> Format {
-        let (span_size, usage, time) = (self.span_size, self.usage(), self.usage.spans.clone());
+        let (cuts, usage, time) = (self.cuts.clone(), self.usage(), self.usage.spans.clone());
         match magic {
             [0x1f, 0x8b, 8, _] => Format::Gzip(
                 Box::new(Parallel::new(self.sizes, self.usage())),
-                Stage::start(time, move |stretches| index_gzip(stretches, span_size, &usage)),
+                Stage::start(time, move |stretches| index_gzip(stretches, cuts, &usage)),
             ),
             [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => Format::Zstd,
-            _ => Format::Plain(Stage::start(time, move |pieces| index_plain(pieces, span_size, &usage))),
+            _ => Format::Plain(Stage::start(time, move |pieces| index_plain(pieces, cuts.span_size, &usage))),
         }
     }
 }
 
-fn index_gzip(stretches: Receiver<Promise<Inflated>>, span_size: u64, usage: &Usage) -> Outcome {
-    let (mut spans, mut table, diff_id) = (GzipSpans::new(span_size), Table::new(), start_diff_id(usage));
+fn index_gzip(stretches: Receiver<Promise<Inflated>>, cuts: Cuts, usage: &Usage) -> Outcome {
+    let (mut spans, mut table, diff_id) = (GzipSpans::new(cuts), Table::new(), start_diff_id(usage));
     for stretch in stretches.into_iter().map(Promise::wait) {
         let _ = diff_id.push(stretch.output.clone());
         spans.push(&stretch, &mut table)?;

@@ -1,5 +1,6 @@
 //! Cuts a gzip stream into spans that can be inflated on their own, where the reference builder does:
-//! after the first header, then at the first block boundary more than a span size further on.
+//! after the first header, then at the first block boundary more than a span size further on, unless
+//! the cuts say otherwise.
 //!
 //! It also checks each member's trailer. Faults are met in the order of the stream, and damage is placed at
 //! the last mark before it, so a verdict does not depend on where the stretches were cut.
@@ -9,7 +10,7 @@ use std::mem;
 use bytes::{BufMut, Bytes};
 
 use super::{
-    Layout, Unindexable,
+    Cuts, Layout, Unindexable,
     decoder::{Inflated, Landmark},
     window::{WINDOW, Window},
     ztoc::{Compression, MAX_ZTOC, Spans, Table},
@@ -19,7 +20,7 @@ use crate::oci::{Digest, Hasher};
 const CHECKPOINT: usize = 8 + 8 + 1 + WINDOW;
 
 pub struct GzipSpans {
-    span_size: u64,
+    cuts: Cuts,
     window: Window,
     consumed: u64,
     produced: u64,
@@ -36,9 +37,9 @@ pub struct GzipSpans {
 }
 
 impl GzipSpans {
-    pub fn new(span_size: u64) -> Self {
+    pub fn new(cuts: Cuts) -> Self {
         Self {
-            span_size,
+            cuts,
             window: Window::new(),
             consumed: 0,
             produced: 0,
@@ -88,7 +89,7 @@ impl GzipSpans {
 
     /// The client ends the last span where the archive ends, so none may start in padding beyond that.
     fn span_is_full(&self, table: &Table) -> bool {
-        self.span.as_ref().is_none_or(|(start, _)| self.produced - start > self.span_size)
+        self.span.as_ref().is_none_or(|(start, _)| self.cuts.ends(*start, self.produced))
             && self.produced <= table.archive_size()
     }
 
@@ -119,7 +120,7 @@ impl GzipSpans {
         self.digests.push(last.finish());
         let mut header = Vec::new();
         header.put_u32_le(self.checkpoints.len() as u32);
-        header.put_u64_le(self.span_size);
+        header.put_u64_le(self.cuts.span_size);
         self.checkpoints.insert(0, header.into());
         Ok(Spans {
             compression: Compression::Gzip,

@@ -165,8 +165,8 @@ impl Key {
         Self(format!("{upstream}/seals/{}-{size}", blob.dashed()))
     }
 
-    pub fn verdict(upstream: &RegistryName, layer: &Digest, revision: u32, span_size: u64) -> Self {
-        Self(format!("{upstream}/layers/{}/r{revision}-{span_size}", layer.dashed()))
+    pub fn verdict(upstream: &RegistryName, layer: &Digest, revision: u32, cuts: &str) -> Self {
+        Self(format!("{upstream}/layers/{}/r{revision}-{cuts}", layer.dashed()))
     }
 
     pub fn layout(upstream: &RegistryName, ztoc: &Digest) -> Self {

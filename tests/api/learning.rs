@@ -55,7 +55,7 @@ fn spans_in(proxy: &Proxy, index: &Value) -> Vec<usize> {
 
 /// What the next node is told to prefetch.
 fn prefetch(proxy: &Proxy, image: &Image) -> Vec<usize> {
-    spans_in(proxy, &proxy.soci_indexes("app", &image.manifest.digest)[0]["digest"])
+    spans_in(proxy, &node(proxy).soci_indexes("app", &image.manifest.digest)[0]["digest"])
 }
 
 fn teach(proxy: &Proxy, layer: &Layer) {

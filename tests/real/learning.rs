@@ -15,32 +15,44 @@ fn later_nodes_fetch_what_the_first_one_read_before_they_start() {
     let image = Image::new(&[Layer::installed("base"), Layer::installed("numpy"), Layer::seeded(1, 50 << 20)]);
     registry.push("app", "v1", &image);
     let upstream = format!("origin.test:5002={}", registry.url);
-    let launch = Launch::new(BINARY, &["--upstream", &upstream, "--span-size", "1MiB"]);
+    let launch = Launch::new(BINARY, &["--upstream", &upstream, "--span-size", "2MiB"]);
     let replicas = [(); 2].map(|()| s3.replica(launch.clone()).start());
     let _balancer =
         Balancer::start(&format!("{}:5000", Network::HOST), &replicas.each_ref().map(|replica| &*replica.address));
 
-    // The bytes that the container had to wait for.
+    // The bytes that the container had to wait for, and all that the node received.
     let start = |name: &str| {
         let node = Node::start(&network, Snapshotter::Soci);
         node.pull(name);
         let pulled = node.bytes_received();
         assert_eq!((node.run(name, &COMPUTE).trim(), node.fuse_mounts()), ("45", 3));
         assert!(node.bytes_received() < image.size() * 2 / 3);
-        node.bytes_received() - pulled
+        (node.bytes_received() - pulled, node.bytes_received())
     };
-    let first = start("proxy.test:5000/app:v1");
+    let (first, _) = start("proxy.test:5000/app:v1");
     let inspect = |replica: &rig::Proxy| output(replica.command("inspect").args(["--json", "origin.test:5002/app:v1"]));
     let has_learnt = |replica| inspect(replica).matches(r#""generation": 1"#).count() >= 2;
     eventually("both know the start", || replicas.iter().all(has_learnt).then_some(()));
-    let later = start("proxy.test:5000/app:v1");
+    let (later, uncut) = start("proxy.test:5000/app:v1");
     assert!(later < first / 10, "{later} bytes, after {first}");
+
+    let wait_for = |builds| {
+        let cut = || replicas.iter().map(|replica| replica.logged("cut a layer")).sum::<usize>();
+        eventually("two layers are cut", || (cut() >= builds).then_some(()));
+        // For each replica to read the profiles again.
+        std::thread::sleep(std::time::Duration::from_secs(6));
+    };
+    wait_for(2);
+    assert!(start("proxy.test:5000/app:v1").0 > first / 10, "the probe has no prefetch");
+    wait_for(4);
+    let (waited, cut) = start("proxy.test:5000/app:v1");
+    assert!(waited < first / 10 && cut < uncut * 9 / 10, "{waited} and {cut} bytes, after {first} and {uncut}");
 
     let folder = rig::scratch();
     fs::write(folder.path().join("profile"), inspect(&replicas[1])).unwrap();
     let mut publish = Daemon::command(BINARY);
     publish.args(["publish", "--upstream", &upstream, "origin.test:5002/app:v1", "--profile"]);
     output(publish.arg(folder.path().join("profile")));
-    let published = start("origin.test:5002/app:v1-soci");
+    let (published, _) = start("origin.test:5002/app:v1-soci");
     assert!(published < first / 10, "{published} bytes, after {first}");
 }

@@ -112,3 +112,33 @@ fn a_profile_holds_for_other_spans() {
     (0..=4).for_each(|span| coarse.push(span, span * 10));
     assert_eq!(profile.spans(&coarse), [2, 3, 0]);
 }
+
+#[test]
+fn a_probe_narrows_the_spans_that_it_touches_and_is_given_only_so_often() {
+    const PIECE: u64 = 1 << 19;
+    let (mut layer, mut fine) = (Layer::new(), Layout::default());
+    (0..=8 * SPANS as u64).for_each(|piece| fine.push(10 + piece * 125, piece * PIECE));
+    let build = |layer: &mut Layer| {
+        let cuts = layer.0.cuts_due(&layer.1, 8 * PIECE).unwrap();
+        layer.0.take_shape(Some(Recut { ztoc: crate::oci::Digest::of(b""), size: 0, cuts }));
+    };
+    layer.start(1, 0, 10..20);
+    layer.learnt(10_000);
+    build(&mut layer);
+    let mut unanswered = layer.0.clone();
+    let mut give = |at| {
+        unanswered.probe_due(at).is_some() && {
+            unanswered.probe_given(at, &fine);
+            true
+        }
+    };
+    assert_eq!((0..100).filter(|minute| give(Timestamp(minute * 60_000))).count(), 5);
+
+    layer.0.probe_given(Timestamp(HOUR), &fine);
+    let reads = Reads { count: 1, first: Timestamp(HOUR + 1000) };
+    let ranges = [82, 87, 300].map(|piece| fine.compressed(piece));
+    assert!(!layer.0.probe_read(ranges.iter().map(|range| (range, &reads)), Timestamp(HOUR + 9000), &fine));
+    build(&mut layer);
+    assert_eq!(layer.0.hot[..3], [82 * PIECE..83 * PIECE, 87 * PIECE..88 * PIECE, layer.1.uncompressed(11)]);
+    assert!(layer.0.hot.len() == 11 && layer.0.cuts_due(&layer.1, 8 * PIECE).is_none());
+}

@@ -74,3 +74,22 @@ fn opaque_folders_count_as_xattrs() {
     let uses_xattrs = |name| build(&archive(&[(name, b"")]), 1000).unwrap().uses_xattrs;
     assert!(uses_xattrs("etc/.wh..wh..opq") && !uses_xattrs("etc/.wh.motd"));
 }
+
+#[test]
+fn cuts_make_spans_that_end_at_the_edges_of_their_runs() {
+    let layer = Bytes::from(gzip(&archive(&[("file", &noise(1, 4 << 20))])));
+    let layout = |cuts: Cuts| {
+        let mut builder = Builder::new(cuts, 1);
+        let _ = builder.push(layer.clone());
+        builder.finish().unwrap().layout
+    };
+    let fine = layout(SPAN.into());
+    let hot = vec![fine.uncompressed(21), fine.uncompressed(7), fine.uncompressed(20)];
+    let cut = layout(Cuts::around(hot.clone(), 8 * SPAN, 32 * SPAN));
+    let holder = |bytes| Vec::from_iter(cut.spans_of(bytes).map(|span| cut.uncompressed(span)));
+    assert_eq!(
+        (holder(&hot[1]), holder(&hot[0])),
+        (vec![hot[1].clone()], std::iter::once(hot[2].start..hot[0].end).collect())
+    );
+    assert!(cut.spans() < 10 && fine.spans() > 50, "{} and {}", cut.spans(), fine.spans());
+}
