@@ -67,7 +67,7 @@ impl Indexer {
             Entry::Vacant(_) => return,
         };
         if watch.ignored_until.is_none() && watch.batch.len() < MAX_RANGES {
-            let read = Reads { count: 1, first: Timestamp::now() };
+            let read = Reads::at(Timestamp::now(), 1);
             watch.batch.entry(range).and_modify(|reads| reads.add(read)).or_insert(read);
         }
     }

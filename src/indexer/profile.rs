@@ -56,6 +56,7 @@ struct Episode {
     began: Timestamp,
     /// No earlier node is still fetching in the background.
     is_alone: bool,
+    had_prefetch: bool,
     reads: BTreeMap<u64, Reads>,
 }
 
@@ -63,11 +64,20 @@ struct Episode {
 pub struct Reads {
     pub count: u32,
     pub first: Timestamp,
+    pub last: Timestamp,
 }
 
 impl Reads {
+    pub fn at(time: Timestamp, count: u32) -> Self {
+        Self { count, first: time, last: time }
+    }
+
     pub fn add(&mut self, more: Self) {
-        (self.count, self.first) = (self.count.saturating_add(more.count), self.first.min(more.first));
+        *self = Self {
+            count: self.count.saturating_add(more.count),
+            first: self.first.min(more.first),
+            last: self.last.max(more.last),
+        };
     }
 }
 
@@ -101,7 +111,8 @@ impl Profile {
         }
         (self.starts, self.episodes) = (self.starts(), self.episodes + u32::from(since.is_some()));
         let is_alone = since.is_none_or(|since| since > SWEPT_AFTER);
-        self.episode = Some(Episode { began: at, is_alone, reads: BTreeMap::new() });
+        self.episode =
+            Some(Episode { began: at, is_alone, had_prefetch: !self.hot.is_empty(), reads: BTreeMap::new() });
     }
 
     pub fn read(&mut self, span: usize, reads: Reads, layout: &Layout) {
@@ -124,7 +135,9 @@ impl Profile {
             return false;
         }
         new.sort_by_key(|(_, reads)| reads.first);
-        let [longest, shortest] = [new[0], new[new.len() - 1]].map(|(_, reads)| now.0.saturating_sub(reads.first.0));
+        // What looks like a scan waits for the start that confirms it to end.
+        let ages = new.iter().map(|(_, reads)| now.0.saturating_sub(if is_scan { reads.last } else { reads.first }.0));
+        let (shortest, longest) = (ages.clone().min().unwrap_or(0), ages.max().unwrap_or(0));
         if shortest < QUIET && (longest < LONGEST_START || starts < 2) {
             return true;
         }
@@ -151,7 +164,7 @@ impl Profile {
         reads.retain(|span, reads| {
             let is_resting = episode.is_alone && reads.first.0 < episode.began.0 + RESTING;
             // The rest begins only with the mount, which a prefetch holds up.
-            if swept.contains(span) { is_resting && self.generation == 0 } else { is_resting || are_few }
+            if swept.contains(span) { is_resting && !episode.had_prefetch } else { is_resting || are_few }
         });
         reads
     }

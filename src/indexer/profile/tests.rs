@@ -17,7 +17,7 @@ impl Layer {
     /// `nodes` read these spans, `gap` milliseconds apart.
     fn read(&mut self, nodes: u32, from: u64, gap: u64, spans: impl IntoIterator<Item = usize>) {
         for (nth, span) in (0..).zip(spans) {
-            self.0.read(span, Reads { count: nodes, first: Timestamp(from + nth * gap) }, &self.1);
+            self.0.read(span, Reads::at(Timestamp(from + nth * gap), nodes), &self.1);
         }
     }
 
@@ -97,6 +97,17 @@ fn reading_everything_is_believed_only_of_most_starts() {
 }
 
 #[test]
+fn weights_that_are_read_slowly_are_learnt_whole_when_the_second_start_has_ended() {
+    let mut layer = Layer::new();
+    layer.start(1, 0, []);
+    layer.read(1, 1000, 100, 0..SPANS);
+    layer.read(1, 60_000, 100, 0..20);
+    assert!(layer.learnt(62_000).is_empty());
+    layer.read(1, 62_000, 100, 20..SPANS);
+    assert_eq!((layer.learnt(85_000).len(), layer.0.generation), (SPANS, 1));
+}
+
+#[test]
 fn generations_settle() {
     let mut layer = Layer::new();
     for nth in 0..10 {
@@ -135,7 +146,7 @@ fn a_probe_narrows_the_spans_that_it_touches_and_is_given_only_so_often() {
     assert_eq!((0..100).filter(|minute| give(Timestamp(minute * 60_000))).count(), 5);
 
     layer.0.probe_given(Timestamp(HOUR), &fine);
-    let reads = Reads { count: 1, first: Timestamp(HOUR + 1000) };
+    let reads = Reads::at(Timestamp(HOUR + 1000), 1);
     let ranges = [82, 87, 300].map(|piece| fine.compressed(piece));
     assert!(!layer.0.probe_read(ranges.iter().map(|range| (range, &reads)), Timestamp(HOUR + 9000), &fine));
     build(&mut layer);
