@@ -62,6 +62,8 @@ pub enum Error {
     WrongChunk,
     #[error("the fetch was abandoned")]
     Abandoned,
+    #[error("too many layers are waiting to be indexed")]
+    Busy,
     #[error("{0} is denied by the proxy's operator")]
     Blocked(crate::oci::Digest),
 }
@@ -70,7 +72,7 @@ impl Error {
     fn is_retryable(&self) -> bool {
         match self {
             Self::Upstream(error) => error.is_retryable(),
-            Self::WrongChunk | Self::Abandoned | Self::Store(store::Error::Bucket(_)) => true,
+            Self::WrongChunk | Self::Abandoned | Self::Busy | Self::Store(store::Error::Bucket(_)) => true,
             Self::Store(_) | Self::WrongDigest | Self::Blocked(_) => false,
         }
     }
@@ -120,7 +122,6 @@ pub struct Cache {
 }
 
 impl Cache {
-    /// Returns at once: what the folder already holds is counted in the background.
     pub fn open(config: &Config, store: Arc<Store>) -> Arc<Self> {
         Arc::new(Self {
             memory: Memory::new(config.memory_size),
@@ -136,6 +137,11 @@ impl Cache {
             renew_after: config.bucket_renew_after,
             note_use_every: config.note_use_every(),
         })
+    }
+
+    /// Counts what the folder already holds and evicts to the limit, in the background. Pins must be known by then.
+    pub fn survey(&self) {
+        self.disk.survey();
     }
 
     /// The bytes that the memory and the disk hold, and may hold.

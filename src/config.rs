@@ -16,6 +16,7 @@ mod value;
 
 use std::{
     net::SocketAddr,
+    num::NonZero,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -84,7 +85,15 @@ pub struct TlsConfig {
 }
 
 #[derive(Debug, PartialEq)]
+pub struct Limits {
+    pub max_connections: usize,
+    pub max_answers: usize,
+    pub client_timeout: Duration,
+}
+
+#[derive(Debug, PartialEq)]
 pub struct Config {
+    pub limits: Limits,
     pub listen: SocketAddr,
     pub admin_listen: SocketAddr,
     /// Never empty. The first serves requests that name none.
@@ -156,6 +165,12 @@ impl Config {
             listen: given.listen.or(file.listen).map_or(loopback(5000), |value| value.0),
             admin_listen: given.admin_listen.or(file.admin_listen).map_or(loopback(5001), |value| value.0),
             upstreams,
+            limits: Limits {
+                max_connections: given.max_connections.or(file.max_connections).map_or(40_000, NonZero::get),
+                max_answers: given.max_answers.or(file.max_answers).map_or(4096, NonZero::get),
+                // Go's clients keep an idle connection for 90 s, and should be the ones to close it.
+                client_timeout: Period::or_seconds(given.client_timeout.or(file.client_timeout), 120),
+            },
             cache_dir: cache_dir.ok_or(Error::NoHome)?,
             cache_size: given.cache_size.or(file.cache_size).map_or(100 << 30, |value| value.0),
             memory_size: given.memory_size.or(file.memory_size).map_or_else(|| usable_memory() / 4, |value| value.0),

@@ -8,6 +8,7 @@ mod proxy_protocol;
 mod range;
 mod route;
 pub mod server;
+mod shares;
 pub mod tls;
 
 use std::{
@@ -29,9 +30,10 @@ use hyper::body::Incoming;
 use opentelemetry::KeyValue;
 use tracing::debug;
 
-use self::{error::Refusal, route::Route};
+use self::{error::Refusal, route::Route, shares::Shares};
 use crate::{
     access::{Access, Pass, Peer},
+    config::Limits,
     oci::Object,
     registry::Registry,
     telemetry::{
@@ -46,12 +48,19 @@ const SNAPSHOTTER_PATIENCE: Duration = Duration::from_millis(2500);
 /// containerd waits 30 s, and hardly ever asks again.
 const OTHERS_PATIENCE: Duration = Duration::from_secs(28);
 
+const TOO_MANY: &str = "too many requests are under way, in all or from this address";
+
 const CONTENT_DIGEST: HeaderName = HeaderName::from_static("docker-content-digest");
 
+/// Mostly nodes that wait for an index. Each costs a few KiB.
+const MAX_OTHER_REQUESTS: usize = 20_000;
+
 pub struct Api {
-    pub access: Access,
-    pub registry: Arc<Registry>,
-    pub upstreams: Arc<Upstreams>,
+    access: Access,
+    registry: Arc<Registry>,
+    upstreams: Arc<Upstreams>,
+    blob_answers: Arc<Shares>,
+    other_requests: Arc<Shares>,
 }
 
 /// Without a router: repository names hold slashes, which no route pattern can match in the middle of a path.
@@ -71,6 +80,11 @@ impl server::Handler for Api {
 }
 
 impl Api {
+    pub fn new(access: Access, registry: Arc<Registry>, upstreams: Arc<Upstreams>, limits: &Limits) -> Self {
+        let (blob_answers, other_requests) = (Shares::new(limits.max_answers), Shares::new(MAX_OTHER_REQUESTS));
+        Self { access, registry, upstreams, blob_answers, other_requests }
+    }
+
     async fn answer_in_time(&self, peer: &Peer, request: &Parts, body: Incoming) -> Response {
         let patience = if is_snapshotter(request) { SNAPSHOTTER_PATIENCE } else { OTHERS_PATIENCE };
         let answer = tokio::time::timeout(patience, self.answer(peer, request, body)).await;
@@ -115,6 +129,14 @@ impl Api {
         if pass.remote.is_lent() && response.as_ref().is_err_and(|refusal| refusal.status == StatusCode::FORBIDDEN) {
             response = Box::pin(self.serve(peer, &pass, &route, request)).await;
         }
+        if let Some(digest) =
+            route.object.digest().filter(|_| response.as_ref().is_err_and(|refusal| refusal.may_be_mended))
+            && Box::pin(self.registry.mend(&pass.remote, digest))
+                .await
+                .map_err(|error| Refusal::failed(error, &route.object))?
+        {
+            response = Box::pin(self.serve(peer, &pass, &route, request)).await;
+        }
         let mut response = response.map_err(|refusal| refusal.about(&route.remote))?;
         if let Some(namespace) = route.parameter("ns").filter(|_| route.by_namespace) {
             response.headers_mut().insert("oci-namespace", text(namespace));
@@ -126,8 +148,9 @@ impl Api {
         let (registry, remote) = (&self.registry, &pass.remote);
         let failed = |error| Refusal::failed(error, &route.object);
         if let Object::Blob(digest) = route.object {
-            return blob::answer(registry, remote, digest, peer, request).await;
+            return blob::answer(self, remote, digest, peer, request).await;
         }
+        let _share = self.other_requests.take(peer.address).ok_or_else(|| Refusal::overloaded(TOO_MANY))?;
         // Boxed, so that the future of every blob request is not as large as this.
         Box::pin(async {
             let (response, pulled) = match &route.object {

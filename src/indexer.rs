@@ -15,7 +15,13 @@ use futures_util::future::try_join_all;
 use tracing::{info, warn};
 
 pub use self::{explain::LayerState, prefetch::Learnt, progress::Progress};
-use self::{layer::Verdict, learn::Watches, profile::Profile, progress::Builds, queue::Queue};
+use self::{
+    layer::Verdict,
+    learn::Watches,
+    profile::{Profile, Shape},
+    progress::Builds,
+    queue::Queue,
+};
 use crate::{
     cache::{Cache, Error, Wanted},
     config::{Config, Rule, Rules},
@@ -30,6 +36,9 @@ use crate::{
 const MAX_CONFIG: u64 = 16 << 20;
 /// overlayfs stacks at most 500.
 const MAX_LAYERS: usize = 1000;
+
+/// Layers. Images that no node waits for are refused at a quarter of it.
+const MAX_QUEUED: usize = 8000;
 
 pub struct Indexer {
     cache: Arc<Cache>,
@@ -95,6 +104,10 @@ impl Indexer {
             return refuse("its config does not give one diff ID for each layer");
         };
 
+        let most = if self.queue.is_hurried(&name) { MAX_QUEUED } else { MAX_QUEUED / 4 };
+        if self.progress.len() > most {
+            return Err(Error::Busy);
+        }
         let _listed = self.queue.list(name, &chosen);
         let verdicts =
             try_join_all(chosen.iter().map(|layer| self.verdict(remote, layer.digest, rule.span_size.into()))).await?;
@@ -117,6 +130,17 @@ impl Indexer {
             });
         }
         Ok(indexed)
+    }
+
+    /// Builds those of its zTOCs again that have been lost, and gives `layer` the first of them.
+    pub async fn restore(self: &Arc<Self>, remote: &Remote, layer: &mut IndexedLayer) -> Result<(), Error> {
+        if let Shape::Cut(recut) | Shape::Probing(recut, _) = &self.profile(remote, layer.layer.digest).await?.shape {
+            self.verdict(remote, layer.layer.digest, recut.cuts.clone()).await?;
+        }
+        if let Verdict::Indexed(built) = self.verdict(remote, layer.layer.digest, layer.span_size.into()).await? {
+            (layer.ztoc, layer.ztoc_size) = (built.ztoc, built.ztoc_size);
+        }
+        Ok(())
     }
 
     fn is_chosen(&self, remote: &Remote, rule: &Rule, layer: &Descriptor) -> bool {

@@ -23,10 +23,11 @@ mod soci;
 mod store;
 mod upstream;
 
-mod aws;
-mod clock;
 mod config;
 mod flight;
+
+mod aws;
+mod clock;
 mod oci;
 mod telemetry;
 

@@ -5,6 +5,7 @@ mod catalog;
 mod generations;
 mod images;
 mod manifests;
+mod mend;
 mod policy;
 mod publish;
 mod pulls;
@@ -22,9 +23,9 @@ use std::sync::Arc;
 use parking_lot::RwLock;
 
 use self::{
-    announcements::Announcements, catalog::Catalog, generations::Backlog, manifests::Manifests, policy::Policy,
-    pulls::Pulls, redirects::Redirects, referrers::Lookups, tags::Tags, traffic::Traffic, variants::Variants,
-    warm::Warming,
+    announcements::Announcements, catalog::Catalog, generations::Backlog, manifests::Manifests, mend::Mending,
+    policy::Policy, pulls::Pulls, redirects::Redirects, referrers::Lookups, tags::Tags, traffic::Traffic,
+    variants::Variants, warm::Warming,
 };
 pub use self::{
     catalog::Entry,
@@ -66,6 +67,7 @@ pub struct Registry {
     warming: Warming,
     backlog: Backlog,
     traffic: Traffic,
+    mending: Mending,
 }
 
 impl Registry {
@@ -88,6 +90,7 @@ impl Registry {
             warming: Warming::default(),
             backlog: Backlog::new(config),
             traffic: Traffic::default(),
+            mending: Mending::default(),
         })
     }
 
@@ -112,16 +115,16 @@ impl Registry {
         Ok(resolved)
     }
 
-    /// Reading a layer shows that its image is being pulled, and starts the image's index.
-    pub async fn blob(self: &Arc<Self>, remote: &Remote, digest: Digest, wanted: Wanted) -> Result<Linked, Error> {
+    pub async fn blob(&self, remote: &Remote, digest: Digest, wanted: Wanted) -> Result<Linked, Error> {
         self.refuse_digest(digest)?;
-        let blob = self.cache.find(remote, digest, wanted).await?;
-        if matches!(wanted, Wanted::From(_)) {
-            for image in self.pulls.shown_by(remote, &digest) {
-                tokio::spawn(trace::inherit(self.clone().index_unasked(remote.clone(), image)));
-            }
+        self.cache.find(remote, digest, wanted).await
+    }
+
+    /// Reading a layer shows that its image is being pulled.
+    pub fn index_what_is_pulled(self: &Arc<Self>, remote: &Remote, layer: Digest) {
+        for image in self.pulls.shown_by(remote, &layer) {
+            tokio::spawn(trace::inherit(self.clone().index_unasked(remote.clone(), image)));
         }
-        Ok(blob)
     }
 }
 

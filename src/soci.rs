@@ -30,7 +30,7 @@ pub use builder::Builder;
 pub use cuts::Cuts;
 pub use index::{
     EMPTY_CONFIG, INDEX_ANNOTATION, INDEX_V1, IndexedLayer, covered_layers, index, indexed_layers, is_indexable,
-    referrer,
+    is_ours, referrer,
 };
 pub use layout::Layout;
 pub use prefetch::Prefetch;
@@ -61,4 +61,8 @@ pub enum Unindexable {
     Empty,
     #[error("its zTOC would be larger than 1 GiB")]
     TooLarge,
+    #[error("it expands over 200 times, so it is quicker to download than to index")]
+    Expands,
+    #[error("it has over three million entries")]
+    TooManyEntries,
 }

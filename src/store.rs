@@ -131,6 +131,9 @@ impl Store {
 
     async fn put_if(&self, key: &Key, payload: Bytes, condition: Condition<'_>) -> Result<bool, Error> {
         let Some(bucket) = self.bucket_for(key) else { return self.write_own(key, payload, true).await.map(|()| true) };
+        if matches!(condition, Condition::Always) {
+            bucket.refuse_newer(&key.in_bucket()).await?;
+        }
         let is_written =
             bucket.put(&key.in_bucket(), envelope::wrap(payload.clone()).concat(), condition).await?.is_some();
         if is_written {
@@ -202,7 +205,9 @@ impl Store {
         if let (Some(bucket), Ok(turn)) = (self.bucket_for(key).cloned(), self.uploads.clone().try_acquire_owned()) {
             let path = key.in_bucket();
             tokio::spawn(async move {
-                (bucket.put(&path, envelope::wrap(payload).concat(), Condition::Always).await, turn).0
+                let _turn = turn;
+                bucket.refuse_newer(&path).await?;
+                bucket.put(&path, envelope::wrap(payload).concat(), Condition::Always).await
             });
         }
     }
@@ -212,9 +217,12 @@ impl Store {
     }
 
     pub async fn delete(&self, key: &Key) -> Result<(), Error> {
-        let own = self.in_folder(key, |folder, key| folder.remove(key)).await;
+        let own = self.change_own(key, |folder, key| folder.remove(key)).await;
         match self.bucket_for(key) {
-            Some(bucket) => bucket.delete(&key.in_bucket()).await,
+            Some(bucket) => {
+                bucket.refuse_newer(&key.in_bucket()).await?;
+                bucket.delete(&key.in_bucket()).await
+            }
             None => own,
         }
     }
@@ -235,7 +243,15 @@ impl Store {
     }
 
     async fn write_own(&self, key: &Key, payload: Bytes, sync: bool) -> Result<(), Error> {
-        self.in_folder(key, move |folder, key| folder.write(key, &envelope::wrap(payload), sync)).await
+        self.change_own(key, move |folder, key| folder.write(key, &envelope::wrap(payload), sync)).await
+    }
+
+    async fn change_own(
+        &self,
+        key: &Key,
+        change: impl FnOnce(&Folder, &Key) -> io::Result<()> + Send + 'static,
+    ) -> Result<(), Error> {
+        self.in_folder(key, |folder, key| Ok(folder.refuse_newer(key).and_then(|()| Ok(change(folder, key)?)))).await?
     }
 
     async fn in_folder<T: Send + 'static>(

@@ -82,7 +82,5 @@ pub fn seconds(work: impl FnOnce()) -> f64 {
 }
 
 pub fn peak_mib(proxy: &Proxy) -> f64 {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", proxy.daemon.pid())).expect("the proxy's status");
-    let peak = status.split_once("VmHWM:").and_then(|(_, rest)| rest.split_whitespace().next()?.parse::<f64>().ok());
-    peak.expect("a peak in KiB") / 1024.0
+    proxy.daemon.memory("VmHWM")
 }

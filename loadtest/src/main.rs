@@ -10,6 +10,7 @@ mod nginx;
 mod parallel;
 mod region;
 mod report;
+mod scale;
 mod start;
 mod telemetry;
 mod warm;
@@ -54,6 +55,10 @@ enum Measure {
     Region,
     /// A thousand nodes replaying a start
     Fleet,
+    /// Ten times the usual layer, cache and connections
+    Scale,
+    /// A thousand random faults
+    Faults,
 }
 
 #[derive(Parser)]
@@ -63,6 +68,9 @@ struct Arguments {
     /// Timings are medians of this many runs, interleaved with the peer's
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
     runs: u8,
+    /// Of the faults
+    #[arg(long, default_value_t = 2)]
+    seed: u64,
     /// Measure only the starts of this image: a folder made by `skopeo copy docker://IMAGE oci:FOLDER`
     #[arg(long, value_name = "FOLDER", requires = "command", conflicts_with = "measures")]
     image: Option<PathBuf>,
@@ -72,7 +80,7 @@ struct Arguments {
 }
 
 fn main() {
-    let Arguments { measures, runs, image, command } = Arguments::parse();
+    let Arguments { measures, runs, seed, image, command } = Arguments::parse();
     let own = image.map(|layout| Workload::own(&layout, command)).transpose();
     let own = own.unwrap_or_else(|cause| clap::Error::raw(clap::error::ErrorKind::Io, cause + "\n").exit());
     let files = rustix::process::getrlimit(Resource::Nofile);
@@ -97,6 +105,8 @@ fn main() {
             Measure::Access => access::measure(&bench, &mut report),
             Measure::Parallel => parallel::measure(&bench, &mut report),
             Measure::Region => region::measure(&bench, &mut report),
+            Measure::Scale => scale::measure(&bench, &mut report),
+            Measure::Faults => scale::faults(&bench, seed, &mut report),
             Measure::Fleet => fleet::measure(&bench, &mut report),
             Measure::Memory => cold::memory(&bench, &mut report),
         }

@@ -144,7 +144,7 @@ pub fn large(bench: &Bench, report: &mut Report) {
     let (alone, [first, _, learned]) = (alone(bench, &workload).0, through(bench, &workload));
     let [image, layer] =
         [workload.image.size(), workload.image.layers[3].bytes.len() as u64].map(|size| size as f64 / 1e9);
-    let measure = format!("A {image:.0} GB image with a layer of {layer:.0} GB: the first node");
+    let measure = format!("A {image:.1} GB image with a layer of {layer:.1} GB: the first node");
     compare(report, &measure, first.total, ("containerd alone", alone.total), Target::None);
     compare(report, "The same, learned", learned.total, ("containerd alone", alone.total), Target::None);
 }

@@ -16,7 +16,7 @@ use crate::{
     flight::{Flight, Flights},
     oci::{Digest, Object, Reference},
     registry::Registry,
-    store::{Key, Store},
+    store::{self, Key, Store},
     upstream::{Credential, Error, Remote},
 };
 
@@ -30,8 +30,6 @@ pub struct Standing {
     remote: Remote,
     fingerprint: Fingerprint,
     state: Mutex<State>,
-    /// What its images consist of, and when that was worked out.
-    cover: tokio::sync::Mutex<(HashSet<Digest>, Option<Instant>)>,
 }
 
 #[derive(Default)]
@@ -39,6 +37,9 @@ struct State {
     answer: Option<(Instant, Result<(), Error>)>,
     grant: Grant,
     stored: Grant,
+    /// What its images consist of, and when working that out last began.
+    cover: HashSet<Digest>,
+    counted_at: Option<Instant>,
 }
 
 type Name = (Remote, Fingerprint);
@@ -52,6 +53,8 @@ pub struct Passthrough {
     standings: Cache<Name, Arc<Standing>>,
     /// With the object that was asked about.
     checks: Flights<Name, (Object, Result<(), Error>)>,
+    /// With when each began, and whether the store could tell all of it.
+    counts: Flights<Name, (Instant, bool)>,
 }
 
 impl Passthrough {
@@ -64,6 +67,7 @@ impl Passthrough {
             stale_ttl: config.stale_ttl,
             standings: Cache::builder().max_capacity(MAX_STANDINGS).eviction_policy(EvictionPolicy::lru()).build(),
             checks: Flights::default(),
+            counts: Flights::default(),
         })
     }
 
@@ -78,7 +82,7 @@ impl Passthrough {
         let remembered = standing.state.lock().answer.clone().filter(|(at, _)| at.elapsed() < self.answer_ttl);
         let verdict = match remembered {
             Some((_, Ok(()))) => Ok(true),
-            Some((_, Err(error))) => self.covers(&standing, credential, object).await.then_some(false).ok_or(error),
+            Some((_, Err(error))) => self.covers(&standing, credential, object).await?.then_some(false).ok_or(error),
             None => self.ask(&standing, credential, object).await,
         };
         let is_live = verdict?;
@@ -97,7 +101,7 @@ impl Passthrough {
         object: &Object,
     ) -> Result<bool, Error> {
         let flight = self.check(standing, credential, object);
-        let is_covered = self.covers(standing, credential, object).await;
+        let is_covered = self.holds(standing, credential, object);
         if is_covered && credential.is_some() {
             return Ok(false);
         }
@@ -113,10 +117,14 @@ impl Passthrough {
             let grant = &standing.state.lock().grant;
             !grant.is_refused() && grant.confirmed_at.age() < self.stale_ttl
         };
-        match if is_recent || is_covered { standing.remote.briefly(answer).await } else { answer.await } {
+        let answer = tokio::select! {
+            answer = async { if is_recent || is_covered { standing.remote.briefly(answer).await } else { answer.await } } => answer,
+            Ok(true) = self.covers(standing, credential, object), if credential.is_some() => return Ok(false),
+        };
+        match answer {
             Ok(()) => Ok(true),
             Err(error) if error.is_outage() && is_recent => Ok(true),
-            Err(error) => self.covers(standing, credential, object).await.then_some(false).ok_or(error),
+            Err(error) => self.covers(standing, credential, object).await?.then_some(false).ok_or(error),
         }
     }
 
@@ -148,13 +156,17 @@ impl Passthrough {
         }
         let answer = standing.remote.admits(credential.cloned(), object, related).await;
         let is_due = {
-            let State { answer: remembered, grant, stored } = &mut *standing.state.lock();
+            let State { answer: remembered, grant, stored, .. } = &mut *standing.state.lock();
+            // Some registries hide a repository that has turned private behind a 404.
+            let is_hidden = credential.is_none() && pulled.is_some();
+            let refused_now = Timestamp::now().max(Timestamp(grant.confirmed_at.0 + 1));
             match answer {
                 Ok(()) => (grant.confirmed_at, grant.refused_at) = (Timestamp::now(), Timestamp::default()),
-                Err(Error::Denied(_)) => grant.refused_at = Timestamp::now().max(Timestamp(grant.confirmed_at.0 + 1)),
+                Err(Error::Denied(_)) => grant.refused_at = refused_now,
+                Err(Error::NotFound) if is_hidden => grant.refused_at = refused_now,
                 Err(_) => return answer,
             }
-            *remembered = Some((Instant::now(), answer.clone()));
+            *remembered = Some((Instant::now(), answer.clone())).filter(|_| !matches!(answer, Err(Error::NotFound)));
             // A grant may so lapse a twentieth early after a restart. Nothing is stored for a mere guess.
             let lags = answer.is_ok() && stored.confirmed_at.age() > self.grace.min(self.stale_ttl) / 20;
             !grant.images.is_empty() && (lags || grant.is_refused() != stored.is_refused())
@@ -166,21 +178,56 @@ impl Passthrough {
     }
 
     /// Strangers have no credential to outlive: a repository that turns private is closed to them.
-    async fn covers(&self, standing: &Standing, credential: Option<&Credential>, object: &Object) -> bool {
-        let Some(digest) = object.digest() else { return false };
-        let (parts, counted_at) = &mut *standing.cover.lock().await;
-        let holds = |parts: &HashSet<Digest>| {
-            let grant = &standing.state.lock().grant;
-            parts.contains(&digest)
-                && grant.confirmed_at.age() < self.grace
-                && (credential.is_some() || !grant.is_refused())
-        };
-        if !holds(parts) && counted_at.is_none_or(|at| at.elapsed() > RECOUNT_AFTER) {
-            let images = self.reload(standing).await.images;
-            (*parts, *counted_at) =
-                (self.registry.parts_of(&standing.remote, images).await.unwrap_or_default(), Some(Instant::now()));
+    fn holds(&self, standing: &Standing, credential: Option<&Credential>, object: &Object) -> bool {
+        let State { grant, cover, .. } = &*standing.state.lock();
+        object.digest().is_some_and(|digest| cover.contains(&digest))
+            && grant.confirmed_at.age() < self.grace
+            && (credential.is_some() || !grant.is_refused())
+    }
+
+    /// A credential's "no" is an I/O error in a container, so it needs a whole count that began after the question.
+    async fn covers(
+        self: &Arc<Self>,
+        standing: &Arc<Standing>,
+        credential: Option<&Credential>,
+        object: &Object,
+    ) -> Result<bool, Error> {
+        let (asked_at, mut is_whole) = (Instant::now(), None);
+        while !self.holds(standing, credential, object) {
+            let (is_fresh, can_wait) = {
+                let State { grant, counted_at, .. } = &*standing.state.lock();
+                (
+                    counted_at.is_some_and(|at| at.elapsed() < RECOUNT_AFTER),
+                    credential.is_some() && !grant.images.is_empty(),
+                )
+            };
+            match is_whole {
+                Some(false) if credential.is_some() => {
+                    return Err(Error::Unavailable("the store cannot tell what this credential has pulled".into()));
+                }
+                None if object.digest().is_some() && (can_wait || !is_fresh) => {}
+                _ => return Ok(false),
+            }
+            let name = (standing.remote.clone(), standing.fingerprint);
+            let (began, was_whole) = self.counts.join(name, self.clone().count(standing.clone())).await;
+            is_whole = (began >= asked_at).then_some(was_whole);
         }
-        holds(parts)
+        Ok(true)
+    }
+
+    async fn count(self: Arc<Self>, standing: Arc<Standing>) -> (Instant, bool) {
+        let last = standing.state.lock().counted_at;
+        tokio::time::sleep_until(last.map_or_else(Instant::now, |last| last + RECOUNT_AFTER)).await;
+        let (began, grant) = (Instant::now(), self.reload(&standing).await);
+        let images = standing.state.lock().grant.images.clone();
+        let (parts, failure) = self.registry.current_parts(&standing.remote, images).await;
+        let (state, is_whole) = (&mut *standing.state.lock(), grant.is_ok() && failure.is_none());
+        if is_whole {
+            state.cover.clear();
+        }
+        state.cover.extend(parts);
+        state.counted_at = Some(began);
+        (began, is_whole)
     }
 
     /// Returns once the grant is stored, since the image may be running before this process's next moment.
@@ -192,7 +239,7 @@ impl Passthrough {
         };
         if is_new {
             self.save(standing).await;
-            standing.cover.lock().await.1 = None;
+            standing.state.lock().counted_at = None;
         }
     }
 
@@ -201,15 +248,17 @@ impl Passthrough {
         if let Some(standing) = self.standings.get(&name) {
             return standing;
         }
-        let standing =
-            Standing { remote: remote.key(), fingerprint, state: Mutex::default(), cover: Default::default() };
-        self.reload(&standing).await;
+        let standing = Standing { remote: remote.key(), fingerprint, state: Mutex::default() };
+        let _ = self.reload(&standing).await;
         self.standings.get_with(name, || Arc::new(standing))
     }
 
-    async fn reload(&self, standing: &Standing) -> Grant {
-        let stored: Grant = self.store.recall_json(&standing.key()).await.unwrap_or_default();
-        standing.adopt(stored)
+    async fn reload(&self, standing: &Standing) -> Result<(), store::Error> {
+        match self.store.get_json(&standing.key()).await {
+            Err(store::Error::Damaged) => standing.adopt(Grant::default()),
+            stored => standing.adopt(stored?.unwrap_or_default()),
+        }
+        Ok(())
     }
 
     async fn save(&self, standing: &Standing) {
@@ -225,10 +274,9 @@ impl Standing {
         Key::grant(self.remote.registry(), self.remote.repository(), &self.fingerprint)
     }
 
-    fn adopt(&self, stored: Grant) -> Grant {
+    fn adopt(&self, stored: Grant) {
         let state = &mut *self.state.lock();
         state.grant.merge(&stored);
         state.stored = stored;
-        state.grant.clone()
     }
 }

@@ -43,9 +43,9 @@ impl<E: Into<Failure>> From<E> for Problem {
         let status = match &error {
             Failure::Refused(_) | Failure::Cache(Error::Blocked(_)) => StatusCode::UNPROCESSABLE_ENTITY,
             Failure::Cache(Error::Upstream(upstream::Error::NotFound)) => StatusCode::NOT_FOUND,
-            Failure::Cache(Error::Upstream(upstream::Error::Unavailable(_)) | Error::Store(_) | Error::Abandoned) => {
-                StatusCode::SERVICE_UNAVAILABLE
-            }
+            Failure::Cache(
+                Error::Upstream(upstream::Error::Unavailable(_)) | Error::Store(_) | Error::Abandoned | Error::Busy,
+            ) => StatusCode::SERVICE_UNAVAILABLE,
             Failure::Cache(_) => StatusCode::BAD_GATEWAY,
         };
         Self(status, error.to_string())

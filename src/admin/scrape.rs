@@ -33,6 +33,10 @@ pub fn observe(admin: &Arc<Admin>) {
         }
         counts
     });
+    let runtime = tokio::runtime::Handle::current().metrics();
+    metrics::observe(("soci_proxy.tasks", "", "Connections, fills and other work"), "state", move || {
+        [("alive", runtime.num_alive_tasks() as u64)]
+    });
     let registry = admin.registry.clone();
     metrics::observe(("soci_proxy.switch", "", "1 while an operator's switch is on"), "switch", move || {
         [("lazy_stopped", registry.policy().lazy_stopped.into())]

@@ -52,7 +52,7 @@ pub struct Disk {
 
 impl Disk {
     pub fn open(cache_dir: &Path, limit: u64, store: Arc<Store>) -> Arc<Self> {
-        let disk = Arc::new(Self {
+        Arc::new(Self {
             cache_dir: cache_dir.into(),
             root: cache_dir.join("chunks/v1"),
             limit,
@@ -63,8 +63,11 @@ impl Disk {
             evicting: Mutex::default(),
             pinned: Mutex::default(),
             complaints: Throttle::default(),
-        });
-        let scanned = disk.clone();
+        })
+    }
+
+    pub fn survey(self: &Arc<Self>) {
+        let scanned = self.clone();
         thread::spawn(move || {
             let list = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
             let paths = list(&scanned.root).flat_map(|upstream| list(&upstream));
@@ -72,7 +75,6 @@ impl Disk {
             scanned.store.count();
             scanned.make_room(0);
         });
-        disk
     }
 
     /// With the store's, and its limit.

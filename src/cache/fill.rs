@@ -10,7 +10,6 @@ use std::{
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use futures_util::future::join_all;
-use tokio::time::Instant;
 
 use super::{
     CHUNK, Chunk, Error, Linked, Reader, Tier,
@@ -24,9 +23,6 @@ use crate::{
     telemetry::{metrics::FETCHED, trace},
     upstream::{self, Interest, Part, Urgency},
 };
-
-/// While another replica makes it.
-const SEEK_SEAL_EVERY: Duration = Duration::from_secs(5);
 
 pub type Slots = HashMap<usize, Arc<Slot>>;
 
@@ -154,13 +150,7 @@ impl Fill {
     /// False if the upstream must be asked.
     async fn fetch_from_bucket(&mut self, bucket: &Bucket, chunks: Range<usize>) -> Result<bool, store::Error> {
         let (linked, part) = (self.linked.clone(), chunks.start / PART);
-        let is_due = |sought_at: &mut Instant| {
-            sought_at.elapsed() > SEEK_SEAL_EVERY && {
-                *sought_at = Instant::now();
-                true
-            }
-        };
-        if !linked.blob.seal.is_set() && is_due(&mut linked.blob.seal_sought_at.lock()) {
+        if linked.is_due_to_seek_seal() {
             linked.learn_seal().await;
         }
         for has_waited in [false, true] {

@@ -142,12 +142,23 @@ impl Cache {
         if is_due && link.noted_at.compare_exchange(noted_at, Timestamp::now().0, Relaxed, Relaxed).is_ok() {
             tokio::spawn(self.linked(remote.key(), link.clone()).note_use());
         }
-        Ok(self.linked(remote.clone(), link))
+        let linked = self.linked(remote.clone(), link);
+        // Chunks that were copied before another replica sealed the blob may be wrong ones.
+        if linked.is_due_to_seek_seal() {
+            let linked = linked.clone();
+            tokio::spawn(async move { linked.learn_seal().await });
+        }
+        Ok(linked)
     }
 
     /// Stores a blob of our own. No repository holds it until [`Cache::link_generated`].
     pub async fn put_generated(&self, remote: &Remote, digest: &Digest, pieces: Vec<Bytes>) -> Result<(), Error> {
         Ok(self.store.put_object(&Key::generated(remote.registry(), digest), pieces).await?)
+    }
+
+    /// Removes the damaged copies of a blob of our own, which can then be made again.
+    pub async fn drop_damaged(&self, remote: &Remote, digest: Digest) -> Result<(), Error> {
+        Ok(self.store.drop_damaged(&Key::generated(remote.registry(), &digest), digest).await?)
     }
 
     pub async fn has_generated(&self, remote: &Remote, digest: &Digest, size: u64) -> Result<bool, Error> {
@@ -199,7 +210,7 @@ pub fn unless_unknown(theirs: Error, ours: Option<store::Error>) -> Error {
     match (theirs, ours) {
         (
             Error::Upstream(upstream::Error::NotFound),
-            Some(ours @ (store::Error::Bucket(_) | store::Error::Newer(_))),
+            Some(ours @ (store::Error::Io(_) | store::Error::Bucket(_) | store::Error::Newer(_))),
         ) => ours.into(),
         (theirs, _) => theirs,
     }

@@ -185,7 +185,9 @@ impl Reader {
             };
             self.ahead.planned = 0;
             let has_begun = self.first_tier.is_some() || self.priority == Priority::Background;
-            let may_mend = !is_own || (has_begun && error.is_retryable());
+            // A copy of our own that is damaged stays so until it is made again.
+            let is_lasting = self.linked.generated && matches!(error, Error::WrongChunk);
+            let may_mend = !is_lasting && (!is_own || (has_begun && error.is_retryable()));
             if !may_mend || failing_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
                 return Err(error);
             }

@@ -1,9 +1,10 @@
 //! A blob as a whole, across the tiers: what they hold of it, filling them, keeping it young, and dropping it.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
+use tokio::time::Instant;
 
 use super::{
     Cache, Error, Linked, Priority,
@@ -18,6 +19,7 @@ use crate::{
 
 /// About what a reader has in flight.
 const AT_ONCE: usize = 4;
+const SEEK_SEAL_EVERY: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Effort {
@@ -93,6 +95,19 @@ impl Linked {
         Ok(())
     }
 
+    /// True at most once in a while.
+    pub(super) fn is_due_to_seek_seal(&self) -> bool {
+        if self.blob.seal.is_set() || self.bucket().is_none() {
+            return false;
+        }
+        let mut sought_at = self.blob.seal_sought_at.lock();
+        let is_due = sought_at.elapsed() > SEEK_SEAL_EVERY;
+        if is_due {
+            *sought_at = Instant::now();
+        }
+        is_due
+    }
+
     /// Takes the seal that another replica may have made.
     pub(super) async fn learn_seal(&self) {
         if !self.blob.seal.is_set()
@@ -104,7 +119,7 @@ impl Linked {
     }
 
     /// A signed URL of a bare copy in the bucket. If there is none yet, it is made for the next time.
-    pub async fn bucket_url(&self, lasts: std::time::Duration) -> Option<String> {
+    pub async fn bucket_url(&self, lasts: Duration) -> Option<String> {
         let (bucket, path) = (self.bucket()?.clone(), whole_path(&self.blob.id));
         let found =
             bucket.list(&path).await.ok()?.into_iter().find(|entry| entry.path == path && entry.size == self.size());

@@ -92,7 +92,8 @@ async fn serve(config: &Config, prometheus: prometheus::Registry) -> Result<()> 
         Access::new(config, registry.clone(), store.clone()),
         start_upkeep(config, &registry, &upstreams, &store)
     );
-    let api = Api { access, registry, upstreams };
+    cache.survey();
+    let api = Api::new(access, registry, upstreams, &config.limits);
     let tls = config.tls.as_ref().map(Tls::start).transpose()?;
     let takes_credentials = config.has_mode(AccessMode::Passthrough) || config.has_mode(AccessMode::Clients);
     if takes_credentials && tls.is_none() && !config.listen.ip().is_loopback() {
@@ -100,14 +101,14 @@ async fn serve(config: &Config, prometheus: prometheus::Registry) -> Result<()> 
             "clients' credentials cross the network in clear, unless a load balancer adds TLS: set tls_cert and tls_key"
         );
     }
-    let server = Server::new(api, tls, config.proxy_protocol_from.clone());
+    let server = Server::new(api, tls, config.proxy_protocol_from.clone(), &config.limits);
     let (listen, admin_listen) = (pulls.local_addr()?, operators.local_addr()?);
     match config.log_format {
         LogFormat::Text => drop(io::stdout().write_all(greeting(config, listen, admin_listen).as_bytes())),
         LogFormat::Json => info!(%listen, %admin_listen, "serving"),
     }
 
-    tokio::spawn(Server::new(admin::router(admin), None, Vec::new()).serve(operators, pending()));
+    tokio::spawn(Server::new(admin::router(admin), None, Vec::new(), &config.limits).serve(operators, pending()));
     let serving = tokio::spawn(server.serve(pulls, async move { drop(draining.changed().await) }));
     signalled().await;
     info!("draining");

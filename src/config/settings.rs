@@ -3,6 +3,7 @@
 use std::{
     collections::HashSet,
     fs,
+    num::NonZero,
     path::{Path, PathBuf},
 };
 
@@ -133,6 +134,15 @@ pub struct Settings {
     /// The PEM certificates of those who issue client certificates
     #[arg(long, env = "SOCI_PROXY_TLS_CLIENT_CA", value_name = "FILE", help_heading = "Listener")]
     pub(super) tls_client_ca: Option<PathBuf>,
+    /// Open connections; one address gets at most half [default: 40000]
+    #[arg(long, env = "SOCI_PROXY_MAX_CONNECTIONS", value_name = "COUNT", help_heading = "Listener")]
+    pub(super) max_connections: Option<NonZero<usize>>,
+    /// Blob answers under way, each of which may hold 2 MiB; one address gets at most half [default: 4096]
+    #[arg(long, env = "SOCI_PROXY_MAX_ANSWERS", value_name = "COUNT", help_heading = "Listener")]
+    pub(super) max_answers: Option<NonZero<usize>>,
+    /// How long a client may be silent, or not read [default: 2m]
+    #[arg(long, env = "SOCI_PROXY_CLIENT_TIMEOUT", value_name = "DURATION", help_heading = "Listener")]
+    pub(super) client_timeout: Option<Period>,
     /// Load balancers whose connections start with a PROXY protocol v2 header. Repeat it for more
     #[arg(
         long,
@@ -198,6 +208,7 @@ impl Settings {
         Mistake::unless(self.queue.as_ref().is_none_or(is_url), "queue", "expected the queue's URL")?;
         for (key, period) in [
             ("retention", self.retention),
+            ("client_timeout", self.client_timeout),
             ("bucket_renew_after", self.bucket_renew_after),
             ("redirect_ttl", self.redirect_ttl),
         ] {

@@ -45,3 +45,29 @@ impl Push {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+    use serde_json::json;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 500, ..Default::default() })]
+
+        #[test]
+        fn an_event_names_only_ecr_and_never_our_own_pushes(
+            account in "123456789012|[0-9a./@]{1,13}",
+            region in "us-east-1|[a-z1./#-]{1,12}",
+            tag in "v1|v1-soci|sha256-0|.{0,4}",
+        ) {
+            let detail = json!({ "action-type": "PUSH", "result": "SUCCESS", "repository-name": "app", "image-tag": tag });
+            let push = Push::parse(&json!({ "source": "aws.ecr", "account": account, "region": region, "detail": detail }).to_string());
+            prop_assert!(matches!(push, Ok(Some(_))) || (&*account, &*region, &*tag) != ("123456789012", "us-east-1", "v1"));
+            if let Ok(Some(push)) = push {
+                prop_assert!(!tag.ends_with("-soci") && push.registries.iter().all(|name| EcrHost::recognise(name.as_str()).is_some()));
+            }
+        }
+    }
+}

@@ -20,7 +20,7 @@ use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use tracing::warn;
 
-use super::{CONTENT_DIGEST, error::Refusal, is_snapshotter, range::Ranges, text};
+use super::{Api, CONTENT_DIGEST, TOO_MANY, error::Refusal, is_snapshotter, range::Ranges, shares::Share, text};
 use crate::{
     access::Peer,
     cache::{self, Linked, Priority, Reader, Wanted},
@@ -34,17 +34,25 @@ const TIER: HeaderName = HeaderName::from_static("soci-proxy-tier");
 const OCTETS: &str = "application/octet-stream";
 
 pub async fn answer(
-    registry: &Arc<Registry>,
+    Api { registry, blob_answers, .. }: &Api,
     remote: &Remote,
     digest: Digest,
     peer: &Peer,
     request: &Parts,
 ) -> Result<Response, Refusal> {
     let failed = |error| Refusal::failed(error, &Object::Blob(digest));
+    let share = Arc::new(blob_answers.take(peer.address).ok_or_else(|| Refusal::overloaded(TOO_MANY))?);
     let is_head = request.method == Method::HEAD;
     let ranges = Ranges::parse(request.headers.get(RANGE).filter(|_| !is_head));
+    if matches!(ranges, Ranges::TooMany) {
+        // On a 400, and on nothing else, podman asks again with fewer.
+        return Err(Refusal::new(StatusCode::BAD_REQUEST, "SIZE_INVALID", "a request may have 1,024 ranges"));
+    }
     let wanted = ranges.start().filter(|_| !is_head).map_or(Wanted::Size, Wanted::From);
     let blob = registry.blob(remote, digest, wanted).await.map_err(failed)?;
+    if matches!(wanted, Wanted::From(_)) && !blob_answers.is_pressed() {
+        registry.index_what_is_pulled(remote, digest);
+    }
     let size = blob.size();
     let ranges = ranges.within(size).map_err(|cause| Refusal::invalid_range(cause, size))?;
     let first = ranges.first().cloned().unwrap_or(0..size);
@@ -80,17 +88,18 @@ pub async fn answer(
     if ranges.len() == 1 {
         headers.insert(CONTENT_RANGE, text(content_range(&first, size)));
     }
+    let ours = blob.is_generated().then(|| (registry.clone(), remote.clone()));
     *response.body_mut() = if ranges.len() > 1 {
         // A blob cannot hold its own digest, so this is in none of its parts.
         let boundary = digest.dashed()["sha256-".len()..][..64].to_owned();
         headers.insert(CONTENT_TYPE, text(format_args!("multipart/byteranges; boundary={boundary}")));
         let (length, parts) = multipart(&boundary, blob, &ranges, pieces(Some(piece), reader));
         headers.insert(CONTENT_LENGTH, length.into());
-        body(digest, parts)
+        body(digest, ours, share, parts)
     } else if reader.is_done() {
-        piece.into()
+        Bytes::from_owner(Held(piece, share)).into()
     } else {
-        body(digest, pieces(Some(piece), reader))
+        body(digest, ours, share, pieces(Some(piece), reader))
     };
     if !ranges.is_empty() {
         *response.status_mut() = StatusCode::PARTIAL_CONTENT;
@@ -105,10 +114,24 @@ fn pieces(first: Option<Bytes>, reader: Reader) -> impl Pieces {
     stream::iter(first.map(Ok)).chain(reader.into_stream())
 }
 
-fn body(blob: Digest, pieces: impl Pieces) -> Body {
+/// An answer counts until its last piece has been written, which is after its body has ended.
+struct Held(Bytes, #[expect(dead_code, reason = "it acts by being dropped")] Arc<Share>);
+
+impl AsRef<[u8]> for Held {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+/// A blob that is `ours` is mended if it fails, for the client's next try.
+fn body(blob: Digest, ours: Option<(Arc<Registry>, Remote)>, share: Arc<Share>, pieces: impl Pieces) -> Body {
+    let pieces = pieces.map_ok(move |piece| Bytes::from_owner(Held(piece, share.clone())));
     Body::from_stream(trace::inherit(pieces.inspect_err(move |error| {
         METRICS.cut_answers.add(1, &[]);
         warn!(%blob, %error, "cutting an answer short");
+        if let Some((registry, remote)) = ours.clone() {
+            tokio::spawn(async move { registry.mend(&remote, blob).await });
+        }
     })))
 }
 

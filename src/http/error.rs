@@ -17,6 +17,7 @@ use super::text;
 use crate::{
     cache,
     oci::{Object, RegistryName},
+    store,
     telemetry::trace,
     upstream::{self, Remote},
 };
@@ -27,11 +28,23 @@ pub struct Refusal {
     message: String,
     header: Option<Box<(HeaderName, HeaderValue)>>,
     upstream: Option<RegistryName>,
+    /// Not under overload, which a line for each refusal would add to.
+    is_logged: bool,
+    /// If it was one of our own, it has been lost or damaged.
+    pub may_be_mended: bool,
 }
 
 impl Refusal {
     pub fn new(status: StatusCode, code: &'static str, message: impl Display) -> Self {
-        Self { status, code, message: message.to_string(), header: None, upstream: None }
+        Self {
+            status,
+            code,
+            message: message.to_string(),
+            header: None,
+            upstream: None,
+            is_logged: true,
+            may_be_mended: false,
+        }
     }
 
     pub fn with(self, name: HeaderName, value: impl Display) -> Self {
@@ -97,6 +110,10 @@ impl Refusal {
         Self::new(StatusCode::LOOP_DETECTED, "UNAVAILABLE", message)
     }
 
+    pub fn overloaded(cause: &str) -> Self {
+        Self { is_logged: false, ..Self::unavailable(cause) }
+    }
+
     pub fn late() -> Self {
         Self::unavailable("the upstream has not answered yet")
     }
@@ -112,20 +129,25 @@ impl Refusal {
             Object::Blob(_) => "BLOB_UNKNOWN",
             Object::Tags | Object::Referrers(_) => "NAME_UNKNOWN",
         };
-        use cache::Error::{Abandoned, Blocked, Store, Upstream, WrongChunk, WrongDigest};
+        use cache::Error::{Abandoned, Blocked, Busy, Store, Upstream, WrongChunk, WrongDigest};
         use upstream::Error::{Denied, NoLogin, NotFound, Rejected, Unavailable, Unusable};
-        match error {
+        let may_be_mended = matches!(
+            error,
+            Upstream(NotFound) | WrongDigest | WrongChunk | Store(store::Error::Io(_) | store::Error::Damaged)
+        );
+        let refusal = match error {
             Upstream(NotFound) => Self::new(StatusCode::NOT_FOUND, unknown, error),
             Upstream(Denied(_) | NoLogin(_)) | Blocked(_) => Self::new(StatusCode::FORBIDDEN, "DENIED", error),
             Upstream(Unusable(_) | Rejected(_)) | WrongDigest | WrongChunk => {
                 Self::new(StatusCode::BAD_GATEWAY, "UNAVAILABLE", error)
             }
-            Upstream(Unavailable(_)) | Store(_) | Abandoned => Self::unavailable(error),
-        }
+            Upstream(Unavailable(_)) | Store(_) | Abandoned | Busy => Self::unavailable(error),
+        };
+        Self { may_be_mended, ..refusal }
     }
 
     pub fn into_response(self, path: &str) -> Response {
-        if self.status.is_server_error() || self.status == StatusCode::FORBIDDEN {
+        if self.is_logged && (self.status.is_server_error() || self.status == StatusCode::FORBIDDEN) {
             warn!(
                 upstream = self.upstream.as_ref().map(display),
                 ?path,

@@ -1,30 +1,36 @@
 //! The `Range` header. A bad one is refused rather than ignored: a 200 makes the snapshotter read a
 //! whole layer, and corrupts one of containerd's parallel fetches.
 
-use std::ops::Range;
+use std::{num::NonZero, ops::Range};
 
 use axum::http::HeaderValue;
-use http_range_header::{ParsedRanges, SyntacticallyCorrectRange as Spec, parse_range_header};
+use http_range_header::{ParsedRanges, SyntacticallyCorrectRange as Spec, parse_range_header_with_max_ranges};
+
+/// As many as podman asks for, of a zstd:chunked layer.
+const MAX_RANGES: NonZero<usize> = NonZero::new(1024).expect("it is not zero");
 
 pub enum Ranges {
     Whole,
     Some(ParsedRanges),
     Malformed,
+    TooMany,
 }
 
 impl Ranges {
     pub fn parse(header: Option<&HeaderValue>) -> Self {
         let Some(header) = header else { return Self::Whole };
-        match header.to_str().ok().and_then(|text| text.split_once('=')) {
-            Some(("bytes", _)) => header.to_str().ok().and_then(|text| parse_range_header(text).ok()),
-            Some((unit, ranges)) if unit.eq_ignore_ascii_case("bytes") => {
-                parse_range_header(&format!("bytes={ranges}")).ok()
-            }
+        let text = header.to_str().unwrap_or_default();
+        match (parse_range_header_with_max_ranges(text, MAX_RANGES), text.split_once('=')) {
+            (Ok(ranges), _) => Self::Some(ranges),
             // RFC 9110, 14.2: a unit that the server does not know is ignored.
-            Some((unit, _)) if unit.bytes().all(|byte| byte.is_ascii_alphabetic()) => return Self::Whole,
-            _ => None,
+            (_, Some((unit, _)))
+                if !unit.eq_ignore_ascii_case("bytes") && unit.bytes().all(|byte| byte.is_ascii_alphabetic()) =>
+            {
+                Self::Whole
+            }
+            _ if text.split(',').count() > MAX_RANGES.get() => Self::TooMany,
+            _ => Self::Malformed,
         }
-        .map_or(Self::Malformed, Self::Some)
     }
 
     /// The first byte wanted, if that can be known without the blob's size.
@@ -35,7 +41,7 @@ impl Ranges {
                 Spec::FromStart(start) | Spec::Indexed(start, _) => Some(*start),
                 Spec::FromLast(_) => None,
             },
-            Self::Malformed => None,
+            Self::Malformed | Self::TooMany => None,
         }
     }
 
@@ -47,7 +53,7 @@ impl Ranges {
                 Ok(ranges) => Ok(ranges.into_iter().map(|range| *range.start()..range.end() + 1).collect()),
                 Err(_) => Err("the ranges overlap, or lie outside the blob"),
             },
-            Self::Malformed => Err("the Range header is malformed, or has over 100 ranges"),
+            Self::Malformed | Self::TooMany => Err("the Range header is malformed"),
         }
     }
 }

@@ -3,11 +3,10 @@
 use std::{borrow::Cow, sync::Arc};
 
 use axum::http::{Uri, Version, header::HOST, request::Parts};
-use percent_encoding::percent_decode_str;
 
 use super::error::Refusal;
 use crate::{
-    oci::{Object, Reference, RegistryName},
+    oci::{InvalidPath, Object, RegistryName, parse_path},
     upstream::{Remote, Upstream, Upstreams},
 };
 
@@ -24,23 +23,12 @@ impl<'a> Route<'a> {
     /// `None` for the API's root.
     pub fn parse(request: &'a Parts, upstreams: &Upstreams) -> Result<Option<Self>, Refusal> {
         let uri = &request.uri;
-        if matches!(uri.path(), "/v2" | "/v2/") {
-            return Ok(None);
-        }
-        let mut parts = uri.path().strip_prefix("/v2/").ok_or_else(Refusal::no_such_route)?.rsplitn(3, '/');
-        let (Some(last), Some(kind), Some(name)) = (parts.next(), parts.next(), parts.next()) else {
-            return Err(Refusal::no_such_route());
-        };
-        let last = percent_decode_str(last).decode_utf8_lossy();
-        let digest = || last.parse().map_err(Refusal::invalid_digest);
-        let object = match (kind, &*last) {
-            ("blobs", _) => Object::Blob(digest()?),
-            ("manifests", _) if last.contains(':') => Object::Manifest(Reference::Digest(digest()?)),
-            ("manifests", tag) => Object::Manifest(Reference::Tag(tag.parse().map_err(Refusal::invalid_tag)?)),
-            ("referrers", _) => Object::Referrers(digest()?),
-            ("tags", "list") => Object::Tags,
-            _ => return Err(Refusal::no_such_route()),
-        };
+        let parsed = parse_path(uri.path()).map_err(|invalid| match invalid {
+            InvalidPath::NoRoute => Refusal::no_such_route(),
+            InvalidPath::Digest(cause) => Refusal::invalid_digest(cause),
+            InvalidPath::Tag(cause) => Refusal::invalid_tag(cause),
+        });
+        let Some((name, object)) = parsed? else { return Ok(None) };
         let (upstream, repository, by_namespace) =
             choose(upstreams, name, parameter(uri, "ns").as_deref(), host(request))?;
         let remote = Remote::new(upstream, repository.parse().map_err(Refusal::invalid_name)?);

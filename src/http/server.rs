@@ -1,6 +1,17 @@
 //! Accepts connections, finds out who is at the other end, and drains them.
 
-use std::{convert::Infallible, io, net::IpAddr, pin::pin, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    future::{pending, ready},
+    io,
+    net::IpAddr,
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use axum::{Router, response::Response};
 use futures_util::FutureExt;
@@ -12,21 +23,32 @@ use hyper_util::{
         graceful::{GracefulShutdown, Watcher},
     },
 };
+use rustix::{
+    net::sockopt::set_tcp_user_timeout,
+    process::{Resource, getrlimit},
+};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpStream},
-    time::{Instant, timeout_at},
+    sync::Semaphore,
+    time::{Instant, sleep, timeout_at},
 };
 use tower::ServiceExt;
 use tracing::warn;
 
-use super::{proxy_protocol, tls::Tls};
-use crate::{access::Peer, config::Network, telemetry::Throttle};
+use super::{error::Refusal, proxy_protocol, shares::Shares, tls::Tls};
+use crate::{
+    access::Peer,
+    config::{Limits, Network},
+    telemetry::Throttle,
+};
 
-/// Also how long an idle connection is kept. Go's clients keep theirs for 90 s, and should be the ones to close.
-const HEADER_TIMEOUT: Duration = Duration::from_secs(120);
 /// For a balancer's header and the TLS handshake. containerd allows as much.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// Connections past the limit that are being told so. Further ones are closed unanswered.
+const MAX_TURNED_AWAY: usize = 256;
+const TURNED_AWAY_FOR: Duration = Duration::from_secs(1);
+const TOO_MANY: &str = "too many connections are open, in all or from this address";
 /// Out of descriptors, accepting again at once would only spin.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
@@ -47,14 +69,29 @@ pub struct Server<H> {
     balancers: Vec<Network>,
     protocols: auto::Builder<TokioExecutor>,
     complaints: Throttle,
+    patience: Duration,
+    connections: Arc<Shares>,
+    turned_away: Semaphore,
 }
 
 impl<H: Handler> Server<H> {
     /// Connections from `balancers` start with a PROXY protocol header.
-    pub fn new(handler: H, tls: Option<Arc<Tls>>, balancers: Vec<Network>) -> Arc<Self> {
-        let mut protocols = auto::Builder::new(TokioExecutor::new());
-        protocols.http1().timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT);
-        Arc::new(Self { handler: Arc::new(handler), tls, balancers, protocols, complaints: Throttle::default() })
+    pub fn new(handler: H, tls: Option<Arc<Tls>>, balancers: Vec<Network>, limits: &Limits) -> Arc<Self> {
+        let (mut protocols, patience) = (auto::Builder::new(TokioExecutor::new()), limits.client_timeout);
+        protocols.http1().timer(TokioTimer::new()).header_read_timeout(patience);
+        protocols.http2().timer(TokioTimer::new()).keep_alive_interval(patience);
+        // The rest are for the disk, the bucket and the upstreams.
+        let descriptors = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |most| most as usize / 4 * 3);
+        Arc::new(Self {
+            handler: Arc::new(handler),
+            tls,
+            balancers,
+            protocols,
+            complaints: Throttle::default(),
+            patience,
+            connections: Shares::new(limits.max_connections.min(descriptors)),
+            turned_away: Semaphore::new(MAX_TURNED_AWAY),
+        })
     }
 
     /// Serves until `stop`, and returns once the answers under way have ended.
@@ -73,7 +110,7 @@ impl<H: Handler> Server<H> {
                     if self.complaints.allows() {
                         warn!(%error, "cannot accept a connection");
                     }
-                    tokio::time::sleep(ACCEPT_PAUSE).await;
+                    sleep(ACCEPT_PAUSE).await;
                 }
             }
         }
@@ -94,22 +131,54 @@ impl<H: Handler> Server<H> {
     async fn open(&self, mut socket: TcpStream, from: IpAddr, watcher: Watcher) -> io::Result<()> {
         let (mut peer, deadline) = (Peer::new(from), Instant::now() + HANDSHAKE_TIMEOUT);
         socket.set_nodelay(true)?;
+        // The kernel then ends a connection whose client has stopped reading.
+        set_tcp_user_timeout(&socket, self.patience.as_millis().try_into().unwrap_or(u32::MAX >> 1))?;
         if Network::any_holds(&self.balancers, from) {
             timeout_at(deadline, proxy_protocol::read(&mut socket, &mut peer)).await??;
         }
-        match &self.tls {
-            Some(tls) => {
-                let stream = timeout_at(deadline, Box::pin(tls.accept(socket, &mut peer))).await??;
-                Box::pin(self.speak(stream, peer, watcher)).await;
+        let share = self.connections.take(peer.address);
+        let _place = share
+            .is_none()
+            .then(|| self.turned_away.try_acquire())
+            .transpose()
+            .map_err(|_| io::Error::other(TOO_MANY))?;
+        let is_welcome = share.is_some();
+        let talk = async {
+            match &self.tls {
+                Some(tls) => {
+                    let stream = timeout_at(deadline, Box::pin(tls.accept(socket, &mut peer))).await??;
+                    Box::pin(self.speak(stream, peer, is_welcome, watcher)).await;
+                }
+                None => self.speak(socket, peer, is_welcome, watcher).await,
             }
-            None => self.speak(socket, peer, watcher).await,
-        }
-        Ok(())
+            Ok(())
+        };
+        tokio::select! { ended = talk => ended, () = sleep(TURNED_AWAY_FOR), if !is_welcome => Ok(()) }
     }
 
-    async fn speak(&self, stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, peer: Peer, watcher: Watcher) {
-        let (handler, peer) = (self.handler.clone(), Arc::new(peer));
-        let service = service_fn(move |request| handler.clone().handle(peer.clone(), request).map(Ok::<_, Infallible>));
-        let _ = watcher.watch(self.protocols.serve_connection(TokioIo::new(stream), service)).await;
+    async fn speak(
+        &self,
+        stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        peer: Peer,
+        is_welcome: bool,
+        watcher: Watcher,
+    ) {
+        let (handler, peer, has_spoken) = (self.handler.clone(), Arc::new(peer), AtomicBool::new(false));
+        let service = service_fn(|request: Request<Incoming>| {
+            has_spoken.store(true, Relaxed);
+            match is_welcome {
+                true => handler.clone().handle(peer.clone(), request).left_future(),
+                false => ready(Refusal::overloaded(TOO_MANY).into_response("")).right_future(),
+            }
+            .map(Ok::<_, Infallible>)
+        });
+        // hyper's own timer starts only once it knows the version of HTTP.
+        let silence = async {
+            sleep(self.patience).await;
+            if has_spoken.load(Relaxed) {
+                pending().await
+            }
+        };
+        tokio::select! { biased; _ = watcher.watch(self.protocols.serve_connection(TokioIo::new(stream), service)) => (), () = silence => () }
     }
 }

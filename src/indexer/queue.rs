@@ -56,6 +56,10 @@ impl Queue {
         hurried.insert(image, Instant::now());
     }
 
+    pub fn is_hurried(&self, image: &Digest) -> bool {
+        self.state.lock().hurried.get(image).is_some_and(|at| at.elapsed() <= HURRY_LASTS)
+    }
+
     /// The layers rank as part of this image for as long as the result is held.
     pub fn list(self: &Arc<Self>, image: Digest, layers: &[&Descriptor]) -> Listed {
         let size = layers.iter().fold(0_u64, |sum, layer| sum.saturating_add(layer.size));

@@ -51,6 +51,12 @@ impl Default for Announcements {
     }
 }
 
+impl Announcements {
+    pub fn forget(&self, remote: &Remote, image: Digest) {
+        self.0.invalidate(&(remote.key(), image));
+    }
+}
+
 impl Registry {
     pub(super) async fn history(&self, remote: &Remote, image: Digest) -> Result<History, store::Error> {
         let name = (remote.key(), image);
@@ -107,12 +113,11 @@ impl Registry {
             }
         };
         self.store.update(&key(remote, &image.digest), add).await?;
-        self.announcements.0.invalidate(&(remote.key(), image.digest));
+        self.announcements.forget(remote, image.digest);
         Ok(probe.referrer)
     }
 
-    /// Leaves the history as it is if `index` covers less than its first entry. One of ours may lead again,
-    /// but never over an upstream's.
+    /// Leaves the history as it is if `index` covers less than its first entry. Only one of ours may lead again.
     pub(super) async fn announce(
         &self,
         remote: &Remote,
@@ -125,8 +130,7 @@ impl Registry {
         let is_other = |known: &Announced| known.referrer.digest() != Some(index.digest);
         let may_lead = |history: &[Announced]| {
             history.first().is_none_or(|first| {
-                first.layers.is_subset(&layers)
-                    && if prefetch.is_some() { first.prefetch.is_some() } else { history.iter().all(is_other) }
+                first.layers.is_subset(&layers) && (prefetch.is_some() || history.iter().all(is_other))
             })
         };
         if layers.is_empty() || !may_lead(earlier) {

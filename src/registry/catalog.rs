@@ -121,7 +121,14 @@ impl Registry {
 
     /// The `most` that were asked for last, in that order.
     pub async fn entries(&self, most: usize) -> Result<Vec<Entry>, store::Error> {
-        let mut listed = self.store.list(&Key::images()).await?;
+        self.read_entries(self.store.list(&Key::images()).await?, most).await
+    }
+
+    pub(super) async fn read_entries(
+        &self,
+        mut listed: Vec<(Key, Timestamp)>,
+        most: usize,
+    ) -> Result<Vec<Entry>, store::Error> {
         listed.sort_by_key(|(_, written_at)| std::cmp::Reverse(*written_at));
         let read = |(key, _): (Key, _)| async move {
             self.store

@@ -10,6 +10,8 @@ use crate::{
     upstream::Remote,
 };
 
+const LATEST: usize = 16;
+
 pub type ForPlatform = (Manifest, Image, Platform);
 
 impl Registry {
@@ -50,24 +52,47 @@ impl Registry {
     }
 
     /// All that these manifests lead to, as far as we hold it: platforms, configs, layers, SOCI indexes and zTOCs.
-    pub async fn parts_of(&self, remote: &Remote, mut manifests: Vec<Digest>) -> Result<HashSet<Digest>, store::Error> {
-        let (mut parts, mut seen) = (HashSet::new(), HashSet::new());
+    pub(super) async fn parts_of(
+        &self,
+        remote: &Remote,
+        manifests: Vec<Digest>,
+    ) -> Result<HashSet<Digest>, store::Error> {
+        let (parts, failure) = self.known_parts(remote, manifests).await;
+        failure.map_or(Ok(parts), Err)
+    }
+
+    /// With indexes that another replica has just announced for the last of them; and why any part is missing.
+    pub async fn current_parts(
+        &self,
+        remote: &Remote,
+        manifests: Vec<Digest>,
+    ) -> (HashSet<Digest>, Option<store::Error>) {
+        manifests.iter().rev().take(LATEST).for_each(|&image| self.announcements.forget(remote, image));
+        self.known_parts(remote, manifests).await
+    }
+
+    async fn known_parts(
+        &self,
+        remote: &Remote,
+        mut manifests: Vec<Digest>,
+    ) -> (HashSet<Digest>, Option<store::Error>) {
+        let (mut parts, mut seen, mut failure) = (HashSet::new(), HashSet::new(), None);
+        let mut note =
+            |error| failure = Some(error).filter(|error| !matches!(error, store::Error::Damaged)).or(failure.take());
         while let Some(digest) = manifests.pop() {
-            let manifest = if seen.insert(digest) { self.stored_manifest(remote, digest).await? } else { None };
-            let Some(manifest) = manifest else { continue };
+            let manifest = if seen.insert(digest) { self.stored_manifest(remote, digest).await } else { Ok(None) };
+            let Ok(Some(manifest)) = manifest.map_err(&mut note) else { continue };
             manifests.extend(manifest.children().iter().filter_map(Referrer::digest));
             let Some(image) = manifest.image() else { continue };
             parts.extend(image.blobs().map(|blob| blob.digest));
             manifests
                 .extend(image.annotations.get(soci::INDEX_ANNOTATION).and_then(|index| index.parse::<Digest>().ok()));
             if image.is_runnable() {
-                let history = self.history(remote, digest).await.or_else(|error| {
-                    if matches!(error, store::Error::Damaged) { Ok(Arc::default()) } else { Err(error) }
-                })?;
+                let history = self.history(remote, digest).await.map_err(&mut note).unwrap_or_default();
                 manifests.extend(history.iter().filter_map(|announced| announced.referrer.digest()));
             }
         }
         parts.extend(seen);
-        Ok(parts)
+        (parts, failure)
     }
 }

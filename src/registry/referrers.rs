@@ -159,8 +159,12 @@ impl Registry {
         if let Some(theirs) = listed.iter().flatten().find(|referrer| referrer.is_of_type(INDEX_V1)) {
             history = self.adopt(&remote, image, history, theirs).await?;
         }
-        if history.is_empty() {
-            history = self.build(remote.clone(), image).await;
+        // Its zTOCs are the upstream's, and may go with it.
+        let is_withdrawn = history.first().is_some_and(|first| first.prefetch.is_none())
+            && listed.as_ref().is_ok_and(|listed| listed.iter().all(|other| !other.is_of_type(INDEX_V1)));
+        if history.is_empty() || is_withdrawn {
+            history =
+                Some(self.build(remote.clone(), image).await).filter(|built| !built.is_empty()).unwrap_or(history);
         }
         if !history.is_empty() {
             let history = self.newest_generation(&remote, image, history.clone()).await.unwrap_or(history);

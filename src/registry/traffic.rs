@@ -28,7 +28,7 @@ use crate::{
 pub const CELLS: u64 = 120;
 const MAX_REMEMBERED: u64 = 20_000;
 const NOTE_READING_EVERY: Duration = Duration::from_secs(60);
-/// A full pull asks for the whole layer or for parts of 16 MB; spans are smaller.
+/// A full pull asks for the whole layer or for parts of 16 MB, at round offsets.
 const SMALLEST_PART: u64 = 8 << 20;
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -78,7 +78,8 @@ impl Registry {
                 self.traffic.count(remote, image, Some("full"), |starts| starts.full += 1);
             }
         } else if is_snapshotter {
-            if range.end - range.start < SMALLEST_PART {
+            let is_round = [1 << 20, 1_000_000].iter().any(|unit| range.start.is_multiple_of(*unit));
+            if range.end - range.start < SMALLEST_PART || !is_round {
                 self.note_reading(remote, digest, blob.size(), &range);
             }
             self.indexer.observe(remote, digest, blob, range);

@@ -19,6 +19,10 @@ use crate::oci::{Digest, Hasher};
 
 const CHECKPOINT: usize = 8 + 8 + 1 + WINDOW;
 
+/// Real layers expand two to five times, and zeros a thousand. The first GiB may expand by any ratio.
+const MAX_EXPANSION: u64 = 200;
+const ANY_EXPANSION: u64 = 1 << 30;
+
 pub struct GzipSpans {
     cuts: Cuts,
     window: Window,
@@ -96,6 +100,9 @@ impl GzipSpans {
     fn start_span(&mut self, bits: u8) -> Result<(), Unindexable> {
         if self.checkpoints.len() * CHECKPOINT > MAX_ZTOC {
             return Err(Unindexable::TooLarge);
+        }
+        if self.produced > ANY_EXPANSION + MAX_EXPANSION * self.consumed {
+            return Err(Unindexable::Expands);
         }
         let mut hasher = Hasher::sha256();
         if bits != 0 {

@@ -18,6 +18,7 @@ pub const EMPTY_CONFIG: &[u8] = b"{}";
 const LAYER_DIGEST: &str = "com.amazon.soci.image-layer-digest";
 const LAYER_MEDIA_TYPE: &str = "com.amazon.soci.image-layer-mediaType";
 const SPAN_SIZE: &str = "com.amazon.soci.span-size";
+const BUILD_TOOL: &str = "com.amazon.soci.build-tool-identifier";
 const NO_XATTRS: &str = "com.amazon.soci.disable-xattrs";
 const ZTOC: &str = "application/octet-stream";
 const PREFETCH: &str = "application/vnd.amazon.soci.prefetch.v1+json";
@@ -46,6 +47,10 @@ pub fn is_indexable(layer_media_type: &str) -> bool {
 pub fn covered_layers(index: &Image) -> BTreeSet<Digest> {
     let ztocs = index.layers.iter().filter(|entry| entry.media_type == ZTOC);
     ztocs.filter_map(|ztoc| ztoc.annotations.get(LAYER_DIGEST)?.parse().ok()).collect()
+}
+
+pub fn is_ours(index: &Image) -> bool {
+    index.annotations.get(BUILD_TOOL).is_some_and(|tool| tool == TOOL)
 }
 
 /// What one of our own indexes was made from, without the layers' sizes and prefetch.
@@ -88,7 +93,7 @@ pub fn index(subject: Option<&Manifest>, layers: &[IndexedLayer]) -> Manifest {
             .chain(layers.iter().filter_map(IndexedLayer::prefetch_descriptor))
             .collect(),
         subject: subject.map(Manifest::descriptor),
-        annotations: [("com.amazon.soci.build-tool-identifier", TOOL)].into(),
+        annotations: [(BUILD_TOOL, TOOL)].into(),
     };
     Manifest::encode(index.media_type, &index)
 }

@@ -12,8 +12,10 @@ use super::{
 };
 use crate::oci::{Digest, Hasher};
 
-/// Half of what a FlatBuffer can address. At 4 MiB spans it is 128 GiB of files; or five million entries.
+/// Half of what a FlatBuffer can address. At 4 MiB spans it is 128 GiB of files.
 pub const MAX_ZTOC: usize = 1 << 30;
+/// Large images have a few hundred thousand. A build holds about 300 bytes for each.
+const MAX_ENTRIES: usize = 3_000_000;
 const VERSION: &str = "0.9";
 
 pub struct Ztoc {
@@ -96,6 +98,9 @@ impl Table {
         }
         if self.buffer.unfinished_data().len() > MAX_ZTOC {
             return Err(Unindexable::TooLarge);
+        }
+        if self.entries.len() == MAX_ENTRIES {
+            return Err(Unindexable::TooManyEntries);
         }
         self.paths.insert(path_key(&entry.name));
         self.end_of_last_file = entry.offset + entry.size;

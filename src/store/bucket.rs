@@ -20,7 +20,7 @@ use tokio::{
 };
 use tracing::warn;
 
-use super::{Entry, Error, breaker::Breaker};
+use super::{Entry, Error, breaker::Breaker, envelope};
 use crate::{
     aws,
     clock::Timestamp,
@@ -204,6 +204,14 @@ impl Bucket {
         const LARGEST: u64 = 64 << 20;
         let Some(mut download) = self.open(path, None).await? else { return Ok(None) };
         Ok(Some((download.take(download.version.size.min(LARGEST) as usize).await?, download.version)))
+    }
+
+    /// Fails if a later version has written the object.
+    pub async fn refuse_newer(&self, path: &str) -> Result<(), Error> {
+        match self.open(path, Some(0..envelope::HEADER as u64)).await? {
+            Some(mut start) => envelope::refuse_newer(&start.take(envelope::HEADER + 1).await?),
+            None => Ok(()),
+        }
     }
 
     pub async fn head(&self, path: &str) -> Result<Option<Version>, Error> {

@@ -6,6 +6,8 @@ use super::Error;
 
 const MAGIC: &[u8] = b"SOCP";
 const FORMAT: u8 = 1;
+/// A byte beyond it is damage, which may be repaired.
+const LAST_FORMAT: u8 = 15;
 
 pub const HEADER: usize = MAGIC.len() + 1 + blake3::OUT_LEN;
 
@@ -21,8 +23,16 @@ pub fn wrap(payload: Bytes) -> Vec<Bytes> {
 pub fn checksum(header: &[u8]) -> Result<blake3::Hash, Error> {
     match header.strip_prefix(MAGIC).and_then(<[u8]>::split_first) {
         Some((&FORMAT, rest)) => rest.first_chunk().copied().map(blake3::Hash::from).ok_or(Error::Damaged),
-        Some((&format, _)) if format > FORMAT => Err(Error::Newer(format)),
+        Some((&format, _)) if (FORMAT..=LAST_FORMAT).contains(&format) => Err(Error::Newer(format)),
         _ => Err(Error::Damaged),
+    }
+}
+
+/// For the first bytes of what is about to be replaced or removed.
+pub fn refuse_newer(start: &[u8]) -> Result<(), Error> {
+    match checksum(start) {
+        Err(newer @ Error::Newer(_)) => Err(newer),
+        _ => Ok(()),
     }
 }
 

@@ -14,7 +14,7 @@ use std::{
 
 use bytes::Bytes;
 
-use super::Key;
+use super::{Error, Key, envelope};
 use crate::clock::Timestamp;
 
 pub struct Folder {
@@ -63,6 +63,11 @@ impl Folder {
         let mut bytes = vec![0; (range.end - range.start) as usize];
         File::open(self.path(key))?.read_exact_at(&mut bytes, range.start)?;
         Ok(bytes.into())
+    }
+
+    /// Fails if a later version has written the file.
+    pub fn refuse_newer(&self, key: &Key) -> Result<(), Error> {
+        self.read_range(key, 0..envelope::HEADER as u64).map_or(Ok(()), |start| envelope::refuse_newer(&start))
     }
 
     pub fn write(&self, key: &Key, pieces: &[Bytes], sync: bool) -> io::Result<()> {

@@ -5,7 +5,7 @@ use std::fmt;
 use crate::oci::{Digest, Platform, RegistryName, Repository, Tag};
 
 /// A relative path made only of checked names.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Key(String);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -84,6 +84,10 @@ impl Key {
 
     pub fn images() -> Self {
         Self("_images/".into())
+    }
+
+    pub fn images_of(upstream: &RegistryName, repository: &Repository) -> Self {
+        Self(format!("_images/{upstream}/{repository}/_/"))
     }
 
     pub fn image(upstream: &RegistryName, repository: &Repository, image: &Digest) -> Self {

@@ -6,6 +6,7 @@ use aws_sdk_s3::primitives::ByteStream;
 use bytes::Bytes;
 
 use super::{Condition, Error, Key, Store};
+use crate::oci::Digest;
 
 impl Store {
     /// Straight to the bucket, if the folder cannot take it.
@@ -42,12 +43,31 @@ impl Store {
         if bytes.len() == length { Ok(bytes) } else { Err(Error::Damaged) }
     }
 
+    /// Removes each copy of an object that does not match its digest.
+    pub async fn drop_damaged(&self, key: &Key, digest: Digest) -> Result<(), Error> {
+        self.in_folder(key, move |folder, key| match folder.read(key)? {
+            Some(own) if !digest.matches(&own) => folder.remove(key),
+            _ => Ok(()),
+        })
+        .await?;
+        let Some(bucket) = &self.bucket else { return Ok(()) };
+        let Some(mut download) = bucket.open(&key.in_bucket(), None).await? else { return Ok(()) };
+        let mut hasher = digest.hasher();
+        while let Some(piece) = Some(download.take(1 << 20).await?).filter(|piece| !piece.is_empty()) {
+            hasher.update(&piece);
+        }
+        if hasher.finish() == digest { Ok(()) } else { bucket.delete(&key.in_bucket()).await }
+    }
+
     /// Makes sure that every replica can read a record or an object that never changes. False if nobody has it.
     pub async fn share(&self, key: &Key) -> Result<bool, Error> {
         let own = self.own_size(key).await.ok().flatten();
         let Some(bucket) = &self.bucket else { return Ok(own.is_some()) };
         let theirs = bucket.head(&key.in_bucket()).await?.map(|found| found.size);
         if own.is_some() && own != theirs {
+            if theirs.is_some() {
+                bucket.refuse_newer(&key.in_bucket()).await?;
+            }
             let file = ByteStream::from_path(self.folder.path(key)).await.map_err(io::Error::other)?;
             bucket.put(&key.in_bucket(), file, Condition::Always).await?;
         }

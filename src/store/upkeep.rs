@@ -1,6 +1,6 @@
 //! Work on the store as a whole.
 
-use std::time::Duration;
+use std::{collections::HashMap, time::Duration};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tracing::info;
@@ -18,6 +18,12 @@ impl Store {
         Ok(entries.iter().filter_map(|entry| Some((Key::from_bucket(&entry.path)?, entry.modified))).collect())
     }
 
+    /// Also those that the bucket has lost.
+    pub async fn list_everywhere(&self, under: &Key) -> Result<Vec<(Key, Timestamp)>, Error> {
+        let own = self.list_own(under).await.unwrap_or_default();
+        Ok(HashMap::<_, _>::from_iter(own.into_iter().chain(self.list(under).await?)).into_iter().collect())
+    }
+
     async fn list_own(&self, under: &Key) -> Result<Vec<(Key, Timestamp)>, Error> {
         self.in_folder(under, |folder, under| folder.list(under)).await
     }
@@ -27,7 +33,7 @@ impl Store {
         if self.has_joined().await? {
             let copies = self.list_own(&Key::root()).await?;
             for (key, _) in copies.iter().filter(|(key, at)| key.is_collectable() && at.age() > older_than) {
-                self.in_folder(key, |folder, key| folder.remove(key)).await?;
+                self.tolerate(key, self.change_own(key, |folder, key| folder.remove(key)).await);
             }
         }
         Ok(())

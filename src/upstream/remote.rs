@@ -92,6 +92,23 @@ impl Remote {
         object: &Object,
         related: Vec<Reference>,
     ) -> Result<(), Error> {
+        // Every request carries the proxy's certificate. Where that alone opens the repository, a yes says nothing.
+        if self.config().client_cert.is_some() {
+            match self.shows(None, object, related.clone()).await {
+                Ok(()) => return Err(Error::Denied(reqwest::StatusCode::FORBIDDEN)),
+                Err(error) if error.is_outage() || credential.is_none() => return Err(error),
+                Err(_) => {}
+            }
+        }
+        self.shows(credential, object, related).await
+    }
+
+    async fn shows(
+        &self,
+        credential: Option<Credential>,
+        object: &Object,
+        related: Vec<Reference>,
+    ) -> Result<(), Error> {
         let remote = Self { asker: Asker::Only(credential), ..self.clone() };
         let shows = async |object: &Object| match object {
             Object::Manifest(reference) => remote.has_manifest(reference).await,

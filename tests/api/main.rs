@@ -7,7 +7,9 @@ mod check_config;
 mod command;
 mod faults;
 mod index;
+mod layers;
 mod learning;
+mod limits;
 mod listener;
 mod node_config;
 mod observe;
@@ -15,11 +17,12 @@ mod outage;
 mod passthrough;
 mod pull;
 mod referrers;
+mod stored;
 mod upstreams;
 mod variants;
 mod ways;
 
-use rig::{Origin, Proxy};
+use rig::{Origin, Proxy, files};
 
 const BINARY: &str = env!("CARGO_BIN_EXE_soci-proxy");
 const MIB: usize = 1 << 20;
@@ -34,10 +37,4 @@ fn start(more: &[&str]) -> (Origin, Proxy) {
     let origin = Origin::start();
     let proxy = proxy(&origin, more);
     (origin, proxy)
-}
-
-/// The files under a folder, at any depth.
-fn files(folder: &std::path::Path) -> Vec<std::path::PathBuf> {
-    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-    entries.flat_map(|path| if path.is_dir() { files(&path) } else { vec![path] }).collect()
 }

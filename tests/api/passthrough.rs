@@ -162,3 +162,42 @@ fn tokens_come_by_get_or_post_outlive_a_restart_and_expire() {
     let refusal = eventually("the token expires", || Some(brief.get(TAG)).filter(|answer| answer.status == 401));
     assert!(refusal.header("www-authenticate").ends_with("error=\"invalid_token\""));
 }
+
+#[test]
+fn the_proxys_own_certificate_lets_nobody_in() {
+    let (origin, authority) = (Origin::start(), rig::Authority::default());
+    let issued = authority.issue(&["proxy"]);
+    origin.push("app", "v1", &Image::new(&[]));
+    let config = format!(
+        "access = 'passthrough'\n[[upstream]]\nname = 'origin.test'\nurl = '{}'\nclient_cert = '{}'\nclient_key = '{}'",
+        origin.url(),
+        issued.cert,
+        issued.key
+    );
+    let proxy = rig::Launch::new(crate::BINARY, &[]).config(&config).start();
+    assert_eq!([proxy.get(TAG).status, proxy.login(BOB).get(TAG).status], [401; 2]);
+}
+
+#[test]
+fn a_repository_that_is_hidden_behind_a_404_is_closed_to_strangers() {
+    let ((origin, proxy), image) =
+        (start(&["--access", "passthrough", "--access-ttl", "0"]), Image::new(&[Layer::seeded(1, 100)]));
+    origin.push("app", "v1", &image);
+    let layer = format!("/v2/app/blobs/{}", image.layers[0].digest);
+    assert_eq!([proxy.get(TAG).status, proxy.get(&layer).status], [200; 2]);
+    origin.delete("app");
+    assert_ne!(proxy.get(&layer).status, 200);
+}
+
+#[test]
+fn a_store_that_cannot_tell_refuses_no_running_container() {
+    let (origin, mut proxy, image) = private(&[]);
+    let paths = pull(&proxy.login(ALICE), &image);
+    accept(&origin, &[]);
+    proxy.stop();
+    let is_history = |file: &std::path::PathBuf| file.to_string_lossy().contains("_indexes");
+    fs::write(files(proxy.cache_dir()).into_iter().find(is_history).unwrap(), b"SOCP\x02").unwrap();
+    proxy.restart(&[]);
+    let unknown = format!("/v2/app/blobs/{}", rig::digest(b"perhaps of a later generation"));
+    assert_eq!([&paths[0], &unknown].map(|path| proxy.login(ALICE).get(path).status), [200, 503]);
+}

@@ -72,6 +72,9 @@ fn the_upstreams_own_index_wins_and_nothing_is_built() {
     assert_eq!(origin.blob_bytes(), 0);
     origin.delete("app");
     assert_eq!(proxy.soci_indexes("app", &image.manifest.digest), theirs, "it stays announced");
+    pushed(&origin);
+    let listed = || Some(proxy.soci_indexes("app", &image.manifest.digest)).filter(|listed| listed.len() == 2);
+    assert_eq!(rig::eventually("ours leads, now that the upstream has none", listed)[1..], theirs);
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! A bucket that loses, damages, refuses or keeps things.
 
-use std::time::Duration;
+use std::{fs, path::Path, time::Duration};
 
 use rig::{Balancer, Fault, Image, Layer, Network, Origin, S3, aws_variables, eventually, media_type, output};
 
@@ -125,4 +125,50 @@ fn what_is_pinned_or_read_is_renewed_and_the_rest_is_collected() {
     });
     assert_eq!((s3.list("generated/").len(), s3.list("_indexes/").len()), (3, 2));
     assert!(part(&pinned).unwrap().modified > written[0] && part(&read).unwrap().modified > written[1]);
+}
+
+/// See the test of the same name for folders.
+#[test]
+fn every_released_fixture_opens_and_its_index_is_still_the_one_we_build() {
+    let (network, fixtures) = (Network::enter(), Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures"));
+    let (mut origin, image) = (Origin::start(), rig::fixture_image(&fixtures));
+    if let Ok(new) = std::env::var("NEW_FIXTURE") {
+        origin.push("app", "v1", &image);
+        let s3 = S3::start(&network);
+        let mut fresh = s3.replica(rig::fixture_launch(crate::BINARY, &origin)).start();
+        output(fresh.command("warm").arg("origin.test/app:v1"));
+        rig::assert_serves_fixture(&fresh, &image);
+        fresh.stop();
+        for object in s3.list("").iter().filter(|object| !object.key.contains("leases/")) {
+            let path = Path::new(&new).join("bucket").join(&object.key);
+            fs::create_dir_all(path.parent().unwrap())
+                .and_then(|()| fs::write(path, s3.get(&object.key).unwrap()))
+                .unwrap();
+        }
+    }
+    origin.stop();
+    for bucket in rig::fixture_versions(&fixtures).iter().map(|version| version.join("bucket")) {
+        let s3 = S3::start(&network);
+        for file in rig::files(&bucket) {
+            s3.put(file.strip_prefix(&bucket).unwrap().to_str().unwrap(), fs::read(&file).unwrap().into());
+        }
+        rig::assert_serves_fixture(&s3.replica(rig::fixture_launch(crate::BINARY, &origin)).start(), &image);
+    }
+}
+
+#[test]
+fn objects_of_a_later_version_are_left_as_they_are() {
+    let (s3, origin, image) = site(2 * MIB);
+    let mut first = s3.replica(launch(&origin, &[])).start();
+    output(first.command("warm").arg("origin.test/app:v1"));
+    first.stop();
+    let later = b"SOCP\x02 laid out in a way that only a later version knows";
+    let records = Vec::from_iter(s3.list("records/").into_iter().filter(|record| !record.key.contains("generated")));
+    records.iter().for_each(|record| s3.put(&record.key, later[..].into()));
+    let mut replica = s3.replica(launch(&origin, &[])).start();
+    assert_eq!(replica.get("/v2/app/manifests/v1").expect(200).body, image.manifest.bytes);
+    assert!(replica.get(&path_of(&image.layers[0])).body == image.layers[0].bytes);
+    assert!(!replica.command("warm").arg("origin.test/app:v1").output().unwrap().status.success());
+    replica.stop();
+    assert!(records.len() > 5 && records.iter().all(|record| s3.get(&record.key).unwrap() == later[..]));
 }

@@ -18,6 +18,8 @@ mod redirect;
 mod reference;
 mod region;
 mod site;
+mod storm;
+mod survival;
 mod transparent;
 mod variant;
 

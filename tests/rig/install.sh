@@ -5,8 +5,8 @@ set -euo pipefail
 cd "$(dirname "$0")"
 source ./layers.sh
 
-packages=(buildah build-essential chromium curl debootstrap docker-registry fuse3 iproute2 nginx-light openssl pigz
-    runc shellcheck skopeo systemd zlib1g-dev zstd)
+packages=(buildah build-essential chromium curl debootstrap docker-registry fuse3 iproute2 libfaketime nginx-light
+    openssl pigz runc shellcheck skopeo systemd zlib1g-dev zstd)
 python3 -c 'import ensurepip, pip' 2>/dev/null || packages+=(python3-pip python3-venv)
 missing=()
 for package in "${packages[@]}"; do

@@ -77,7 +77,7 @@ fn opaque_folders_count_as_xattrs() {
 
 #[test]
 fn cuts_make_spans_that_end_at_the_edges_of_their_runs() {
-    let layer = Bytes::from(gzip(&archive(&[("file", &noise(1, 4 << 20))])));
+    let layer = gzip(&archive(&[("file", &noise(1, 4 << 20))]));
     let layout = |cuts: Cuts| {
         let mut builder = Builder::new(cuts, 1);
         let _ = builder.push(layer.clone());

@@ -19,6 +19,10 @@ pub struct Sizes {
 }
 
 impl Sizes {
+    /// So small that a few KiB take every path.
+    #[cfg(fuzzing)]
+    pub const DEFAULT: Self = Self { lead: 0, segment: 1 << 10, overlap: 1 << 10, output: 64 << 10 };
+    #[cfg(not(fuzzing))]
     pub const DEFAULT: Self = Self {
         // The serial pass takes 4 MiB in 25 ms. Without optimisation, our decoder is far slower than zlib.
         lead: if cfg!(debug_assertions) { 256 << 20 } else { 4 << 20 },

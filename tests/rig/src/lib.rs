@@ -5,6 +5,7 @@ mod authority;
 mod balancer;
 mod client;
 mod collector;
+mod fixture;
 mod image;
 mod moto;
 mod network;
@@ -14,13 +15,15 @@ mod process;
 mod proxy;
 mod registry;
 mod s3;
+mod storm;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 pub use authority::{Authority, Issued};
 pub use balancer::Balancer;
 pub use client::{Answer, Client};
 pub use collector::Collector;
+pub use fixture::{assert_serves_fixture, fixture_image, fixture_launch, fixture_versions};
 pub use image::{Image, Layer, Manifest, archive, digest, digest_of, gzip, media_type, noise};
 pub use moto::{Moto, aws_variables};
 pub use network::Network;
@@ -30,6 +33,7 @@ pub use process::{Daemon, eventually, output};
 pub use proxy::{Launch, Proxy};
 pub use registry::Registry;
 pub use s3::{Object, S3};
+pub use storm::{Storm, Survived};
 
 /// A program or layer that `install.sh` made.
 pub fn installed(path: &str) -> PathBuf {
@@ -40,4 +44,12 @@ pub fn installed(path: &str) -> PathBuf {
 
 pub fn scratch() -> tempfile::TempDir {
     tempfile::Builder::new().prefix("soci-proxy-rig-").tempdir().expect("a scratch folder")
+}
+
+/// The files under a folder, at any depth, in order.
+pub fn files(folder: &Path) -> Vec<PathBuf> {
+    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    let mut files = Vec::from_iter(entries.flat_map(|path| if path.is_dir() { files(&path) } else { vec![path] }));
+    files.sort();
+    files
 }

@@ -24,7 +24,7 @@ use tokio::{runtime::Runtime, sync::watch};
 pub use self::dialect::{Behaviour, Quirk};
 use crate::{Image, Manifest, digest};
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub enum Fault {
     Status(u16),
     /// Status 429, with this `Retry-After`.
@@ -36,6 +36,10 @@ pub enum Fault {
     CutAfter(usize),
     /// The byte at this offset of a blob is wrong.
     Flip(usize),
+    /// A blob comes at this many bytes a second.
+    Trickle(f64),
+    /// A blob lacks this many bytes at its end, and its headers agree.
+    Shorten(usize),
 }
 
 #[derive(Clone, Debug)]
@@ -60,7 +64,8 @@ impl Seen {
 
 #[derive(Default)]
 struct Repository {
-    blobs: HashMap<String, Bytes>,
+    /// Each in pieces, which may repeat.
+    blobs: HashMap<String, Arc<[Bytes]>>,
     /// By tag and by digest.
     manifests: BTreeMap<String, Manifest>,
 }
@@ -160,15 +165,19 @@ impl Origin {
     }
 
     pub fn push(&self, repository: &str, tag: &str, image: &Image) {
-        self.change(repository, |held| held.blobs.extend(image.blobs()));
+        image.blobs().for_each(|(digest, bytes)| self.push_pieces(repository, &digest, vec![bytes]));
         self.push_manifest(repository, tag, &image.manifest);
     }
 
     /// Gives the blob's path.
     pub fn push_blob(&self, repository: &str, bytes: &Bytes) -> String {
         let digest = digest(bytes);
-        self.change(repository, |held| held.blobs.extend([(digest.clone(), bytes.clone())]));
+        self.push_pieces(repository, &digest, vec![bytes.clone()]);
         format!("/v2/{repository}/blobs/{digest}")
+    }
+
+    pub fn push_pieces(&self, repository: &str, digest: &str, pieces: Vec<Bytes>) {
+        self.change(repository, |held| held.blobs.extend([(digest.into(), pieces.into())]));
     }
 
     /// `reference` is a tag, or the manifest's own digest.

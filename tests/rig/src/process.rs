@@ -63,6 +63,13 @@ impl Daemon {
         self.child.id()
     }
 
+    /// A line of its status, such as `VmHWM`, in MiB.
+    pub fn memory(&self, line: &str) -> f64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).expect("its status");
+        let kib = status.split_once(line).and_then(|(_, rest)| rest.split_whitespace().nth(1)?.parse::<f64>().ok());
+        kib.expect("a size in KiB") / 1024.0
+    }
+
     pub fn log(&self) -> String {
         String::from_utf8_lossy(&fs::read(&self.log).expect("the log file")).into_owned()
     }

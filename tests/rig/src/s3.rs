@@ -111,6 +111,10 @@ impl S3 {
         self.signed(Method::GET, key, "").send().and_then(|answer| answer.error_for_status()).expect("an object")
     }
 
+    pub fn get(&self, key: &str) -> Option<Bytes> {
+        self.signed(Method::GET, key, "").send().and_then(|answer| answer.error_for_status()?.bytes()).ok()
+    }
+
     pub fn put(&self, key: &str, body: Bytes) {
         Answer::to(self.signed(Method::PUT, key, "").body(body)).expect(200);
     }

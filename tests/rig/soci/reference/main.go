@@ -4,6 +4,7 @@
 //	reference compare ALGORITHM SPAN LAYER ZTOC     fail on the first field that differs from the library's
 //	reference recode  INDEX                         print the index as the snapshotter would store it
 //	reference convert FOLDER DESCRIPTOR             make the library's v2 image, and print its digest
+//	reference tar                                   describe archives as Go reads them, for the fuzzer
 //
 // ALGORITHM is "gzip" or "uncompressed". A layer that the library refuses gives exit status 3.
 package main
@@ -36,6 +37,9 @@ func main() {
 }
 
 func run(args []string) error {
+	if len(args) == 1 && args[0] == "tar" {
+		return describeTars()
+	}
 	if len(args) == 2 && args[0] == "recode" {
 		return recode(args[1])
 	}

@@ -1,0 +1,43 @@
+//! Each module imports only those that `src/lib.rs` lists after it.
+
+use std::{fs, path::Path};
+
+#[test]
+fn imports_follow_the_order_of_the_design() {
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
+    let listing = fs::read_to_string(source.join("lib.rs")).unwrap();
+    let names = |group: &'_ str| {
+        Vec::from_iter(group.lines().filter_map(|line| Some(line.strip_prefix("mod ")?.strip_suffix(';')?.to_owned())))
+    };
+    let groups = Vec::from_iter(listing.split("\n\n").map(names).filter(|group| !group.is_empty()));
+    let rank = |name: &str| groups.iter().position(|group| group.iter().any(|own| own == name));
+    let mut imports = 0;
+    for file in rig::files(&source).iter().filter(|file| file.extension().is_some_and(|ending| ending == "rs")) {
+        let own = file.strip_prefix(&source).unwrap().iter().next().unwrap().to_str().unwrap().trim_end_matches(".rs");
+        let Some(own_rank) = rank(own) else { continue };
+        for used in
+            fs::read_to_string(file).unwrap().split("crate::").skip(1).flat_map(first_names).filter(|used| *used != own)
+        {
+            assert!(rank(used) > Some(own_rank), "{} imports {used}", file.display());
+            imports += 1;
+        }
+    }
+    assert!(imports > 200, "{imports}");
+}
+
+/// `a` and `d`, of `{a::{b, c}, d};`.
+fn first_names(tree: &str) -> Vec<&str> {
+    let name = |from: usize| {
+        tree[from..].trim_start().split(|c: char| !c.is_alphanumeric() && c != '_').next().unwrap_or_default()
+    };
+    let (mut depth, mut names) = (0, vec![name(0)]);
+    for (at, c) in tree.char_indices() {
+        depth += i32::from(c == '{') - i32::from(c == '}');
+        match (depth, c) {
+            (0, _) => break,
+            (1, '{' | ',') => names.push(name(at + 1)),
+            _ => {}
+        }
+    }
+    names.into_iter().filter(|name| !name.is_empty()).collect()
+}

@@ -1,0 +1,125 @@
+//! What must hold for any input. The other modules are links to the proxy's own source, which keeps its API
+//! private, and the AWS SDK out of this build.
+#![cfg(not(test))]
+#![allow(dead_code, unused_imports, clippy::duplicate_mod)]
+
+mod ecr;
+mod envelope;
+mod key;
+mod oci;
+mod pattern;
+mod push;
+mod soci;
+mod tar;
+
+mod config {
+    pub use crate::ecr::EcrHost;
+}
+
+use std::{
+    io::{BufRead, BufReader, Write},
+    process::{ChildStdin, ChildStdout, Command, Stdio},
+    sync::LazyLock,
+};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+
+use self::{
+    key::Key,
+    oci::{Digest, ImageName, Manifest, Object, Reference, Repository},
+    soci::{Builder, Unindexable},
+};
+
+/// Stands in for the store's.
+enum Error {
+    Damaged,
+    Newer(u8),
+}
+
+pub fn path(input: &[u8]) {
+    let Ok(text) = str::from_utf8(input) else { return };
+    if let Ok(name) = text.parse::<ImageName>() {
+        assert!(name.to_string().parse::<ImageName>().is_ok_and(|again| again == name), "{name}");
+    }
+    let Ok(Some((name, object))) = oci::parse_path(text) else { return };
+    let Some((Ok(upstream), Ok(repository))) =
+        name.split_once('/').map(|(first, rest)| (first.parse(), rest.parse::<Repository>()))
+    else {
+        return;
+    };
+    let key = match (&object, object.digest()) {
+        (Object::Manifest(Reference::Tag(tag)), _) => Key::tag(&upstream, &repository, tag),
+        (_, Some(digest)) => Key::link(&upstream, &repository, &digest),
+        _ => return,
+    };
+    assert!(Key::from_path(key.as_str()).is_some() && key.is_collectable(), "{key}");
+}
+
+/// Whatever we accept, Go reads the same. `REFERENCE` names the rig's program.
+pub fn tar(input: &[u8]) {
+    static GO: LazyLock<Mutex<(ChildStdin, BufReader<ChildStdout>)>> = LazyLock::new(|| {
+        let mut go = Command::new(std::env::var_os("REFERENCE").expect("REFERENCE is set"));
+        #[expect(clippy::zombie_processes, reason = "it ends with its input")]
+        let go = go.arg("tar").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().expect("the reference");
+        Mutex::new((go.stdin.expect("a pipe"), BufReader::new(go.stdout.expect("a pipe"))))
+    });
+    // No mutation would get a checksum right.
+    let mut archive = input.to_vec();
+    for block in archive.as_chunks_mut::<512>().0.iter_mut().filter(|block| block[155] == b' ') {
+        block[148..156].fill(b' ');
+        let sum: u32 = block.iter().map(|&byte| u32::from(byte)).sum();
+        block[148..155].copy_from_slice(format!("{sum:06o}\0").as_bytes());
+    }
+    let (mut parser, mut rest, mut ours) = (tar::Parser::default(), &archive[..], String::new());
+    while let Some(entry) = parser.next(&mut rest).transpose() {
+        let Ok(tar::Entry { name, link, user, group, offset, size, mode, uid, gid, modified, device, pax, .. }) = entry
+        else {
+            return;
+        };
+        let texts = [name, link, user, group].into_iter().chain(pax.into_iter().flat_map(<[_; 2]>::from));
+        ours.extend(texts.map(|text| hex::encode(text) + " "));
+        let time = modified.as_nanosecond();
+        let (seconds, fraction) = (time.div_euclid(1_000_000_000), time.rem_euclid(1_000_000_000));
+        ours += &format!("{offset} {size} {mode} {uid} {gid} {seconds} {fraction} {} {};", device.0, device.1);
+    }
+    let Ok(size) = parser.finish() else { return };
+    let ((to_go, from_go), mut theirs) = (&mut *GO.lock(), String::new());
+    to_go.write_all(&[&(archive.len() as u32).to_le_bytes()[..], &archive].concat()).expect("the reference runs");
+    from_go.read_line(&mut theirs).expect("the reference answers");
+    assert_eq!(format!("{ours}{size}\n"), theirs);
+}
+
+pub fn gzip(input: &[u8]) {
+    let build = |piece, threads| {
+        let mut builder = Builder::new(2000, threads);
+        let _ = input.chunks(piece).try_for_each(|piece| builder.push(Bytes::copy_from_slice(piece)));
+        builder.finish().map(|ztoc| (ztoc.digest, ztoc.diff_id))
+    };
+    assert_eq!(build(usize::MAX, 1), build(1237, 2));
+}
+
+/// A stored record, its name in a bucket, or a manifest in one.
+pub fn record(input: &[u8]) {
+    let bytes = Bytes::copy_from_slice(input);
+    if let Ok(payload) = envelope::open(bytes.clone()) {
+        assert_eq!(envelope::wrap(payload).concat(), input);
+    }
+    if let Some(key) = str::from_utf8(input).ok().and_then(Key::from_bucket) {
+        assert!(
+            std::path::Path::new(key.as_str()).components().all(|part| matches!(part, std::path::Component::Normal(_)))
+        );
+        let _ = (key.kind(), key.subject());
+    }
+    if let Some(manifest) = Manifest::new(Digest::of(input), "", bytes) {
+        let converted = soci::Converted::new(&manifest, oci::Platform::linux("amd64"), &[]);
+        assert_eq!(soci::source_of(&soci::variant(&manifest, &[converted], true)), Some(manifest.digest));
+        let _ = manifest.image().map(|image| soci::indexed_layers(&image));
+    }
+}
+
+pub fn event(input: &[u8]) {
+    if let Ok(Some(push)) = push::Push::parse(&String::from_utf8_lossy(input)) {
+        assert!(push.registries.iter().all(|name| config::EcrHost::recognise(name.as_str()).is_some()));
+    }
+}

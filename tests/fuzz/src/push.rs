@@ -1,0 +1,1 @@
+../../../src/events/push.rs

@@ -1,0 +1,1 @@
+../../../src/soci/tar.rs
