@@ -69,7 +69,7 @@ pub fn run(Arguments { images, file, api }: Arguments) -> Result<()> {
 
 /// With their numbers. Lines pasted from YAML or JSON keep their dashes, quotes and commas.
 fn lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
-    let bare = text.lines().map(|line| {
+    let bare = text.lines().flat_map(|line| line.split('\r')).map(|line| {
         let line = line.split('#').next().unwrap_or_default().trim();
         line.trim_start_matches("- ").trim_end_matches(',').trim().trim_matches(['"', '\''])
     });

@@ -22,26 +22,40 @@ impl FromStr for ImageName {
             .fold(text.trim(), |name, scheme| name.trim_start_matches(scheme));
         let (name, digest) = name.split_once('@').map_or((name, None), |(name, digest)| (name, Some(digest)));
         let (name, tag) = name.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((name, "latest"));
-        let is_host = |(first, _): &(&str, &str)| first.contains(['.', ':']) || *first == "localhost";
-        let (registry, repository) = name.split_once('/').filter(is_host).unwrap_or(("docker.io", name));
+        let (registry, repository) =
+            name.split_once('/').filter(|(first, _)| is_host(first)).unwrap_or(("docker.io", name));
         let registry: RegistryName = registry.parse().map_err(|cause| wrong(&cause))?;
         let repository = registry.canonical(repository.parse().map_err(|cause| wrong(&cause))?);
+        // `library/` may have made it too long.
+        let repository = repository.as_str().parse().map_err(|cause| wrong(&cause))?;
         let tag = Reference::Tag(tag.parse().map_err(|cause| wrong(&cause))?);
         let digest = digest.map(str::parse).transpose().map_err(|cause| wrong(&cause))?;
         Ok(Self { registry, repository, reference: digest.map_or(tag, Reference::Digest) })
     }
 }
 
+fn is_host(first: &str) -> bool {
+    first.contains(['.', ':']) || first == "localhost"
+}
+
 impl fmt::Display for ImageName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let separator = if matches!(self.reference, Reference::Tag(_)) { ':' } else { '@' };
-        write!(f, "{}/{}{separator}{}", self.registry, self.repository, self.reference)
+        // Without its port, a host of one word would be a user of Docker Hub.
+        let port = if is_host(self.registry.as_str()) { "" } else { ":443" };
+        write!(f, "{}{port}/{}{separator}{}", self.registry, self.repository, self.reference)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_name_reads_back_as_itself() {
+        assert_eq!("host:443/a/b:v1".parse::<ImageName>().unwrap().to_string(), "host:443/a/b:v1");
+        assert!("a".repeat(250).parse::<ImageName>().is_err());
+    }
 
     #[test]
     fn names_read_as_docker_reads_them() {

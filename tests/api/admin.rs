@@ -19,7 +19,7 @@ fn layer_of(image: &Image) -> String {
 fn a_list_as_people_type_it_is_warmed_and_its_bad_lines_are_named() {
     let ((origin, proxy), folder) = (start(&[]), rig::scratch());
     (1..=3).for_each(|seed| origin.push("app", &format!("v{seed}"), &image(seed)));
-    let list = "\u{feff}# ours\r\n\r\n  Origin.test/app:v1  # the first\r\n- \"origin.test/app:v2\",\r\norigin.test/App\r\n\
+    let list = "\u{feff}# ours\r\n\r\n  Origin.test/app:v1  # the first\r- \"origin.test/app:v2\",\r\norigin.test/App\r\n\
                 origin.test/app:none\r\nelsewhere.test/app\r\ndocker://origin.test/app:v3\r\norigin.test/app:v1";
     fs::write(folder.path().join("list"), list).unwrap();
     let ran = proxy.command("warm").current_dir(&folder).args(["--file", "list"]).output().unwrap();

@@ -4,7 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")/../.."
 source tests/rig/layers.sh
 [ -x "$RIG/bin/cargo-fuzz" ] || cargo install --debug --locked --root "$RIG" cargo-fuzz
-export PATH=$RIG/bin:$PATH REFERENCE=$RIG/bin/reference
+export RUST_BACKTRACE=0 PATH=$RIG/bin:$PATH REFERENCE=$RIG/bin/reference
 
 corpus=$RIG/corpus
 mkdir -p "$corpus"/{path,tar,gzip,record,event}
