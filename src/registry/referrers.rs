@@ -149,11 +149,10 @@ impl Registry {
 
     /// The image's SOCI indexes, once it has the upstream's own, or ours, or it is known to get none.
     async fn settle_index(self: Arc<Self>, remote: Remote, image: Digest) -> Listing {
-        let recorded = self.history(&remote, image).await;
-        let mut history = match &recorded {
+        let mut history = match self.history(&remote, image).await {
             // The same layers give the same index again.
             Err(store::Error::Damaged) => History::default(),
-            recorded => recorded.clone()?,
+            recorded => recorded?,
         };
         let listed = self.upstream_referrers(&remote, image).await;
         if let Some(theirs) = listed.iter().flatten().find(|referrer| referrer.is_of_type(INDEX_V1)) {
@@ -170,9 +169,10 @@ impl Registry {
             let history = self.newest_generation(&remote, image, history.clone()).await.unwrap_or(history);
             return Ok(merge(&history, listed.unwrap_or_default(), Some(INDEX_V1)));
         }
-        // "None" is said only when both the store and the upstream say so.
-        recorded?;
-        Ok(merge(&history, listed?, Some(INDEX_V1)))
+        // "None" is said only when both the store and the upstream say so. Another replica may have
+        // announced an index while our own build was failing.
+        let history = self.history(&remote, image).await?;
+        Ok(merge(&history, if history.is_empty() { listed? } else { listed.unwrap_or_default() }, Some(INDEX_V1)))
     }
 
     async fn adopt(

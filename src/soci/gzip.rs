@@ -19,9 +19,9 @@ use crate::oci::{Digest, Hasher};
 
 const CHECKPOINT: usize = 8 + 8 + 1 + WINDOW;
 
-/// Real layers expand two to five times, and zeros a thousand. The first GiB may expand by any ratio.
+/// Real layers expand two to five times, and zeros a thousand. The first 10 GiB may expand by any ratio.
 const MAX_EXPANSION: u64 = 200;
-const ANY_EXPANSION: u64 = 1 << 30;
+const ANY_EXPANSION: u64 = 10 << 30;
 
 pub struct GzipSpans {
     cuts: Cuts,

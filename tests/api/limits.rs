@@ -77,10 +77,10 @@ fn a_layer_of_a_terabyte_of_zeros_is_refused_under_a_cap_on_memory_and_time() {
     header.set_path("zeros").unwrap();
     header.set_size(1 << 40);
     header.set_cksum();
-    let layer = [&gzip(header.as_bytes())[..], &gzip(&vec![0; 64 * MIB]).repeat(100)].concat();
+    let layer = [&gzip(header.as_bytes())[..], &gzip(&vec![0; 64 * MIB]).repeat(400)].concat();
     std::fs::write(folder.path().join("layer"), layer).unwrap();
     let mut command = Daemon::command("prlimit");
-    command.args(["--data=2000000000", "--cpu=60", BINARY, "ztoc", "layer", "--output", "ztoc"]).current_dir(&folder);
+    command.args(["--data=2000000000", "--cpu=120", BINARY, "ztoc", "layer", "--output", "ztoc"]).current_dir(&folder);
     let said = String::from_utf8(command.output().unwrap().stderr).unwrap();
     assert!(said.contains("expands over 200 times"), "{said}");
 }

@@ -150,3 +150,26 @@ fn beyond_loopback_the_api_is_closed_without_a_token() {
     let proxy = launch(&origin, &["--admin-listen", &format!("{}:5001", Network::HOST)]).start();
     assert_eq!(["/api/v1/images", "/readyz"].map(|path| proxy.admin.get(path).status), [403, 200]);
 }
+
+#[test]
+fn a_replica_whose_build_fails_gives_the_index_that_another_announced_meanwhile() {
+    let (network, image) = (Network::enter(), Image::new(&[Layer::seeded(1, 3 * MIB)]));
+    let (s3, [faulty, sound]) = (S3::start(&network), [(); 2].map(|()| Origin::start()));
+    [&faulty, &sound].iter().for_each(|origin| origin.push("app", "v1", &image));
+    faulty.inject(|_| Some(rig::Fault::Flip(2 * MIB)));
+    faulty.hold_from(2 * MIB);
+    // This one has the layer already, and other spans, so it waits for no lease.
+    let mut other = launch(&sound, &["--span-size", "1MiB"]).start();
+    other.get(&path_of(&image.layers[0])).expect(200);
+    other.stop();
+    let [failing] = replicas(&s3, &faulty, &[]);
+    other.launch = s3.replica(other.launch.clone());
+    other.restart(&[]);
+    thread::scope(|scope| {
+        let told = scope.spawn(|| failing.soci_indexes("app", &image.manifest.digest));
+        eventually("it is building", || (failing.metric(r#"soci_proxy_builds{state="building""#) == 1.0).then_some(()));
+        let announced = other.soci_indexes("app", &image.manifest.digest);
+        faulty.release();
+        assert_eq!((announced.len(), told.join().unwrap()), (1, announced));
+    });
+}
