@@ -3,6 +3,7 @@
 
 use std::{
     io,
+    net::Ipv4Addr,
     time::{Duration, Instant},
 };
 
@@ -10,7 +11,7 @@ use futures_util::future::try_join_all;
 use rustix::net::{RecvFlags, recv};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, Interest},
-    net::TcpStream,
+    net::{TcpSocket, TcpStream},
 };
 
 const CONNECTIONS: u64 = 16;
@@ -79,7 +80,14 @@ pub struct Answer<'a> {
 
 impl Connection {
     pub async fn open(address: &str) -> io::Result<Self> {
-        Ok(Self { socket: TcpStream::connect(address).await?, head: [0; 2048], body: vec![0; READ] })
+        Self::open_from(Ipv4Addr::UNSPECIFIED, address).await
+    }
+
+    pub async fn open_from(own: Ipv4Addr, address: &str) -> io::Result<Self> {
+        let socket = TcpSocket::new_v4()?;
+        socket.bind((own, 0).into())?;
+        let socket = socket.connect(address.parse().map_err(io::Error::other)?).await?;
+        Ok(Self { socket, head: [0; 2048], body: vec![0; READ] })
     }
 
     pub async fn ask(&mut self, request: &str, discards: bool) -> io::Result<Answer<'_>> {

@@ -141,8 +141,9 @@ fn connections(bench: &Bench, count: usize) -> (f64, f64) {
     proxy.get(&path).expect(200);
     let request = format!("GET {path} HTTP/1.1\r\nHost: proxy\r\nRange: bytes=0-65535\r\n\r\n");
     let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().expect("a runtime");
-    let one = async |_| {
-        let mut connection = Connection::open(&proxy.address).await?;
+    // From many addresses, since one gets only its share.
+    let one = async |nth: i32| {
+        let mut connection = Connection::open_from([127, 0, 1, (nth % 100) as u8].into(), &proxy.address).await?;
         assert_eq!(connection.ask(&request, true).await?.status, 206);
         Ok::<_, std::io::Error>(connection)
     };
