@@ -14,7 +14,7 @@ use crate::oci::{Digest, Hasher};
 
 /// Half of what a FlatBuffer can address. At 4 MiB spans it is 128 GiB of files.
 pub const MAX_ZTOC: usize = 1 << 30;
-/// Large images have a few hundred thousand. A build holds about 300 bytes for each.
+/// Large images have a few hundred thousand. A build holds about 450 bytes for each.
 const MAX_ENTRIES: usize = 3_000_000;
 const VERSION: &str = "0.9";
 
