@@ -137,8 +137,9 @@ fn the_image_serves_without_root_and_with_a_read_only_root() {
     let texts = |key: &str| config[key].as_array().unwrap().iter().map(|text| text.as_str().unwrap());
     let (user, volume) =
         (config["User"].as_str().unwrap(), config["Volumes"].as_object().unwrap().keys().next().unwrap());
+    // The shell stays, as root: a process that changes its user no longer dies with its parent.
     let enter = r#"mount --bind root root; mount --bind "root$1" "root$1"; mount -o remount,bind,ro root
-        mount -t proc proc root/proc; exec chroot --userspec "$0" root "${@:2}""#;
+        mount -t proc proc root/proc; chroot --userspec "$0" root "${@:2}"; exit"#;
     let mut run = Daemon::command("unshare");
     run.args(["--mount", "--pid", "--fork", "--kill-child", "bash", "-ec", enter, user, volume]).current_dir(&folder);
     run.args(texts("Entrypoint").chain(texts("Cmd"))).args(["--upstream", &format!("origin.test={}", origin.url())]);
