@@ -30,8 +30,7 @@ fn a_container_reads_on_through_restarts_an_outage_and_eviction() {
     node.start_daemons();
     node.cri_pull(IMAGE, "");
     let container = node.keep_running(IMAGE);
-    let mut reader =
-        Daemon::start("the reader", &mut container.command(&["python3", "-c", include_str!("keep_reading.py")]));
+    let mut reader = container.spawn("the reader", &["python3", "-c", include_str!("keep_reading.py")]);
     let count = |reader: &Daemon, word: &str| reader.log().lines().filter(|line| *line == word).count();
     let read_on = |reader: &mut Daemon| {
         let before = count(reader, "read");

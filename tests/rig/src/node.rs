@@ -6,6 +6,7 @@ use std::{
     ffi::OsStr,
     fs,
     os::unix::net::UnixStream,
+    path::Path,
     process::{self, Command},
     sync::atomic::{AtomicU32, Ordering::Relaxed},
 };
@@ -13,7 +14,7 @@ use std::{
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
-use crate::{Authority, Daemon, Network, eventually, installed, output};
+use crate::{Authority, Daemon, Network, eventually, installed, output, process::printed};
 
 /// `/etc` and `/var/lib` become the node's own. The first process then only reaps the others.
 const INIT: &str = r#"
@@ -199,20 +200,27 @@ impl Node {
 
     /// Runs a container to its end, and gives its output.
     pub fn run(&self, image: &str, command: &[&str]) -> String {
-        output(&mut self.container(image, command).1)
+        printed(|log| self.container(&unique_name(), image, command, log))
     }
 
     pub fn keep_running(&self, image: &str) -> Container<'_> {
-        let (name, mut command) = self.container(image, &["sh", "-c", "echo running; exec sleep 3600"]);
-        let mut container = Daemon::start("a container", &mut command);
+        let (name, command) = (unique_name(), ["sh", "-c", "echo running; exec sleep 3600"]);
+        let mut container = Daemon::logging("a container", |log| self.container(&name, image, &command, log));
         container.until("it runs", |container| container.log().contains("running").then_some(()));
         Container { node: self, name, task: container }
     }
 
-    fn container(&self, image: &str, arguments: &[&str]) -> (String, Command) {
-        let (name, mut command) = (unique_name(), self.ctr("run --rm"));
-        command.args(["--cgroup", &format!("/{name}"), image, &name]).args(arguments);
-        (name, command)
+    fn container(&self, name: &str, image: &str, arguments: &[&str], log: &Path) -> Command {
+        let mut command = self.logging("run --rm", log);
+        command.args(["--cgroup", &format!("/{name}"), image, name]).args(arguments);
+        command
+    }
+
+    /// ctr closes its pipes once the process has ended, and drops what is still in them. To a file, the shim writes all.
+    fn logging(&self, subcommand: &str, log: &Path) -> Command {
+        let mut command = self.ctr(subcommand);
+        command.arg(format!("--log-uri=file://{}", log.display()));
+        command
     }
 
     /// The digest that containerd holds for an image.
@@ -256,14 +264,18 @@ pub struct Container<'a> {
 }
 
 impl Container<'_> {
-    pub fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = self.node.ctr("tasks exec --exec-id");
-        command.args([&unique_name(), &self.name]).args(arguments);
+    fn command(&self, arguments: &[&str], log: &Path) -> Command {
+        let mut command = self.node.logging("tasks exec", log);
+        command.args(["--exec-id", &unique_name(), &self.name]).args(arguments);
         command
     }
 
     pub fn exec(&self, arguments: &[&str]) -> String {
-        output(&mut self.command(arguments))
+        printed(|log| self.command(arguments, log))
+    }
+
+    pub fn spawn(&self, name: &str, arguments: &[&str]) -> Daemon {
+        Daemon::logging(name, |log| self.command(arguments, log))
     }
 }
 

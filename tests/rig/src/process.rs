@@ -1,6 +1,7 @@
 use std::{
     ffi::OsStr,
     fs::{self, File},
+    path::Path,
     process::{Child, Command, ExitStatus, Stdio},
     thread,
     time::{Duration, Instant},
@@ -31,6 +32,20 @@ pub fn output(command: &mut Command) -> String {
     out.into_owned()
 }
 
+/// Runs a command that must succeed, and gives what it wrote to the file that it was made with.
+pub fn printed(command: impl FnOnce(&Path) -> Command) -> String {
+    let log = NamedTempFile::new().expect("a log file");
+    let mut command = command(log.path());
+    let ran = command.stdin(Stdio::null()).output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
+    let (text, err) = (read(&log), String::from_utf8_lossy(&ran.stderr));
+    assert!(ran.status.success(), "{command:?} gave {}\n{}\n{}", ran.status, tail(&text), tail(&err));
+    text
+}
+
+fn read(log: &NamedTempFile) -> String {
+    String::from_utf8_lossy(&fs::read(log).expect("the log file")).into_owned()
+}
+
 fn tail(text: &str) -> String {
     let lines: Vec<_> = text.lines().collect();
     lines[lines.len().saturating_sub(15)..].join("\n")
@@ -53,7 +68,16 @@ impl Daemon {
     }
 
     pub fn start(name: &str, command: &mut Command) -> Self {
+        Self::spawn(name, command, NamedTempFile::new().expect("a log file"))
+    }
+
+    /// For a command that is told where its log is.
+    pub fn logging(name: &str, command: impl FnOnce(&Path) -> Command) -> Self {
         let log = NamedTempFile::new().expect("a log file");
+        Self::spawn(name, &mut command(log.path()), log)
+    }
+
+    fn spawn(name: &str, command: &mut Command, log: NamedTempFile) -> Self {
         let append = || File::options().append(true).open(&log).expect("the log file");
         let child = command.stdin(Stdio::null()).stdout(append()).stderr(append()).spawn();
         Self { name: name.into(), child: child.unwrap_or_else(|error| panic!("cannot start {name}: {error}")), log }
@@ -71,7 +95,7 @@ impl Daemon {
     }
 
     pub fn log(&self) -> String {
-        String::from_utf8_lossy(&fs::read(&self.log).expect("the log file")).into_owned()
+        read(&self.log)
     }
 
     /// Polls until `check` gives a value, as long as the process lives.
