@@ -18,6 +18,8 @@ use super::{
 use crate::oci::{Digest, Hasher};
 
 const CHECKPOINT: usize = 8 + 8 + 1 + WINDOW;
+/// Just under 4 MiB. Allocated one by one, each checkpoint would be rounded up by a quarter.
+const SLAB: usize = 127 * CHECKPOINT;
 
 /// Real layers expand two to five times, and zeros a thousand. The first 10 GiB may expand by any ratio.
 const MAX_EXPANSION: u64 = 200;
@@ -36,7 +38,8 @@ pub struct GzipSpans {
     /// Where the open span starts in the output, and the digest of its input so far.
     span: Option<(u64, Hasher)>,
     digests: Vec<Digest>,
-    checkpoints: Vec<Bytes>,
+    /// Each but the last is full.
+    slabs: Vec<Vec<u8>>,
     layout: Layout,
 }
 
@@ -53,7 +56,7 @@ impl GzipSpans {
             crc: crc32fast::Hasher::new(),
             span: None,
             digests: Vec::new(),
-            checkpoints: Vec::new(),
+            slabs: Vec::new(),
             layout: Layout::default(),
         }
     }
@@ -98,7 +101,7 @@ impl GzipSpans {
     }
 
     fn start_span(&mut self, bits: u8) -> Result<(), Unindexable> {
-        if self.checkpoints.len() * CHECKPOINT > MAX_ZTOC {
+        if self.digests.len() * CHECKPOINT > MAX_ZTOC {
             return Err(Unindexable::TooLarge);
         }
         if self.produced > ANY_EXPANSION + MAX_EXPANSION * self.consumed {
@@ -109,12 +112,12 @@ impl GzipSpans {
             hasher.update(&[self.last_byte]);
         }
         self.digests.extend(self.span.replace((self.produced, hasher)).map(|(_, closed)| closed.finish()));
-        let mut checkpoint = Vec::with_capacity(CHECKPOINT);
-        checkpoint.put_u64_le(self.consumed);
-        checkpoint.put_u64_le(self.produced);
-        checkpoint.put_u8(bits);
-        checkpoint.put_slice(self.window.bytes());
-        self.checkpoints.push(checkpoint.into());
+        let mut slab = self.slabs.pop_if(|last| last.len() < SLAB).unwrap_or_else(|| Vec::with_capacity(SLAB));
+        slab.put_u64_le(self.consumed);
+        slab.put_u64_le(self.produced);
+        slab.put_u8(bits);
+        slab.put_slice(self.window.bytes());
+        self.slabs.push(slab);
         self.layout.push(self.consumed - u64::from(bits != 0), self.produced);
         Ok(())
     }
@@ -126,14 +129,13 @@ impl GzipSpans {
         };
         self.digests.push(last.finish());
         let mut header = Vec::new();
-        header.put_u32_le(self.checkpoints.len() as u32);
+        header.put_u32_le(self.digests.len() as u32);
         header.put_u64_le(self.cuts.span_size);
-        self.checkpoints.insert(0, header.into());
         Ok(Spans {
             compression: Compression::Gzip,
             layer_size: self.consumed,
             digests: self.digests,
-            checkpoints: self.checkpoints,
+            checkpoints: [header].into_iter().chain(self.slabs).map(Bytes::from).collect(),
             layout: self.layout,
         })
     }
