@@ -10,6 +10,7 @@ mod route;
 pub mod server;
 mod shares;
 pub mod tls;
+mod unread;
 
 use std::{
     fmt::{Display, Write},
@@ -52,14 +53,12 @@ const TOO_MANY: &str = "too many requests are under way, in all or from this add
 
 const CONTENT_DIGEST: HeaderName = HeaderName::from_static("docker-content-digest");
 
-/// Mostly nodes that wait for an index. Each costs a few KiB.
-const MAX_OTHER_REQUESTS: usize = 20_000;
-
 pub struct Api {
     access: Access,
     registry: Arc<Registry>,
     upstreams: Arc<Upstreams>,
     blob_answers: Arc<Shares>,
+    /// Mostly nodes that wait for an index. They leave half of the connections to running containers.
     other_requests: Arc<Shares>,
 }
 
@@ -81,7 +80,8 @@ impl server::Handler for Api {
 
 impl Api {
     pub fn new(access: Access, registry: Arc<Registry>, upstreams: Arc<Upstreams>, limits: &Limits) -> Self {
-        let (blob_answers, other_requests) = (Shares::new(limits.max_answers), Shares::new(MAX_OTHER_REQUESTS));
+        let (blob_answers, other_requests) =
+            (Shares::new(limits.max_answers), Shares::new(limits.max_connections.div_ceil(2)));
         Self { access, registry, upstreams, blob_answers, other_requests }
     }
 

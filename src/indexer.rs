@@ -1,4 +1,4 @@
-//! Decides which layers of an image get a zTOC, builds each once, and keeps the verdicts, and learns what starts read.
+//! Decides which layers of an image get a zTOC, builds each once, keeps the verdicts, and learns what starts read.
 
 mod explain;
 mod layer;
@@ -36,9 +36,6 @@ use crate::{
 const MAX_CONFIG: u64 = 16 << 20;
 /// overlayfs stacks at most 500.
 const MAX_LAYERS: usize = 1000;
-
-/// Layers. Images that no node waits for are refused at a quarter of it.
-const MAX_QUEUED: usize = 8000;
 
 pub struct Indexer {
     cache: Arc<Cache>,
@@ -104,11 +101,7 @@ impl Indexer {
             return refuse("its config does not give one diff ID for each layer");
         };
 
-        let most = if self.queue.is_hurried(&name) { MAX_QUEUED } else { MAX_QUEUED / 4 };
-        if self.progress.len() > most {
-            return Err(Error::Busy);
-        }
-        let _listed = self.queue.list(name, &chosen);
+        let _listed = self.queue.list(name, &chosen).ok_or(Error::Busy)?;
         let verdicts =
             try_join_all(chosen.iter().map(|layer| self.verdict(remote, layer.digest, rule.span_size.into()))).await?;
         let mut indexed = Vec::new();

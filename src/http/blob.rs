@@ -20,7 +20,9 @@ use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use tracing::warn;
 
-use super::{Api, CONTENT_DIGEST, TOO_MANY, error::Refusal, is_snapshotter, range::Ranges, shares::Share, text};
+use super::{
+    Api, CONTENT_DIGEST, TOO_MANY, error::Refusal, is_snapshotter, range::Ranges, shares::Share, text, unread::Held,
+};
 use crate::{
     access::Peer,
     cache::{self, Linked, Priority, Reader, Wanted},
@@ -41,6 +43,7 @@ pub async fn answer(
     request: &Parts,
 ) -> Result<Response, Refusal> {
     let failed = |error| Refusal::failed(error, &Object::Blob(digest));
+    // Each piece holds it: the last is written after the body has ended.
     let share = Arc::new(blob_answers.take(peer.address).ok_or_else(|| Refusal::overloaded(TOO_MANY))?);
     let is_head = request.method == Method::HEAD;
     let ranges = Ranges::parse(request.headers.get(RANGE).filter(|_| !is_head));
@@ -97,7 +100,7 @@ pub async fn answer(
         headers.insert(CONTENT_LENGTH, length.into());
         body(digest, ours, share, parts)
     } else if reader.is_done() {
-        Bytes::from_owner(Held(piece, share)).into()
+        Held::piece(piece, share).into()
     } else {
         body(digest, ours, share, pieces(Some(piece), reader))
     };
@@ -114,18 +117,9 @@ fn pieces(first: Option<Bytes>, reader: Reader) -> impl Pieces {
     stream::iter(first.map(Ok)).chain(reader.into_stream())
 }
 
-/// An answer counts until its last piece has been written, which is after its body has ended.
-struct Held(Bytes, #[expect(dead_code, reason = "it acts by being dropped")] Arc<Share>);
-
-impl AsRef<[u8]> for Held {
-    fn as_ref(&self) -> &[u8] {
-        &self.0
-    }
-}
-
 /// A blob that is `ours` is mended if it fails, for the client's next try.
 fn body(blob: Digest, ours: Option<(Arc<Registry>, Remote)>, share: Arc<Share>, pieces: impl Pieces) -> Body {
-    let pieces = pieces.map_ok(move |piece| Bytes::from_owner(Held(piece, share.clone())));
+    let pieces = pieces.map_ok(move |piece| Held::piece(piece, share.clone()));
     Body::from_stream(trace::inherit(pieces.inspect_err(move |error| {
         METRICS.cut_answers.add(1, &[]);
         warn!(%blob, %error, "cutting an answer short");

@@ -15,13 +15,10 @@ use std::{
 
 use axum::{Router, response::Response};
 use futures_util::FutureExt;
-use hyper::{Request, body::Incoming, service::service_fn};
+use hyper::{Request, Version, body::Incoming, service::service_fn};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
-    server::{
-        conn::auto,
-        graceful::{GracefulShutdown, Watcher},
-    },
+    server::conn::auto,
 };
 use rustix::{
     net::sockopt::set_tcp_user_timeout,
@@ -30,13 +27,13 @@ use rustix::{
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpStream},
-    sync::Semaphore,
-    time::{Instant, sleep, timeout_at},
+    sync::{Semaphore, watch},
+    time::{Instant, sleep, timeout, timeout_at},
 };
 use tower::ServiceExt;
 use tracing::warn;
 
-use super::{error::Refusal, proxy_protocol, shares::Shares, tls::Tls};
+use super::{error::Refusal, proxy_protocol, shares::Shares, tls::Tls, unread::Unread};
 use crate::{
     access::Peer,
     config::{Limits, Network},
@@ -51,6 +48,9 @@ const TURNED_AWAY_FOR: Duration = Duration::from_secs(1);
 const TOO_MANY: &str = "too many connections are open, in all or from this address";
 /// Out of descriptors, accepting again at once would only spin.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+
+/// Told when the server drains, which lasts until all of these are dropped.
+type Watcher = watch::Receiver<()>;
 
 pub trait Handler: Send + Sync + 'static {
     fn handle(self: Arc<Self>, peer: Arc<Peer>, request: Request<Incoming>) -> impl Future<Output = Response> + Send;
@@ -96,7 +96,7 @@ impl<H: Handler> Server<H> {
 
     /// Serves until `stop`, and returns once the answers under way have ended.
     pub async fn serve(self: Arc<Self>, listener: TcpListener, stop: impl Future<Output = ()>) {
-        let (connections, mut stop) = (GracefulShutdown::new(), pin!(stop));
+        let (connections, mut stop) = (watch::Sender::new(()), pin!(stop));
         loop {
             let accepted = tokio::select! {
                 accepted = listener.accept() => accepted,
@@ -104,7 +104,7 @@ impl<H: Handler> Server<H> {
             };
             match accepted {
                 Ok((socket, from)) => {
-                    drop(tokio::spawn(self.clone().connection(socket, from.ip(), connections.watcher())))
+                    drop(tokio::spawn(self.clone().connection(socket, from.ip(), connections.subscribe())))
                 }
                 Err(error) => {
                     if self.complaints.allows() {
@@ -115,7 +115,8 @@ impl<H: Handler> Server<H> {
             }
         }
         drop(listener);
-        connections.shutdown().await;
+        connections.send_replace(());
+        connections.closed().await;
     }
 
     async fn connection(self: Arc<Self>, socket: TcpStream, from: IpAddr, watcher: Watcher) {
@@ -161,16 +162,21 @@ impl<H: Handler> Server<H> {
         stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
         peer: Peer,
         is_welcome: bool,
-        watcher: Watcher,
+        mut watcher: Watcher,
     ) {
         let (handler, peer, has_spoken) = (self.handler.clone(), Arc::new(peer), AtomicBool::new(false));
+        let unread = Unread::default();
         let service = service_fn(|request: Request<Incoming>| {
             has_spoken.store(true, Relaxed);
+            let unread = (request.version() == Version::HTTP_2).then(|| unread.clone());
             match is_welcome {
                 true => handler.clone().handle(peer.clone(), request).left_future(),
                 false => ready(Refusal::overloaded(TOO_MANY).into_response("")).right_future(),
             }
-            .map(Ok::<_, Infallible>)
+            .map(|response| match unread {
+                Some(unread) => Ok::<_, Infallible>(response.map(|body| unread.track(body))),
+                None => Ok(response),
+            })
         });
         // hyper's own timer starts only once it knows the version of HTTP.
         let silence = async {
@@ -179,6 +185,16 @@ impl<H: Handler> Server<H> {
                 pending().await
             }
         };
-        tokio::select! { biased; _ = watcher.watch(self.protocols.serve_connection(TokioIo::new(stream), service)) => (), () = silence => () }
+        let mut connection = pin!(self.protocols.serve_connection(TokioIo::new(stream), service));
+        let grace = tokio::select! {
+            biased;
+            _ = watcher.changed() => Duration::MAX,
+            _ = &mut connection => return,
+            () = silence => return,
+            // Its other streams may finish, while new requests go to another connection.
+            () = unread.stalled(self.patience) => self.patience,
+        };
+        connection.as_mut().graceful_shutdown();
+        let _ = timeout(grace, connection).await;
     }
 }

@@ -35,10 +35,6 @@ impl Builds {
         self.0.lock().get(layer).map(|build| build.progress)
     }
 
-    pub fn len(&self) -> usize {
-        self.0.lock().len()
-    }
-
     pub fn all(&self) -> BTreeMap<Digest, Build> {
         self.0.lock().clone()
     }

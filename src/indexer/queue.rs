@@ -10,6 +10,8 @@ use crate::oci::{Descriptor, Digest};
 
 /// A waiting node asks again every 2 s.
 const HURRY_LASTS: Duration = Duration::from_secs(10);
+/// Layers. Images that no node waits for are refused at a quarter of it.
+const MAX_QUEUED: usize = 8000;
 
 pub struct Queue {
     /// One a core. Each holds about 10 MiB and six upstream connections, hence the upper bound.
@@ -30,11 +32,14 @@ struct State {
 type Layer = (Digest, u64);
 
 impl State {
+    fn can_wait(&self, image: &Digest) -> bool {
+        self.hurried.get(image).is_none_or(|at| at.elapsed() > HURRY_LASTS)
+    }
+
     /// Lower goes first.
     fn rank(&self, (layer, size): Layer) -> impl Ord + use<> {
-        let can_wait = |image| self.hurried.get(image).is_none_or(|at| at.elapsed() > HURRY_LASTS);
         let images = self.wanted_by.get(&layer).into_iter().flatten();
-        (images.map(|(image, size)| (can_wait(image), *size)).min().unwrap_or((true, u64::MAX)), Reverse(size))
+        (images.map(|(image, size)| (self.can_wait(image), *size)).min().unwrap_or((true, u64::MAX)), Reverse(size))
     }
 }
 
@@ -56,16 +61,19 @@ impl Queue {
         hurried.insert(image, Instant::now());
     }
 
-    pub fn is_hurried(&self, image: &Digest) -> bool {
-        self.state.lock().hurried.get(image).is_some_and(|at| at.elapsed() <= HURRY_LASTS)
-    }
-
-    /// The layers rank as part of this image for as long as the result is held.
-    pub fn list(self: &Arc<Self>, image: Digest, layers: &[&Descriptor]) -> Listed {
+    /// The layers rank as part of this image for as long as the result is held. `None` if they would take over
+    /// half of the room that is left, so that images of many layers cannot shut out those of few.
+    pub fn list(self: &Arc<Self>, image: Digest, layers: &[&Descriptor]) -> Option<Listed> {
         let size = layers.iter().fold(0_u64, |sum, layer| sum.saturating_add(layer.size));
         let mut state = self.state.lock();
+        let most = if state.can_wait(&image) { MAX_QUEUED / 4 } else { MAX_QUEUED };
+        // Builds go on when their image has failed.
+        let queued = state.wanted_by.len().max(state.waiting.len());
+        if queued + 2 * layers.len() > most {
+            return None;
+        }
         layers.iter().for_each(|layer| state.wanted_by.entry(layer.digest).or_default().push((image, size)));
-        Listed { queue: self.clone(), image, layers: layers.iter().map(|layer| layer.digest).collect() }
+        Some(Listed { queue: self.clone(), image, layers: layers.iter().map(|layer| layer.digest).collect() })
     }
 
     pub async fn turn(self: &Arc<Self>, digest: Digest, size: u64) -> Turn {
@@ -176,5 +184,23 @@ mod tests {
             drop(running);
         });
         assert_eq!(*order.lock(), [500, 30, 2, 1, 200, 100, 9000, 8000]);
+    }
+
+    #[test]
+    fn images_of_many_layers_leave_room_for_those_of_few_and_for_those_that_nodes_wait_for() {
+        let (queue, mut listed) = (Queue::with_workers(1, 1), Vec::new());
+        let mut admits = |layers: usize, is_waited_for| {
+            let named = |nth: usize| Digest::of(format!("{}/{nth}", listed.len()).as_bytes());
+            let layers = Vec::from_iter((0..layers).map(|nth| Descriptor::new("", named(nth), 1)));
+            let image = Digest::of(&listed.len().to_le_bytes());
+            if is_waited_for {
+                queue.hurry(image);
+            }
+            listed.push(queue.list(image, &Vec::from_iter(&layers)));
+            listed[listed.len() - 1].is_some()
+        };
+        assert_eq!([1000, 1000, 10].map(|layers| admits(layers, false)), [true, false, true]);
+        assert_eq!([1000; 6].map(|layers| admits(layers, true)), [true, true, true, true, true, false]);
+        assert_eq!([false, true].map(|is_waited_for| admits(10, is_waited_for)), [false, true]);
     }
 }

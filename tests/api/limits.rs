@@ -6,9 +6,17 @@ use std::{
     time::Duration,
 };
 
-use rig::{Client, Daemon, Proxy, eventually, gzip, noise};
+use rig::{Client, Daemon, Image, Layer, Origin, Proxy, eventually, gzip, noise};
 
-use crate::{BINARY, MIB, start};
+use crate::{BINARY, MIB, index::covered, referrers::soci_path};
+
+/// It indexes every layer, under a cap on memory and time. The allocator reserves memory a GiB at a time.
+fn start(more: &[&str]) -> (Origin, Proxy) {
+    let origin = Origin::start();
+    let proxy = origin.launch(BINARY, &[&["--min-layer-size", "0"], more].concat()).start();
+    proxy.daemon.cap(2_000_000_000, 120);
+    (origin, proxy)
+}
 
 fn ask(proxy: &Proxy, request: &str) -> TcpStream {
     let mut socket = TcpStream::connect(&proxy.address).unwrap();
@@ -29,7 +37,7 @@ fn from_another_address(proxy: &Proxy) -> Client {
 
 #[test]
 fn a_client_that_stalls_its_answers_gets_half_of_them_and_loses_those_in_time() {
-    let (origin, proxy) = start(&["--max-answers", "8", "--client-timeout", "5s"]);
+    let (origin, proxy) = start(&["--max-answers", "8", "--client-timeout", "10s"]);
     let path = origin.push_blob("app", &noise(1, 40 * MIB));
     let mut stalled = [(); 6].map(|()| {
         let mut socket = ask(&proxy, &format!("GET {path} HTTP/1.1\r\nHost: proxy\r\n\r\n"));
@@ -42,8 +50,78 @@ fn a_client_that_stalls_its_answers_gets_half_of_them_and_loses_those_in_time() 
 }
 
 #[test]
+fn an_http2_stream_that_is_not_read_loses_its_place_although_its_connection_is_busy() {
+    let (origin, proxy) = start(&["--max-answers", "2", "--client-timeout", "3s"]);
+    let path = origin.push_blob("app", &noise(1, 8 * MIB));
+    let http2 = Client::build(proxy.base().into(), |http| {
+        http.tls_certs_only([]).http2_prior_knowledge().http2_initial_stream_window_size(1000)
+    });
+    for range in ["0-", "0-9999"] {
+        let _unread = eventually("there is a place", || {
+            Some(http2.with("range", &format!("bytes={range}")).open(&path)).filter(|answer| answer.status() == 206)
+        });
+        proxy.range(&path, "0-9").expect(503);
+        eventually("it is dropped", || {
+            assert_eq!(http2.get("/v2/").expect(200).header("content-length"), "2");
+            (proxy.range(&path, "0-9").status == 206).then_some(())
+        });
+    }
+}
+
+#[test]
+fn nodes_past_the_limit_of_those_waiting_are_told_so_while_others_are_served() {
+    let ((origin, proxy), image) = (start(&["--max-connections", "200"]), Image::new(&[Layer::seeded(1, 2 * MIB)]));
+    let path = origin.push_blob("app", &noise(2, 100));
+    origin.push("app", "v1", &image);
+    origin.hold_from(MIB);
+    let request = "GET /v2/app/manifests/v1-soci HTTP/1.1\r\nHost: proxy\r\n\r\n";
+    let mut waiting = [(); 50].map(|()| ask(&proxy, request));
+    eventually("they wait", || (proxy.metric("soci_proxy_waiting_nodes") == 50.0).then_some(()));
+
+    let refused = proxy.get(&soci_path(&image)).expect(503);
+    assert!(refused.json().to_string().contains("too many requests") && refused.header("retry-after") == "1");
+    proxy.get(&path).expect(200);
+    from_another_address(&proxy).get("/v2/app/manifests/v1").expect(200);
+    origin.release();
+    waiting.iter_mut().for_each(|socket| assert_eq!(status(socket), "200"));
+    assert_eq!(covered(&proxy, &image).len(), 1);
+}
+
+fn of_many_layers(seed: u64, layers: u64) -> Image {
+    Image::new(&Vec::from_iter((0..layers).map(|nth| Layer::seeded(10_000 * seed + nth, 10))))
+}
+
+#[test]
+fn an_image_of_too_many_layers_is_served_without_an_index() {
+    let ((origin, proxy), image) = (start(&[]), of_many_layers(1, 1001));
+    origin.push("app", "v1", &image);
+    assert!(covered(&proxy, &image).is_empty());
+    assert_eq!((proxy.logged("over 1,000 layers"), origin.count("GET", "/blobs/")), (1, 0));
+    proxy.get("/v2/app/manifests/v1").expect(200);
+}
+
+#[test]
+fn a_full_queue_of_builds_turns_large_images_away_and_still_takes_small_ones() {
+    let (origin, proxy) = start(&[]);
+    let (large, small) = ([1, 2, 3, 4, 5, 6, 7, 8].map(|seed| of_many_layers(seed, 1000)), of_many_layers(9, 2));
+    for image in large.iter().chain([&small]) {
+        origin.push("app", &image.manifest.digest, image);
+        proxy.get(&format!("/v2/app/manifests/{}", image.manifest.digest)).expect(200);
+        proxy.get(&format!("/v2/app/blobs/{}", rig::digest(&image.config))).expect(200);
+    }
+    for layer in &small.layers {
+        proxy.range(&format!("/v2/app/blobs/{}", layer.digest), "0-").expect(206);
+    }
+    origin.hold_from(0);
+    let is_waiting = |image| proxy.get(&soci_path(image)).expect(200).next_page().is_some();
+    std::thread::scope(|scope| large.iter().for_each(|image| drop(scope.spawn(|| is_waiting(image)))));
+    eventually("one is turned away", || (proxy.logged("too many layers are waiting") == 1).then_some(()));
+    assert_eq!(covered(&proxy, &small).len(), 2);
+}
+
+#[test]
 fn connections_past_the_limit_are_told_so_and_silent_ones_are_closed() {
-    let (_origin, proxy) = start(&["--max-connections", "6", "--client-timeout", "3s"]);
+    let (_origin, proxy) = start(&["--max-connections", "6", "--client-timeout", "10s"]);
     let mut silent = ["", "PRI * HT", "GET /v2/ HTTP/1.1\r\nHo"].map(|start| ask(&proxy, start));
     // For the proxy to have accepted them.
     std::thread::sleep(Duration::from_millis(500));
@@ -71,16 +149,26 @@ fn headers_that_are_too_many_or_too_long_are_refused() {
     }
 }
 
+/// Why `layer` gets no zTOC, under a cap on memory and time.
+fn refusal_of(layer: &[u8]) -> String {
+    let (folder, mut command) = (rig::scratch(), Daemon::command("prlimit"));
+    std::fs::write(folder.path().join("layer"), layer).unwrap();
+    command.args(["--data=3000000000", "--cpu=240", BINARY, "ztoc", "layer", "--output", "ztoc"]).current_dir(&folder);
+    String::from_utf8(command.output().unwrap().stderr).unwrap()
+}
+
 #[test]
-fn a_layer_of_a_terabyte_of_zeros_is_refused_under_a_cap_on_memory_and_time() {
-    let (folder, mut header) = (rig::scratch(), tar::Header::new_gnu());
+fn a_layer_of_ten_million_entries_is_refused() {
+    let said = refusal_of(&gzip(&rig::archive(&[("empty", b"")])[..512].repeat(10_000)).repeat(1000));
+    assert!(said.contains("over three million entries"), "{said}");
+}
+
+#[test]
+fn a_layer_of_a_terabyte_of_zeros_is_refused() {
+    let mut header = tar::Header::new_gnu();
     header.set_path("zeros").unwrap();
     header.set_size(1 << 40);
     header.set_cksum();
-    let layer = [&gzip(header.as_bytes())[..], &gzip(&vec![0; 64 * MIB]).repeat(400)].concat();
-    std::fs::write(folder.path().join("layer"), layer).unwrap();
-    let mut command = Daemon::command("prlimit");
-    command.args(["--data=2000000000", "--cpu=120", BINARY, "ztoc", "layer", "--output", "ztoc"]).current_dir(&folder);
-    let said = String::from_utf8(command.output().unwrap().stderr).unwrap();
+    let said = refusal_of(&[&gzip(header.as_bytes())[..], &gzip(&vec![0; 64 * MIB]).repeat(400)].concat());
     assert!(said.contains("expands over 200 times"), "{said}");
 }

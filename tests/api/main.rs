@@ -27,10 +27,8 @@ use rig::{Origin, Proxy, files};
 const BINARY: &str = env!("CARGO_BIN_EXE_soci-proxy");
 const MIB: usize = 1 << 20;
 
-/// In front of `origin`, which is named `origin.test`. It indexes layers of 1 MiB and more.
 fn proxy(origin: &Origin, more: &[&str]) -> Proxy {
-    let upstream = format!("origin.test={}", origin.url());
-    Proxy::start(BINARY, &[&["--upstream", &upstream, "--min-layer-size", "1MiB"], more].concat())
+    origin.launch(BINARY, more).start()
 }
 
 fn start(more: &[&str]) -> (Origin, Proxy) {

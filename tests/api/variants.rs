@@ -1,6 +1,6 @@
 //! `-soci` tags, and rules.
 
-use rig::{Fault, Image, Launch, Layer, Manifest, Origin, Proxy, eventually, media_type};
+use rig::{Fault, Image, Layer, Manifest, Origin, Proxy, eventually, media_type};
 use serde_json::{Value, json};
 
 use crate::{BINARY, MIB, start};
@@ -13,9 +13,7 @@ fn image(seed: u64) -> Image {
 }
 
 fn with_rules(origin: &Origin, rules: &str) -> Proxy {
-    Launch::new(BINARY, &["--upstream", &format!("origin.test={}", origin.url()), "--min-layer-size", "1MiB"])
-        .config(rules)
-        .start()
+    origin.launch(BINARY, &[]).config(rules).start()
 }
 
 fn manifest(proxy: &Proxy, digest: &Value) -> Value {

@@ -33,10 +33,8 @@ fn proxy(_: &Network, upstream: &str, more: &[&str]) -> Proxy {
     Proxy::start(BINARY, &[&["--listen", &listen, "--upstream", &upstream], more].concat())
 }
 
-/// A replica in front of `origin`, which is named `origin.test`. It indexes layers of 1 MiB and more.
 fn launch(origin: &rig::Origin, more: &[&str]) -> rig::Launch {
-    let upstream = format!("origin.test={}", origin.url());
-    rig::Launch::new(BINARY, &[&["--upstream", &upstream, "--min-layer-size", "1MiB"], more].concat())
+    origin.launch(BINARY, more)
 }
 
 fn path_of(layer: &rig::Layer) -> String {

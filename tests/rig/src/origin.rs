@@ -9,6 +9,7 @@ mod dialect;
 use std::{
     collections::{BTreeMap, HashMap},
     net::TcpListener,
+    path::PathBuf,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -22,7 +23,7 @@ use parking_lot::Mutex;
 use tokio::{runtime::Runtime, sync::watch};
 
 pub use self::dialect::{Behaviour, Quirk};
-use crate::{Image, Manifest, digest};
+use crate::{Image, Launch, Manifest, digest};
 
 #[derive(Clone, Debug)]
 pub enum Fault {
@@ -127,6 +128,12 @@ impl Origin {
 
     pub fn url(&self) -> String {
         format!("http://{}", self.address())
+    }
+
+    /// A proxy in front of it, to which it is `origin.test`. That indexes layers of 1 MiB and more, unless told otherwise.
+    pub fn launch(&self, binary: impl Into<PathBuf>, more: &[&str]) -> Launch {
+        let launch = Launch::new(binary, &[&["--upstream", &format!("origin.test={}", self.url())], more].concat());
+        launch.variables([("SOCI_PROXY_MIN_LAYER_SIZE", "1MiB")])
     }
 
     /// Closes its sockets, and keeps its record of requests.

@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, prlimit};
 use tempfile::NamedTempFile;
 
 const PATIENCE: Duration = Duration::from_secs(90);
@@ -92,6 +92,14 @@ impl Daemon {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).expect("its status");
         let kib = status.split_once(line).and_then(|(_, rest)| rest.split_whitespace().nth(1)?.parse::<f64>().ok());
         kib.expect("a size in KiB") / 1024.0
+    }
+
+    /// From now on it dies when it needs more memory or processor time than this.
+    pub fn cap(&self, bytes: u64, seconds: u64) {
+        for (resource, most) in [(Resource::Data, bytes), (Resource::Cpu, seconds)] {
+            let limit = Rlimit { current: Some(most), maximum: Some(most) };
+            prlimit(Some(Pid::from_child(&self.child)), resource, limit).expect("the process is ours");
+        }
     }
 
     pub fn log(&self) -> String {
