@@ -10,6 +10,7 @@ mod services;
 mod snapshotter;
 mod undo;
 mod user_data;
+mod versions;
 
 use std::path::Path;
 
@@ -44,7 +45,7 @@ fn configure(plan: &Plan, files: &mut Files) -> Result<Notes, Error> {
     if let Some(pem) = &plan.ca {
         files.put(&plan::ca_path(), pem)?;
     }
-    containerd::configure(plan, files)?;
+    containerd::configure(plan, files, &mut notes)?;
     containerd::point_names(plan, files, &mut notes)?;
     if plan.uses_snapshotter() {
         snapshotter::configure(plan, files, &mut notes)?;
@@ -78,7 +79,7 @@ pub fn apply(plan: Option<&Plan>, root: &Path, restart: bool) -> Result<Notes, E
     Journal::load(&files)?.undo(&mut files)?;
     let notes = plan.map(|plan| configure(plan, &mut files)).transpose()?.unwrap_or_default();
     let needs_snapshotter = plan.is_some_and(Plan::uses_snapshotter);
-    if is_this_host && needs_snapshotter && !files.has_program("soci-snapshotter-grpc") {
+    if is_this_host && needs_snapshotter && files.program(versions::SNAPSHOTTER).is_none() {
         return Err("soci-snapshotter-grpc is not installed, and containerd could start nothing without it: install it, or use --pull containerd".into());
     }
     let changed = Journal::commit(&files)?;

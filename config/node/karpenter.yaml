@@ -6,6 +6,13 @@ spec:
   role: "KarpenterNodeRole-my-cluster"
   amiSelectorTerms:
     - alias: al2023@latest
+  # Room for every image, unpacked: even a lazy one becomes local in the background.
+  blockDeviceMappings:
+    - deviceName: /dev/xvda
+      ebs:
+        volumeSize: 200Gi
+        volumeType: gp3
+        encrypted: true
   subnetSelectorTerms:
     - tags:
         karpenter.sh/discovery: "my-cluster"

@@ -1,11 +1,15 @@
 //! containerd's config, its `hosts.toml` for each registry, and `/etc/hosts`.
 
+use std::path::Path;
+
+use globset::Glob;
 use toml_edit::{Array, DocumentMut, Item};
 
 use super::{
     CONTAINERD_CONFIG, Error, Notes, Plan, SNAPSHOTTER_SOCKET, SNAPSHOTTER_STATE, edit,
     files::Files,
     plan::{Containerd, Pull, Way, ca_path},
+    versions,
 };
 use crate::oci::RegistryName;
 
@@ -47,14 +51,45 @@ pub fn folders_for(root: &str, registry: &RegistryName) -> Vec<String> {
         .collect()
 }
 
-pub fn configure(plan: &Plan, files: &mut Files) -> Result<(), Error> {
+/// The files that a config's `imports` name, in the order in which containerd reads them.
+pub fn imported<'a>(files: &Files, patterns: impl IntoIterator<Item = &'a str>) -> Vec<String> {
+    let matching = |pattern| {
+        let pattern = Path::new(CONTAINERD_CONFIG).with_file_name("").join(pattern).display().to_string();
+        let (glob, (folder, _)) = (Glob::new(&pattern).ok()?.compile_matcher(), pattern.rsplit_once('/')?);
+        Some(files.list(folder).into_iter().filter(move |path| glob.is_match(path) && path != CONTAINERD_CONFIG))
+    };
+    patterns.into_iter().filter_map(matching).flatten().collect()
+}
+
+pub fn configure(plan: &Plan, files: &mut Files, notes: &mut Notes) -> Result<(), Error> {
+    let containerd = plan.containerd.unwrap_or_else(|| match versions::installed(files, "containerd") {
+        Some((1, _)) => Containerd::V1,
+        _ => Containerd::V2,
+    });
     let mut folder = String::new();
-    files.edit_toml(CONTAINERD_CONFIG, |config| main_config(plan, config).map(|chosen| folder = chosen))?;
-    plan.registries.iter().try_for_each(|registry| hosts(plan, files, &folder, registry))
+    files.edit_toml(CONTAINERD_CONFIG, |config| main_config(plan, containerd, config).map(|chosen| folder = chosen))?;
+    if containerd == Containerd::V1 {
+        name_overriding_imports(files, notes)?;
+    }
+    plan.registries.iter().try_for_each(|registry| hosts(plan, containerd, files, &folder, registry))
+}
+
+/// containerd 1.7 takes each plugin's whole section from the last file that has one.
+fn name_overriding_imports(files: &Files, notes: &mut Notes) -> Result<(), Error> {
+    let config = files.document(CONTAINERD_CONFIG)?;
+    let patterns = config.get("imports").and_then(Item::as_array).into_iter().flatten();
+    for path in imported(files, patterns.filter_map(|pattern| pattern.as_str())) {
+        if edit::get(&files.document(&path)?, &Tables::of(2).cri).is_some() {
+            notes.push(format!(
+                "containerd 1.7 takes all of CRI's settings from {path}: copy ours there from {CONTAINERD_CONFIG}."
+            ));
+        }
+    }
+    Ok(())
 }
 
 /// Gives the folder of `hosts.toml` files.
-fn main_config(plan: &Plan, config: &mut DocumentMut) -> Result<String, String> {
+fn main_config(plan: &Plan, containerd: Containerd, config: &mut DocumentMut) -> Result<String, String> {
     let version = match config.get("version").and_then(Item::as_integer) {
         Some(version @ 2..) => version,
         _ if ["plugins", "disabled_plugins", "required_plugins"].iter().any(|key| config.contains_key(key)) => {
@@ -63,17 +98,18 @@ fn main_config(plan: &Plan, config: &mut DocumentMut) -> Result<String, String> 
                     .into(),
             );
         }
-        _ if plan.containerd == Containerd::V1 => 2,
+        _ if containerd == Containerd::V1 => 2,
         _ => 3,
     };
     edit::set(config, &[], "version", version)?;
     let Tables { cri, snapshots, registry } = Tables::of(version);
     let in_registry = |key| edit::get(config, &registry)?.get(key);
-    if in_registry("mirrors").and_then(Item::as_table_like).is_some_and(|mirrors| !mirrors.is_empty()) {
-        return Err(
-            "it has registry.mirrors, beside which containerd refuses a config_path: move them to hosts.toml files"
-                .into(),
-        );
+    let entries = |key| in_registry(key).and_then(Item::as_table_like).into_iter().flat_map(|table| table.iter());
+    let has_tls = version == 2 && entries("configs").any(|(_, settings)| settings.get("tls").is_some());
+    if let Some(key) = entries("mirrors").next().map(|_| "mirrors").or(has_tls.then_some("configs.*.tls")) {
+        return Err(format!(
+            "it has registry.{key}, beside which containerd refuses a config_path: move them to hosts.toml files"
+        ));
     }
     let folders = in_registry("config_path")
         .and_then(Item::as_str)
@@ -132,7 +168,13 @@ fn transfer_service(plan: &Plan, config: &mut DocumentMut, folder: &str) -> Resu
     })
 }
 
-fn hosts(plan: &Plan, files: &mut Files, root: &str, registry: &RegistryName) -> Result<(), Error> {
+fn hosts(
+    plan: &Plan,
+    containerd: Containerd,
+    files: &mut Files,
+    root: &str,
+    registry: &RegistryName,
+) -> Result<(), Error> {
     if plan.way == Way::Dns && plan.ca.is_none() {
         return Ok(());
     }
@@ -164,7 +206,7 @@ fn hosts(plan: &Plan, files: &mut Files, root: &str, registry: &RegistryName) ->
         // Before 2.2, the capability `referrers` makes containerd drop the whole file.
         let mirror = ["host", &plan.proxy];
         edit::set(hosts, &mirror, "capabilities", Array::from_iter(["pull", "resolve"]))?;
-        if plan.containerd == Containerd::V2 {
+        if containerd == Containerd::V2 {
             edit::set(hosts, &mirror, "dial_timeout", "3s")?;
         }
         if plan.ca.is_some() {

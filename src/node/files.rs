@@ -71,11 +71,11 @@ impl Files {
         paths
     }
 
-    pub fn has_program(&self, name: &str) -> bool {
+    pub fn program(&self, name: &str) -> Option<PathBuf> {
         let own =
             std::env::var("PATH").ok().filter(|_| self.root.as_deref() == Some(Path::new("/"))).unwrap_or_default();
-        let mut folders = PROGRAM_FOLDERS.into_iter().chain(own.split(':'));
-        folders.any(|folder| self.path(&format!("{folder}/{name}")).is_some_and(|program| program.is_file()))
+        let folders = own.split(':').filter(|folder| folder.starts_with('/')).chain(PROGRAM_FOLDERS);
+        folders.filter_map(|folder| self.path(&format!("{folder}/{name}"))).find(|program| program.is_file())
     }
 
     pub fn put(&mut self, path: &str, text: &str) -> Result<(), Error> {
@@ -99,6 +99,11 @@ impl Files {
         })
     }
 
+    /// Empty if there is no such file.
+    pub fn document(&self, path: &str) -> Result<DocumentMut, Error> {
+        self.parse_toml(path, &self.get(path)?.unwrap_or_default())
+    }
+
     pub fn parse_json(&self, path: &str, text: &str) -> Result<serde_json::Map<String, serde_json::Value>, Error> {
         serde_json::from_str(text).map_err(|error| self.wrong(path, Some(error.line()), "it is not a JSON object"))
     }
@@ -108,7 +113,7 @@ impl Files {
         path: &str,
         edit: impl FnOnce(&mut DocumentMut) -> Result<(), String>,
     ) -> Result<(), Error> {
-        let mut document = self.parse_toml(path, &self.get(path)?.unwrap_or_default())?;
+        let mut document = self.document(path)?;
         edit(&mut document).map_err(|cause| self.wrong(path, None, cause))?;
         self.put(path, document.to_string().trim_start_matches('\n'))
     }

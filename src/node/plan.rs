@@ -83,9 +83,9 @@ pub struct Options {
     /// Lazy nodes pull an image that has no index in parallel, and not layer by layer
     #[arg(long)]
     parallel_fallback: bool,
-    /// containerd's version, for a host that has no config file yet
-    #[arg(long, default_value = "2", value_name = "VERSION")]
-    containerd: Containerd,
+    /// containerd's version [default: the installed one's, or 2]
+    #[arg(long, value_name = "VERSION")]
+    containerd: Option<Containerd>,
     /// Karpenter: the cluster whose role and discovery tags the EC2NodeClass names
     #[arg(long, default_value = "my-cluster", value_name = "NAME")]
     cluster: String,
@@ -102,7 +102,7 @@ pub struct Plan {
     pub(super) way: Way,
     pub(super) ca: Option<String>,
     pub(super) parallel_fallback: bool,
-    pub(super) containerd: Containerd,
+    pub(super) containerd: Option<Containerd>,
     pub(super) cluster: String,
 }
 

@@ -10,6 +10,7 @@ use super::{
     edit,
     files::Files,
     plan::{CA_FOLDER, Pull, Way},
+    versions,
 };
 use crate::config::EcrHost;
 
@@ -19,7 +20,8 @@ const NOT_PROXIED: &str = "localhost,169.254.0.0/16,fd00:ec2::/32";
 const SYSTEM_CERTIFICATES: &str = "/etc/ssl/certs:/etc/pki/tls/certs";
 
 pub fn configure(plan: &Plan, files: &mut Files, notes: &mut Notes) -> Result<(), Error> {
-    let containerd = files.parse_toml(CONTAINERD_CONFIG, &files.get(CONTAINERD_CONFIG)?.unwrap_or_default())?;
+    check_version(plan, files, notes)?;
+    let containerd = files.document(CONTAINERD_CONFIG)?;
     let socket =
         edit::get(&containerd, &["grpc", "address"]).and_then(|address| address.as_str()).unwrap_or(CONTAINERD_SOCKET);
     files.edit_toml(SNAPSHOTTER_CONFIG, |config| settings(plan, config, socket))?;
@@ -35,6 +37,23 @@ pub fn configure(plan: &Plan, files: &mut Files, notes: &mut Notes) -> Result<()
     if plan.target == Target::Host {
         kubelet(files, notes)?;
         renewing_credentials(plan, files, notes)?;
+    }
+    Ok(())
+}
+
+fn check_version(plan: &Plan, files: &Files, notes: &mut Notes) -> Result<(), Error> {
+    let version = versions::installed(files, versions::SNAPSHOTTER);
+    if let Some(cause) = versions::cannot_forward(version).filter(|_| plan.way == Way::Forward) {
+        return Err(format!("{cause}: upgrade it, or use --way dns or --pull containerd").into());
+    }
+    if let Some(cause) = versions::misreads(version).filter(|_| plan.pull == Pull::Lazy) {
+        return Err(format!("{cause}: upgrade it, or use --pull parallel").into());
+    }
+    if plan.way == Way::Forward && files.is_blank() {
+        notes.push(format!(
+            "Check `{} --version` on a node: this way needs 0.15 or later. With 0.14, use --way dns.",
+            versions::SNAPSHOTTER
+        ));
     }
     Ok(())
 }
@@ -134,7 +153,7 @@ fn renewing_credentials(plan: &Plan, files: &mut Files, notes: &mut Notes) -> Re
         return Ok(());
     }
     // Naming a program that is missing would fail every pull.
-    if !files.has_program(ECR_HELPER) {
+    if files.program(ECR_HELPER).is_none() {
         notes.push(format!("ECR passwords are renewed only where {ECR_HELPER} is installed before --apply."));
         if !files.is_blank() {
             return Ok(());

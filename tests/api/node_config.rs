@@ -158,6 +158,7 @@ fn a_file_that_cannot_be_merged_is_named_and_nothing_is_touched() {
         (SOCI, "blob = 1", "blob is not a table"),
         (CONTAINERD, "disabled_plugins = ['cri']", "version 1"),
         (CONTAINERD, "version = 2\n[plugins.'io.containerd.grpc.v1.cri'.registry.mirrors.a]", "registry.mirrors"),
+        (CONTAINERD, "version = 2\n[plugins.'io.containerd.grpc.v1.cri'.registry.configs.a.tls]", "configs.*.tls"),
     ] {
         let root = lived_in();
         write(root.path(), path, text);
@@ -191,23 +192,76 @@ fn arguments_stay_text_and_credentials_stay_in_tls() {
     assert_eq!(contents(root.path())["etc/soci-proxy/certs/ca.crt"], authority.pem());
 }
 
+/// A script that prints a version as the real program does.
+fn install(root: &Path, program: &str, version: &str) {
+    let (path, words) = (
+        format!("usr/bin/{program}"),
+        if program == "containerd" { "github.com/containerd/containerd/v2" } else { "version" },
+    );
+    write(root, &path, &format!("#!/bin/sh\necho {program} {words} v{version} 0a1b2c"));
+    fs::set_permissions(root.join(path), fs::Permissions::from_mode(0o755)).unwrap();
+}
+
 #[test]
-fn the_doctor_knows_which_containerd_takes_the_referrers_capability() {
+fn the_installed_versions_decide_what_is_written() {
+    let root = rig::scratch();
+    install(root.path(), "containerd", "1.7.27");
+    for (version, arguments, refusal) in [
+        ("0.14.1", "", Some("before 0.15")),
+        ("0.14.1", "--way dns", None),
+        ("0.13.0", "--way dns", Some("before 0.14")),
+        ("0.13.0", "--way dns --pull parallel", None),
+        ("0.15.0", "", None),
+    ] {
+        install(root.path(), "soci-snapshotter-grpc", version);
+        let said = node_config(root.path(), format!("--apply --proxy https://a --registry a.b {arguments}").trim());
+        assert!(refusal.map_or(said.is_ok(), |cause| said.clone().unwrap_err().contains(cause)), "{said:?}");
+    }
+    assert!(contents(root.path())[CONTAINERD].starts_with("version = 2"));
+}
+
+/// A folder with these files after `node-config`, what that said, and a check of the doctor's status and words.
+fn configured(version: &str, files: &[(&str, &str)]) -> (tempfile::TempDir, String, impl Fn(&Path, i32, &str) + use<>) {
     let (root, (origin, proxy)) = (rig::scratch(), crate::start(&[]));
     origin.push("app", "v1", &rig::Image::new(&[rig::Layer::seeded(1, 2 << 20)]));
-    node_config(root.path(), &format!("--apply --proxy http://{} --registry origin.test", proxy.address)).unwrap();
-    let hosts = "etc/containerd/certs.d/origin.test/hosts.toml";
-    write(root.path(), hosts, &contents(root.path())[hosts].replace("\"resolve\"", "\"resolve\", \"referrers\""));
-    for (version, status, said) in [("2.1.9", 1, "Problem (capability)"), ("2.2.0", 0, "would start lazily")] {
-        write(
-            root.path(),
-            "usr/bin/containerd",
-            &format!("#!/bin/sh\necho containerd github.com/containerd/containerd/v2 v{version}"),
-        );
-        fs::set_permissions(root.path().join("usr/bin/containerd"), fs::Permissions::from_mode(0o755)).unwrap();
-        let ran =
-            Daemon::command(BINARY).args(["doctor", "origin.test/app:v1", "--root"]).arg(root.path()).output().unwrap();
+    files.iter().for_each(|(path, text)| write(root.path(), path, text));
+    let arguments = format!("--apply --proxy http://{} --registry origin.test --containerd {version}", proxy.address);
+    let said = node_config(root.path(), &arguments).unwrap();
+    let doctor_says = move |root: &Path, status, said: &str| {
+        let _running = (&origin, &proxy);
+        let ran = Daemon::command(BINARY).args(["doctor", "origin.test/app:v1", "--root"]).arg(root).output().unwrap();
         let printed = String::from_utf8(ran.stdout).unwrap();
         assert!(ran.status.code() == Some(status) && printed.contains(said), "{printed}");
+    };
+    (root, said, doctor_says)
+}
+
+#[test]
+fn the_doctor_knows_which_versions_take_the_referrers_capability_and_the_forward_way() {
+    let (root, _, doctor_says) = configured("2", &[]);
+    let hosts = "etc/containerd/certs.d/origin.test/hosts.toml";
+    write(root.path(), hosts, &contents(root.path())[hosts].replace("\"resolve\"", "\"resolve\", \"referrers\""));
+    for (program, version, status, said) in [
+        ("containerd", "2.1.9", 1, "Problem (capability)"),
+        ("containerd", "2.2.0", 0, "would start lazily"),
+        ("soci-snapshotter-grpc", "0.14.1", 1, "Problem (old-snapshotter)"),
+        ("soci-snapshotter-grpc", "0.15.0", 0, "would start lazily"),
+    ] {
+        install(root.path(), program, version);
+        doctor_says(root.path(), status, said);
+    }
+}
+
+#[test]
+fn an_import_replaces_our_settings_only_before_containerd_2() {
+    let runtime = "version = 2\n[plugins.'io.containerd.grpc.v1.cri'.containerd.runtimes.nvidia]\n";
+    let (root, said, doctor_says) = configured(
+        "1.7",
+        &[(CONTAINERD, "version = 2\nimports = ['conf.d/*']\n"), ("etc/containerd/conf.d/gpu.toml", runtime)],
+    );
+    assert!(said.contains("settings from /etc/containerd/conf.d/gpu.toml"), "{said}");
+    for (version, status, said) in [("1.7.27", 1, "Problem (snapshotter-unused)"), ("2.2.0", 0, "would start lazily")] {
+        install(root.path(), "containerd", version);
+        doctor_says(root.path(), status, said);
     }
 }

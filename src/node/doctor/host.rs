@@ -1,12 +1,14 @@
 //! What a node's files and programs say.
 
-use std::{collections::HashMap, os::unix::net::UnixStream, path::Path, process::Command};
+use std::{collections::HashMap, os::unix::net::UnixStream, path::Path};
 
-use globset::Glob;
 use toml::{Table, Value};
 
 use crate::node::{
-    CONTAINERD_CONFIG, Error, SNAPSHOTTER_CONFIG, SNAPSHOTTER_SOCKET, SNAPSHOTTER_STATE, SNAPSHOTTER_UNIT, files::Files,
+    CONTAINERD_CONFIG, Error, SNAPSHOTTER_CONFIG, SNAPSHOTTER_SOCKET, SNAPSHOTTER_STATE, SNAPSHOTTER_UNIT,
+    containerd::imported,
+    files::Files,
+    versions::{self, Version},
 };
 
 const UNIT_FOLDERS: [&str; 4] =
@@ -15,8 +17,8 @@ const UNIT_FOLDERS: [&str; 4] =
 pub struct Host {
     pub files: Files,
     pub containerd: Settings,
-    /// Major and minor.
-    pub containerd_version: (u32, u32),
+    pub containerd_version: Version,
+    pub snapshotter_version: Option<Version>,
     pub snapshotter: Settings,
     /// The snapshotter's.
     pub environment: HashMap<String, String>,
@@ -50,23 +52,14 @@ impl Host {
     pub fn read(root: &Path) -> Result<Self, Error> {
         let files = Files::under(Some(root));
         let mut containerd = table(&files, CONTAINERD_CONFIG)?;
-        let containerd_version = containerd_version(&files, root)
+        let containerd_version = versions::installed(&files, "containerd")
             .unwrap_or(if containerd.get("version") == Some(&2.into()) { (1, 7) } else { (2, 2) });
         let default_imports = (containerd_version >= (2, 2)).then(|| vec!["conf.d/*.toml".into()]);
-        for pattern in containerd
-            .get("imports")
-            .and_then(Value::as_array)
-            .cloned()
-            .or(default_imports)
-            .iter()
-            .flatten()
-            .filter_map(Value::as_str)
-        {
-            let pattern = Path::new(CONTAINERD_CONFIG).with_file_name("").join(pattern).display().to_string();
-            let (Ok(glob), Some((folder, _))) = (Glob::new(&pattern), pattern.rsplit_once('/')) else { continue };
-            for path in files.list(folder).iter().filter(|path| glob.compile_matcher().is_match(path)) {
-                merge(&mut containerd, table(&files, path)?);
-            }
+        let imports = containerd.get("imports").and_then(Value::as_array).cloned().or(default_imports);
+        // Before 2.0, a plugin's whole section comes from the last file that has one.
+        let depth = if containerd_version < (2, 0) { 1 } else { usize::MAX };
+        for path in imported(&files, imports.iter().flatten().filter_map(Value::as_str)) {
+            merge(&mut containerd, table(&files, &path)?, depth);
         }
         let units = UNIT_FOLDERS.map(|folder| format!("{folder}/{SNAPSHOTTER_UNIT}"));
         let units: Vec<_> =
@@ -78,6 +71,7 @@ impl Host {
         Ok(Self {
             containerd: Settings(containerd),
             containerd_version,
+            snapshotter_version: versions::installed(&files, versions::SNAPSHOTTER),
             snapshotter: Settings(table(&files, SNAPSHOTTER_CONFIG)?),
             environment: environment(&files, &units)?,
             snapshotter_runs: (root == Path::new("/")).then(|| UnixStream::connect(SNAPSHOTTER_SOCKET).is_ok()),
@@ -105,22 +99,14 @@ pub fn table(files: &Files, path: &str) -> Result<Table, Error> {
     files.parse_toml(path, &text).map(|_| text.parse().unwrap_or_default())
 }
 
-fn merge(into: &mut Table, from: Table) {
+/// Tables below `depth` are replaced whole.
+fn merge(into: &mut Table, from: Table, depth: usize) {
     for (key, value) in from {
         match (into.get_mut(&key), value) {
-            (Some(Value::Table(into)), Value::Table(from)) => merge(into, from),
+            (Some(Value::Table(into)), Value::Table(from)) if depth > 0 => merge(into, from, depth - 1),
             (_, value) => drop(into.insert(key, value)),
         }
     }
-}
-
-fn containerd_version(files: &Files, root: &Path) -> Option<(u32, u32)> {
-    let program = if root == Path::new("/") { "containerd".into() } else { files.path("/usr/bin/containerd")? };
-    let printed = String::from_utf8(Command::new(program).arg("--version").output().ok()?.stdout).ok()?;
-    printed.split_whitespace().find_map(|word| {
-        let mut numbers = word.trim_start_matches('v').split('.').map(str::parse);
-        Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
-    })
 }
 
 fn environment(files: &Files, units: &[String]) -> Result<HashMap<String, String>, Error> {

@@ -4,7 +4,7 @@ use toml::Value;
 
 use super::{Findings, host::Host, probe::Way};
 use crate::{
-    node::{CONTAINERD_SOCKET, SNAPSHOTTER_CONFIG, SNAPSHOTTER_UNIT},
+    node::{CONTAINERD_SOCKET, SNAPSHOTTER_CONFIG, SNAPSHOTTER_UNIT, versions},
     oci::RegistryName,
 };
 
@@ -28,6 +28,9 @@ pub fn check(host: &Host, is_v2: bool, findings: &mut Findings) {
             findings.problem("v2-off", "SOCI v2 is off.", set("[pull_modes.soci_v2] enable = true"))
         }
         _ => {}
+    }
+    if let Some(cause) = versions::misreads(host.snapshotter_version) {
+        findings.warning("old-snapshotter", format!("Containers may get I/O errors: {cause}."), "Upgrade it.");
     }
     if host.snapshotter_runs == Some(false) {
         findings.problem(
@@ -111,6 +114,11 @@ pub async fn way(
     };
     let (is_forward, apply) =
         (way.proxy.is_some() && scheme == "http", "Run `soci-proxy node-config --apply` with this --registry.");
+    if let Some(cause) = versions::cannot_forward(host.snapshotter_version).filter(|_| is_forward) {
+        let fix = "Upgrade it, or run `soci-proxy node-config --apply --way dns`.";
+        findings.problem("old-snapshotter", format!("The proxy is never asked for an index: {cause}."), fix);
+        return None;
+    }
     match way.leads_to_proxy().await {
         Ok(true) => {
             check_forwarding(host, &way, mirrors.first().filter(|_| is_forward), findings);

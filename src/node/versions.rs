@@ -1,0 +1,32 @@
+//! The versions of a host's programs, and what the snapshotter can do from which.
+
+use std::process::Command;
+
+use super::files::Files;
+
+/// Major and minor.
+pub type Version = (u32, u32);
+
+pub const SNAPSHOTTER: &str = "soci-snapshotter-grpc";
+
+/// `None` if it is missing, or does not say.
+pub fn installed(files: &Files, program: &str) -> Option<Version> {
+    let printed = Command::new(files.program(program)?).arg("--version").output().ok()?.stdout;
+    String::from_utf8(printed).ok()?.split_whitespace().find_map(|word| {
+        let mut numbers = word.trim_start_matches('v').split('.').map(str::parse);
+        Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
+    })
+}
+
+/// Why this snapshotter cannot take the forward way. Only from 0.15 does an insecure mirror make it look
+/// for an index by plain HTTP, and so through `HTTP_PROXY`.
+pub fn cannot_forward(snapshotter: Option<Version>) -> Option<String> {
+    let (major, minor) = snapshotter.filter(|&version| version < (0, 15))?;
+    Some(format!("the snapshotter is {major}.{minor}, and before 0.15 it goes past a forward proxy"))
+}
+
+/// Why this snapshotter is unsafe to start containers lazily with.
+pub fn misreads(snapshotter: Option<Version>) -> Option<String> {
+    let (major, minor) = snapshotter.filter(|&version| version < (0, 14))?;
+    Some(format!("the snapshotter is {major}.{minor}, and before 0.14 it misreads gzip of several members"))
+}
