@@ -162,7 +162,7 @@ Resources:
             Statement:
               - { Effect: Allow, Action: ecr:GetAuthorizationToken, Resource: "*" }
               - Effect: Allow
-                Action: [ecr:BatchGetImage, ecr:GetDownloadUrlForLayer]
+                Action: [ecr:BatchGetImage, ecr:GetDownloadUrlForLayer, ecr:ListImages]
                 Resource: !Sub arn:${AWS::Partition}:ecr:${AWS::Region}:${AWS::AccountId}:repository/${Repositories}
               - { Effect: Allow, Action: s3:ListBucket, Resource: !GetAtt Bucket.Arn }
               - Effect: Allow

@@ -230,7 +230,20 @@ impl Bucket {
         body: impl Into<ByteStream>,
         condition: Condition<'_>,
     ) -> Result<Option<String>, Error> {
-        let body = body.into();
+        let (body, is_always) = (body.into().into_inner(), matches!(condition, Condition::Always));
+        let spare = body.try_clone().filter(|_| is_always);
+        let mut answer = self.put_once(path, body.into(), condition).await?;
+        // Even with no condition, S3 may answer 409 while another write of the object is under way.
+        if let (Err(409), Some(spare)) = (&answer, spare) {
+            answer = self.put_once(path, spare.into(), Condition::Always).await?;
+        }
+        match answer {
+            Err(status) if is_always => Err(Error::Bucket(format!("s3:PutObject gave status {status}"))),
+            answer => Ok(answer.ok()),
+        }
+    }
+
+    async fn put_once(&self, path: &str, body: ByteStream, condition: Condition<'_>) -> Answered<String> {
         let (size, request) =
             (body.size_hint().0, self.client().await.put_object().bucket(&self.url.name).key(self.key(path)));
         let request =
@@ -242,7 +255,7 @@ impl Bucket {
         };
         let answer =
             self.call("s3:PutObject", Some(size), request.customize().disable_payload_signing().send()).await?;
-        Ok(answer.ok().map(|output| output.e_tag.unwrap_or_default()))
+        Ok(answer.map(|output| output.e_tag.unwrap_or_default()))
     }
 
     /// Copies an object onto itself, which makes it new to a lifecycle rule.

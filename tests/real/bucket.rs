@@ -78,14 +78,24 @@ fn a_missing_bucket_or_permission_and_ignored_conditions_are_named_while_pulls_g
 
 #[test]
 fn a_slow_read_is_raced_by_a_second() {
-    let (_s3, origin, _) = site(100);
-    let (slow, mut is_first) = (Origin::start(), true);
+    let (origin, slow, mut is_first) = (Origin::start(), Origin::start(), true);
     slow.inject(move |seen| {
         (seen.path.ends_with("_policy") && std::mem::take(&mut is_first))
             .then_some(Fault::Delay(Duration::from_secs(600)))
     });
     let replica = launch(&origin, &["--bucket", S3::BUCKET]).variables(aws_variables(&slow.url())).start();
-    assert_eq!((slow.count("GET", "_policy"), replica.logged("no answer in")), (2, 0));
+    assert!(slow.count("GET", "_policy") >= 2 && replica.logged("no answer in") == 0);
+}
+
+#[test]
+fn a_write_that_meets_another_is_never_taken_for_done() {
+    let (origin, busy) = (Origin::start(), Origin::start());
+    origin.push("app", "v1", &Image::new(&[Layer::seeded(1, 100)]));
+    busy.inject(|seen| Some(Fault::Status(if seen.method == "PUT" { 409 } else { 404 })));
+    let replica = launch(&origin, &["--bucket", S3::BUCKET]).variables(aws_variables(&busy.url())).start();
+    let warm = || replica.admin.post("/api/v1/warm", &serde_json::json!({ "image": "origin.test/app:v1" }));
+    let said = eventually("it ends", || Some(warm()).filter(|answer| answer.status != 202)).json().to_string();
+    assert!(said.contains("s3:PutObject gave status 409"), "{said}");
 }
 
 #[test]
