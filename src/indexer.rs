@@ -27,7 +27,7 @@ use crate::{
     config::{Config, Rule, Rules},
     flight::Flights,
     oci::{Descriptor, Digest, Image, ImageConfig, RegistryName},
-    soci::{Cuts, IndexedLayer},
+    soci::{Cuts, IndexedLayer, Layout},
     store::Store,
     upstream::Remote,
 };
@@ -36,6 +36,8 @@ use crate::{
 const MAX_CONFIG: u64 = 16 << 20;
 /// overlayfs stacks at most 500.
 const MAX_LAYERS: usize = 1000;
+/// In layouts, at 16 bytes each: 2 TiB of files.
+const SPANS_HELD: u64 = 512 << 10;
 
 pub struct Indexer {
     cache: Arc<Cache>,
@@ -50,6 +52,8 @@ pub struct Indexer {
     mentioned: moka::sync::Cache<Digest, ()>,
     watches: Watches,
     profiles: moka::sync::Cache<(Remote, Digest), Arc<Profile>>,
+    /// By zTOC.
+    layouts: moka::sync::Cache<Digest, Arc<Layout>>,
 }
 
 impl Indexer {
@@ -65,6 +69,10 @@ impl Indexer {
             mentioned: moka::sync::Cache::new(10_000),
             watches: Watches::default(),
             profiles: moka::sync::Cache::builder().max_capacity(1024).time_to_live(prefetch::PROFILE_HELD_FOR).build(),
+            layouts: moka::sync::Cache::builder()
+                .max_capacity(SPANS_HELD)
+                .weigher(|_, layout: &Arc<Layout>| 16 + layout.spans() as u32)
+                .build(),
         })
     }
 
@@ -137,7 +145,7 @@ impl Indexer {
     }
 
     fn is_chosen(&self, remote: &Remote, rule: &Rule, layer: &Descriptor) -> bool {
-        let Some(reason) = explain::passed_over(rule, layer) else { return true };
+        let Some((reason, _)) = explain::passed_over(rule, layer) else { return true };
         if rule.index && layer.size >= rule.min_layer_size && self.mentioned.entry(layer.digest).or_default().is_fresh()
         {
             info!(repository = %remote, layer = %layer.digest, "the layer is served without an index: {reason}");

@@ -90,7 +90,7 @@ impl Store {
         self.bucket.as_ref().filter(|_| key.kind() != Kind::Local)
     }
 
-    pub async fn get(&self, key: &Key) -> Result<Option<Bytes>, Error> {
+    async fn get(&self, key: &Key) -> Result<Option<Bytes>, Error> {
         Ok(self.read(key).await?.0)
     }
 
@@ -124,6 +124,15 @@ impl Store {
         self.get(key).await?.as_deref().map(parse).transpose()
     }
 
+    /// For a record that can be made again: a damaged one counts as absent.
+    pub async fn find(&self, key: &Key) -> Result<Option<Bytes>, Error> {
+        absent_if_damaged(self.get(key).await)
+    }
+
+    pub async fn find_json<T: DeserializeOwned>(&self, key: &Key) -> Result<Option<T>, Error> {
+        absent_if_damaged(self.get_json(key).await)
+    }
+
     /// Once it returns, the record survives a power cut, and every replica can read it.
     pub async fn put(&self, key: &Key, payload: Bytes) -> Result<(), Error> {
         self.put_if(key, payload, Condition::Always).await.map(drop)
@@ -150,7 +159,7 @@ impl Store {
     pub async fn update<T: Default + Serialize + DeserializeOwned>(
         &self,
         key: &Key,
-        change: impl Fn(&mut T),
+        mut change: impl FnMut(&mut T),
     ) -> Result<T, Error> {
         let _turn = self.updating[blake3::hash(key.as_str().as_bytes()).as_bytes()[0] as usize % UPDATING].lock().await;
         for nth in 0..MAX_TRIES {
@@ -270,4 +279,8 @@ pub fn json(value: &impl Serialize) -> Bytes {
 
 fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T, Error> {
     serde_json::from_slice(json).map_err(|_| Error::Damaged)
+}
+
+fn absent_if_damaged<T>(read: Result<Option<T>, Error>) -> Result<Option<T>, Error> {
+    if matches!(read, Err(Error::Damaged)) { Ok(None) } else { read }
 }

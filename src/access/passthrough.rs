@@ -254,10 +254,7 @@ impl Passthrough {
     }
 
     async fn reload(&self, standing: &Standing) -> Result<(), store::Error> {
-        match self.store.get_json(&standing.key()).await {
-            Err(store::Error::Damaged) => standing.adopt(Grant::default()),
-            stored => standing.adopt(stored?.unwrap_or_default()),
-        }
+        standing.adopt(self.store.find_json(&standing.key()).await?.unwrap_or_default());
         Ok(())
     }
 

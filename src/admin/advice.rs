@@ -27,8 +27,8 @@ pub fn advise(image: &ImageReport, is_stopped: bool) -> Advice {
     let (whole, lazy): (Vec<_>, Vec<_>) =
         image.layers.iter().partition(|layer| matches!(layer.state, LayerState::Unindexed { .. }));
     let obstacle = whole.iter().max_by_key(|layer| layer.size).and_then(|layer| match &layer.state {
-        LayerState::Unindexed { reason } => {
-            Some(format!("Nodes download layer {} whole: {reason}. {}", layer.digest.short(), remedy(reason)))
+        LayerState::Unindexed { reason, remedy } => {
+            Some(format!("Nodes download layer {} whole: {reason}. {remedy}", layer.digest.short()))
         }
         _ => None,
     });
@@ -75,15 +75,5 @@ pub fn advise(image: &ImageReport, is_stopped: bool) -> Advice {
         advice(Mood::Good, "Ready to start lazily", "It has an index. No node has started it through this replica yet.")
     } else {
         advice(Mood::Good, "Lazy", "Every node that started it through this replica got its index.")
-    }
-}
-
-fn remedy(reason: &str) -> &'static str {
-    if reason.contains("SOCI cannot load") {
-        "Push the image with gzip layers."
-    } else if reason.contains("a rule") || reason.contains("min_layer_size") {
-        "Change that setting, if the image is worth indexing."
-    } else {
-        "Build that layer without it, or move it to a small layer of its own."
     }
 }

@@ -18,7 +18,6 @@ use super::{
     CHUNK, Cache, Error, Priority, Reader,
     blob::{Blob, BlobId},
     fill::Fill,
-    share::Effort,
 };
 use crate::{
     clock::Timestamp,
@@ -114,7 +113,7 @@ impl Linked {
     async fn note_use(self) {
         let (key, record) = self.record();
         self.cache.store.remember(&key, record).await;
-        self.share_later(Effort::Local).await;
+        self.share_later();
     }
 
     /// Forgets a blob that does not match its digest. Its size may be what was wrong, so the link goes too.

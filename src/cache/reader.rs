@@ -18,7 +18,6 @@ use super::{
     fill::{Fill, Slots},
     parts::PART,
     seal::{self, Absorbed},
-    share::Effort,
     slot::{Ending, Progress, Slot},
 };
 use crate::{telemetry::metrics::SENT, upstream::Interest};
@@ -81,11 +80,6 @@ impl Linked {
             }
         }
         Ok(chunks)
-    }
-
-    /// Boxed, since sharing reads, and reading may lead to sharing.
-    pub(super) fn share_later(self, effort: Effort) -> futures_util::future::BoxFuture<'static, ()> {
-        Box::pin(async move { drop(self.share(effort).await) })
     }
 }
 
@@ -273,8 +267,7 @@ impl Reader {
             Absorbed::Consistent => {}
             Absorbed::Sealed(seal) => {
                 cache.store.remember(&blob.id.seal_key(), seal).await;
-                let linked = self.linked.clone();
-                tokio::spawn(linked.share_later(Effort::Local));
+                self.linked.share_later();
             }
             Absorbed::Wrong => {
                 self.linked.discard().await;

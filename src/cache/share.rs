@@ -22,7 +22,7 @@ const AT_ONCE: usize = 4;
 const SEEK_SEAL_EVERY: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Effort {
+enum Effort {
     /// Only what this replica holds.
     Local,
     /// Whatever is missing is fetched.
@@ -46,8 +46,14 @@ async fn listed(bucket: &Bucket, id: &BlobId) -> Result<HashMap<usize, (Entry, b
 }
 
 impl Linked {
+    /// In the background, from what this replica holds.
+    pub(super) fn share_later(&self) {
+        let linked = self.clone();
+        tokio::spawn(async move { linked.share(Effort::Local).await });
+    }
+
     /// Brings the bucket's copy up to date: missing parts are uploaded, and old ones renewed.
-    pub async fn share(&self, effort: Effort) -> Result<(), Error> {
+    async fn share(&self, effort: Effort) -> Result<(), Error> {
         let Some(bucket) = self.bucket() else { return Ok(()) };
         let (id, listed) = (&self.blob.id, &listed(bucket, &self.blob.id).await?);
         let one = |part: usize| async move {

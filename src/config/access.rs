@@ -3,7 +3,7 @@ use std::{net::IpAddr, str::FromStr};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::{Mistake, Secret, pattern::RepositoryPattern};
+use super::{Mistake, Secret, pattern::RepositoryPattern, value::one_of};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -18,12 +18,7 @@ impl FromStr for AccessMode {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        match &*text.trim().to_ascii_lowercase() {
-            "open" => Ok(Self::Open),
-            "passthrough" => Ok(Self::Passthrough),
-            "clients" => Ok(Self::Clients),
-            _ => Err(format!("{text:?} is not one of open, passthrough and clients")),
-        }
+        one_of(text, &[("open", Self::Open), ("passthrough", Self::Passthrough), ("clients", Self::Clients)])
     }
 }
 

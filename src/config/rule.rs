@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     Mistake,
     pattern::RepositoryPattern,
-    value::{Parsed, Period, Size, SpanSize},
+    value::{Parsed, Period, Size, SpanSize, one_of},
 };
 use crate::oci::{Platform, RegistryName, Repository};
 
@@ -49,12 +49,7 @@ impl FromStr for Redirect {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        match &*text.trim().to_ascii_lowercase() {
-            "never" => Ok(Self::Never),
-            "saturated" => Ok(Self::Saturated),
-            "always" => Ok(Self::Always),
-            _ => Err(format!("{text:?} is not one of never, saturated and always")),
-        }
+        one_of(text, &[("never", Self::Never), ("saturated", Self::Saturated), ("always", Self::Always)])
     }
 }
 

@@ -79,6 +79,13 @@ fn parse<'de, D: Deserializer<'de>, T: FromStr<Err: std::fmt::Display>>(from: D)
     text.trim().parse().map_err(de::Error::custom)
 }
 
+/// In any letter case.
+pub fn one_of<T: Copy>(text: &str, words: &[(&str, T)]) -> Result<T, String> {
+    let found = words.iter().find(|(word, _)| word.eq_ignore_ascii_case(text.trim()));
+    let listed = || Vec::from_iter(words.iter().map(|(word, _)| *word)).join(", ");
+    found.map(|(_, value)| *value).ok_or_else(|| format!("{text:?} is not one of {}", listed()))
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Address(pub SocketAddr);
 
@@ -117,11 +124,7 @@ impl FromStr for LogFormat {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        match &*text.trim().to_ascii_lowercase() {
-            "text" => Ok(Self::Text),
-            "json" => Ok(Self::Json),
-            _ => Err(format!("{text:?} is not text or json")),
-        }
+        one_of(text, &[("text", Self::Text), ("json", Self::Json)])
     }
 }
 

@@ -3,7 +3,17 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Indexer, layer::Verdict, progress::Progress};
-use crate::{cache::Error, config::Rule, oci::Descriptor, soci, upstream::Remote};
+use crate::{
+    cache::Error,
+    config::Rule,
+    oci::Descriptor,
+    soci::{self, Unindexable},
+    upstream::Remote,
+};
+
+const CHANGE_SETTING: &str = "Change that setting, if the image is worth indexing.";
+const USE_GZIP: &str = "Push the image with gzip layers.";
+const REBUILD: &str = "Build that layer without it, or move it to a small layer of its own.";
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(tag = "state", rename_all = "snake_case")]
@@ -19,6 +29,8 @@ pub enum LayerState {
     /// Nodes download it whole.
     Unindexed {
         reason: String,
+        /// What an operator can do about it.
+        remedy: String,
     },
 }
 
@@ -34,19 +46,24 @@ impl LayerState {
             Self::Elsewhere => "being indexed by another replica".into(),
             Self::Building { done } => format!("being indexed, {}%", done.saturating_mul(10) / size.max(1) * 10),
             Self::Indexed => "indexed".into(),
-            Self::Unindexed { reason } => format!("not lazy: {reason}"),
+            Self::Unindexed { reason, .. } => format!("not lazy: {reason}"),
         }
     }
 }
 
-/// Why a layer gets no zTOC, as far as its descriptor tells.
-pub(super) fn passed_over(rule: &Rule, layer: &Descriptor) -> Option<String> {
+/// Why a layer gets no zTOC, as far as its descriptor tells, and the remedy.
+pub(super) fn passed_over(rule: &Rule, layer: &Descriptor) -> Option<(String, &'static str)> {
     if !rule.index {
-        Some("a rule turns indexing off".into())
+        Some(("a rule turns indexing off".into(), CHANGE_SETTING))
     } else if layer.size < rule.min_layer_size {
-        Some(format!("it is smaller than min_layer_size, {}", bytesize::ByteSize(rule.min_layer_size)))
+        Some((
+            format!("it is smaller than min_layer_size, {}", bytesize::ByteSize(rule.min_layer_size)),
+            CHANGE_SETTING,
+        ))
+    } else if !soci::is_indexable(&layer.media_type) {
+        Some((format!("SOCI cannot load {:?} lazily", layer.media_type), USE_GZIP))
     } else {
-        (!soci::is_indexable(&layer.media_type)).then(|| format!("SOCI cannot load {:?} lazily", layer.media_type))
+        None
     }
 }
 
@@ -54,13 +71,16 @@ impl Indexer {
     pub async fn state_of(&self, remote: &Remote, layer: &Descriptor) -> Result<LayerState, Error> {
         let rule = self.rules.of(remote.registry(), remote.repository());
         Ok(match (passed_over(&rule, layer), self.progress.of(&layer.digest)) {
-            (Some(reason), _) => LayerState::Unindexed { reason },
+            (Some((reason, remedy)), _) => LayerState::Unindexed { reason, remedy: remedy.into() },
             (_, Some(Progress::Queued)) => LayerState::Queued,
             (_, Some(Progress::Elsewhere)) => LayerState::Elsewhere,
             (_, Some(Progress::Building(done))) => LayerState::Building { done },
             (None, None) => match self.recall(remote, layer.digest, &rule.span_size.into()).await? {
                 Some(Verdict::Indexed(_)) => LayerState::Indexed,
-                Some(Verdict::Refused(reason)) => LayerState::Unindexed { reason },
+                Some(Verdict::Refused(reason)) => {
+                    let remedy = if reason == Unindexable::Zstd.to_string() { USE_GZIP } else { REBUILD };
+                    LayerState::Unindexed { reason, remedy: remedy.into() }
+                }
                 None => LayerState::NotAsked,
             },
         })

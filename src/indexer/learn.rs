@@ -4,10 +4,7 @@ use std::{
     collections::{HashMap, hash_map::Entry},
     mem,
     ops::Range,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::Arc,
     time::Duration,
 };
 
@@ -105,8 +102,11 @@ impl Indexer {
         layer: &Linked,
         batch: &HashMap<Range<u64>, Reads>,
     ) -> Result<Option<bool>, Error> {
-        let (budget, before) =
-            (self.rules.of(remote.registry(), remote.repository()).prefetch_size, self.profile(remote, *digest).await?);
+        let budget = self.rules.of(remote.registry(), remote.repository()).prefetch_size;
+        if budget == 0 {
+            return Ok(None);
+        }
+        let before = self.profile(remote, *digest).await?;
         let (layout, probe) = match &before.shape {
             Shape::Cut(cut) => (self.layout(remote, cut.ztoc).await?, None),
             Shape::Probing(probe, _) => {
@@ -114,13 +114,13 @@ impl Indexer {
             }
             Shape::Uniform | Shape::Fixed => (self.uniform_layout(remote, *digest).await?, None),
         };
-        let Some(layout) = layout.filter(|_| budget > 0) else { return Ok(None) };
+        let Some(layout) = layout else { return Ok(None) };
         let hot = super::prefetch::within(budget, before.spans(&layout), &layout);
         layer.favour(hot.into_iter().map(|span| layout.compressed(span)));
         if before.is_settled() && probe.is_none() {
             return Ok(None);
         }
-        let (now, is_undecided) = (Timestamp::now(), AtomicBool::new(true));
+        let (now, mut is_undecided) = (Timestamp::now(), true);
         let change = |profile: &mut Profile| {
             // Else another replica has moved it on to spans that these reads are not of.
             if mem::discriminant(&profile.shape) != mem::discriminant(&before.shape) {
@@ -133,7 +133,7 @@ impl Indexer {
             }
             let others = batch.iter().filter(|(range, _)| layout.span_fetched_by(range).is_none());
             let is_probing = probe.as_ref().is_some_and(|probe| profile.probe_read(others, now, probe));
-            is_undecided.store(profile.conclude(now, &layout) || is_probing, Relaxed);
+            is_undecided = profile.conclude(now, &layout) || is_probing;
         };
         let after = self.change_profile(remote, *digest, change).await?;
         if after.generation > before.generation {
@@ -143,6 +143,6 @@ impl Indexer {
         if probe.is_some() {
             self.recut(remote, *digest).await?;
         }
-        Ok(Some(is_undecided.into_inner()))
+        Ok(Some(is_undecided))
     }
 }

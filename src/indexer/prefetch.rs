@@ -14,7 +14,7 @@ use crate::{
     cache::Error,
     oci::Digest,
     soci::{IndexedLayer, Layout, Prefetch},
-    store::{self, Key},
+    store::Key,
     upstream::Remote,
 };
 
@@ -59,10 +59,7 @@ impl Indexer {
         if let Some(profile) = self.profiles.get(&name) {
             return Ok(profile);
         }
-        let profile = match self.store.get_json(&key(remote, &layer)).await {
-            Err(store::Error::Damaged) => None,
-            stored => stored?,
-        };
+        let profile = self.store.find_json(&key(remote, &layer)).await?;
         Ok(self.profiles.get_with(name, || profile.unwrap_or_default()))
     }
 
@@ -70,10 +67,10 @@ impl Indexer {
         &self,
         remote: &Remote,
         layer: Digest,
-        change: impl Fn(&mut Profile),
-    ) -> Result<Profile, Error> {
-        let changed = self.store.update(&key(remote, &layer), change).await?;
-        self.profiles.insert((remote.key(), layer), Arc::new(changed.clone()));
+        change: impl FnMut(&mut Profile),
+    ) -> Result<Arc<Profile>, Error> {
+        let changed = Arc::new(self.store.update(&key(remote, &layer), change).await?);
+        self.profiles.insert((remote.key(), layer), changed.clone());
         self.watches.resume(&(remote.key(), layer));
         Ok(changed)
     }
@@ -88,10 +85,11 @@ impl Indexer {
     }
 
     pub(super) async fn layout(&self, remote: &Remote, ztoc: Digest) -> Result<Option<Arc<Layout>>, Error> {
-        match self.store.get_json(&Key::layout(remote.registry(), &ztoc)).await {
-            Err(store::Error::Damaged) => Ok(None),
-            stored => Ok(stored?),
+        if let Some(layout) = self.layouts.get(&ztoc) {
+            return Ok(Some(layout));
         }
+        let stored = self.store.find_json(&Key::layout(remote.registry(), &ztoc)).await?;
+        Ok(stored.map(|layout| self.layouts.get_with(ztoc, || layout)))
     }
 
     /// `None` until a start has been seen.

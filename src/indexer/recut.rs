@@ -1,9 +1,6 @@
 //! Builds the further zTOCs that a profile calls for, behind all other builds, and hands out probes.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering::Relaxed},
-};
+use std::sync::Arc;
 
 use futures_util::future::try_join_all;
 use tracing::warn;
@@ -51,26 +48,41 @@ impl Indexer {
         Ok(true)
     }
 
-    /// Swaps in the probes that are due, once all are built. True if one node is to be given these layers.
+    /// Swaps in the probes that are due, once all are built, and says whether there are any.
     pub async fn add_probes(self: &Arc<Self>, remote: &Remote, layers: &mut [IndexedLayer]) -> Result<bool, Error> {
         if try_join_all(layers.iter().map(|layer| self.recut(remote, layer.layer.digest))).await?.contains(&true) {
             return Ok(false);
         }
         let swapped = try_join_all(layers.iter_mut().map(async |layer| {
-            let (digest, now) = (layer.layer.digest, Timestamp::now());
-            let Some(probe) = self.profile(remote, digest).await?.probe_due(now).cloned() else { return Ok(false) };
-            let Some(layout) = self.layout(remote, probe.ztoc).await? else { return Ok(false) };
-            let is_ours = AtomicBool::new(false);
-            let claim = |profile: &mut Profile| {
-                is_ours.store(profile.probe_due(now).is_some(), Relaxed);
-                profile.probe_given(now, &layout);
-            };
-            self.change_profile(remote, digest, claim).await?;
-            if is_ours.load(Relaxed) {
+            let profile = self.profile(remote, layer.layer.digest).await?;
+            let Some(probe) = profile.probe_due(Timestamp::now()) else { return Ok(false) };
+            let is_usable = self.layout(remote, probe.ztoc).await?.is_some();
+            if is_usable {
                 (layer.ztoc, layer.ztoc_size, layer.prefetch) = (probe.ztoc, probe.size, None);
             }
-            Ok::<_, Error>(is_ours.into_inner())
+            Ok::<_, Error>(is_usable)
         }));
         Ok(swapped.await?.contains(&true))
+    }
+
+    /// Notes that a node is given the probes among these layers. False if other nodes have taken them all.
+    pub async fn claim_probes(&self, remote: &Remote, layers: &[IndexedLayer]) -> Result<bool, Error> {
+        let claimed = try_join_all(layers.iter().map(async |layer| {
+            let (digest, now, mut is_ours) = (layer.layer.digest, Timestamp::now(), false);
+            let is_due = |profile: &Profile| profile.probe_due(now).is_some_and(|probe| probe.ztoc == layer.ztoc);
+            if is_due(&*self.profile(remote, digest).await?)
+                && let Some(layout) = self.layout(remote, layer.ztoc).await?
+            {
+                let claim = |profile: &mut Profile| {
+                    is_ours = is_due(profile);
+                    if is_ours {
+                        profile.probe_given(now, &layout);
+                    }
+                };
+                self.change_profile(remote, digest, claim).await?;
+            }
+            Ok::<_, Error>(is_ours)
+        }));
+        Ok(claimed.await?.contains(&true))
     }
 }

@@ -75,6 +75,15 @@ impl Manifest {
             .map_or(Vec::new(), |list: ReferrerList| list.manifests)
     }
 
+    pub fn child_digests(&self) -> impl Iterator<Item = Digest> + use<> {
+        self.children().into_iter().filter_map(|child| child.digest())
+    }
+
+    /// Those of its children, and then its own.
+    pub fn family(&self) -> impl Iterator<Item = Digest> + use<> {
+        self.child_digests().chain([self.digest])
+    }
+
     /// The config and layers, if this manifest has them: an image for one platform, or an artifact.
     pub fn image(&self) -> Option<Image> {
         let has_layers = [media_type::OCI_MANIFEST, media_type::DOCKER_MANIFEST].contains(&&*self.media_type);

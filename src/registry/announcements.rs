@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::{Registry, recent};
 use crate::{
     cache::{Error, Wanted},
+    flight::Flights,
     oci::{Digest, Manifest, Referrer},
     soci::{self, IndexedLayer},
     store::{self, Key},
@@ -42,29 +43,32 @@ impl Announced {
 /// The one that nodes take is first.
 pub type History = Arc<[Announced]>;
 
-/// Holds no empty history, which an announcement could overtake.
-pub struct Announcements(moka::sync::Cache<(Remote, Digest), History>);
+pub struct Announcements {
+    /// No empty history, which an announcement could overtake.
+    held: moka::sync::Cache<(Remote, Digest), History>,
+    probes: Flights<(Remote, Digest), Result<(), Error>>,
+}
 
 impl Default for Announcements {
     fn default() -> Self {
-        Self(recent(MAX_HELD).time_to_live(HELD_FOR).build())
+        Self { held: recent(MAX_HELD).time_to_live(HELD_FOR).build(), probes: Flights::default() }
     }
 }
 
 impl Announcements {
     pub fn forget(&self, remote: &Remote, image: Digest) {
-        self.0.invalidate(&(remote.key(), image));
+        self.held.invalidate(&(remote.key(), image));
     }
 }
 
 impl Registry {
     pub(super) async fn history(&self, remote: &Remote, image: Digest) -> Result<History, store::Error> {
         let name = (remote.key(), image);
-        if let Some(history) = self.announcements.0.get(&name) {
+        if let Some(history) = self.announcements.held.get(&name) {
             return Ok(history);
         }
         Ok(match self.store.get_json(&key(remote, &image)).await? {
-            Some(history) => self.announcements.0.get_with(name, || history),
+            Some(history) => self.announcements.held.get_with(name, || history),
             None => History::default(),
         })
     }
@@ -97,24 +101,34 @@ impl Registry {
         self.announce(remote, image.digest, &[], (soci::referrer(&index), Some(prefetch)), &index).await
     }
 
+    /// It goes on if its caller leaves.
     pub(super) async fn announce_probe(
-        &self,
+        self: &Arc<Self>,
         remote: &Remote,
-        image: &Manifest,
+        image: Manifest,
         layers: &[IndexedLayer],
+        history: &History,
     ) -> Result<Referrer, Error> {
-        let index = soci::index(Some(image), layers);
-        tokio::try_join!(self.link_parts(remote, layers), self.keep_manifest(remote, &index))?;
-        let (referrer, layers) = (soci::referrer(&index), layers.iter().map(|layer| layer.layer.digest).collect());
-        let probe = Announced { referrer, layers, prefetch: Some(0), is_probe: true };
-        let add = |history: &mut Vec<Announced>| {
-            if !history.is_empty() && history.iter().all(|known| known.referrer != probe.referrer) {
-                history.push(probe.clone());
-            }
+        let (index, layers) = (soci::index(Some(&image), layers), layers.to_vec());
+        let (referrer, covered) = (soci::referrer(&index), layers.iter().map(|layer| layer.layer.digest).collect());
+        let probe = Announced { referrer: referrer.clone(), layers: covered, prefetch: Some(0), is_probe: true };
+        let is_known = history.iter().any(|known| known.referrer == referrer);
+        let (registry, from, name) = (self.clone(), remote.clone(), (remote.clone(), index.digest));
+        let announce = async move {
+            tokio::try_join!(registry.link_parts(&from, &layers), registry.keep_manifest(&from, &index))?;
+            let add = |history: &mut Vec<Announced>| {
+                if !history.is_empty() && history.iter().all(|known| known.referrer != probe.referrer) {
+                    history.push(probe.clone());
+                }
+            };
+            registry.store.update(&key(&from, &image.digest), add).await?;
+            registry.announcements.forget(&from, image.digest);
+            Ok(())
         };
-        self.store.update(&key(remote, &image.digest), add).await?;
-        self.announcements.forget(remote, image.digest);
-        Ok(probe.referrer)
+        if !is_known {
+            self.announcements.probes.join(name, announce).await?;
+        }
+        Ok(referrer)
     }
 
     /// Leaves the history as it is if `index` covers less than its first entry. Only one of ours may lead again.
@@ -147,7 +161,7 @@ impl Registry {
             }
         };
         let history: History = self.store.update(&key(remote, &image), lead).await?.into();
-        self.announcements.0.insert((remote.key(), image), history.clone());
+        self.announcements.held.insert((remote.key(), image), history.clone());
         Ok(history)
     }
 }

@@ -45,7 +45,7 @@ impl Catalog {
     }
 
     pub fn tagged(&self, remote: &Remote, tag: &Tag, manifest: &Manifest) {
-        for image in manifest.children().iter().filter_map(|child| child.digest()).chain([manifest.digest]) {
+        for image in manifest.family() {
             self.tags.insert((remote.key(), image), tag.clone());
         }
     }
@@ -60,8 +60,7 @@ impl Registry {
         let (registry, remote) = (self.clone(), remote.clone());
         tokio::spawn(async move {
             let Ok(manifest) = registry.manifest_by_digest(&remote, manifest).await else { return };
-            let converted = manifest.children().into_iter().filter_map(|child| child.digest()).chain([manifest.digest]);
-            for digest in converted {
+            for digest in manifest.family() {
                 let Some(held) = registry.held_manifest(&remote, digest).await else { continue };
                 let source = soci::source_of(&held).or(Some(digest).filter(|&own| own == manifest.digest));
                 if let Some(image) = source.filter(|_| held.image().is_some()) {
@@ -69,15 +68,6 @@ impl Registry {
                 }
             }
         });
-    }
-
-    pub(super) async fn note_variant(
-        &self,
-        remote: &Remote,
-        image: Digest,
-        variant: Digest,
-    ) -> Result<(), store::Error> {
-        self.update_entry(remote, image, Some(variant)).await
     }
 
     pub(super) async fn update_entry(
@@ -130,12 +120,7 @@ impl Registry {
         most: usize,
     ) -> Result<Vec<Entry>, store::Error> {
         listed.sort_by_key(|(_, written_at)| std::cmp::Reverse(*written_at));
-        let read = |(key, _): (Key, _)| async move {
-            self.store
-                .get_json(&key)
-                .await
-                .or_else(|error| if matches!(error, store::Error::Damaged) { Ok(None) } else { Err(error) })
-        };
+        let read = |(key, _): (Key, _)| async move { self.store.find_json(&key).await };
         let entries: Vec<Option<Entry>> =
             stream::iter(listed).take(most).map(read).buffered(READS_AT_ONCE).try_collect().await?;
         Ok(entries.into_iter().flatten().collect())

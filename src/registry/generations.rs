@@ -78,14 +78,8 @@ impl Registry {
     pub(super) async fn choose_for_node(self: &Arc<Self>, remote: &Remote, image: Digest, listed: &mut Vec<Referrer>) {
         let history = self.history(remote, image).await.unwrap_or_default();
         let Some(bytes) = history.first().and_then(|first| first.prefetch).filter(|&bytes| bytes > 0) else { return };
-        let probe = async {
-            let Some((image, mut layers)) = self.due(remote, image, &history).await? else { return Ok(None) };
-            match self.indexer.add_probes(remote, &mut layers).await? {
-                true => self.announce_probe(remote, &image, &layers).await.map(Some),
-                false => Ok(None),
-            }
-        };
-        let chosen = match self.is_saturated() || !self.backlog.admits(bytes) {
+        let probe = self.probe_for_node(remote, image, &history);
+        let chosen = match self.redirects.is_saturated() || !self.backlog.admits(bytes) {
             true => history.iter().find(|known| known.is_plain()).map(|plain| plain.referrer.clone()),
             false => timeout(PROBE_WAIT, probe).await.ok().and_then(Result::ok).flatten(),
         };
@@ -93,6 +87,21 @@ impl Registry {
             listed.retain(|other| *other != chosen);
             listed.insert(0, chosen);
         }
+    }
+
+    /// It is claimed last, so a slow bucket leaves it for the next node and does not waste it.
+    async fn probe_for_node(
+        self: &Arc<Self>,
+        remote: &Remote,
+        image: Digest,
+        history: &History,
+    ) -> Result<Option<Referrer>, Error> {
+        let Some((image, mut layers)) = self.due(remote, image, history).await? else { return Ok(None) };
+        if !self.indexer.add_probes(remote, &mut layers).await? {
+            return Ok(None);
+        }
+        let probe = self.announce_probe(remote, image, &layers, history).await?;
+        Ok(self.indexer.claim_probes(remote, &layers).await?.then_some(probe))
     }
 
     /// Forgets what was learnt of its layers, for every image of the repository that has them.

@@ -5,7 +5,7 @@ use std::{collections::HashSet, sync::Arc};
 use super::Registry;
 use crate::{
     cache::Error,
-    oci::{Digest, Image, Manifest, Platform, Reference, Referrer},
+    oci::{Digest, Image, Manifest, Platform, Reference},
     soci, store,
     upstream::Remote,
 };
@@ -82,7 +82,7 @@ impl Registry {
         while let Some(digest) = manifests.pop() {
             let manifest = if seen.insert(digest) { self.stored_manifest(remote, digest).await } else { Ok(None) };
             let Ok(Some(manifest)) = manifest.map_err(&mut note) else { continue };
-            manifests.extend(manifest.children().iter().filter_map(Referrer::digest));
+            manifests.extend(manifest.child_digests());
             let Some(image) = manifest.image() else { continue };
             parts.extend(image.blobs().map(|blob| blob.digest));
             manifests

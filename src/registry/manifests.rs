@@ -72,10 +72,7 @@ impl Registry {
             let media_type = str::from_utf8(&record[..newline]).ok()?.to_owned();
             Some(Manifest { digest, media_type, bytes: record.slice(newline + 1..) })
         };
-        let manifest = match self.store.get(&key(remote, &digest)).await {
-            Err(store::Error::Damaged) => None,
-            record => record?.and_then(parse),
-        };
+        let manifest = self.store.find(&key(remote, &digest)).await?.and_then(parse);
         Ok(manifest.inspect(|manifest| self.manifests.held.insert(name, manifest.clone())))
     }
 

@@ -119,7 +119,7 @@ impl Registry {
     pub(super) async fn contents(self: &Arc<Self>, remote: &Remote, reference: &Reference) -> Result<Contents, Error> {
         let source = self.original(remote, reference).await?;
         let mut images: Vec<Manifest> = Vec::new();
-        for digest in source.children().iter().filter_map(|child| child.digest()) {
+        for digest in source.child_digests() {
             images.extend(self.held_manifest(remote, digest).await);
         }
         images.extend(
@@ -134,7 +134,7 @@ impl Registry {
             .filter_map(Manifest::image)
             .flat_map(|image| image.blobs().map(|blob| (blob.digest, blob.size)).collect::<Vec<_>>())
             .collect();
-        let manifests = source.children().iter().filter_map(|child| child.digest()).chain([source.digest]).collect();
+        let manifests = source.family().collect();
         let (upstream, repository) = (remote.registry().clone(), remote.repository().clone());
         Ok(Contents {
             upstream,

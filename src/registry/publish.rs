@@ -162,7 +162,7 @@ impl Push<'_> {
     async fn image(&self, source: &Manifest) -> Result<(), Failure> {
         let (mut manifests, mut next) = (vec![source.clone()], 0);
         while let Some(list) = manifests.get(next) {
-            for digest in list.children().iter().filter_map(|child| child.digest()).collect::<Vec<_>>() {
+            for digest in list.child_digests() {
                 if manifests.len() == MAX_MANIFESTS {
                     return Err(Failure::Refused(format!("it has over {MAX_MANIFESTS} manifests")));
                 }

@@ -43,7 +43,7 @@ impl Redirects {
         }
     }
 
-    fn is_saturated(&self) -> bool {
+    pub fn is_saturated(&self) -> bool {
         let (since, before, was_saturated) = &mut *self.window.lock();
         let sent: u64 = SENT.iter().map(|tier| tier.load(Relaxed)).sum();
         let is_over = (sent - *before) as f64 > self.saturated_at * since.elapsed().max(RATE_OVER).as_secs_f64();
@@ -55,10 +55,6 @@ impl Redirects {
 }
 
 impl Registry {
-    pub(super) fn is_saturated(&self) -> bool {
-        self.redirects.is_saturated()
-    }
-
     pub fn wants_to_redirect(&self, remote: &Remote, blob: &Linked) -> bool {
         self.redirects.is_possible
             && !blob.is_generated()

@@ -127,12 +127,7 @@ impl Registry {
         });
         let _waiting = Waiting::begin();
         while let Some(left) = deadline.checked_duration_since(Instant::now()) {
-            source
-                .children()
-                .iter()
-                .filter_map(|child| child.digest())
-                .chain([source.digest])
-                .for_each(|image| self.indexer.hurry(image));
+            source.family().for_each(|image| self.indexer.hurry(image));
             tokio::select! {
                 outcome = &mut build => return outcome,
                 () = sleep(left.min(HURRY_EVERY)) => {}
@@ -142,12 +137,8 @@ impl Registry {
     }
 
     async fn recorded_variant(&self, remote: &Remote, source: Digest) -> Result<Option<Manifest>, Error> {
-        Ok(match self.store.get_json(&self.variant_key(remote, source)).await {
-            Ok(Some(digest)) => self.stored_manifest(remote, digest).await?,
-            // The same layers give the same variant again.
-            Ok(None) | Err(crate::store::Error::Damaged) => None,
-            Err(error) => return Err(error.into()),
-        })
+        let Some(digest) = self.store.find_json(&self.variant_key(remote, source)).await? else { return Ok(None) };
+        Ok(self.stored_manifest(remote, digest).await?)
     }
 
     fn variant_key(&self, remote: &Remote, source: Digest) -> Key {
@@ -216,7 +207,7 @@ impl Registry {
         let Some(converted) = converted.filter(|all| !all.is_empty()) else { return Ok(Err(UNINDEXABLE)) };
         let variant = soci::variant(source, &converted, false);
         tokio::try_join!(self.keep_manifest(remote, &variant), self.keep_manifest(remote, source))?;
-        try_join_all(converted.iter().map(|one| self.note_variant(remote, one.source, variant.digest))).await?;
+        try_join_all(converted.iter().map(|one| self.update_entry(remote, one.source, Some(variant.digest)))).await?;
         Ok(Ok(variant))
     }
 }

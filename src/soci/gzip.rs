@@ -34,7 +34,7 @@ pub struct GzipSpans {
     last_mark: u64,
     /// Where the open member starts, in the input and in the output.
     member: (u64, u64),
-    crc: crc32fast::Hasher,
+    crc: crc_fast::Digest,
     /// Where the open span starts in the output, and the digest of its input so far.
     span: Option<(u64, Hasher)>,
     digests: Vec<Digest>,
@@ -53,7 +53,7 @@ impl GzipSpans {
             last_byte: 0,
             last_mark: 0,
             member: (0, 0),
-            crc: crc32fast::Hasher::new(),
+            crc: crc_fast::Digest::new(crc_fast::CrcAlgorithm::Crc32IsoHdlc),
             span: None,
             digests: Vec::new(),
             slabs: Vec::new(),
@@ -90,7 +90,7 @@ impl GzipSpans {
 
     fn end_member(&mut self, crc: u32, size: u32) -> Result<(), Unindexable> {
         let (_, start) = mem::replace(&mut self.member, (self.consumed, self.produced));
-        let found = (mem::take(&mut self.crc).finalize(), (self.produced - start) as u32);
+        let found = (self.crc.finalize_reset() as u32, (self.produced - start) as u32);
         if found == (crc, size) { Ok(()) } else { Err(Unindexable::Gzip(self.consumed)) }
     }
 

@@ -23,6 +23,7 @@ const NO_XATTRS: &str = "com.amazon.soci.disable-xattrs";
 const ZTOC: &str = "application/octet-stream";
 const PREFETCH: &str = "application/vnd.amazon.soci.prefetch.v1+json";
 
+#[derive(Clone)]
 pub struct IndexedLayer {
     pub layer: Descriptor,
     pub ztoc: Digest,

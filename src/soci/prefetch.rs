@@ -5,6 +5,7 @@ use serde_json::json;
 
 use super::Layout;
 
+#[derive(Clone)]
 pub struct Prefetch {
     pub artifact: Bytes,
     /// What it makes a node download.

@@ -32,12 +32,8 @@ impl Store {
 
     pub async fn read_object(&self, key: &Key, range: Range<u64>) -> Result<Bytes, Error> {
         let (wanted, length) = (range.clone(), (range.end - range.start) as usize);
-        let (Err(_), Some(bucket)) = (
-            &self.in_folder(key, |folder, key| folder.size_of(key)?.ok_or(io::ErrorKind::NotFound.into())).await,
-            &self.bucket,
-        ) else {
-            return self.in_folder(key, |folder, key| folder.read_range(key, wanted)).await;
-        };
+        let own = self.in_folder(key, |folder, key| folder.read_range(key, wanted)).await;
+        let (Err(_), Some(bucket)) = (&own, &self.bucket) else { return own };
         let missing = || Error::from(io::Error::from(io::ErrorKind::NotFound));
         let bytes = bucket.open(&key.in_bucket(), Some(range)).await?.ok_or_else(missing)?.take(length).await?;
         if bytes.len() == length { Ok(bytes) } else { Err(Error::Damaged) }

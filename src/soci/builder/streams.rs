@@ -44,7 +44,7 @@ pub fn blocks(content: &[u8], level: u32, block: usize) -> Vec<u8> {
 
 /// Adds a header, an empty final block, and a trailer for `content`.
 pub fn member(blocks: &[u8], content: &[u8]) -> Vec<u8> {
-    let trailer = [crc32fast::hash(content), content.len() as u32].map(u32::to_le_bytes).concat();
+    let trailer = [crc_fast::crc32_iso_hdlc(content), content.len() as u32].map(u32::to_le_bytes).concat();
     [b"\x1f\x8b\x08\0\0\0\0\0\0\x03", blocks, b"\x03\0", &trailer].concat()
 }
 
