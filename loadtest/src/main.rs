@@ -4,6 +4,7 @@ mod access;
 mod bench;
 mod build;
 mod cold;
+mod faults;
 mod fleet;
 mod generator;
 mod nginx;
@@ -29,7 +30,7 @@ enum Measure {
     Start,
     /// The same for an image of model weights, which reads most of itself
     Weights,
-    /// The same for a 14 GB image, once
+    /// The same for a 12.5 GB image, once
     Large,
     /// A first epoch against a second
     Epochs,
@@ -106,7 +107,7 @@ fn main() {
             Measure::Parallel => parallel::measure(&bench, &mut report),
             Measure::Region => region::measure(&bench, &mut report),
             Measure::Scale => scale::measure(&bench, &mut report),
-            Measure::Faults => scale::faults(&bench, seed, &mut report),
+            Measure::Faults => faults::measure(&bench, seed, &mut report),
             Measure::Fleet => fleet::measure(&bench, &mut report),
             Measure::Memory => cold::memory(&bench, &mut report),
         }

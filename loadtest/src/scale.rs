@@ -1,10 +1,10 @@
-//! Costs at the usual size and at ten times that, and the long fault run.
+//! Costs at the usual size and at ten times that.
 
 use std::{fs, io::Read, os::unix::fs::FileExt, thread, time::Instant};
 
 use bytes::Bytes;
 use futures_util::future::try_join_all;
-use rig::{Image, Layer, Manifest, Storm, Survived, eventually, media_type};
+use rig::{Image, Layer, Manifest, eventually, media_type};
 
 use crate::{
     bench::{Bench, REPOSITORY, peak_mib, seconds},
@@ -152,22 +152,4 @@ fn connections(bench: &Bench, count: usize) -> (f64, f64) {
         (0..count / 500).for_each(|_| open.push(runtime.block_on(try_join_all((0..500).map(one))).expect("answers")))
     });
     (time, peak_mib(&proxy))
-}
-
-/// On a thread of its own, which takes its namespaces with it.
-pub fn faults(bench: &Bench, seed: u64, report: &mut Report) {
-    const FAULTS: usize = 1000;
-    let storm = Storm { binary: &bench.binary, seed, faults: FAULTS, mob: 2000 };
-    let Survived { checked, failed, at_rest: [before, after] } =
-        thread::scope(|scope| scope.spawn(|| storm.run()).join()).expect("no fault breaks a promise");
-    let ours = format!(
-        "{checked} right, {failed} failed, none wrong; descriptors, tasks and MiB from {before:?} to {after:?}"
-    );
-    report.add(
-        &format!("Answers through {FAULTS} faults, seed {seed}"),
-        ours,
-        "All answers".into(),
-        checked as f64 / (checked + failed) as f64,
-        Target::None,
-    );
 }

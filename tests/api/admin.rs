@@ -127,17 +127,17 @@ fn the_api_takes_a_token_and_is_closed_to_other_sites() {
 
 #[test]
 fn retention_collects_an_unused_image_and_keeps_what_it_shared() {
-    let (origin, proxy) = start(&["--retention", "3s"]);
+    let (origin, mut proxy) = start(&[]);
     let [kept, unused] = [1, 2].map(|seed| Image::new(&[Layer::seeded(0, 2 * MIB), Layer::seeded(seed, 2 * MIB)]));
     origin.push("app", "kept", &kept);
     origin.push("app", "unused", &unused);
     let variant = proxy.get("/v2/app/manifests/kept-soci").body;
     proxy.get("/v2/app/manifests/unused-soci").expect(200);
     let index = proxy.soci_indexes("app", &unused.manifest.digest);
-    let count = |kind: &str| {
-        files(&proxy.cache_dir().join("records")).iter().filter(|path| path.to_str().unwrap().contains(kind)).count()
-    };
+    let records = proxy.cache_dir().join("records");
+    let count = |kind: &str| files(&records).iter().filter(|path| path.to_str().unwrap().contains(kind)).count();
     assert_eq!(["generated", "_variants", "_indexes", "_images"].map(count), [4, 2, 1, 2]);
+    proxy.restart(&["--retention", "3s"]);
     eventually("it is collected", || {
         assert_eq!(proxy.get("/v2/app/manifests/kept-soci").body, variant);
         proxy.range(&layer_of(&kept), "0-1").expect(206);

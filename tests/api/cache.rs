@@ -49,9 +49,12 @@ fn a_fill_outlives_its_client_and_a_stalled_client_bounds_the_read_ahead() {
     origin.hold_from(1000);
     proxy.open(&path).read_exact(&mut [0; 1000]).unwrap();
     origin.release();
-    eventually("the first chunks are cached", || (proxy.tier(&path, 5 * MIB) == "memory").then_some(()));
+    proxy.range(&path, &format!("{0}-{0}", MIB - 1)).expect(206);
+    let start_of = |seen: &rig::Seen| seen.header("range")?[6..].split('-').next()?.parse::<usize>().ok();
+    assert_eq!(origin.requests().iter().filter_map(start_of).filter(|&start| start < MIB).count(), 1);
 
     let _stalled = proxy.open(&path);
+    thread::sleep(std::time::Duration::from_secs(2));
     assert!(proxy.range(&path, &format!("-{MIB}")).body == blob[199 * MIB..]);
     assert!(origin.blob_bytes() < 64 * MIB as u64, "{}", origin.blob_bytes());
 }
@@ -61,6 +64,7 @@ fn chunks_come_from_memory_and_after_a_restart_from_disk_with_the_origin_gone() 
     let (mut origin, mut proxy) = start(&[]);
     let blob = noise(1, 5 * MIB + 1);
     let path = origin.push_blob("app", &blob);
+    proxy.head(&path).expect(200);
     assert_eq!(proxy.tier(&path, 0), "upstream");
     assert!(proxy.get(&path).body == blob);
     assert_eq!(proxy.tier(&path, 0), "memory");

@@ -137,7 +137,7 @@ fn an_index_stays_announced_through_restarts_new_settings_eviction_and_an_outage
 
 #[test]
 fn a_damaged_announcement_is_made_again_and_is_never_an_empty_list() {
-    let (mut origin, mut proxy) = start(&[]);
+    let (origin, mut proxy) = start(&[]);
     let image = Image::new(&[Layer::seeded(1, 3 * MIB)]);
     origin.push("app", "v1", &image);
     let announced = proxy.soci_indexes("app", &image.manifest.digest);
@@ -152,7 +152,6 @@ fn a_damaged_announcement_is_made_again_and_is_never_an_empty_list() {
     origin.delete("app");
     proxy.restart(&[]);
     proxy.get(&crate::referrers::soci_path(&image)).expect(503);
-    origin.stop();
 }
 
 /// Nodes hold these digests. A change to them needs a new builder revision.

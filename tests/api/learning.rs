@@ -58,6 +58,11 @@ fn prefetch(proxy: &Proxy, image: &Image) -> Vec<usize> {
     spans_in(proxy, &node(proxy).soci_indexes("app", &image.manifest.digest)[0]["digest"])
 }
 
+/// A new generation that takes over a second to store is given to a later node.
+fn until_prefetch_is(proxy: &Proxy, image: &Image, spans: &[usize]) {
+    eventually(&format!("nodes prefetch {spans:?}"), || (prefetch(proxy, image) == spans).then_some(()));
+}
+
 fn teach(proxy: &Proxy, layer: &Layer) {
     let before = proxy.logged("learnt what a start reads");
     mount_and_read(&node(proxy), layer, HOT);
@@ -69,7 +74,7 @@ fn a_start_is_learnt_shared_with_a_new_tag_shown_and_reset() {
     let (origin, mut proxy, image) = start("");
     let plain = proxy.soci_indexes("app", &image.manifest.digest);
     teach(&proxy, &image.layers[0]);
-    assert_eq!(prefetch(&proxy, &image), [7, 8, 20, 30, 51]);
+    until_prefetch_is(&proxy, &image, &[7, 8, 20, 30, 51]);
     let learnt = proxy.soci_indexes("app", &image.manifest.digest);
     assert_eq!(learnt[1..], plain);
     assert!(
@@ -82,9 +87,11 @@ fn a_start_is_learnt_shared_with_a_new_tag_shown_and_reset() {
     assert_eq!(prefetch(&proxy, &next), [7, 8, 20, 30, 51]);
 
     proxy.order("reset", "origin.test/app:v1");
+    until_prefetch_is(&proxy, &image, &[]);
     assert_eq!(proxy.soci_indexes("app", &image.manifest.digest), [plain[0].clone(), learnt[0].clone()]);
     assert_eq!(spans_in(&proxy, &learnt[0]["digest"]).len(), HOT.len());
     teach(&proxy, &image.layers[0]);
+    until_prefetch_is(&proxy, &image, &[7, 8, 20, 30, 51]);
     assert_eq!(proxy.soci_indexes("app", &image.manifest.digest), learnt);
 }
 
@@ -101,15 +108,15 @@ fn full_pulls_scans_and_ranges_that_are_no_spans_teach_nothing() {
     thread::sleep(Duration::from_secs(9));
     assert!(prefetch(&proxy, &image).is_empty());
     teach(&proxy, layer);
-    assert_eq!(prefetch(&proxy, &image), [7, 8, 20, 30, 51]);
+    until_prefetch_is(&proxy, &image, &[7, 8, 20, 30, 51]);
 }
 
 #[test]
 fn a_prefetch_is_bounded_in_size_and_is_not_given_to_more_nodes_than_can_be_served() {
     let (_origin, mut proxy, image) = start("prefetch_size = '800KiB'");
     teach(&proxy, &image.layers[0]);
-    assert_eq!(prefetch(&proxy, &image), [7, 8, 30]);
-    proxy.restart(&["--saturated-at", "200KiB"]);
+    until_prefetch_is(&proxy, &image, &[7, 8, 30]);
+    proxy.restart(&["--saturated-at", "160KiB"]);
     let given = Vec::from_iter((0..5).map(|_| prefetch(&proxy, &image).len()));
     assert_eq!(given, [3, 3, 0, 0, 0]);
 }

@@ -42,7 +42,7 @@ fn a_moved_tag_is_stale_while_pulls_are_rate_limited_and_fresh_after() {
     origin.inject(|seen| (seen.method == "GET").then_some(Fault::Status(429)));
     assert_eq!(proxy.get(TAG).expect(200).body, image(1).manifest.bytes);
     origin.inject(|_| None);
-    assert_eq!(proxy.get(TAG).expect(200).body, image(2).manifest.bytes);
+    rig::eventually("it is fresh", || (proxy.get(TAG).expect(200).body == image(2).manifest.bytes).then_some(()));
 }
 
 #[test]

@@ -186,7 +186,7 @@ fn a_repository_that_is_hidden_behind_a_404_is_closed_to_strangers() {
     let layer = format!("/v2/app/blobs/{}", image.layers[0].digest);
     assert_eq!([proxy.get(TAG).status, proxy.get(&layer).status], [200; 2]);
     origin.delete("app");
-    assert_ne!(proxy.get(&layer).status, 200);
+    proxy.get(&layer).expect(401);
 }
 
 #[test]

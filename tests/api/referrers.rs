@@ -82,10 +82,13 @@ fn a_later_upstream_index_goes_first_only_if_it_covers_what_ours_did() {
     let (origin, proxy) = start(&[]);
     let image = pushed(&origin);
     let ours = proxy.soci_indexes("app", &image.manifest.digest).remove(0);
+    let until_listed = |wanted: [Value; 2]| {
+        rig::eventually("it is listed", || (proxy.soci_indexes("app", &image.manifest.digest) == wanted).then_some(()))
+    };
     let partial = attach(&origin, &image, media_type::SOCI_INDEX, &image.layers[..1]);
-    assert_eq!(proxy.soci_indexes("app", &image.manifest.digest), [ours.clone(), partial]);
+    until_listed([ours.clone(), partial]);
     let full = attach(&origin, &image, media_type::SOCI_INDEX, &image.layers);
-    assert_eq!(proxy.soci_indexes("app", &image.manifest.digest), [full, ours]);
+    until_listed([full, ours]);
 }
 
 #[test]

@@ -70,7 +70,7 @@ fn read_ahead_that_is_still_queued_is_called_off_when_its_node_leaves() {
     origin.hold_from(MIB);
     drop(proxy.with("range", "bytes=0-").open(&path));
     eventually("read-ahead has begun", || (origin.requests().len() > 1).then_some(()));
-    thread::sleep(Duration::from_millis(500));
+    thread::sleep(Duration::from_secs(2));
     let begun = origin.requests().len();
     origin.release();
     proxy.range(&path, &format!("{}-", blob.len() - 1)).expect(206);

@@ -119,8 +119,8 @@ fn a_folder_that_gets_a_bucket_gives_it_what_it_had_announced() {
 fn what_is_pinned_or_read_is_renewed_and_the_rest_is_collected() {
     let (s3, origin, _) = site(100);
     let [pinned, read, unused] = [2, 3, 4].map(|seed| Image::new(&[Layer::seeded(seed, 2 * MIB)]));
-    let replica = s3.replica(launch(&origin, &["--retention", "6s", "--bucket-renew-after", "2s"])).start();
-    for (tag, image) in [("pinned", &pinned), ("read", &read), ("unused", &unused)] {
+    let mut replica = s3.replica(launch(&origin, &[])).start();
+    for (tag, image) in [("pinned", &pinned), ("unused", &unused), ("read", &read)] {
         origin.push("app", tag, image);
         output(replica.command("warm").arg(format!("origin.test/app:{tag}")));
         replica.order("pin", "origin.test/app:pinned");
@@ -129,6 +129,8 @@ fn what_is_pinned_or_read_is_renewed_and_the_rest_is_collected() {
         |image: &Image| s3.list(&image.layers[0].digest[7..]).into_iter().find(|object| object.key.contains("chunks/"));
     let written = [&pinned, &read].map(|image| part(image).unwrap().modified);
     assert_eq!(s3.list("generated/").len(), 4, "three zTOCs and the empty config");
+    output(replica.command("warm").arg("origin.test/app:read"));
+    replica.restart(&["--retention", "6s", "--bucket-renew-after", "2s"]);
     eventually("the unused image is collected", || {
         replica.range(&path_of(&read.layers[0]), "0-1").expect(206);
         (s3.list(&unused.manifest.digest[7..]).is_empty() && part(&unused).is_none()).then_some(())

@@ -31,7 +31,11 @@ fn later_nodes_fetch_what_the_first_one_read_before_they_start() {
     };
     let (first, _) = start("proxy.test:5000/app:v1");
     let inspect = |replica: &rig::Proxy| output(replica.command("inspect").args(["--json", "origin.test:5002/app:v1"]));
-    let has_learnt = |replica| inspect(replica).matches(r#""generation": 1"#).count() >= 2;
+    let has_learnt = |replica| {
+        let generations =
+            inspect(replica).split(r#""generation": "#).skip(1).filter(|rest| !rest.starts_with('0')).count();
+        generations >= 2
+    };
     eventually("both know the start", || replicas.iter().all(has_learnt).then_some(()));
     let (later, uncut) = start("proxy.test:5000/app:v1");
     assert!(later < first / 10, "{later} bytes, after {first}");
@@ -43,7 +47,8 @@ fn later_nodes_fetch_what_the_first_one_read_before_they_start() {
         std::thread::sleep(std::time::Duration::from_secs(6));
     };
     wait_for(2);
-    assert!(start("proxy.test:5000/app:v1").0 > first / 10, "the probe has no prefetch");
+    // A probe that takes over a second to store goes to the next node.
+    assert!((0..2).any(|_| start("proxy.test:5000/app:v1").0 > first / 10), "the probe has no prefetch");
     wait_for(4);
     let (waited, cut) = start("proxy.test:5000/app:v1");
     assert!(waited < first / 10 && cut < uncut * 9 / 10, "{waited} and {cut} bytes, after {first} and {uncut}");

@@ -54,7 +54,7 @@ fn the_page_shows_real_starts_and_keeps_hostile_text_as_text() {
         node.pull(name);
         node.run(name, &["python3", "-c", "import numpy"]);
     }
-    proxy.order("warm", "origin.test/team/vendor:v7");
+    output(proxy.command("warm").arg("origin.test/team/vendor:v7"));
     origin.hold_from(25 << 20);
     proxy.admin.post("/api/v1/warm", &json!({ "image": "origin.test/team/serve:v7" })).expect(202);
     eventually("it is building", || (proxy.metric(r#"soci_proxy_builds{state="building""#) == 1.0).then_some(()));

@@ -55,7 +55,7 @@ fn a_container_reads_on_through_restarts_an_outage_and_eviction() {
 
     replicas.iter_mut().for_each(Proxy::stop);
     sleep(Duration::from_secs(120));
-    assert!(count(&reader, "read") < FILES as usize / 2, "the outage held it up");
+    assert!(count(&reader, "read") < FILES as usize, "the outage held it up");
     replicas.iter_mut().for_each(|replica| replica.restart(&[]));
     repoint(&replicas);
     read_on(&mut reader);

@@ -98,7 +98,11 @@ impl Client {
         let filter = SOCI_INDEX.replace('+', "%2B");
         let mut path = format!("/v2/{repository}/referrers/{manifest}?artifactType={filter}");
         for _ in 0..600 {
-            let page = self.get(&path).expect(200);
+            let page = self.get(&path);
+            if page.status == 503 && page.json().to_string().contains("has not answered yet") {
+                continue;
+            }
+            let page = page.expect(200);
             match page.next_page() {
                 Some(next) => path = next,
                 None => return page.json()["manifests"].as_array().expect("a list").clone(),

@@ -20,7 +20,7 @@ use std::{
 use axum::{Router, http::HeaderMap, serve::ListenerExt};
 use bytes::Bytes;
 use parking_lot::Mutex;
-use tokio::{runtime::Runtime, sync::watch};
+use tokio::{net::TcpSocket, runtime::Runtime, sync::watch};
 
 pub use self::dialect::{Behaviour, Quirk};
 use crate::{Image, Launch, Manifest, digest};
@@ -88,6 +88,8 @@ struct State {
 pub struct Origin {
     state: Arc<State>,
     runtime: Option<Runtime>,
+    /// Its port once it has stopped, so that no other test gets it.
+    reserved: Option<TcpSocket>,
 }
 
 impl Origin {
@@ -119,7 +121,7 @@ impl Origin {
                 axum::serve(listener.tap_io(|socket| drop(socket.set_nodelay(true))), router).await
             });
         }
-        Self { state, runtime: Some(runtime) }
+        Self { state, runtime: Some(runtime), reserved: None }
     }
 
     pub fn address(&self) -> &str {
@@ -139,6 +141,8 @@ impl Origin {
     /// Closes its sockets, and keeps its record of requests.
     pub fn stop(&mut self) {
         self.runtime = None;
+        let (socket, address) = (TcpSocket::new_v4().expect("a socket"), self.address().parse().expect("an address"));
+        self.reserved = socket.set_reuseaddr(true).and_then(|()| socket.bind(address)).ok().map(|()| socket);
     }
 
     pub fn behave(&self, change: impl FnOnce(&mut Behaviour)) {

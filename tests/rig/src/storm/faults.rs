@@ -85,6 +85,7 @@ impl Scene<'_> {
             // The first replica lives through it all, so that what it leaks shows.
             0 | 1 => {
                 let nth = nth.max(1);
+                assert_eq!(self.replicas[nth].proxy.logged("panicked"), 0);
                 self.replicas[nth].proxy.restart(&[]);
                 self.world.targets.write()[nth] = Target::of(&self.replicas[nth].proxy);
                 return format!("SIGKILL of replica {nth}");
