@@ -28,7 +28,7 @@ use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpStream},
     sync::{Semaphore, watch},
-    time::{Instant, sleep, timeout, timeout_at},
+    time::{Instant, sleep, timeout_at},
 };
 use tower::ServiceExt;
 use tracing::warn;
@@ -186,15 +186,15 @@ impl<H: Handler> Server<H> {
             }
         };
         let mut connection = pin!(self.protocols.serve_connection(TokioIo::new(stream), service));
-        let grace = tokio::select! {
+        let gives_up = tokio::select! {
             biased;
-            _ = watcher.changed() => Duration::MAX,
+            _ = watcher.changed() => pending().left_future(),
             _ = &mut connection => return,
             () = silence => return,
             // Its other streams may finish, while new requests go to another connection.
-            () = unread.stalled(self.patience) => self.patience,
+            mark = unread.stalled(self.patience) => unread.stalled_again(mark, self.patience).right_future(),
         };
         connection.as_mut().graceful_shutdown();
-        let _ = timeout(grace, connection).await;
+        tokio::select! { _ = connection => (), () = gives_up => () }
     }
 }

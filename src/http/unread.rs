@@ -13,6 +13,7 @@ use axum::body::{Body, HttpBody};
 use bytes::Bytes;
 use hyper::body::{Frame, SizeHint};
 use parking_lot::Mutex;
+use tokio::time::sleep;
 
 /// A piece of an answer, and something that is dropped once it has been written.
 pub struct Held<T>(Bytes, T);
@@ -29,9 +30,11 @@ impl<T> AsRef<[u8]> for Held<T> {
     }
 }
 
+type Mark = Arc<()>;
+
 /// One connection's pieces that are not written yet. Each holds the mark of the period in which it was made.
 #[derive(Clone, Default)]
-pub struct Unread(Arc<Mutex<Arc<()>>>);
+pub struct Unread(Arc<Mutex<Mark>>);
 
 impl Unread {
     pub fn track(&self, body: Body) -> Body {
@@ -39,13 +42,21 @@ impl Unread {
     }
 
     /// Returns once a piece has waited for `patience`, or for up to twice that.
-    pub async fn stalled(&self, patience: Duration) {
+    pub async fn stalled(&self, patience: Duration) -> Mark {
         loop {
             let earlier = mem::take(&mut *self.0.lock());
-            tokio::time::sleep(patience).await;
+            sleep(patience).await;
             if Arc::strong_count(&earlier) > 1 {
-                return;
+                return earlier;
             }
+        }
+    }
+
+    /// Returns if that piece waits for another `patience`, or a later one stalls too.
+    pub async fn stalled_again(&self, mark: Mark, patience: Duration) {
+        sleep(patience).await;
+        if Arc::strong_count(&mark) == 1 {
+            self.stalled(patience).await;
         }
     }
 }
@@ -67,5 +78,24 @@ impl HttpBody for Tracked {
 
     fn size_hint(&self) -> SizeHint {
         self.0.size_hint()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::StreamExt;
+    use tokio::time::timeout;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_client_that_reads_on_after_a_stall_is_not_given_up() {
+        let (unread, patience) = (Unread::default(), Duration::from_secs(1));
+        for reads_on in [true, false] {
+            let piece = unread.track("piece".into()).into_data_stream().next().await;
+            let mark = unread.stalled(patience).await;
+            let _held = piece.filter(|_| !reads_on);
+            assert_eq!(timeout(10 * patience, unread.stalled_again(mark, patience)).await.is_err(), reads_on);
+        }
     }
 }
