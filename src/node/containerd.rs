@@ -105,7 +105,7 @@ fn main_config(plan: &Plan, containerd: Containerd, config: &mut DocumentMut) ->
     let Tables { cri, snapshots, registry } = Tables::of(version);
     let in_registry = |key| edit::get(config, &registry)?.get(key);
     let entries = |key| in_registry(key).and_then(Item::as_table_like).into_iter().flat_map(|table| table.iter());
-    let has_tls = version == 2 && entries("configs").any(|(_, settings)| settings.get("tls").is_some());
+    let has_tls = containerd == Containerd::V1 && entries("configs").any(|(_, settings)| settings.get("tls").is_some());
     if let Some(key) = entries("mirrors").next().map(|_| "mirrors").or(has_tls.then_some("configs.*.tls")) {
         return Err(format!(
             "it has registry.{key}, beside which containerd refuses a config_path: move them to hosts.toml files"

@@ -162,7 +162,7 @@ fn a_file_that_cannot_be_merged_is_named_and_nothing_is_touched() {
     ] {
         let root = lived_in();
         write(root.path(), path, text);
-        let (before, said) = (contents(root.path()), apply(root.path(), "").unwrap_err());
+        let (before, said) = (contents(root.path()), apply(root.path(), "--containerd 1.7").unwrap_err());
         assert!(said.contains(cause) && !said.contains("hunter2"), "{said}");
         assert_eq!(contents(root.path()), before);
     }
