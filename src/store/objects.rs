@@ -33,7 +33,9 @@ impl Store {
     pub async fn read_object(&self, key: &Key, range: Range<u64>) -> Result<Bytes, Error> {
         let (wanted, length) = (range.clone(), (range.end - range.start) as usize);
         let own = self.in_folder(key, |folder, key| folder.read_range(key, wanted)).await;
-        let (Err(_), Some(bucket)) = (&own, &self.bucket) else { return own };
+        // A file that is too short must fail, so that it is mended.
+        let is_short = matches!(&own, Err(Error::Io(error)) if error.kind() == io::ErrorKind::UnexpectedEof);
+        let (Err(_), Some(bucket), false) = (&own, &self.bucket, is_short) else { return own };
         let missing = || Error::from(io::Error::from(io::ErrorKind::NotFound));
         let bytes = bucket.open(&key.in_bucket(), Some(range)).await?.ok_or_else(missing)?.take(length).await?;
         if bytes.len() == length { Ok(bytes) } else { Err(Error::Damaged) }
@@ -60,7 +62,8 @@ impl Store {
         let own = self.own_size(key).await.ok().flatten();
         let Some(bucket) = &self.bucket else { return Ok(own.is_some()) };
         let theirs = bucket.head(&key.in_bucket()).await?.map(|found| found.size);
-        if own.is_some() && own != theirs {
+        // Of two copies that differ in size, the shorter has been cut off.
+        if own > theirs {
             if theirs.is_some() {
                 bucket.refuse_newer(&key.in_bucket()).await?;
             }

@@ -35,6 +35,21 @@ fn a_part_that_is_gone_or_damaged_is_a_miss_and_is_put_back() {
 }
 
 #[test]
+fn a_ztoc_that_is_cut_short_on_disk_never_replaces_the_buckets() {
+    let (s3, origin, image) = site(2 * MIB);
+    let replica = s3.replica(launch(&origin, &[])).start();
+    output(replica.command("warm").arg("origin.test/app:v1"));
+    let ztoc = s3.list("generated/").into_iter().max_by_key(|object| object.size).unwrap();
+    let (whole, name) = (s3.get(&ztoc.key).unwrap(), ztoc.key.rsplit('/').next().unwrap());
+    fs::write(replica.cache_dir().join("records/origin.test/generated").join(name), &whole[..100]).unwrap();
+
+    origin.push("app", "v2", &Image::new(&[image.layers[0].clone(), Layer::seeded(2, 100)]));
+    output(replica.command("warm").arg("origin.test/app:v2"));
+    assert!(s3.get(&ztoc.key).unwrap() == whole);
+    assert!(replica.get(&format!("/v2/app/blobs/{}", rig::digest(&whole))).expect(200).body == whole);
+}
+
+#[test]
 fn a_bucket_that_hangs_costs_no_pull_and_nothing_is_announced_until_it_is_back() {
     let (s3, origin, image) = site(20 * MIB);
     let wire = Balancer::start("127.0.0.1:0", &[&s3.address]);
