@@ -96,12 +96,14 @@ impl Registry {
         image: Digest,
         history: &History,
     ) -> Result<Option<Referrer>, Error> {
+        let began = Instant::now();
         let Some((image, mut layers)) = self.due(remote, image, history).await? else { return Ok(None) };
         if !self.indexer.add_probes(remote, &mut layers).await? {
             return Ok(None);
         }
         let probe = self.announce_probe(remote, image, &layers, history).await?;
-        Ok(self.indexer.claim_probes(remote, &layers).await?.then_some(probe))
+        let has_time = began.elapsed() < PROBE_WAIT / 2;
+        Ok((has_time && self.indexer.claim_probes(remote, &layers).await?).then_some(probe))
     }
 
     /// Forgets what was learnt of its layers, for every image of the repository that has them.

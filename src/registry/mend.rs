@@ -91,6 +91,7 @@ impl Registry {
             }
         }
         if let Some(image) = manifest.image().filter(|_| layers.is_empty()) {
+            self.indexer.hurry(entry.digest);
             layers = self.indexer.index(remote, entry.digest, &image).await?;
         }
         try_join_all(layers.iter_mut().map(|layer| self.indexer.restore(remote, layer))).await?;

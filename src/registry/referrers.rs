@@ -140,7 +140,9 @@ impl Registry {
     }
 
     fn is_worth_building(&self, subject: &Subject) -> bool {
-        !self.lookups.unindexable.contains_key(subject) && !self.lookups.failed.contains_key(subject)
+        // A queue that was full for warming may have room for a node.
+        let may_try = self.lookups.failed.get(subject).is_none_or(|error| matches!(error, Error::Busy));
+        may_try && !self.lookups.unindexable.contains_key(subject)
     }
 
     fn look_for_index(self: &Arc<Self>, remote: &Remote, image: Digest) -> Flight<Listing> {

@@ -109,14 +109,13 @@ fn a_full_queue_of_builds_turns_large_images_away_and_still_takes_small_ones() {
         proxy.get(&format!("/v2/app/manifests/{}", image.manifest.digest)).expect(200);
         proxy.get(&format!("/v2/app/blobs/{}", rig::digest(&image.config))).expect(200);
     }
-    for layer in &small.layers {
-        proxy.range(&format!("/v2/app/blobs/{}", layer.digest), "0-").expect(206);
-    }
     origin.hold_from(0);
     let is_waiting = |image| proxy.get(&soci_path(image)).expect(200).next_page().is_some();
     std::thread::scope(|scope| large.iter().for_each(|image| drop(scope.spawn(|| is_waiting(image)))));
     eventually("one is turned away", || (proxy.logged("too many layers are waiting") == 1).then_some(()));
-    assert_eq!(covered(&proxy, &small).len(), 2);
+    assert!(is_waiting(&small));
+    origin.release();
+    assert_eq!((covered(&proxy, &small).len(), proxy.logged("has a SOCI index")), (2, 1));
 }
 
 #[test]
