@@ -72,7 +72,8 @@ pub fn run() -> ExitCode {
 
 /// Tasks that are still running then are dropped: fills and builds start afresh from the chunks that they left.
 fn block_on<T>(work: impl Future<Output = T>) -> std::io::Result<T> {
-    let runtime = tokio::runtime::Runtime::new()?;
+    // Blocking threads only wait for a disk. The default of 512 would be 1 GiB of stacks.
+    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().max_blocking_threads(128).build()?;
     let outcome = runtime.block_on(work);
     runtime.shutdown_background();
     Ok(outcome)
