@@ -30,8 +30,8 @@ pub fn measure(bench: &Bench, report: &mut Report) {
     add(report, "Indexing a layer of 100 GB", "s", [usual.0, tenfold.0], LINEAR);
     add(report, "Its peak memory, less its zTOC", "MiB", [usual.1, tenfold.1], Target::AtMost(1.5));
     let [usual, tenfold] = [200_000, 2_000_000].map(|files| many_files(bench, files));
-    add(report, "Indexing a layer of 2 million files", "s", [usual.0, tenfold.0], LINEAR);
-    add(report, "Its peak memory", "MiB", [usual.1, tenfold.1], LINEAR);
+    add(report, "Indexing a layer of 2 million files", "s", [usual[0], tenfold[0]], LINEAR);
+    add(report, "Its peak memory", "MiB", [usual[1], tenfold[1]], LINEAR);
     let [usual, tenfold] = [10_000, 100_000].map(|blobs| full_cache(bench, blobs));
     report.add(
         "Ready, with a terabyte in 100,000 blobs on record",
@@ -42,9 +42,9 @@ pub fn measure(bench: &Bench, report: &mut Report) {
     );
     add(report, "Counting them, in the background", "s", [usual[1], tenfold[1]], LINEAR);
     add(report, "Its peak memory", "MiB", [usual[2], tenfold[2]], LINEAR);
-    let [usual, tenfold] = [1000, 10_000].map(|count| connections(bench, count));
-    add(report, "Opening 10,000 connections, and a range on each", "s", [usual.0, tenfold.0], LINEAR);
-    add(report, "Its peak memory", "MiB", [usual.1, tenfold.1], LINEAR);
+    let [usual, tenfold] = [1000, 10_000].map(|count| bench.medians(|| connections(bench, count)));
+    add(report, "Opening 10,000 connections, and a range on each", "s", [usual[0], tenfold[0]], LINEAR);
+    add(report, "Its peak memory", "MiB", [usual[1], tenfold[1]], LINEAR);
 }
 
 /// Seconds, peak MiB, and the zTOC's MiB.
@@ -96,7 +96,7 @@ impl Read for Pieces<'_> {
     }
 }
 
-fn many_files(bench: &Bench, files: usize) -> (f64, f64) {
+fn many_files(bench: &Bench, files: usize) -> [f64; 2] {
     let archive = Vec::from_iter(
         (0..files).map(|nth| header(&format!("usr/lib/python3/package-{}/module_{nth}.py", nth / 50), 0)),
     )
@@ -107,8 +107,10 @@ fn many_files(bench: &Bench, files: usize) -> (f64, f64) {
         &[&archive[..], &[0; 1024]].concat(),
     )]);
     bench.origin.push("scale", "v1", &image);
-    let (time, peak, _) = index(bench, &image.manifest);
-    (time, peak)
+    bench.medians(|| {
+        let (time, peak, _) = index(bench, &image.manifest);
+        [time, peak]
+    })
 }
 
 /// Seconds until it is ready and until it has counted, and peak MiB. Each file is only its table of checksums.
@@ -136,7 +138,7 @@ fn full_cache(bench: &Bench, blobs: usize) -> [f64; 3] {
     [ready, started.elapsed().as_secs_f64(), peak_mib(&proxy)]
 }
 
-fn connections(bench: &Bench, count: usize) -> (f64, f64) {
+fn connections(bench: &Bench, count: usize) -> [f64; 2] {
     let (proxy, path) = (bench.proxy(&[]), bench.origin.push_blob(REPOSITORY, &rig::noise(2, 1 << 20)));
     proxy.get(&path).expect(200);
     let request = format!("GET {path} HTTP/1.1\r\nHost: proxy\r\nRange: bytes=0-65535\r\n\r\n");
@@ -151,5 +153,5 @@ fn connections(bench: &Bench, count: usize) -> (f64, f64) {
     let time = seconds(|| {
         (0..count / 500).for_each(|_| open.push(runtime.block_on(try_join_all((0..500).map(one))).expect("answers")))
     });
-    (time, peak_mib(&proxy))
+    [time, peak_mib(&proxy)]
 }
