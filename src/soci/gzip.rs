@@ -18,8 +18,8 @@ use super::{
 use crate::oci::{Digest, Hasher};
 
 const CHECKPOINT: usize = 8 + 8 + 1 + WINDOW;
-/// Just under 4 MiB. Allocated one by one, each checkpoint would be rounded up by a quarter.
-const SLAB: usize = 127 * CHECKPOINT;
+/// Just under 4 MiB, and later slabs are up to 16 times that: the allocator wastes a share of each smaller piece.
+const FIRST_SLAB: usize = 127 * CHECKPOINT;
 
 /// Real layers expand two to five times, and zeros a thousand. The first 10 GiB may expand by any ratio.
 const MAX_EXPANSION: u64 = 200;
@@ -112,7 +112,8 @@ impl GzipSpans {
             hasher.update(&[self.last_byte]);
         }
         self.digests.extend(self.span.replace((self.produced, hasher)).map(|(_, closed)| closed.finish()));
-        let mut slab = self.slabs.pop_if(|last| last.len() < SLAB).unwrap_or_else(|| Vec::with_capacity(SLAB));
+        let open = self.slabs.pop_if(|last| last.len() + CHECKPOINT <= last.capacity());
+        let mut slab = open.unwrap_or_else(|| Vec::with_capacity(FIRST_SLAB << self.slabs.len().min(4)));
         slab.put_u64_le(self.consumed);
         slab.put_u64_le(self.produced);
         slab.put_u8(bits);
