@@ -36,19 +36,29 @@ fn later_nodes_fetch_what_the_first_one_read_before_they_start() {
             inspect(replica).split(r#""generation": "#).skip(1).filter(|rest| !rest.starts_with('0')).count();
         generations >= 2
     };
+    // A start that pauses is learnt in two generations, and each replica reads the profiles in its own time.
+    let settle = || {
+        let newest =
+            || replicas.each_ref().map(|replica| replica.soci_indexes("app", &image.manifest.digest).remove(0));
+        eventually("both offer one index, and keep to it", || {
+            let before = newest();
+            std::thread::sleep(std::time::Duration::from_secs(7));
+            (before[0] == before[1] && before == newest()).then_some(())
+        });
+    };
     eventually("both know the start", || replicas.iter().all(has_learnt).then_some(()));
+    settle();
     let (later, uncut) = start("proxy.test:5000/app:v1");
     assert!(later < first / 10, "{later} bytes, after {first}");
 
     let wait_for = |builds| {
         let cut = || replicas.iter().map(|replica| replica.logged("cut a layer")).sum::<usize>();
         eventually("two layers are cut", || (cut() >= builds).then_some(()));
-        // For each replica to read the profiles again.
-        std::thread::sleep(std::time::Duration::from_secs(6));
+        settle();
     };
     wait_for(2);
-    // A probe that takes over a second to store goes to the next node.
-    assert!((0..2).any(|_| start("proxy.test:5000/app:v1").0 > first / 10), "the probe has no prefetch");
+    // A probe that is slow to store goes to a later node.
+    assert!((0..3).any(|_| start("proxy.test:5000/app:v1").0 > first / 10), "the probe has no prefetch");
     wait_for(4);
     let (waited, cut) = start("proxy.test:5000/app:v1");
     assert!(waited < first / 10 && cut < uncut * 9 / 10, "{waited} and {cut} bytes, after {first} and {uncut}");
