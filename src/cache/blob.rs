@@ -79,6 +79,12 @@ impl Blob {
         self.discarded.load(Relaxed)
     }
 
+    /// A reader starts a slot's task before it marks the slot, and holds the lock through both.
+    pub fn is_for_client(&self, slot: &Slot) -> bool {
+        let _marked = self.slots.lock();
+        slot.is_for_client()
+    }
+
     pub fn vacate(&self, index: usize, slot: &Arc<Slot>) {
         let mut slots = self.slots.lock();
         if slots.get(&index).is_some_and(|current| Arc::ptr_eq(current, slot)) {

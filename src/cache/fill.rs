@@ -53,7 +53,7 @@ impl Linked {
         let buffer = Vec::with_capacity(blob.id.length_of(index));
         tokio::task::spawn_blocking(move || {
             let chunk = cache.disk.read(&blob.file, index, buffer, |chunk| blob.seal.admits(index, chunk));
-            if let Some(chunk) = chunk.as_ref().filter(|_| loading.is_for_client()) {
+            if let Some(chunk) = chunk.as_ref().filter(|_| blob.is_for_client(&loading)) {
                 cache.memory.insert(&blob, index, chunk.clone());
                 cache.pages.learn(&blob, index, chunk);
             }
@@ -269,7 +269,7 @@ impl Fill {
             linked.blob.vacate(index, &slot);
             return slot.end(Ending::Failed(Error::WrongChunk, linked.remote));
         }
-        let in_memory = slot.is_for_client() || linked.generated;
+        let in_memory = linked.blob.is_for_client(&slot) || linked.generated;
         if in_memory {
             linked.cache.memory.insert(&linked.blob, index, chunk.clone());
         }
