@@ -86,6 +86,8 @@ pub struct Access {
     token_ttl: Duration,
     has_passthrough: bool,
     has_clients: bool,
+    /// The addresses that may pull from some upstream. `None` is all.
+    networks: Option<Vec<Network>>,
 }
 
 impl Access {
@@ -97,6 +99,7 @@ impl Access {
             let loading = tokio::spawn(load_keys(store.clone(), shared_keys.clone()));
             let _ = tokio::time::timeout(KEYS_WAIT, loading).await;
         }
+        let networks: Option<Vec<_>> = config.upstreams.iter().map(|upstream| upstream.allow_from.clone()).collect();
         Self {
             shared_keys,
             own_keys: Keys::random(),
@@ -105,7 +108,13 @@ impl Access {
             token_ttl: config.token_ttl,
             has_passthrough,
             has_clients,
+            networks: networks.map(|networks| networks.concat()),
         }
+    }
+
+    /// Whether this address may pull from any upstream at all.
+    pub fn admits_address(&self, peer: &Peer) -> bool {
+        self.networks.as_ref().is_none_or(|allowed| Network::any_holds(allowed, peer.address))
     }
 
     fn keys(&self) -> &Keys {

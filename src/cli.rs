@@ -1,9 +1,12 @@
+mod agent;
 mod api;
 mod check_config;
 mod doctor;
 mod hash_password;
 mod inspect;
+mod listen;
 mod node_config;
+mod node_setup;
 mod publish;
 mod serve;
 mod warm;
@@ -34,7 +37,11 @@ enum Command {
     /// Push an image's index to its registry, for nodes that cannot use the proxy
     Publish(publish::Arguments),
     /// Write the settings with which a node pulls through the proxy
-    NodeConfig(node_config::Arguments),
+    NodeConfig(Box<node_config::Arguments>),
+    /// Look after this node's lazy images. The units that `node-config` writes run it
+    Agent(agent::Arguments),
+    /// Set up the node that this pod runs on, and keep it so. The Helm chart's DaemonSet runs it
+    NodeSetup(Box<node_setup::Arguments>),
     /// Say whether an image would start lazily on this node, and if not, what to change
     Doctor(doctor::Arguments),
     /// Build the zTOC of a layer file
@@ -56,7 +63,9 @@ pub fn run() -> ExitCode {
             clap_complete::generate(shell, &mut Command::command(), "soci-proxy", &mut script);
             io::stdout().write_all(&script).map(done).map_err(Into::into)
         }
-        Command::NodeConfig(arguments) => node_config::run(arguments).map(done),
+        Command::NodeConfig(arguments) => node_config::run(*arguments),
+        Command::Agent(arguments) => agent::run(arguments).map(done),
+        Command::NodeSetup(arguments) => node_setup::run(*arguments).map(done),
         Command::Warm(arguments) => warm::run(arguments).map(done),
         Command::Inspect(arguments) => inspect::run(&arguments).map(done),
         Command::Publish(arguments) => publish::run(arguments).map(done),

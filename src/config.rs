@@ -4,6 +4,7 @@
 mod access;
 mod bucket;
 mod ecr;
+mod essential;
 mod file;
 mod pattern;
 mod push;
@@ -27,12 +28,13 @@ pub use self::{
     access::{AccessMode, ClientConfig, Network},
     bucket::BucketUrl,
     ecr::EcrHost,
+    essential::is_essential,
     push::{PushRule, SociVersion},
     rule::{Redirect, Rule, Rules},
     secret::Secret,
     settings::Settings,
     upstream::UpstreamConfig,
-    value::{LogFormat, Period, Size, SpanSize},
+    value::{Address, LogFormat, Period, Size, SpanSize},
 };
 
 #[derive(Debug, thiserror::Error)]

@@ -4,6 +4,7 @@ mod blob;
 mod documents;
 mod error;
 mod login;
+mod nodes;
 mod proxy_protocol;
 mod range;
 mod route;
@@ -36,7 +37,8 @@ use crate::{
     access::{Access, Pass, Peer},
     config::Limits,
     oci::Object,
-    registry::Registry,
+    registry::{Asker, Registry},
+    soci::Holdings,
     telemetry::{
         metrics::{METRICS, label},
         trace,
@@ -114,6 +116,9 @@ impl Api {
         if request.uri.path() == login::PATH {
             return Box::pin(login::token(&self.access, peer, request, Body::new(body))).await;
         }
+        if request.method == Method::PUT && request.uri.path() == Holdings::PATH {
+            return Box::pin(nodes::report(self, peer, request, Body::new(body))).await;
+        }
         if request.method != Method::GET && request.method != Method::HEAD {
             return Err(Refusal::read_only());
         }
@@ -162,7 +167,9 @@ impl Api {
                     (documents::manifest(&resolved), resolved.manifest.digest)
                 }
                 Object::Referrers(subject) => {
-                    (documents::referrers(registry, remote, route, *subject, is_snapshotter(request)).await?, *subject)
+                    let asker =
+                        if is_snapshotter(request) { Asker::Snapshotter(nodes::sender(request)) } else { Asker::Other };
+                    (documents::referrers(registry, remote, route, *subject, asker).await?, *subject)
                 }
                 _ => return documents::tags(registry, remote, route).await,
             };

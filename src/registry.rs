@@ -1,11 +1,13 @@
 //! What a tag, a manifest or a list of referrers is right now.
 
 mod announcements;
+mod backlog;
 mod catalog;
 mod generations;
 mod images;
 mod manifests;
 mod mend;
+mod nodes;
 mod policy;
 mod publish;
 mod pulls;
@@ -23,14 +25,15 @@ use std::sync::Arc;
 use parking_lot::RwLock;
 
 use self::{
-    announcements::Announcements, catalog::Catalog, generations::Backlog, manifests::Manifests, mend::Mending,
-    policy::Policy, pulls::Pulls, redirects::Redirects, referrers::Lookups, tags::Tags, traffic::Traffic,
+    announcements::Announcements, backlog::Backlog, catalog::Catalog, manifests::Manifests, mend::Mending,
+    nodes::Nodes, policy::Policy, pulls::Pulls, redirects::Redirects, referrers::Lookups, tags::Tags, traffic::Traffic,
     variants::Variants, warm::Warming,
 };
 pub use self::{
     catalog::Entry,
+    nodes::NodeId,
     publish::Publication,
-    referrers::Referrers,
+    referrers::{Asker, Referrers},
     report::{ImageReport, LayerReport},
     retention::Retention,
     tags::Resolved,
@@ -52,6 +55,7 @@ pub struct Registry {
     cache: Arc<Cache>,
     store: Arc<Store>,
     pub indexer: Arc<Indexer>,
+    pub nodes: Nodes,
     rules: Rules,
     variants: Variants,
     manifests: Manifests,
@@ -74,6 +78,7 @@ impl Registry {
     pub fn new(config: &Config, cache: Arc<Cache>, store: Arc<Store>) -> Arc<Self> {
         Arc::new(Self {
             indexer: Indexer::new(config, cache.clone(), store.clone()),
+            nodes: Nodes::new(store.clone()),
             cache,
             store,
             rules: config.rules.clone(),
@@ -88,7 +93,7 @@ impl Registry {
             policy_turn: tokio::sync::Mutex::default(),
             redirects: Redirects::new(config),
             warming: Warming::default(),
-            backlog: Backlog::new(config),
+            backlog: generations::prefetch_backlog(config),
             traffic: Traffic::default(),
             mending: Mending::default(),
         })

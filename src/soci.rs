@@ -12,6 +12,7 @@ mod cuts;
 mod decoder;
 mod guess;
 mod gzip;
+mod holdings;
 mod index;
 mod inflate;
 mod layout;
@@ -28,9 +29,10 @@ mod ztoc;
 
 pub use builder::Builder;
 pub use cuts::Cuts;
+pub use holdings::{Holdings, ShortChain};
 pub use index::{
     EMPTY_CONFIG, INDEX_ANNOTATION, INDEX_V1, IndexedLayer, covered_layers, index, indexed_layers, is_indexable,
-    is_ours, referrer,
+    is_ours, layer_of, referrer, without_layers,
 };
 pub use layout::Layout;
 pub use prefetch::Prefetch;

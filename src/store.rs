@@ -151,6 +151,12 @@ impl Store {
         Ok(is_written)
     }
 
+    /// For a record that only other replicas need. Without a bucket it does nothing.
+    pub async fn put_in_bucket(&self, key: &Key, payload: Bytes) -> Result<(), Error> {
+        let Some(bucket) = self.bucket_for(key) else { return Ok(()) };
+        bucket.put(&key.in_bucket(), envelope::wrap(payload).concat(), Condition::Always).await.map(drop)
+    }
+
     pub async fn put_json(&self, key: &Key, value: &impl Serialize) -> Result<(), Error> {
         self.put(key, json(value)).await
     }

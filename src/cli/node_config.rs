@@ -1,6 +1,7 @@
 use std::{
     io::{self, Write},
     path::{Path, PathBuf},
+    process::ExitCode,
 };
 
 use anyhow::{Result, ensure};
@@ -8,13 +9,14 @@ use anyhow::{Result, ensure};
 use crate::node::{self, Options, Plan, Target};
 
 #[derive(clap::Args)]
+#[command(mut_arg("proxy", unless_removing), mut_arg("registry", unless_removing))]
 pub struct Arguments {
     #[command(flatten)]
     options: Options,
     /// Merge into this host's files, and restart what is safe to restart
     #[arg(long)]
     apply: bool,
-    /// Undo --apply
+    /// Undo --apply, and remove the lazy images and the snapshotter's data
     #[arg(long, conflicts_with = "apply")]
     remove: bool,
     /// Take the host's files from under this folder, and restart nothing
@@ -23,23 +25,39 @@ pub struct Arguments {
     /// Only write the files
     #[arg(long)]
     no_restart: bool,
+    /// Print what --apply or --remove has done, and what is left to do, as JSON
+    #[arg(long)]
+    json: bool,
+    /// Exit with status 3 if a restart or the removal is still to come
+    #[arg(long)]
+    fail_if_pending: bool,
 }
 
-pub fn run(Arguments { options, apply, remove, root, no_restart }: Arguments) -> Result<()> {
+fn unless_removing(argument: clap::Arg) -> clap::Arg {
+    argument.required(false).required_unless_present("remove")
+}
+
+pub fn run(
+    Arguments { options, apply, remove, root, no_restart, json, fail_if_pending }: Arguments,
+) -> Result<ExitCode> {
     let plan = (!remove).then(|| Plan::new(options)).transpose()?;
     let is_for_host = plan.as_ref().is_none_or(|plan| plan.target == Target::Host);
     ensure!(
         is_for_host || (!apply && root.is_none()),
         "user data is only printed: --apply and --root are for --target host"
     );
-    let notes = match plan {
-        Some(plan) if !apply => {
-            let (text, notes) = node::render(&plan, root.as_deref())?;
-            io::stdout().write_all(text.as_bytes())?;
-            notes
-        }
-        plan => node::apply(plan.as_ref(), root.as_deref().unwrap_or(Path::new("/")), !no_restart)?,
-    };
-    notes.iter().for_each(|note| eprintln!("{note}"));
-    Ok(())
+    if let Some(plan) = plan.as_ref().filter(|_| !apply) {
+        ensure!(!json, "--json goes with --apply or --remove");
+        let (text, notes) = node::render(plan, root.as_deref())?;
+        io::stdout().write_all(text.as_bytes())?;
+        notes.iter().for_each(|note| eprintln!("{note}"));
+        return Ok(ExitCode::SUCCESS);
+    }
+    let outcome =
+        super::block_on(node::apply(plan.as_ref(), root.as_deref().unwrap_or(Path::new("/")), !no_restart, &[]))??;
+    outcome.sentences().iter().for_each(|sentence| eprintln!("{sentence}"));
+    if json {
+        writeln!(io::stdout(), "{}", serde_json::to_string_pretty(&outcome)?)?;
+    }
+    Ok(ExitCode::from(if fail_if_pending && outcome.is_pending() { 3 } else { 0 }))
 }

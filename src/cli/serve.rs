@@ -11,13 +11,13 @@ use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
-    net::{TcpListener, TcpSocket},
     signal::unix::{SignalKind, signal},
     sync::watch,
     time::{sleep, timeout},
 };
 use tracing::{info, warn};
 
+use super::listen::bind;
 use crate::{
     access::Access,
     admin::{self, Admin},
@@ -31,9 +31,6 @@ use crate::{
     telemetry::{self, Export},
     upstream::Upstreams,
 };
-
-/// A fleet connects all at once. The kernel caps this at `net.core.somaxconn`.
-const BACKLOG: u32 = 8192;
 
 const POLICY_WAIT: Duration = Duration::from_secs(4);
 const JOIN_AGAIN_AFTER: Duration = Duration::from_secs(30);
@@ -141,16 +138,6 @@ async fn start_upkeep(config: &Config, registry: &Arc<Registry>, upstreams: &Arc
     tokio::spawn(registry.clone().follow_policy());
     let registry = registry.clone();
     let _ = timeout(POLICY_WAIT, tokio::spawn(async move { registry.read_policy().await })).await;
-}
-
-fn bind(address: SocketAddr, flag: &str) -> Result<TcpListener> {
-    let bind = || {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        socket.set_reuseaddr(true)?;
-        socket.bind(address)?;
-        socket.listen(BACKLOG)
-    };
-    bind().with_context(|| format!("cannot listen on {address} ({flag})"))
 }
 
 fn greeting(config: &Config, pulls: SocketAddr, operators: SocketAddr) -> String {

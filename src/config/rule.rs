@@ -5,7 +5,7 @@ use std::{str::FromStr, sync::Arc, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Mistake,
+    Mistake, is_essential,
     pattern::RepositoryPattern,
     value::{Parsed, Period, Size, SpanSize, one_of},
 };
@@ -85,7 +85,8 @@ impl Rules {
     pub fn of(&self, upstream: &RegistryName, repository: &Repository) -> Rule {
         let matches =
             |rule: &&RuleConfig| rule.repositories.iter().any(|pattern| pattern.matches(upstream, repository));
-        self.rules.iter().rev().filter(matches).fold(self.otherwise.clone(), |later, rule| Rule {
+        let otherwise = Rule { index: !is_essential(repository), ..self.otherwise.clone() };
+        self.rules.iter().rev().filter(matches).fold(otherwise, |later, rule| Rule {
             index: rule.index.unwrap_or(later.index),
             platforms: rule
                 .platforms

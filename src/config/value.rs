@@ -94,7 +94,7 @@ impl FromStr for Address {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let text = text.trim();
-        let all_interfaces = if text.starts_with(':') { "0.0.0.0" } else { "" };
+        let all_interfaces = if text.starts_with(':') { "[::]" } else { "" };
         let found = format!("{all_interfaces}{text}").to_socket_addrs().ok();
         let address = found.and_then(|found| found.min_by_key(SocketAddr::is_ipv6));
         address.map(Self).ok_or_else(|| format!("{text:?} is not an address and port, such as 127.0.0.1:5000"))

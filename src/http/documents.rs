@@ -11,7 +11,7 @@ use serde_json::json;
 use super::{CONTENT_DIGEST, error::Refusal, route::Route, text};
 use crate::{
     oci::{Digest, media_type},
-    registry::{Referrers, Registry, Resolved},
+    registry::{Asker, Referrers, Registry, Resolved},
     upstream::{PRODUCT, Remote},
 };
 
@@ -52,13 +52,13 @@ pub async fn referrers(
     remote: &Remote,
     route: &Route<'_>,
     subject: Digest,
-    is_node: bool,
+    asker: Asker,
 ) -> Result<Response, Refusal> {
     // A media type has no spaces: one is a `+` that the client did not encode.
     let artifact_type = route.parameter("artifactType").map(|wanted| wanted.replace(' ', "+"));
     // The client carries this, so that its wait is bounded across restarts and replicas.
     let waited = Duration::from_millis(number(route, "waited")?.unwrap_or(0));
-    let found = registry.referrers(remote, subject, artifact_type.as_deref(), waited, is_node).await;
+    let found = registry.referrers(remote, subject, artifact_type.as_deref(), waited, asker).await;
     let (manifests, link) = match found.map_err(|error| Refusal::failed(error, &route.object))? {
         Referrers::Complete(manifests) => (manifests, None),
         Referrers::Building { waited } => {

@@ -12,6 +12,7 @@ use crate::{
 };
 
 const CHANGE_SETTING: &str = "Change that setting, if the image is worth indexing.";
+const SET_INDEX: &str = "Set index = true in a rule, if the image is worth indexing.";
 const USE_GZIP: &str = "Push the image with gzip layers.";
 const REBUILD: &str = "Build that layer without it, or move it to a small layer of its own.";
 
@@ -54,7 +55,7 @@ impl LayerState {
 /// Why a layer gets no zTOC, as far as its descriptor tells, and the remedy.
 pub(super) fn passed_over(rule: &Rule, layer: &Descriptor) -> Option<(String, &'static str)> {
     if !rule.index {
-        Some(("a rule turns indexing off".into(), CHANGE_SETTING))
+        Some(("a rule turns indexing off, or nodes need this image to reach the proxy".into(), SET_INDEX))
     } else if layer.size < rule.min_layer_size {
         Some((
             format!("it is smaller than min_layer_size, {}", bytesize::ByteSize(rule.min_layer_size)),

@@ -8,12 +8,14 @@ use toml_edit::{Array, DocumentMut, Item};
 use super::{
     CONTAINERD_CONFIG, Error, Notes, Plan, SNAPSHOTTER_SOCKET, SNAPSHOTTER_STATE, edit,
     files::Files,
-    plan::{Containerd, Pull, Way, ca_path},
+    plan::{Containerd, Way, ca_path},
     versions,
 };
 use crate::oci::RegistryName;
 
 pub const HOSTS_FOLDER: &str = "/etc/containerd/certs.d";
+/// From containerd 2.2.
+const DEFAULT_IMPORTS: &str = "conf.d/*.toml";
 pub const TRANSFER: [&str; 2] = ["plugins", "io.containerd.transfer.v1.local"];
 /// What EKS gives SOCI's parallel pull.
 pub const DOWNLOADS: i64 = 20;
@@ -51,58 +53,75 @@ pub fn folders_for(root: &str, registry: &RegistryName) -> Vec<String> {
         .collect()
 }
 
-/// The files that a config's `imports` name, in the order in which containerd reads them.
-pub fn imported<'a>(files: &Files, patterns: impl IntoIterator<Item = &'a str>) -> Vec<String> {
+/// containerd's config, and then the files that it imports, in the order in which containerd reads them.
+pub fn config_files(files: &Files) -> Result<Vec<String>, Error> {
+    let patterns = match files.document(CONTAINERD_CONFIG)?.get("imports").and_then(Item::as_array) {
+        Some(listed) => listed.iter().filter_map(|pattern| pattern.as_str().map(String::from)).collect(),
+        None if versions::installed(files, "containerd").is_none_or(|version| version >= (2, 2)) => {
+            vec![DEFAULT_IMPORTS.into()]
+        }
+        None => Vec::new(),
+    };
     let matching = |pattern| {
         let pattern = Path::new(CONTAINERD_CONFIG).with_file_name("").join(pattern).display().to_string();
         let (glob, (folder, _)) = (Glob::new(&pattern).ok()?.compile_matcher(), pattern.rsplit_once('/')?);
         Some(files.list(folder).into_iter().filter(move |path| glob.is_match(path) && path != CONTAINERD_CONFIG))
     };
-    patterns.into_iter().filter_map(matching).flatten().collect()
+    Ok([CONTAINERD_CONFIG.into()].into_iter().chain(patterns.into_iter().filter_map(matching).flatten()).collect())
 }
 
-pub fn configure(plan: &Plan, files: &mut Files, notes: &mut Notes) -> Result<(), Error> {
+pub fn configure(plan: &Plan, files: &mut Files) -> Result<(), Error> {
     let containerd = plan.containerd.unwrap_or_else(|| match versions::installed(files, "containerd") {
         Some((1, _)) => Containerd::V1,
         _ => Containerd::V2,
     });
-    let mut folder = String::new();
-    files.edit_toml(CONTAINERD_CONFIG, |config| main_config(plan, containerd, config).map(|chosen| folder = chosen))?;
-    if containerd == Containerd::V1 {
-        name_overriding_imports(files, notes)?;
-    }
-    plan.registries.iter().try_for_each(|registry| hosts(plan, containerd, files, &folder, registry))
-}
-
-/// containerd 1.7 takes each plugin's whole section from the last file that has one.
-fn name_overriding_imports(files: &Files, notes: &mut Notes) -> Result<(), Error> {
-    let config = files.document(CONTAINERD_CONFIG)?;
-    let patterns = config.get("imports").and_then(Item::as_array).into_iter().flatten();
-    for path in imported(files, patterns.filter_map(|pattern| pattern.as_str())) {
-        if edit::get(&files.document(&path)?, &Tables::of(2).cri).is_some() {
-            notes.push(format!(
-                "containerd 1.7 takes all of CRI's settings from {path}: copy ours there from {CONTAINERD_CONFIG}."
-            ));
+    let imports = config_files(files)?.split_off(1);
+    let read = imports.iter().map(|path| files.document(path)).collect::<Result<Vec<_>, _>>()?;
+    // containerd refuses an import of a later version than its config's.
+    let oldest = read.iter().filter_map(version_of).fold(if containerd == Containerd::V1 { 2 } else { 3 }, i64::max);
+    let (mut folders, mut version) = (String::new(), 0);
+    files.edit_toml(CONTAINERD_CONFIG, |config| {
+        main_config(plan, containerd, oldest, config).map(|chosen| (folders, version) = chosen)
+    })?;
+    // An import overrides the config: key by key, or before containerd 2 with all of CRI's section. NVIDIA's toolkit
+    // writes one that is a copy of that section as it was then.
+    for (path, import) in imports.iter().zip(read) {
+        let version = version_of(&import).unwrap_or(version);
+        if edit::get(&import, &Tables::of(version).cri).is_some() {
+            files.edit_toml(path, |import| cri_settings(plan, version, &folders, import).map(|own| folders = own))?;
         }
     }
-    Ok(())
+    plan.registries.iter().try_for_each(|registry| hosts(plan, containerd, files, first_of(&folders), registry))
 }
 
-/// Gives the folder of `hosts.toml` files.
-fn main_config(plan: &Plan, containerd: Containerd, config: &mut DocumentMut) -> Result<String, String> {
-    let version = match config.get("version").and_then(Item::as_integer) {
-        Some(version @ 2..) => version,
+fn version_of(config: &DocumentMut) -> Option<i64> {
+    config.get("version")?.as_integer()
+}
+
+fn first_of(folders: &str) -> &str {
+    folders.split(':').next().unwrap_or(HOSTS_FOLDER)
+}
+
+/// Gives its `config_path`, and its version, which is `new_version` if it had none.
+fn main_config(
+    plan: &Plan,
+    containerd: Containerd,
+    new_version: i64,
+    config: &mut DocumentMut,
+) -> Result<(String, i64), String> {
+    let version = match version_of(config) {
+        Some(version @ 2..=4) => version,
+        Some(version @ 5..) => return Err(format!("it is of version {version}, and this program knows 2 to 4")),
         _ if ["plugins", "disabled_plugins", "required_plugins"].iter().any(|key| config.contains_key(key)) => {
             return Err(
                 "it is of version 1: add `version = 2` and full plugin names, as `containerd config migrate` does"
                     .into(),
             );
         }
-        _ if containerd == Containerd::V1 => 2,
-        _ => 3,
+        _ => new_version,
     };
     edit::set(config, &[], "version", version)?;
-    let Tables { cri, snapshots, registry } = Tables::of(version);
+    let registry = Tables::of(version).registry;
     let in_registry = |key| edit::get(config, &registry)?.get(key);
     let entries = |key| in_registry(key).and_then(Item::as_table_like).into_iter().flat_map(|table| table.iter());
     let has_tls = containerd == Containerd::V1 && entries("configs").any(|(_, settings)| settings.get("tls").is_some());
@@ -111,12 +130,36 @@ fn main_config(plan: &Plan, containerd: Containerd, config: &mut DocumentMut) ->
             "it has registry.{key}, beside which containerd refuses a config_path: move them to hosts.toml files"
         ));
     }
-    let folders = in_registry("config_path")
-        .and_then(Item::as_str)
-        .filter(|folders| !folders.is_empty())
-        .unwrap_or(HOSTS_FOLDER)
-        .to_owned();
-    let folder = folders.split(':').next().unwrap_or(HOSTS_FOLDER);
+    let folders = cri_settings(plan, version, HOSTS_FOLDER, config)?;
+    if plan.uses_snapshotter() {
+        let (plugin, exports) = (["proxy_plugins", "soci"], ["proxy_plugins", "soci", "exports"]);
+        edit::set(config, &plugin, "type", "snapshot")?;
+        edit::set(config, &plugin, "address", SNAPSHOTTER_SOCKET)?;
+        // Without these, containerd copies a whole image to give it to a pod with a user namespace, and fails.
+        let mut capabilities =
+            edit::get(config, &plugin).and_then(|own| own.get("capabilities")?.as_array()).cloned().unwrap_or_default();
+        for wanted in ["remap-ids", "multi-remap-ids"] {
+            if capabilities.iter().all(|own| own.as_str() != Some(wanted)) {
+                capabilities.push(wanted);
+            }
+        }
+        edit::set(config, &plugin, "capabilities", capabilities)?;
+        if edit::get(config, &exports).is_none_or(|exports| exports.get("root").is_none()) {
+            edit::set(config, &exports, "root", SNAPSHOTTER_STATE)?;
+        }
+        edit::set(config, &exports, "enable_remote_snapshot_annotations", "true")?;
+    }
+    if version > 2 {
+        transfer_service(plan, config, first_of(&folders))?;
+    }
+    Ok((folders, version))
+}
+
+/// Gives the file's `config_path`, which becomes `otherwise` if it had none.
+fn cri_settings(plan: &Plan, version: i64, otherwise: &str, config: &mut DocumentMut) -> Result<String, String> {
+    let Tables { cri, snapshots, registry } = Tables::of(version);
+    let own = edit::get(config, &registry).and_then(|registry| registry.get("config_path")?.as_str());
+    let folders = own.filter(|folders| !folders.is_empty()).unwrap_or(otherwise).to_owned();
     edit::set(config, &registry, "config_path", &folders)?;
     // Each branch also keeps CRI off the transfer service, which ignores a config_path of two parts.
     if plan.uses_snapshotter() {
@@ -127,23 +170,13 @@ fn main_config(plan: &Plan, containerd: Containerd, config: &mut DocumentMut) ->
         if version == 2 && edit::get(config, &runc[..runc.len() - 1]).is_none() {
             edit::set(config, &runc, "runtime_type", "io.containerd.runc.v2")?;
         }
-        edit::set(config, &["proxy_plugins", "soci"], "type", "snapshot")?;
-        edit::set(config, &["proxy_plugins", "soci"], "address", SNAPSHOTTER_SOCKET)?;
-        let exports = ["proxy_plugins", "soci", "exports"];
-        if edit::get(config, &exports).is_none_or(|exports| exports.get("root").is_none()) {
-            edit::set(config, &exports, "root", SNAPSHOTTER_STATE)?;
-        }
-        edit::set(config, &exports, "enable_remote_snapshot_annotations", "true")?;
     } else {
         edit::set(config, &cri, "max_concurrent_downloads", DOWNLOADS)?;
-    }
-    if version > 2 {
-        if plan.pull == Pull::Containerd {
+        if version > 2 {
             edit::set(config, &cri, "concurrent_layer_fetch_buffer", PART)?;
         }
-        transfer_service(plan, config, folder)?;
     }
-    Ok(folder.into())
+    Ok(folders)
 }
 
 /// For `ctr images pull`.

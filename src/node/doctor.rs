@@ -2,21 +2,24 @@
 //! and the snapshotter would go, and the same requests are then sent along those ways.
 
 mod containerd;
-mod host;
 mod image;
 mod probe;
+mod running;
 mod snapshotter;
 
 use std::{fmt, path::Path};
 
 use serde::Serialize;
 
-use self::host::Host;
-use crate::oci::ImageName;
+use super::host::Host;
+use crate::{
+    oci::{ImageName, RegistryName},
+    upstream::{self, Credential},
+};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
-enum Severity {
+pub(super) enum Severity {
     /// The image would not start lazily through the proxy.
     Problem,
     /// Something could not be checked.
@@ -25,12 +28,12 @@ enum Severity {
 }
 
 #[derive(Serialize)]
-struct Finding {
-    severity: Severity,
+pub(super) struct Finding {
+    pub severity: Severity,
     /// Stable, for scripts.
-    code: &'static str,
-    message: String,
-    fix: String,
+    pub code: &'static str,
+    pub message: String,
+    pub fix: String,
 }
 
 #[derive(Default)]
@@ -58,22 +61,51 @@ pub struct Report {
     findings: Vec<Finding>,
 }
 
-pub async fn examine(image: &ImageName, login: Option<&str>, root: &Path) -> Report {
+/// The worst finding comes first. With no image, the checks are of the node alone.
+pub(super) async fn check(
+    registry: &RegistryName,
+    image: Option<(&ImageName, Option<&str>)>,
+    root: &Path,
+) -> Vec<Finding> {
     let mut findings = Findings::default();
     match Host::read(root) {
         Err(error) => findings.add(Severity::Unknown, "unreadable", error, "Mend that file, or run this as root."),
         Ok(host) => {
-            let mirror = containerd::check(&host, &image.registry, &mut findings);
-            let way = snapshotter::way(&host, &image.registry, mirror.is_some(), &mut findings).await;
+            let mirror = containerd::check(&host, registry, &mut findings);
+            let way = snapshotter::way(&host, registry, mirror.is_some(), &mut findings).await;
             if way.as_ref().is_some_and(|way| way.proxy.is_some()) || mirror.is_some() {
-                containerd::check_mirror(&host, &image.registry, mirror, &mut findings).await;
+                containerd::check_mirror(&host, registry, mirror, &mut findings).await;
             }
-            let is_v2 = image::check(&host, image, way, login, &mut findings).await;
+            let is_v2 = match image {
+                Some((image, login)) => image::check(&host, image, way, login, &mut findings).await,
+                None => false,
+            };
             snapshotter::check(&host, is_v2, &mut findings);
+            if host.files.is_this_host() {
+                running::check(&host, image.map(|(image, _)| image), &mut findings).await;
+            }
         }
     }
     let Findings(mut findings) = findings;
     findings.sort_by_key(|finding| finding.severity);
+    findings
+}
+
+/// Whether the snapshotter's requests for this registry would reach the proxy.
+pub(super) async fn reaches_proxy(registry: &RegistryName) -> bool {
+    let Ok(host) = Host::read(Path::new("/")) else { return false };
+    snapshotter::way(&host, registry, false, &mut Findings::default()).await.is_some()
+}
+
+/// Asks the proxy for an image as a snapshotter would that has only the node's own credentials, and gives those.
+/// `None` if the proxy does not answer.
+pub(super) async fn ask_as_node(host: &Host, image: &ImageName) -> Option<Result<Option<Credential>, upstream::Error>> {
+    let way = snapshotter::way(host, &image.registry, false, &mut Findings::default()).await?;
+    Some(async { image::fetch_as_node(host, image, &way).await?.0.own_credential().await }.await)
+}
+
+pub async fn examine(image: &ImageName, login: Option<&str>, root: &Path) -> Report {
+    let findings = check(&image.registry, Some((image, login)), root).await;
     let lazy = match findings.first().map(|finding| finding.severity) {
         Some(Severity::Problem) => Some(false),
         Some(Severity::Unknown) => None,

@@ -11,7 +11,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 use toml_edit::DocumentMut;
 
-use super::Error;
+use super::{Error, units::OWN_FOLDER};
 
 const PROGRAM_FOLDERS: [&str; 5] = ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/bin"];
 
@@ -21,6 +21,7 @@ pub struct Change {
     pub written: String,
 }
 
+#[derive(Clone)]
 pub struct Files {
     /// `None` is a host with no files.
     root: Option<PathBuf>,
@@ -36,6 +37,15 @@ impl Files {
 
     pub fn is_blank(&self) -> bool {
         self.root.is_none()
+    }
+
+    /// Whether these are the files that the running daemons read.
+    pub fn is_this_host(&self) -> bool {
+        self.root.as_deref() == Some(Path::new("/"))
+    }
+
+    pub fn exists(&self, path: &str) -> bool {
+        self.path(path).is_some_and(|path| path.is_file())
     }
 
     pub fn path(&self, path: &str) -> Option<PathBuf> {
@@ -71,11 +81,11 @@ impl Files {
         paths
     }
 
-    pub fn program(&self, name: &str) -> Option<PathBuf> {
-        let own =
-            std::env::var("PATH").ok().filter(|_| self.root.as_deref() == Some(Path::new("/"))).unwrap_or_default();
-        let folders = own.split(':').filter(|folder| folder.starts_with('/')).chain(PROGRAM_FOLDERS);
-        folders.filter_map(|folder| self.path(&format!("{folder}/{name}"))).find(|program| program.is_file())
+    /// Where the host has a program. One that the DaemonSet brought comes first.
+    pub fn program(&self, name: &str) -> Option<String> {
+        let own = std::env::var("PATH").ok().filter(|_| self.is_this_host()).unwrap_or_default();
+        let folders = [OWN_FOLDER].into_iter().chain(own.split(':').filter(|folder| folder.starts_with('/')));
+        folders.chain(PROGRAM_FOLDERS).map(|folder| format!("{folder}/{name}")).find(|program| self.exists(program))
     }
 
     pub fn put(&mut self, path: &str, text: &str) -> Result<(), Error> {
@@ -127,8 +137,14 @@ impl Files {
         self.changes.keys().chain(self.restored.keys().filter(|path| !self.changes.contains_key(*path)))
     }
 
-    /// Atomically, through a symbolic link, and keeping the file's mode. `None` deletes it.
-    pub fn write(&self, path: &str, text: Option<&str>, new_mode: u32) -> Result<(), Error> {
+    /// Writes a file at once, unless it already has this text. `None` deletes it. Gives whether it has changed.
+    pub fn replace(&self, path: &str, text: Option<&str>, new_mode: u32) -> Result<bool, Error> {
+        let differs = self.on_disk(path)?.as_deref() != text;
+        differs.then(|| self.write(path, text, new_mode)).transpose().map(|_| differs)
+    }
+
+    /// Atomically, through a symbolic link, and keeping the file's mode.
+    fn write(&self, path: &str, text: Option<&str>, new_mode: u32) -> Result<(), Error> {
         let (Some(root), Some(named)) = (&self.root, self.path(path)) else { return Ok(()) };
         let write = || {
             let (target, root) =

@@ -18,6 +18,20 @@ impl Journal {
         Ok(Self(changes.map_err(|error| files.wrong(PATH, Some(error.line()), "it is damaged"))?.unwrap_or_default()))
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Each file that a commit would write, as it is on the disk now. `None` is a file that does not exist.
+    pub fn originals(files: &Files) -> Result<Vec<(String, Option<String>)>, Error> {
+        files.touched().map(String::as_str).chain([PATH]).map(|path| Ok((path.into(), files.on_disk(path)?))).collect()
+    }
+
+    /// Reverses a commit, with what `originals` gave before it.
+    pub fn put_back(files: &Files, originals: &[(String, Option<String>)]) -> Result<(), Error> {
+        originals.iter().try_for_each(|(path, text)| files.replace(path, text.as_deref(), mode_of(path)).map(drop))
+    }
+
     pub fn undo(self, files: &mut Files) -> Result<(), Error> {
         for (path, change) in self.0 {
             let restored = files.on_disk(&path)?.map(|current| undo(files, &path, change, &current)).transpose()?;
@@ -29,20 +43,27 @@ impl Journal {
     /// Writes the files that differ, and gives their paths.
     pub fn commit(files: &Files) -> Result<Vec<String>, Error> {
         let (journal, mut changed) = (files.changes().collect::<BTreeMap<_, _>>(), Vec::new());
-        // First, so that a run which is cut short can still be undone. The originals may hold secrets.
+        // First, so that a run which is cut short can still be undone.
         if !journal.is_empty() {
-            files.write(PATH, Some(&serde_json::to_string_pretty(&journal).expect("its keys are text")), 0o600)?;
+            files.replace(
+                PATH,
+                Some(&serde_json::to_string_pretty(&journal).expect("its keys are text")),
+                mode_of(PATH),
+            )?;
         }
         for path in files.touched() {
-            let text = files.get(path)?;
-            if text != files.on_disk(path)? {
-                files.write(path, text.as_deref(), 0o644)?;
+            if files.replace(path, files.get(path)?.as_deref(), mode_of(path))? {
                 changed.push(path.clone());
             }
         }
-        if journal.is_empty() && files.on_disk(PATH)?.is_some() {
-            files.write(PATH, None, 0)?;
+        if journal.is_empty() {
+            files.replace(PATH, None, 0)?;
         }
         Ok(changed)
     }
+}
+
+/// The originals in the journal may hold secrets.
+fn mode_of(path: &str) -> u32 {
+    if path == PATH { 0o600 } else { 0o644 }
 }

@@ -10,7 +10,10 @@ use clap::ValueEnum;
 use tokio_rustls::rustls::pki_types::{CertificateDer, pem::PemObject};
 use url::{Host, Url};
 
-use super::Error;
+use super::{
+    Error,
+    agent::{AgentOptions, AgentPlan},
+};
 use crate::oci::RegistryName;
 
 pub const CA_FOLDER: &str = "/etc/soci-proxy/certs";
@@ -57,13 +60,13 @@ pub enum Containerd {
     V2,
 }
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct Options {
     /// The proxy as nodes reach it, such as https://proxy.example:5000
-    #[arg(long, value_name = "URL", required_unless_present = "remove")]
-    proxy: Option<String>,
+    #[arg(long, value_name = "URL", required = true)]
+    pub(super) proxy: Option<String>,
     /// A registry to pull through it, as images name it. Repeat it for more
-    #[arg(long, value_name = "NAME", value_delimiter = ',', required_unless_present = "remove")]
+    #[arg(long, value_name = "NAME", value_delimiter = ',', required = true)]
     registry: Vec<String>,
     /// What to write for
     #[arg(long, default_value = "host")]
@@ -89,6 +92,11 @@ pub struct Options {
     /// Karpenter: the cluster whose role and discovery tags the EC2NodeClass names
     #[arg(long, default_value = "my-cluster", value_name = "NAME")]
     cluster: String,
+    /// Bottlerocket: download each layer in parallel parts, which some registries fail with
+    #[arg(long)]
+    parallel_fetch: bool,
+    #[command(flatten)]
+    agent: AgentOptions,
 }
 
 pub struct Plan {
@@ -104,11 +112,14 @@ pub struct Plan {
     pub(super) parallel_fallback: bool,
     pub(super) containerd: Option<Containerd>,
     pub(super) cluster: String,
+    pub(super) parallel_fetch: bool,
+    /// Only lazy nodes have one.
+    pub(super) agent: Option<AgentPlan>,
 }
 
 impl Plan {
     pub fn new(options: Options) -> Result<Self, Error> {
-        let Options { target, way, parallel_fallback, containerd, cluster, .. } = options;
+        let Options { target, way, parallel_fallback, containerd, cluster, parallel_fetch, .. } = options;
         let url = proxy_url(&options.proxy.unwrap_or_default())?;
         let address = match url.host() {
             Some(Host::Ipv4(address)) => Some(IpAddr::from(address)),
@@ -144,6 +155,7 @@ impl Plan {
                 "Bottlerocket's snapshotter ignores mirrors: use --way dns"
             }
             (.., Pull::Parallel | Pull::Containerd) if parallel_fallback => "--parallel-fallback goes with --pull lazy",
+            _ if parallel_fetch && target != Target::Bottlerocket => "--parallel-fetch goes with --target bottlerocket",
             _ if cluster.is_empty() || !cluster.bytes().all(is_word) => {
                 "--cluster: a name has only letters, digits, - and _"
             }
@@ -161,9 +173,29 @@ impl Plan {
                     parallel_fallback,
                     containerd,
                     cluster,
+                    parallel_fetch,
+                    agent: options.agent.check()?.filter(|_| pull == Pull::Lazy),
                 });
             }
         }))
+    }
+
+    /// The arguments with which `node-config` applies this plan to a host again.
+    pub(super) fn arguments(&self) -> String {
+        fn name(value: impl ValueEnum) -> String {
+            value.to_possible_value().expect("no value is hidden").get_name().into()
+        }
+        let registries = Vec::from_iter(self.registries.iter().map(RegistryName::as_str)).join(",");
+        let words = [
+            Some(format!("--apply --proxy {} --registry {registries}", self.proxy)),
+            Some(format!("--pull {} --way {}", name(self.pull), name(self.way))),
+            self.proxy.starts_with("http:").then(|| "--plain-http".into()),
+            self.ca.as_ref().map(|_| format!("--ca-cert {}", ca_path())),
+            self.parallel_fallback.then(|| "--parallel-fallback".into()),
+            self.containerd.map(|version| format!("--containerd {}", name(version))),
+            Some(self.agent.as_ref().map_or("--no-agent".into(), |agent| agent.settings.arguments())),
+        ];
+        Vec::from_iter(words.into_iter().flatten()).join(" ")
     }
 
     pub(super) fn uses_snapshotter(&self) -> bool {

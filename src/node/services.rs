@@ -1,56 +1,120 @@
-//! Restarts what has new settings, unless that would stop a container.
+//! The node's systemd units: which of them must be restarted, and restarting them.
 
-use std::{fs, path::Path, process::Command};
+use std::{
+    fs::{self, File},
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
 
-use super::{CONTAINERD_CONFIG, Error, KUBELET_CONFIGS, SNAPSHOTTER_UNIT};
+use super::{
+    Error, KUBELET_CONFIGS, RUN_FOLDER, SNAPSHOTTER_CONFIG, plan::CA_FOLDER, processes::Process, units, versions,
+};
 
-/// Running containers do not survive the snapshotter's restart.
-fn has_lazy_mounts() -> bool {
-    let is_lazy = |mount: &str| match mount.split(' ').collect::<Vec<_>>()[..] {
-        [source, place, kind, ..] => {
-            kind.starts_with("fuse") && (source == "soci" || place.contains("soci-snapshotter"))
+/// In the order in which they are restarted.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Service {
+    Snapshotter,
+    Containerd,
+    Kubelet,
+    Agent,
+}
+
+impl Service {
+    pub const ALL: [Self; 4] = [Self::Snapshotter, Self::Containerd, Self::Kubelet, Self::Agent];
+
+    pub fn unit(self) -> &'static str {
+        match self {
+            Self::Snapshotter => "soci-snapshotter.service",
+            Self::Containerd => "containerd.service",
+            Self::Kubelet => "kubelet.service",
+            Self::Agent => "soci-proxy-agent.service",
         }
-        _ => false,
-    };
-    // The snapshotter shares the first process's mounts, which this one may not.
-    let mounts = fs::read_to_string("/proc/1/mounts").or_else(|_| fs::read_to_string("/proc/self/mounts"));
-    mounts.map_or(true, |mounts| mounts.lines().any(is_lazy))
+    }
+
+    /// Whether it must be restarted to follow a change of this file.
+    pub fn reads(self, path: &str) -> bool {
+        match self {
+            Self::Snapshotter => {
+                [SNAPSHOTTER_CONFIG, units::OWN_SNAPSHOTTER].contains(&path)
+                    || path.contains(self.unit())
+                    || path.starts_with(CA_FOLDER)
+            }
+            Self::Containerd => path.ends_with(".toml") && path != SNAPSHOTTER_CONFIG && !path.ends_with("/hosts.toml"),
+            Self::Kubelet => KUBELET_CONFIGS.contains(&path),
+            Self::Agent => path == units::OWN_AGENT || path.contains(self.unit()),
+        }
+    }
+
+    /// `None` for the agent, whose restart never has to wait.
+    pub fn process(self) -> Option<Process> {
+        Process::find(match self {
+            Self::Snapshotter => versions::SNAPSHOTTER,
+            Self::Containerd => "containerd",
+            Self::Kubelet => "kubelet",
+            Self::Agent => return None,
+        })
+    }
+
+    /// An empty file whose time says when we last changed the service's settings. A reboot clears it.
+    fn stamp(self) -> PathBuf {
+        Path::new(RUN_FOLDER).join(format!("{}.changed", self.unit()))
+    }
+
+    pub fn note_change(self) -> Result<(), Error> {
+        run_file(&self.stamp()).map(drop)
+    }
+
+    /// Whether it has been running since before we last changed its settings.
+    pub fn is_due(self) -> bool {
+        self.process().is_some_and(|process| process.predates(&self.stamp()))
+    }
+
+    /// A unit that is between two restarts counts too.
+    pub fn is_active(self) -> bool {
+        let state = Command::new("systemctl").args(["is-active", self.unit()]).output();
+        state.is_ok_and(|state| state.stdout.starts_with(b"activ"))
+    }
+
+    pub fn order(self, verb: &str) -> Result<(), Error> {
+        systemctl(&[verb, self.unit()])
+    }
 }
 
-/// Says what it did, or what is left to do.
-pub fn restart(changed: &[String], needs_snapshotter: bool, may_restart: bool) -> Result<String, Error> {
-    let any = |parts: &[&str]| changed.iter().any(|path| parts.iter().any(|part| path.contains(part)));
-    let units = [
-        (SNAPSHOTTER_UNIT, any(&["soci-snapshotter", "/etc/soci-proxy/"])),
-        ("containerd.service", any(&[CONTAINERD_CONFIG, "containerd.service"])),
-        ("kubelet.service", any(&KUBELET_CONFIGS)),
-    ];
-    let units: Vec<_> = units.into_iter().filter_map(|(unit, is_due)| is_due.then_some(unit)).collect();
-    let listed = units.join(", ");
-    if units.is_empty() {
-        return Ok("Nothing needs a restart.".into());
-    } else if may_restart && has_lazy_mounts() {
-        return Ok(format!(
-            "Nothing was restarted, since layers are mounted lazily. Drain this node, then reboot it or restart {listed}."
-        ));
-    } else if !may_restart || !Path::new("/run/systemd/system").is_dir() {
-        return Ok(format!("To take effect this needs `systemctl daemon-reload`, and a restart of {listed}."));
-    }
-    systemctl(&["daemon-reload"])?;
-    for unit in units {
-        systemctl(&[if unit == SNAPSHOTTER_UNIT && needs_snapshotter { "restart" } else { "try-restart" }, unit])
-            .or_else(|error| if unit == SNAPSHOTTER_UNIT && !needs_snapshotter { Ok(()) } else { Err(error) })?;
-    }
-    Ok(format!("Restarted {listed}."))
+pub fn has_systemd() -> bool {
+    Path::new("/run/systemd/system").is_dir()
 }
 
-fn systemctl(arguments: &[&str]) -> Result<(), Error> {
-    match Command::new("systemctl").args(arguments).status() {
+pub fn systemctl(arguments: &[&str]) -> Result<(), Error> {
+    match Command::new("systemctl").args(arguments).stdout(Stdio::null()).status() {
         Ok(status) if status.success() => Ok(()),
-        _ => Err(format!(
-            "the files are written, but `systemctl {}` failed; --remove puts them back",
-            arguments.join(" ")
-        )
-        .into()),
+        _ => Err(format!("`systemctl {}` failed", arguments.join(" ")).into()),
+    }
+}
+
+/// Makes a file under `/run`, or empties it.
+pub fn run_file(path: &Path) -> Result<File, Error> {
+    let made = fs::create_dir_all(RUN_FOLDER).and_then(|()| File::create(path));
+    made.map_err(|cause| format!("{}: {cause}", path.display()).into())
+}
+
+/// While this exists the kubelet is stopped, so it starts no container. Running containers do not depend on it.
+pub struct KubeletPause(bool);
+
+impl KubeletPause {
+    pub fn begin() -> Result<Self, Error> {
+        let pause = Self(Service::Kubelet.is_active());
+        if pause.0 {
+            Service::Kubelet.order("stop")?;
+        }
+        Ok(pause)
+    }
+}
+
+impl Drop for KubeletPause {
+    fn drop(&mut self) {
+        // The caller may be a unit that the kubelet is ordered after, so it must not wait.
+        if self.0 {
+            let _ = systemctl(&["start", "--no-block", Service::Kubelet.unit()]);
+        }
     }
 }

@@ -1,39 +1,30 @@
-//! The SOCI snapshotter's config and environment, and how credentials reach it.
+//! The SOCI snapshotter's config, and how credentials reach it.
 
 use serde_json::{Value, json};
 use toml_edit::DocumentMut;
 
 use super::{
-    CONTAINERD_CONFIG, CONTAINERD_SOCKET, DOCKER_CONFIG, Error, KUBELET_CONFIGS, Notes, Plan, SNAPSHOTTER_CONFIG,
-    SNAPSHOTTER_SOCKET, SNAPSHOTTER_UNIT, Target,
+    DOCKER_CONFIG, Error, KUBELET_CONFIGS, Notes, Plan, SNAPSHOTTER_CONFIG, SNAPSHOTTER_SOCKET, Target,
     containerd::DOWNLOADS,
     edit,
     files::Files,
-    plan::{CA_FOLDER, Pull, Way},
+    host::Settings,
+    plan::{Pull, Way},
     versions,
 };
 use crate::config::EcrHost;
 
 pub const ECR_HELPER: &str = "docker-credential-ecr-login";
-/// A credential program inherits the environment, and must reach instance metadata and pod identity itself.
-const NOT_PROXIED: &str = "localhost,169.254.0.0/16,fd00:ec2::/32";
-const SYSTEM_CERTIFICATES: &str = "/etc/ssl/certs:/etc/pki/tls/certs";
 
 pub fn configure(plan: &Plan, files: &mut Files, notes: &mut Notes) -> Result<(), Error> {
-    check_version(plan, files, notes)?;
-    let containerd = files.document(CONTAINERD_CONFIG)?;
-    let socket =
-        edit::get(&containerd, &["grpc", "address"]).and_then(|address| address.as_str()).unwrap_or(CONTAINERD_SOCKET);
-    files.edit_toml(SNAPSHOTTER_CONFIG, |config| settings(plan, config, socket))?;
-    let environment: String = environment(plan).iter().map(|variable| format!("Environment={variable}\n")).collect();
-    if !environment.is_empty() {
-        files.put(
-            &format!("/etc/systemd/system/{SNAPSHOTTER_UNIT}.d/soci-proxy.conf"),
-            &format!("[Service]\n{environment}"),
-        )?;
+    let containerd = Settings::of_containerd(files, (2, 0))?;
+    files.edit_toml(SNAPSHOTTER_CONFIG, |config| settings(plan, config, containerd.grpc_address()))?;
+    if plan.way == Way::Forward && files.is_blank() {
+        notes.push(format!(
+            "Check `{} --version` on a node: this way needs 0.15 or later. With 0.14, use --way dns.",
+            versions::SNAPSHOTTER
+        ));
     }
-    let order = format!("[Unit]\nWants={SNAPSHOTTER_UNIT}\nAfter={SNAPSHOTTER_UNIT}\n");
-    files.put("/etc/systemd/system/containerd.service.d/soci-proxy.conf", &order)?;
     if plan.target == Target::Host {
         kubelet(files, notes)?;
         renewing_credentials(plan, files, notes)?;
@@ -41,21 +32,24 @@ pub fn configure(plan: &Plan, files: &mut Files, notes: &mut Notes) -> Result<()
     Ok(())
 }
 
-fn check_version(plan: &Plan, files: &Files, notes: &mut Notes) -> Result<(), Error> {
-    let version = versions::installed(files, versions::SNAPSHOTTER);
+/// Refuses a plan that the installed snapshotter cannot carry out.
+pub fn check_version(plan: &Plan, files: &Files) -> Result<(), Error> {
+    let version = versions::installed(files, versions::SNAPSHOTTER).filter(|_| plan.uses_snapshotter());
     if let Some(cause) = versions::cannot_forward(version).filter(|_| plan.way == Way::Forward) {
         return Err(format!("{cause}: upgrade it, or use --way dns or --pull containerd").into());
     }
     if let Some(cause) = versions::misreads(version).filter(|_| plan.pull == Pull::Lazy) {
         return Err(format!("{cause}: upgrade it, or use --pull parallel").into());
     }
-    if plan.way == Way::Forward && files.is_blank() {
-        notes.push(format!(
-            "Check `{} --version` on a node: this way needs 0.15 or later. With 0.14, use --way dns.",
-            versions::SNAPSHOTTER
-        ));
-    }
     Ok(())
+}
+
+/// As `check_version`, and on a running host there must be a snapshotter.
+pub fn check_programs(plan: &Plan, files: &Files) -> Result<(), Error> {
+    if files.is_this_host() && plan.uses_snapshotter() && files.program(versions::SNAPSHOTTER).is_none() {
+        return Err("soci-snapshotter-grpc is not installed, and containerd could start nothing without it: install it, or use --pull containerd".into());
+    }
+    check_version(plan, files)
 }
 
 fn settings(plan: &Plan, config: &mut DocumentMut, containerd: &str) -> Result<(), String> {
@@ -95,20 +89,6 @@ fn settings(plan: &Plan, config: &mut DocumentMut, containerd: &str) -> Result<(
         edit::prepend(config, &["resolver", "host", registry.as_str()], "mirrors", mirror)?;
     }
     Ok(())
-}
-
-fn environment(plan: &Plan) -> Vec<String> {
-    let mut variables = Vec::new();
-    if plan.way == Way::Forward {
-        // Go would agree on HTTP/2 with a TLS proxy, and then refuse to send it http:// requests.
-        variables.extend([
-            format!("HTTP_PROXY={}", plan.proxy),
-            format!("NO_PROXY={NOT_PROXIED}"),
-            "GODEBUG=http2client=0".into(),
-        ]);
-    }
-    variables.extend(plan.ca.as_ref().map(|_| format!("SSL_CERT_DIR={SYSTEM_CERTIFICATES}:{CA_FOLDER}")));
-    variables
 }
 
 /// A pod's pull credentials reach the snapshotter only if the kubelet pulls through it.

@@ -15,6 +15,7 @@ use super::{
 
 /// nodeadm does this only when it has chosen the snapshotter itself. The AMI has discarded the image's layers.
 const IMPORT_PAUSE: &str = "[Service]\nExecStartPost=-/usr/bin/ctr --namespace k8s.io images import --local --snapshotter soci /etc/eks/pause.tar\n";
+const INSTALL_HELPER: &str = "/etc/soci-proxy/install-ecr-helper.sh";
 
 fn indented(text: &str, by: usize) -> String {
     text.lines().map(|line| if line.is_empty() { "\n".into() } else { format!("{:by$}{line}\n", "") }).collect()
@@ -46,10 +47,16 @@ pub fn al2023(plan: &Plan, files: &Files) -> String {
         script += &write_file("/etc/systemd/system/containerd.service.d/soci-pause.conf", IMPORT_PAUSE);
         script += "\nsystemctl daemon-reload\n";
         if !ecr_helpers(plan).is_empty() {
-            let config = write_file(DOCKER_CONFIG, &format!("{:#}\n", json!({ "credHelpers": ecr_helpers(plan) })));
-            let _ = write!(
+            // Installing takes a minute or more, and the node must not wait for it: the first password lasts 12 hours.
+            let config = json!({ "credHelpers": ecr_helpers(plan) });
+            let install = format!(
+                "set -eu\n[ ! -e {DOCKER_CONFIG} ] || exit 0\ndnf install -y amazon-ecr-credential-helper\n\
+                 mkdir -p /root/.docker\necho '{config}' >{DOCKER_CONFIG}\n"
+            );
+            script += &write_file(INSTALL_HELPER, &install);
+            let _ = writeln!(
                 script,
-                "\nif [ ! -e {DOCKER_CONFIG} ] && dnf install -y amazon-ecr-credential-helper; then{config}fi\n"
+                "\nsystemd-run --no-block --nice=10 --unit=soci-proxy-ecr-helper /bin/sh {INSTALL_HELPER}"
             );
         }
     }
@@ -80,6 +87,8 @@ spec:
       ebs:
         volumeSize: 200Gi
         volumeType: gp3
+        # In MiB/s. The default of 125 is slower than a prefetch or a pull writes.
+        throughput: 600
         encrypted: true
   subnetSelectorTerms:
     - tags:
@@ -109,7 +118,11 @@ pub fn bottlerocket(plan: &Plan) -> String {
         (Way::Dns, None) => {}
     }
     sections.push(match plan.pull {
-        Pull::Containerd => format!("[settings.container-runtime]\nmax-concurrent-downloads = {DOWNLOADS}\nconcurrent-download-chunk-size = {PART}\n"),
+        Pull::Containerd => {
+            let parts =
+                if plan.parallel_fetch { format!("concurrent-download-chunk-size = {PART}\n") } else { String::new() };
+            format!("[settings.container-runtime]\nmax-concurrent-downloads = {DOWNLOADS}\n{parts}")
+        }
         _ => format!(
             "[settings.container-runtime]\nsnapshotter = \"soci\"\n\n\
              [settings.container-runtime-plugins.soci-snapshotter]\npull-mode = \"parallel-pull-unpack\"\n\n\

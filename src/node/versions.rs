@@ -1,6 +1,6 @@
 //! The versions of a host's programs, and what the snapshotter can do from which.
 
-use std::process::Command;
+use std::{path::Path, process::Command};
 
 use super::files::Files;
 
@@ -11,7 +11,12 @@ pub const SNAPSHOTTER: &str = "soci-snapshotter-grpc";
 
 /// `None` if it is missing, or does not say.
 pub fn installed(files: &Files, program: &str) -> Option<Version> {
-    let printed = Command::new(files.program(program)?).arg("--version").output().ok()?.stdout;
+    of(&files.path(&files.program(program)?)?)
+}
+
+/// `None` if it does not run, or does not say.
+pub fn of(program: &Path) -> Option<Version> {
+    let printed = Command::new(program).arg("--version").output().ok()?.stdout;
     String::from_utf8(printed).ok()?.split_whitespace().find_map(|word| {
         let mut numbers = word.trim_start_matches('v').split('.').map(str::parse);
         Some((numbers.next()?.ok()?, numbers.next()?.ok()?))

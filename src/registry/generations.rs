@@ -3,10 +3,9 @@
 use std::{collections::HashMap, ops::Range, sync::Arc, time::Duration};
 
 use futures_util::future::try_join_all;
-use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
-use super::{Registry, announcements::History};
+use super::{Registry, announcements::History, backlog::Backlog};
 use crate::{
     cache::Error,
     config::Config,
@@ -15,29 +14,15 @@ use crate::{
     upstream::Remote,
 };
 
-/// Of sending at the rate of saturation. A mount fails after 30 s.
+/// The most prefetch to promise, in seconds of sending at `saturated_at`. A mount fails after 30 s.
 const LONGEST_BACKLOG: Duration = Duration::from_secs(10);
 
 /// The snapshotter waits 3 s for its answer.
 const PROBE_WAIT: Duration = Duration::from_secs(1);
 
-/// The prefetch that this replica has asked nodes for, as the time at which it will have sent it.
-pub struct Backlog {
-    bytes_a_second: f64,
-    sent_by: Mutex<Instant>,
-}
-
-impl Backlog {
-    pub fn new(config: &Config) -> Self {
-        Self { bytes_a_second: config.saturated_at as f64, sent_by: Mutex::new(Instant::now()) }
-    }
-
-    fn admits(&self, bytes: u64) -> bool {
-        let (mut sent_by, now) = (self.sent_by.lock(), Instant::now());
-        let backlog = sent_by.saturating_duration_since(now).as_secs_f64() + bytes as f64 / self.bytes_a_second;
-        let backlog = Duration::try_from_secs_f64(backlog).ok().filter(|&backlog| backlog <= LONGEST_BACKLOG);
-        backlog.map(|backlog| *sent_by = now + backlog).is_some()
-    }
+/// The prefetch that this replica has asked nodes for, and has yet to send.
+pub fn prefetch_backlog(config: &Config) -> Backlog {
+    Backlog::new(config.saturated_at as f64, LONGEST_BACKLOG)
 }
 
 impl Registry {

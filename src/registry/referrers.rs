@@ -5,16 +5,18 @@
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
+use futures_util::future::OptionFuture;
 use tokio::time::timeout;
 use tracing::{info, warn};
 
 use super::{
-    Registry,
+    NodeId, Registry,
     announcements::{Announced, History},
     recent,
 };
 use crate::{
     cache::Error,
+    config::is_essential,
     flight::{Flight, Flights},
     oci::{Digest, Image, Referrer, Tag},
     soci::INDEX_V1,
@@ -36,6 +38,13 @@ pub enum Referrers {
     Building {
         waited: Duration,
     },
+}
+
+#[derive(Clone, Copy)]
+pub enum Asker {
+    /// With its node's ID, where the node has an agent.
+    Snapshotter(Option<NodeId>),
+    Other,
 }
 
 type Subject = (Remote, Digest);
@@ -73,15 +82,27 @@ impl Registry {
         subject: Digest,
         artifact_type: Option<&str>,
         waited: Duration,
-        is_node: bool,
+        asker: Asker,
     ) -> Result<Referrers, Error> {
-        if artifact_type == Some(INDEX_V1) && self.policy().lazy_stopped {
+        // A snapshotter without a key may be asking about layers that it has mounted, so it is told of earlier indexes.
+        let must_pull_in_full = matches!(asker, Asker::Snapshotter(Some(_)))
+            && is_essential(remote.repository())
+            && !self.rule(remote).index;
+        if artifact_type == Some(INDEX_V1) && (self.policy().lazy_stopped || must_pull_in_full) {
             self.refuse_denied(remote, subject).await?;
             return Ok(Referrers::Complete(Vec::new()));
         }
         let mut found = self.find_referrers(remote, subject, artifact_type, waited).await?;
-        if let (Referrers::Complete(listed), Some(INDEX_V1), true) = (&mut found, artifact_type, is_node) {
-            self.choose_for_node(remote, subject, listed).await;
+        if let (Referrers::Complete(listed), Some(INDEX_V1), Asker::Snapshotter(node)) =
+            (&mut found, artifact_type, asker)
+        {
+            match OptionFuture::from(node.map(|node| self.index_for_node(remote, subject, listed, node)))
+                .await
+                .flatten()
+            {
+                Some(own) => listed.insert(0, own),
+                None => self.choose_for_node(remote, subject, listed).await,
+            }
             self.snapshotter_was_told(remote, subject, listed, waited);
         }
         Ok(found)

@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::{Prefetch, TOOL};
 use crate::oci::{Descriptor, Digest, Image, Manifest, Referrer, media_type};
@@ -47,7 +47,7 @@ pub fn is_indexable(layer_media_type: &str) -> bool {
 /// The layers that an index, ours or another's, has a zTOC for.
 pub fn covered_layers(index: &Image) -> BTreeSet<Digest> {
     let ztocs = index.layers.iter().filter(|entry| entry.media_type == ZTOC);
-    ztocs.filter_map(|ztoc| ztoc.annotations.get(LAYER_DIGEST)?.parse().ok()).collect()
+    ztocs.filter_map(layer_of).collect()
 }
 
 pub fn is_ours(index: &Image) -> bool {
@@ -70,23 +70,45 @@ pub fn indexed_layers(index: &Image) -> Vec<IndexedLayer> {
     index.layers.iter().filter(|entry| entry.media_type == ZTOC).filter_map(layer).collect()
 }
 
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Index {
+    schema_version: u32,
+    media_type: String,
+    config: Descriptor,
+    layers: Vec<Descriptor>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    subject: Option<Descriptor>,
+    annotations: BTreeMap<String, String>,
+}
+
+impl Index {
+    fn encode(&self) -> Manifest {
+        Manifest::encode(&self.media_type, self)
+    }
+}
+
+/// An index, ours or another's, without the zTOCs and prefetch artifacts of some layers. `None` if it has none of
+/// those, or if we would not encode the rest as its builder did.
+pub fn without_layers(whole: &Manifest, layers: &BTreeSet<Digest>) -> Option<Manifest> {
+    let mut index =
+        serde_json::from_slice::<Index>(&whole.bytes).ok().filter(|read| read.encode().bytes == whole.bytes)?;
+    let entries = index.layers.len();
+    index.layers.retain(|entry| layer_of(entry).is_none_or(|layer| !layers.contains(&layer)));
+    (index.layers.len() < entries).then(|| index.encode())
+}
+
+/// The layer that a zTOC or a prefetch artifact belongs to.
+pub fn layer_of(entry: &Descriptor) -> Option<Digest> {
+    entry.annotations.get(LAYER_DIGEST)?.parse().ok()
+}
+
 /// A v1 index names its image as `subject`. A v2 index is named by its image, and has none.
 pub fn index(subject: Option<&Manifest>, layers: &[IndexedLayer]) -> Manifest {
-    #[derive(Serialize)]
-    #[serde(rename_all = "camelCase")]
-    struct Index {
-        schema_version: u32,
-        media_type: &'static str,
-        config: Descriptor,
-        layers: Vec<Descriptor>,
-        #[serde(skip_serializing_if = "Option::is_none")]
-        subject: Option<Descriptor>,
-        annotations: BTreeMap<&'static str, &'static str>,
-    }
     let kind = if subject.is_some() { INDEX_V1 } else { INDEX_V2 };
     let index = Index {
         schema_version: 2,
-        media_type: media_type::OCI_MANIFEST,
+        media_type: media_type::OCI_MANIFEST.into(),
         config: Descriptor::new(kind, Digest::of(EMPTY_CONFIG), EMPTY_CONFIG.len() as u64),
         layers: layers
             .iter()
@@ -94,9 +116,9 @@ pub fn index(subject: Option<&Manifest>, layers: &[IndexedLayer]) -> Manifest {
             .chain(layers.iter().filter_map(IndexedLayer::prefetch_descriptor))
             .collect(),
         subject: subject.map(Manifest::descriptor),
-        annotations: [(BUILD_TOOL, TOOL)].into(),
+        annotations: [(BUILD_TOOL.into(), TOOL.into())].into(),
     };
-    Manifest::encode(index.media_type, &index)
+    index.encode()
 }
 
 /// How a v1 index is listed among its image's referrers.

@@ -16,7 +16,7 @@ pub enum Kind {
     Announcement,
     /// Of the catalog.
     Image,
-    /// A tag, a grant, an event, or a note that a layer is being read.
+    /// A tag, a grant, an event, a node's report, or a note that a layer is being read.
     Passing,
     /// The secret and the policy.
     Lasting,
@@ -35,7 +35,7 @@ impl Key {
             ["_secret" | "_policy"] => Kind::Lasting,
             ["_local", ..] => Kind::Local,
             ["_images", ..] => Kind::Image,
-            ["_events" | "_reading", ..] | [_, "repositories", .., "_tags" | "_grants", _] => Kind::Passing,
+            ["_events" | "_nodes" | "_reading", ..] | [_, "repositories", .., "_tags" | "_grants", _] => Kind::Passing,
             [_, "repositories", .., "_indexes" | "_variants" | "_profiles", _] => Kind::Announcement,
             [_, "repositories", .., "_blobs" | "_manifests", _]
             | [_, "seals" | "layers" | "layouts" | "generated", ..] => Kind::Fact,
@@ -100,6 +100,10 @@ impl Key {
 
     pub fn reading(upstream: &RegistryName, repository: &Repository, layer: &Digest) -> Self {
         Self(format!("_reading/{upstream}/{repository}/_/{}", layer.dashed()))
+    }
+
+    pub fn node(id: &blake3::Hash) -> Self {
+        Self(format!("_nodes/{id}"))
     }
 
     pub fn policy() -> Self {

@@ -44,7 +44,7 @@ impl Credential {
         self.pair.split_once(':').unwrap_or_default().1
     }
 
-    pub(super) fn is_identity_token(&self) -> bool {
+    pub fn is_identity_token(&self) -> bool {
         self.user() == IDENTITY_TOKEN
     }
 
@@ -53,7 +53,7 @@ impl Credential {
         self.id
     }
 
-    pub(super) fn basic(&self) -> HeaderValue {
+    pub fn basic(&self) -> HeaderValue {
         let basic = format!("Basic {}", BASE64_STANDARD.encode(self.pair.as_bytes()));
         let mut header = HeaderValue::try_from(basic).expect("base64 is ASCII");
         header.set_sensitive(true);

@@ -69,6 +69,11 @@ impl Remote {
         &self.repository
     }
 
+    /// Our own credential for the registry, from whichever source its config names.
+    pub async fn own_credential(&self) -> Result<Option<Credential>, Error> {
+        self.upstream.login.current().await
+    }
+
     pub fn config(&self) -> &UpstreamConfig {
         &self.upstream.config
     }

@@ -38,18 +38,23 @@ CGO_ENABLED=0 build_module containerd -tags no_btrfs tool
 build_module soci ./...
 build_module conformance tool
 
-# from_conda PROGRAM PACKAGE: takes the program from PATH, or else from conda-forge.
+# conda_install PACKAGE[=VERSION]: installs it from conda-forge into $RIG/conda/PACKAGE.
+conda_install() {
+    command -v micromamba >/dev/null || {
+        echo "The tests need the package $1: put micromamba on PATH to have it installed." >&2
+        exit 1
+    }
+    echo "Installing $1"
+    micromamba create --yes --quiet --prefix "$RIG/conda/${1%=*}" --channel conda-forge "$1" >/dev/null
+}
+
+# from_conda PROGRAM PACKAGE[=VERSION]: takes the program from PATH, or else from conda-forge.
 from_conda() {
     local found
     [ -x "$RIG/bin/$1" ] && return
     if ! found=$(command -v "$1"); then
-        command -v micromamba >/dev/null || {
-            echo "The tests need $1: put it on PATH, or put micromamba there to have it installed." >&2
-            exit 1
-        }
-        echo "Installing $2"
-        micromamba create --yes --quiet --prefix "$RIG/conda/$1" --channel conda-forge "$2" >/dev/null
-        found=$RIG/conda/$1/bin/$1
+        found=$RIG/conda/${2%=*}/bin/$1
+        [ -x "$found" ] || conda_install "$2"
     fi
     ln -sf "$found" "$RIG/bin/$1"
 }
@@ -58,6 +63,13 @@ from_conda cosign cosign
 from_conda minio minio-server
 from_conda helm kubernetes-helm
 from_conda prometheus prometheus
+from_conda etcd etcd
+from_conda kubectl kubernetes-client=1.34
+for program in kube-apiserver kube-controller-manager kube-scheduler kube-proxy kubelet; do
+    from_conda "$program" kubernetes-server=1.34
+done
+# Debian's runc is too old for pods with user namespaces, so the one on PATH will not do.
+[ -x "$RIG/conda/runc/bin/runc" ] || conda_install runc
 
 if ! cmp --silent requirements.txt "$RIG/python/requirements.txt"; then
     echo "Installing the Python tools"
@@ -84,4 +96,12 @@ if ! has_layer numpy; then
     echo "Making the numpy layer"
     install_wheels "$scratch/numpy" numpy==2.2.6
     pack_layer numpy "$scratch/numpy" usr
+fi
+if [ ! -d "$RIG/machine" ]; then
+    echo "Making the root file system of the Kubernetes nodes (some minutes)"
+    rm -rf --one-file-system "$RIG/machine.part"
+    unshare --mount debootstrap --variant=minbase \
+        --include=ca-certificates,conntrack,containernetworking-plugins,iproute2,iptables,systemd \
+        bookworm "$RIG/machine.part" >/dev/null
+    mv "$RIG/machine.part" "$RIG/machine"
 fi

@@ -2,11 +2,12 @@
 
 use toml::Value;
 
-use super::{Findings, host::Host, probe::Way};
+use super::{Findings, probe::Way};
 use crate::{
     node::{
         CONTAINERD_CONFIG,
         containerd::{HOSTS_FOLDER, Tables, folders_for},
+        host::Host,
     },
     oci::RegistryName,
 };
@@ -25,8 +26,8 @@ type Unread = (&'static str, String);
 
 pub fn check(host: &Host, registry: &RegistryName, findings: &mut Findings) -> Option<Mirror> {
     let config = &host.containerd;
-    let Tables { cri, snapshots, registry: in_registry } = Tables::of(config.number(&[], "version").unwrap_or(3));
-    let name = config.text(snapshots, "snapshotter").unwrap_or("overlayfs");
+    let Tables { cri, snapshots, registry: in_registry } = host.cri_tables();
+    let name = host.cri_snapshotter();
     let place = |path: &[&str]| {
         format!(
             "[{}] of {CONTAINERD_CONFIG}",

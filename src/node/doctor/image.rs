@@ -3,9 +3,9 @@
 use bytesize::ByteSize;
 use toml::Table;
 
-use super::{Findings, Severity, host::Host, probe::Way};
+use super::{Findings, Severity, probe::Way};
 use crate::{
-    node::{DOCKER_CONFIG, KUBELET_CONFIGS, SNAPSHOTTER_CONFIG, SNAPSHOTTER_SOCKET},
+    node::{DOCKER_CONFIG, KUBELET_CONFIGS, SNAPSHOTTER_CONFIG, SNAPSHOTTER_SOCKET, host::Host},
     oci::{ImageName, Manifest, Platform, Reference},
     soci,
     upstream::{Error, Remote},
@@ -37,6 +37,25 @@ pub async fn check(
     })
 }
 
+/// `login` holds keys of an upstream's config.
+async fn ask(name: &ImageName, way: &Way, login: Table) -> Result<(Remote, Manifest), Error> {
+    let remote = way.remote(name.repository.clone(), login).await?;
+    remote.manifest(&name.reference).await.map(|manifest| (remote, manifest))
+}
+
+/// With no credentials, and then with those of root's Docker config.
+pub async fn fetch_as_node(host: &Host, name: &ImageName, way: &Way) -> Result<(Remote, Manifest), Error> {
+    let mut login = Table::from_iter([("aws".into(), false.into())]);
+    let answer = ask(name, way, login.clone()).await;
+    match (&answer, host.files.path(DOCKER_CONFIG).filter(|path| path.is_file())) {
+        (Err(Error::Denied(_)), Some(path)) => {
+            login.insert("docker_config".into(), path.display().to_string().into());
+            ask(name, way, login).await.or(answer)
+        }
+        _ => answer,
+    }
+}
+
 async fn fetch(
     host: &Host,
     name: &ImageName,
@@ -44,24 +63,10 @@ async fn fetch(
     login: Option<&str>,
     findings: &mut Findings,
 ) -> Result<(Remote, Manifest), Error> {
-    let ask = async |login: Table| {
-        let remote = way.remote(name.repository.clone(), login).await?;
-        remote.manifest(&name.reference).await.map(|manifest| (remote, manifest))
-    };
-    let refusal = match ask(Table::from_iter([("aws".into(), false.into())])).await {
+    let refusal = match fetch_as_node(host, name, way).await {
         Err(refusal @ Error::Denied(_)) => refusal,
         answer => return answer,
     };
-    let docker_config = host.files.path(DOCKER_CONFIG).filter(|path| path.is_file());
-    if let Some(path) = docker_config
-        && let Ok(answer) = ask(Table::from_iter([
-            ("aws".into(), false.into()),
-            ("docker_config".into(), path.display().to_string().into()),
-        ]))
-        .await
-    {
-        return Ok(answer);
-    }
     let has_keychain = ["cri_keychain", "kubeconfig_keychain"]
         .map(|table| host.snapshotter.flag(&[table], "enable_keychain") == Some(true));
     let passes_by = |path: &&str| {
@@ -79,9 +84,12 @@ async fn fetch(
     }
     match login.map(|login| login.split_once(':').unwrap_or((login, ""))) {
         Some((user, password)) => {
-            ask(Table::from_iter([("username".into(), user.into()), ("password".into(), password.into())])).await
+            ask(name, way, Table::from_iter([("username".into(), user.into()), ("password".into(), password.into())]))
+                .await
         }
-        None if crate::config::EcrHost::recognise(name.registry.as_str()).is_some() => ask(Table::new()).await,
+        None if crate::config::EcrHost::recognise(name.registry.as_str()).is_some() => {
+            ask(name, way, Table::new()).await
+        }
         None => Err(refusal),
     }
 }

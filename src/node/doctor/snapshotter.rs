@@ -2,9 +2,9 @@
 
 use toml::Value;
 
-use super::{Findings, host::Host, probe::Way};
+use super::{Findings, probe::Way};
 use crate::{
-    node::{CONTAINERD_SOCKET, SNAPSHOTTER_CONFIG, SNAPSHOTTER_UNIT, versions},
+    node::{CONTAINERD_SOCKET, SNAPSHOTTER_CONFIG, host::Host, services::Service, versions},
     oci::RegistryName,
 };
 
@@ -32,16 +32,6 @@ pub fn check(host: &Host, is_v2: bool, findings: &mut Findings) {
     if let Some(cause) = versions::misreads(host.snapshotter_version) {
         findings.warning("old-snapshotter", format!("Containers may get I/O errors: {cause}."), "Upgrade it.");
     }
-    if host.snapshotter_runs == Some(false) {
-        findings.problem(
-            "snapshotter-stopped",
-            "The snapshotter does not answer on its socket.",
-            format!("Start {SNAPSHOTTER_UNIT}."),
-        );
-    } else if host.snapshotter_is_stale {
-        let message = "The snapshotter started before its settings last changed. It also remembers images for which it found no index.";
-        findings.warning("restart-due", message, format!("Drain the node, and restart {SNAPSHOTTER_UNIT}."));
-    }
     if config.flag(&["snapshotter"], "allow_invalid_mounts_on_restart") != Some(true) {
         findings.warning(
             "restart-needs-proxy",
@@ -63,7 +53,7 @@ pub fn check(host: &Host, is_v2: bool, findings: &mut Findings) {
             set("[blob] max_retries = 70 and max_wait_msec = 5000"),
         );
     }
-    let socket = host.containerd.text(&["grpc"], "address").unwrap_or(CONTAINERD_SOCKET);
+    let socket = host.containerd_socket();
     if config.text(&["content_store"], "containerd_address").unwrap_or(CONTAINERD_SOCKET).trim_start_matches("unix://")
         != socket
     {
@@ -167,7 +157,7 @@ fn check_forwarding(host: &Host, way: &Way, first_mirror: Option<&Value>, findin
             "Give the proxy TLS, and name it with https://.",
         );
     } else if !host.variable("GODEBUG").is_some_and(|settings| settings.contains("http2client=0")) {
-        let fix = format!("Add Environment=GODEBUG=http2client=0 to {SNAPSHOTTER_UNIT}.");
+        let fix = format!("Add Environment=GODEBUG=http2client=0 to {}.", Service::Snapshotter.unit());
         findings.problem(
             "http2",
             "The snapshotter would agree on HTTP/2 with the proxy, and then fail to use it as one.",

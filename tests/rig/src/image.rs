@@ -150,11 +150,21 @@ impl Image {
         Self::of_types(media_type::MANIFEST, media_type::CONFIG, architecture, self.layers.clone())
     }
 
+    /// `run` is the part of an image's config that says how to run it: `Entrypoint`, `Env` and so on.
+    pub fn running(layers: &[Layer], run: Value) -> Self {
+        Self::of_parts([media_type::MANIFEST, media_type::CONFIG], "amd64", run, layers.to_vec())
+    }
+
     fn of_types(manifest_type: &str, config_type: &str, architecture: &str, layers: Vec<Layer>) -> Self {
+        let run = json!({ "Env": ["PATH=/usr/local/bin:/usr/bin:/bin"], "Cmd": ["true"] });
+        Self::of_parts([manifest_type, config_type], architecture, run, layers)
+    }
+
+    fn of_parts([manifest_type, config_type]: [&str; 2], architecture: &str, run: Value, layers: Vec<Layer>) -> Self {
         let config = json!({
             "os": "linux",
             "architecture": architecture,
-            "config": { "Env": ["PATH=/usr/local/bin:/usr/bin:/bin"], "Cmd": ["true"] },
+            "config": run,
             "rootfs": { "type": "layers", "diff_ids": layers.iter().map(|layer| &layer.diff_id).collect::<Vec<_>>() },
         });
         let config = Bytes::from(config.to_string());
@@ -174,6 +184,17 @@ impl Image {
     pub fn blobs(&self) -> impl Iterator<Item = (String, Bytes)> {
         let layers = self.layers.iter().map(|layer| (layer.digest.clone(), layer.bytes.clone()));
         layers.chain([(digest(&self.config), self.config.clone())])
+    }
+
+    /// A tar file in the OCI layout, which `ctr images import` takes.
+    pub fn exported(&self, name: &str) -> Vec<u8> {
+        let mut entry = self.manifest.descriptor();
+        entry["annotations"] = json!({ "io.containerd.image.name": name });
+        let index = json!({ "schemaVersion": 2, "manifests": [entry] }).to_string();
+        let blobs = self.blobs().chain([(self.manifest.digest.clone(), self.manifest.bytes.clone())]);
+        let blobs = Vec::from_iter(blobs.map(|(digest, bytes)| (format!("blobs/{}", digest.replace(':', "/")), bytes)));
+        let layout = [("oci-layout", &br#"{"imageLayoutVersion":"1.0.0"}"#[..]), ("index.json", index.as_bytes())];
+        archive(&Vec::from_iter(layout.into_iter().chain(blobs.iter().map(|(path, bytes)| (&**path, &bytes[..])))))
     }
 
     pub fn size(&self) -> u64 {

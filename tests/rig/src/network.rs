@@ -33,6 +33,13 @@ impl Network {
         Self { links: AtomicU8::new(0) }
     }
 
+    /// Gives the calling thread a mount namespace too, so that what it mounts goes with it however it ends.
+    pub(crate) fn own_mounts(&self) {
+        // SAFETY: as in `enter`.
+        unsafe { unshare_unsafe(UnshareFlags::NEWNS) }.expect("a mount namespace");
+        output(Command::new("mount").args(["--make-rprivate", "/"]));
+    }
+
     /// Gives the network namespace of process `pid` an `eth0` that leads here.
     pub(crate) fn connect(&self, pid: u32, ip_inside: impl Fn() -> Command) {
         let link = self.links.fetch_add(1, Relaxed) + 1;
@@ -46,6 +53,6 @@ impl Network {
     }
 }
 
-fn ip(mut ip: Command, arguments: &str) {
+pub(crate) fn ip(mut ip: Command, arguments: &str) {
     output(ip.args(arguments.split(' ')));
 }

@@ -120,8 +120,7 @@ impl Node {
         unshare.args(["--net", "--mount", "--pid", "--uts", "--ipc", "--fork", "--kill-child", "--mount-proc"]);
         let mut init = Daemon::start("the node", unshare.args(["bash", "-c", INIT]).arg(folder.path()));
         init.until("it is ready", |init| init.log().contains("ready").then_some(()));
-        let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", init.pid())).expect("a child");
-        let pid = children.trim().parse().expect("one child");
+        let pid = init.only_child();
         let node = Self { snapshotter, pid, soci: None, containerd: None, init, _folder: folder };
         network.connect(pid, || node.command("ip"));
         let names = Network::NAMES.map(|name| name.split(':').next().unwrap_or(name)).join(" ");
@@ -231,19 +230,24 @@ impl Node {
 
     /// How many layers are mounted lazily.
     pub fn fuse_mounts(&self) -> usize {
-        let mounts = fs::read_to_string(format!("/proc/{}/mounts", self.pid)).expect("the node's mounts");
-        mounts
-            .lines()
-            .filter(|mount| mount.contains("/var/lib/soci-snapshotter-grpc/") && mount.contains(" fuse"))
-            .count()
+        fuse_mounts(self.pid)
     }
 
     /// All that its network interface has received.
     pub fn bytes_received(&self) -> u64 {
-        let devices = fs::read_to_string(format!("/proc/{}/net/dev", self.pid)).expect("the node's interfaces");
-        let counters = devices.split_once("eth0:").expect("eth0").1;
-        counters.split_whitespace().next().and_then(|bytes| bytes.parse().ok()).expect("a byte count")
+        bytes_received(self.pid)
     }
+}
+
+pub(crate) fn fuse_mounts(pid: u32) -> usize {
+    let mounts = fs::read_to_string(format!("/proc/{pid}/mounts")).expect("the node's mounts");
+    mounts.lines().filter(|mount| mount.contains("/var/lib/soci-snapshotter-grpc/") && mount.contains(" fuse")).count()
+}
+
+pub(crate) fn bytes_received(pid: u32) -> u64 {
+    let devices = fs::read_to_string(format!("/proc/{pid}/net/dev")).expect("the node's interfaces");
+    let counters = devices.split_once("eth0:").expect("eth0").1;
+    counters.split_whitespace().next().and_then(|bytes| bytes.parse().ok()).expect("a byte count")
 }
 
 impl Drop for Node {

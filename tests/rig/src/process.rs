@@ -11,16 +11,27 @@ use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, prlimit};
 use tempfile::NamedTempFile;
 
 const PATIENCE: Duration = Duration::from_secs(90);
+/// For a check that starts a program.
+pub(crate) const SLOW_POLL: Duration = Duration::from_millis(500);
 
 /// Polls until `check` gives a value.
-pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
+pub fn eventually<T>(what: &str, check: impl FnMut() -> Option<T>) -> T {
+    poll(what, PATIENCE, Duration::from_millis(10), check)
+}
+
+/// Polls twice a second, for something that may take minutes.
+pub fn within<T>(minutes: u64, what: &str, check: impl FnMut() -> Option<T>) -> T {
+    poll(what, Duration::from_secs(60 * minutes), SLOW_POLL, check)
+}
+
+fn poll<T>(what: &str, patience: Duration, pause: Duration, mut check: impl FnMut() -> Option<T>) -> T {
     let started = Instant::now();
     loop {
         if let Some(value) = check() {
             return value;
         }
-        assert!(started.elapsed() < PATIENCE, "gave up waiting until {what}");
-        thread::sleep(Duration::from_millis(10));
+        assert!(started.elapsed() < patience, "gave up waiting until {what}");
+        thread::sleep(pause);
     }
 }
 
@@ -46,7 +57,7 @@ fn read(log: &NamedTempFile) -> String {
     String::from_utf8_lossy(&fs::read(log).expect("the log file")).into_owned()
 }
 
-fn tail(text: &str) -> String {
+pub(crate) fn tail(text: &str) -> String {
     let lines: Vec<_> = text.lines().collect();
     lines[lines.len().saturating_sub(15)..].join("\n")
 }
@@ -85,6 +96,12 @@ impl Daemon {
 
     pub fn pid(&self) -> u32 {
         self.child.id()
+    }
+
+    /// The process that `unshare --fork` started.
+    pub(crate) fn only_child(&self) -> u32 {
+        let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", self.pid())).expect("a child");
+        children.trim().parse().expect("one child")
     }
 
     /// A line of its status, such as `VmHWM`, in MiB.

@@ -45,13 +45,14 @@ impl Registry {
         Self { daemon, client, url: format!("{scheme}://{}", address()), folder }
     }
 
-    /// By its access log. Nodes have addresses ending in `.2`, on links other than 0.
+    /// By its access log. The test's own servers are in 10.77.0.0/24, and pods in 10.244.0.0/16.
     pub fn requests_from_nodes(&self) -> usize {
         let log = self.daemon.log();
         let clients: Vec<_> =
             log.lines().filter(|line| line.contains(" /v2/")).filter_map(|line| line.split(' ').next()).collect();
         assert!(!clients.is_empty(), "the registry logs its requests");
-        clients.iter().filter(|client| client.starts_with("10.77.") && !client.starts_with("10.77.0.")).count()
+        let is_node = |client: &&&str| ["10.77.", "10.78."].iter().any(|nodes| client.starts_with(nodes));
+        clients.iter().filter(is_node).filter(|client| !client.starts_with("10.77.0.")).count()
     }
 
     /// Replaces those that it accepts.

@@ -1,16 +1,21 @@
 // Command soci-snapshotter-grpc runs the SOCI snapshotter library as a containerd proxy plugin.
-// The library's own daemon lives in a module that cannot be imported.
+//
+// The library's own daemon lives in a module that cannot be imported. This one behaves as it does in all that a
+// node's life depends on: the flags and their defaults, the files that it keeps, socket activation, readiness
+// and signals.
 package main
 
 import (
 	"context"
-	"errors"
 	"flag"
+	"fmt"
 	"io"
-	"io/fs"
 	"net"
 	"os"
+	"os/signal"
 	"path/filepath"
+	"runtime/debug"
+	"syscall"
 
 	"github.com/awslabs/soci-snapshotter/config"
 	socifs "github.com/awslabs/soci-snapshotter/fs"
@@ -30,14 +35,29 @@ import (
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 )
 
+const defaultSocket = "/run/soci-snapshotter-grpc/soci-snapshotter-grpc.sock"
+
 func main() {
-	address := flag.String("address", "", "Unix socket to serve on")
-	root := flag.String("root", "", "state folder")
-	configPath := flag.String("config", "", "the snapshotter's TOML file")
+	address := flag.String("address", defaultSocket, "Unix socket to serve on, or fd:// for the one that systemd passes")
+	root := flag.String("root", config.DefaultSociSnapshotterRootPath, "state folder")
+	configPath := flag.String("config", config.DefaultConfigPath, "the snapshotter's TOML file")
+	wantsVersion := flag.Bool("version", false, "print the library's version")
 	flag.Parse()
-	if err := serve(context.Background(), *address, *root, *configPath); err != nil {
+	if *wantsVersion {
+		fmt.Println("soci-snapshotter-grpc version", libraryVersion())
+	} else if err := serve(context.Background(), *address, *root, *configPath); err != nil {
 		log.L.Fatal(err)
 	}
+}
+
+func libraryVersion() string {
+	build, _ := debug.ReadBuildInfo()
+	for _, module := range build.Deps {
+		if module.Path == "github.com/awslabs/soci-snapshotter" {
+			return module.Version
+		}
+	}
+	return "unknown"
 }
 
 func serve(ctx context.Context, address, root, configPath string) error {
@@ -45,19 +65,14 @@ func serve(ctx context.Context, address, root, configPath string) error {
 	if err != nil {
 		return err
 	}
-	// The file table is rebuilt from zTOCs at each start, so the last one is dropped.
-	dbPath := filepath.Join(root, "metadata.db")
-	for _, stale := range []string{dbPath, address} {
-		if err := os.Remove(stale); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	if !cfg.SkipCheckSnapshotterSupported {
+		if err := service.Supported(root); err != nil {
 			return err
 		}
 	}
-	db, err := bolt.Open(dbPath, 0o600, &bolt.Options{NoFreelistSync: true, InitialMmapSize: 64 << 20, FreelistType: bolt.FreelistMapType})
+	files, err := fileTables(root, cfg)
 	if err != nil {
 		return err
-	}
-	files := func(layer *io.SectionReader, toc ztoc.TOC, opts ...metadata.Option) (metadata.Reader, error) {
-		return metadata.NewReader(db, layer, toc, opts...)
 	}
 
 	server := grpc.NewServer(grpc.UnaryInterceptor(forwardNamespace))
@@ -76,11 +91,56 @@ func serve(ctx context.Context, address, root, configPath string) error {
 		return err
 	}
 	snapshotsapi.RegisterSnapshotsServer(server, snapshotservice.FromSnapshotter(snapshotter))
-	listener, err := net.Listen("unix", address)
+	listener, err := listen(address)
 	if err != nil {
 		return err
 	}
-	return server.Serve(listener)
+	defer listener.Close()
+	failed, signals := make(chan error, 1), make(chan os.Signal, 1)
+	go func() { failed <- server.Serve(listener) }()
+	signal.Notify(signals, syscall.SIGINT, syscall.SIGTERM)
+	if systemd, err := net.Dial("unixgram", os.Getenv("NOTIFY_SOCKET")); err == nil {
+		fmt.Fprint(systemd, "READY=1")
+	}
+	select {
+	case err := <-failed:
+		return err
+	case received := <-signals:
+		// Only SIGINT unmounts the layers. SIGTERM leaves mounts behind that no longer answer.
+		if received == syscall.SIGINT {
+			return snapshotter.Close()
+		}
+		return nil
+	}
+}
+
+// fileTables opens the store of the layers' file tables, with whatever earlier runs left in it.
+func fileTables(root string, cfg *config.Config) (metadata.Store, error) {
+	options := &bolt.Options{NoFreelistSync: true, InitialMmapSize: 64 << 20, FreelistType: bolt.FreelistMapType}
+	if cfg.MetadataStore == "db-multi" {
+		return metadata.NewMultiReader(filepath.Join(root, "metadata"), metadata.DBMultiOptions{BoltOptions: options}), nil
+	}
+	options.NoSync = cfg.MetadataDBNoSync
+	db, err := bolt.Open(filepath.Join(root, "metadata.db"), 0o600, options)
+	return func(layer *io.SectionReader, toc ztoc.TOC, opts ...metadata.Option) (metadata.Reader, error) {
+		return metadata.NewReader(db, layer, toc, opts...)
+	}, err
+}
+
+func listen(address string) (net.Listener, error) {
+	if address == "fd://" {
+		if os.Getenv("LISTEN_FDS") != "" {
+			return net.FileListener(os.NewFile(3, "the socket from systemd"))
+		}
+		address = defaultSocket
+	}
+	if err := os.MkdirAll(filepath.Dir(address), 0o711); err != nil {
+		return nil, err
+	}
+	if err := os.RemoveAll(address); err != nil {
+		return nil, err
+	}
+	return net.Listen("unix", address)
 }
 
 // forwardNamespace lets the snapshotter's own calls to containerd run in the caller's namespace.

@@ -1,18 +1,19 @@
 //! What a node's files and programs say.
 
-use std::{collections::HashMap, os::unix::net::UnixStream, path::Path};
+use std::{collections::HashMap, path::Path};
 
 use toml::{Table, Value};
 
-use crate::node::{
-    CONTAINERD_CONFIG, Error, SNAPSHOTTER_CONFIG, SNAPSHOTTER_SOCKET, SNAPSHOTTER_STATE, SNAPSHOTTER_UNIT,
-    containerd::imported,
+use super::{
+    CONTAINERD_CONFIG, CONTAINERD_SOCKET, Error, SNAPSHOTTER_CONFIG, SNAPSHOTTER_STATE,
+    containerd::{Tables, config_files},
     files::Files,
+    services::Service,
+    snapshots::{OVERLAY, SOCI},
+    state::State,
+    units::{self, KEY_FILE},
     versions::{self, Version},
 };
-
-const UNIT_FOLDERS: [&str; 4] =
-    ["/usr/lib/systemd/system", "/usr/local/lib/systemd/system", "/run/systemd/system", "/etc/systemd/system"];
 
 pub struct Host {
     pub files: Files,
@@ -22,15 +23,27 @@ pub struct Host {
     pub snapshotter: Settings,
     /// The snapshotter's.
     pub environment: HashMap<String, String>,
-    /// `None` for a folder of files, where nothing runs.
-    pub snapshotter_runs: Option<bool>,
-    /// Whether it started before its settings last changed.
-    pub snapshotter_is_stale: bool,
 }
 
 pub struct Settings(pub Table);
 
 impl Settings {
+    /// containerd's config with its imports, as containerd of that version merges them.
+    pub fn of_containerd(files: &Files, version: Version) -> Result<Self, Error> {
+        // Before 2.0, a plugin's whole section comes from the last file that has one.
+        let (mut all, depth) = (Table::new(), if version < (2, 0) { 1 } else { usize::MAX });
+        for path in config_files(files)? {
+            merge(&mut all, table(files, &path)?, depth);
+        }
+        Ok(Self(all))
+    }
+
+    /// containerd's socket. Version 4 of its config has moved the setting.
+    pub fn grpc_address(&self) -> &str {
+        let places = [&["plugins", "io.containerd.server.v1.grpc"][..], &["grpc"]];
+        places.into_iter().find_map(|place| self.text(place, "address")).unwrap_or(CONTAINERD_SOCKET)
+    }
+
     pub fn get(&self, path: &[&str], key: &str) -> Option<&Value> {
         path.iter().try_fold(&self.0, |table, key| table.get(*key)?.as_table())?.get(key)
     }
@@ -50,39 +63,46 @@ impl Settings {
 
 impl Host {
     pub fn read(root: &Path) -> Result<Self, Error> {
-        let files = Files::under(Some(root));
-        let mut containerd = table(&files, CONTAINERD_CONFIG)?;
-        let containerd_version = versions::installed(&files, "containerd")
-            .unwrap_or(if containerd.get("version") == Some(&2.into()) { (1, 7) } else { (2, 2) });
-        let default_imports = (containerd_version >= (2, 2)).then(|| vec!["conf.d/*.toml".into()]);
-        let imports = containerd.get("imports").and_then(Value::as_array).cloned().or(default_imports);
-        // Before 2.0, a plugin's whole section comes from the last file that has one.
-        let depth = if containerd_version < (2, 0) { 1 } else { usize::MAX };
-        for path in imported(&files, imports.iter().flatten().filter_map(Value::as_str)) {
-            merge(&mut containerd, table(&files, &path)?, depth);
-        }
-        let units = UNIT_FOLDERS.map(|folder| format!("{folder}/{SNAPSHOTTER_UNIT}"));
-        let units: Vec<_> =
-            units.iter().cloned().chain(units.iter().flat_map(|unit| files.list(&format!("{unit}.d")))).collect();
-        let changed_at = |path: &str| files.path(path)?.metadata().ok()?.modified().ok();
-        let started_at = files
-            .path(&format!("{SNAPSHOTTER_STATE}/metadata.db"))
-            .and_then(|made_at_each_start| made_at_each_start.metadata().ok()?.created().ok());
+        Self::of(Files::under(Some(root)))
+    }
+
+    pub fn of(files: Files) -> Result<Self, Error> {
+        let is_old = table(&files, CONTAINERD_CONFIG)?.get("version") == Some(&2.into());
+        let containerd_version =
+            versions::installed(&files, "containerd").unwrap_or(if is_old { (1, 7) } else { (2, 2) });
         Ok(Self {
-            containerd: Settings(containerd),
+            containerd: Settings::of_containerd(&files, containerd_version)?,
             containerd_version,
             snapshotter_version: versions::installed(&files, versions::SNAPSHOTTER),
             snapshotter: Settings(table(&files, SNAPSHOTTER_CONFIG)?),
-            environment: environment(&files, &units)?,
-            snapshotter_runs: (root == Path::new("/")).then(|| UnixStream::connect(SNAPSHOTTER_SOCKET).is_ok()),
-            snapshotter_is_stale: started_at.is_some()
-                && units
-                    .iter()
-                    .map(|unit| &**unit)
-                    .chain([SNAPSHOTTER_CONFIG])
-                    .any(|path| changed_at(path) > started_at),
+            environment: environment(&files, &units::files_of(&files, Service::Snapshotter))?,
             files,
         })
+    }
+
+    pub fn containerd_socket(&self) -> &str {
+        self.containerd.grpc_address()
+    }
+
+    pub fn cri_tables(&self) -> Tables {
+        Tables::of(self.containerd.number(&[], "version").unwrap_or(3))
+    }
+
+    /// The snapshotter that pods get.
+    pub fn cri_snapshotter(&self) -> &str {
+        self.containerd.text(self.cri_tables().snapshots, "snapshotter").unwrap_or(OVERLAY)
+    }
+
+    pub fn has_soci_plugin(&self) -> bool {
+        self.containerd.text(&["proxy_plugins", SOCI], "address").is_some()
+    }
+
+    pub fn starts_lazily(&self) -> bool {
+        self.snapshotter.flag(&["pull_modes", "parallel_pull_unpack"], "enable") != Some(true)
+    }
+
+    pub fn state(&self) -> State {
+        State(self.containerd.text(&["proxy_plugins", SOCI, "exports"], "root").unwrap_or(SNAPSHOTTER_STATE).into())
     }
 
     /// In either case, as Go reads it.
@@ -94,7 +114,7 @@ impl Host {
     }
 }
 
-pub fn table(files: &Files, path: &str) -> Result<Table, Error> {
+fn table(files: &Files, path: &str) -> Result<Table, Error> {
     let text = files.get(path)?.unwrap_or_default();
     files.parse_toml(path, &text).map(|_| text.parse().unwrap_or_default())
 }
@@ -115,6 +135,8 @@ fn environment(files: &Files, units: &[String]) -> Result<HashMap<String, String
         for (key, value) in text.lines().filter_map(|line| line.split_once('=')) {
             match key.trim() {
                 "Environment" => words.extend(value.split_whitespace().map(String::from)),
+                // It names the same proxy, with a key that is the snapshotter's alone.
+                "EnvironmentFile" if value.ends_with(KEY_FILE) => {}
                 "EnvironmentFile" => from_files.extend(
                     files
                         .get(value.trim().trim_start_matches('-'))?

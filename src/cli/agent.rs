@@ -1,0 +1,50 @@
+use std::{future::pending, time::Duration};
+
+use anyhow::Result;
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::warn;
+
+use super::listen::bind;
+use crate::{
+    config::Limits,
+    http::server::Server,
+    node::agent::{self, Agent, Settings},
+    oci::RegistryName,
+    telemetry,
+};
+
+/// Its listener serves only Prometheus.
+const LIMITS: Limits = Limits { max_connections: 64, max_answers: 64, client_timeout: Duration::from_secs(120) };
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A registry that the node pulls through the proxy, for the health checks
+    #[arg(long, value_name = "NAME", required_unless_present = "before_snapshotter")]
+    registry: Option<RegistryName>,
+    #[command(flatten)]
+    settings: Settings,
+    /// Only prepare the snapshotter's folder for its start, and exit
+    #[arg(long, conflicts_with = "registry")]
+    before_snapshotter: bool,
+}
+
+pub fn run(Arguments { registry, settings, .. }: Arguments) -> Result<()> {
+    telemetry::start_logs(tracing::Level::INFO, false)?;
+    // A GPU node has a hundred cores or more, and the agent has no use for a thread on each.
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+    let outcome = runtime.block_on(async {
+        let Some(registry) = registry else { return Ok(agent::before_snapshotter().await?) };
+        let (mut terminate, listener) =
+            (signal(SignalKind::terminate())?, bind(settings.agent_listen.0, "--agent-listen"));
+        let agent = Agent::new(registry, settings)?;
+        match listener {
+            Ok(listener) => {
+                drop(tokio::spawn(Server::new(agent.router(), None, Vec::new(), &LIMITS).serve(listener, pending())))
+            }
+            Err(error) => warn!("the agent works on without metrics: {error:#}"),
+        }
+        Ok(agent.run(terminate.recv()).await?)
+    });
+    runtime.shutdown_background();
+    outcome
+}

@@ -1,0 +1,20 @@
+use anyhow::Result;
+
+use crate::{
+    node::{Options, setup},
+    telemetry,
+};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    settings: setup::Settings,
+    #[command(flatten)]
+    options: Options,
+}
+
+pub fn run(Arguments { settings, options }: Arguments) -> Result<()> {
+    telemetry::start_logs(tracing::Level::INFO, false)?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    Ok(runtime.block_on(setup::run(settings, options))?)
+}

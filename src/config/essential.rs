@@ -1,0 +1,35 @@
+//! The images that a node needs in order to reach the proxy. Started lazily, they would wait for themselves.
+
+use crate::oci::Repository;
+
+/// The last part of a repository's name, in any registry.
+const PROGRAMS: [&str; 20] = [
+    "amazon-k8s-cni",
+    "amazon-k8s-cni-init",
+    "aws-ebs-csi-driver",
+    "aws-network-policy-agent",
+    "coredns",
+    "csi-node-driver-registrar",
+    "eks-pod-identity-agent",
+    "etcd",
+    "flannel",
+    "flannel-cni-plugin",
+    "k8s-dns-node-cache",
+    "kindnetd",
+    "kube-apiserver",
+    "kube-controller-manager",
+    "kube-proxy",
+    "kube-router",
+    "kube-scheduler",
+    "kube-vip",
+    "pause",
+    "soci-proxy",
+];
+
+/// Any part of the name. These network plugins have many images each.
+const PROJECTS: [&str; 4] = ["antrea", "calico", "cilium", "tigera"];
+
+pub fn is_essential(repository: &Repository) -> bool {
+    let mut parts = repository.as_str().rsplit('/');
+    parts.clone().next().is_some_and(|last| PROGRAMS.contains(&last)) || parts.any(|part| PROJECTS.contains(&part))
+}

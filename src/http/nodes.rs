@@ -1,0 +1,40 @@
+//! How a node names itself, and the route on which its agent reports.
+
+use axum::{
+    body::{Body, to_bytes},
+    http::{StatusCode, header::PROXY_AUTHORIZATION, request::Parts},
+    response::{IntoResponse, Response},
+};
+
+use super::{Api, TOO_MANY, error::Refusal};
+use crate::{
+    access::{self, Peer},
+    registry::NodeId,
+    soci::Holdings,
+};
+
+/// A chain takes at most 21 bytes of JSON.
+const MAX_REPORT: usize = 32 * Holdings::MAX_CHAINS;
+
+/// The snapshotter's key is the user name in its `HTTP_PROXY`, which Go sends in this header.
+pub fn sender(request: &Parts) -> Option<NodeId> {
+    request.headers.get(PROXY_AUTHORIZATION).map(|key| NodeId::of(key.as_bytes()))
+}
+
+pub async fn report(api: &Api, peer: &Peer, request: &Parts, body: Body) -> Result<Response, Refusal> {
+    let invalid = |cause: &str| Refusal::new(StatusCode::BAD_REQUEST, "UNSUPPORTED", cause);
+    if !api.access.admits_address(peer) {
+        return Err(Refusal::new(StatusCode::FORBIDDEN, "DENIED", access::Error::Address));
+    }
+    let _share = api.other_requests.take(peer.address).ok_or_else(|| Refusal::overloaded(TOO_MANY))?;
+    let node = sender(request).ok_or_else(|| invalid("a report needs the node's key in Proxy-Authorization"))?;
+    let holdings =
+        to_bytes(body, MAX_REPORT).await.ok().and_then(|json| serde_json::from_slice::<Holdings>(&json).ok());
+    let holdings = holdings.filter(|holdings| holdings.chains.len() <= Holdings::MAX_CHAINS);
+    let holdings =
+        holdings.ok_or_else(|| invalid("a report is a JSON object with a revision and at most 4,096 chains"))?;
+    match api.registry.nodes.receive(node, holdings).await {
+        true => Ok(StatusCode::NO_CONTENT.into_response()),
+        false => Err(Refusal::overloaded("the bucket cannot take the report just now")),
+    }
+}

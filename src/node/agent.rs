@@ -1,0 +1,123 @@
+//! The agent: what only a node can know or do about its lazy images.
+//!
+//! It is on the path of no pull and no read, so without it they go on. It never stops a container, and deletes only
+//! what can be pulled again. Each duty is a task that works in rounds, from what containerd and the kernel say at
+//! that moment, so the agent keeps no state that a crash could lose.
+
+mod before_start;
+mod departure;
+mod disk;
+mod health;
+mod metrics;
+mod repair;
+mod report;
+mod settings;
+
+use std::{path::Path, sync::Arc, time::Duration};
+
+use axum::Router;
+use tokio::{
+    task::JoinSet,
+    time::{Instant, sleep, timeout},
+};
+use tracing::{info, warn};
+
+use self::metrics::Metrics;
+pub use self::{
+    before_start::before_snapshotter,
+    departure::setup_lock,
+    repair::adopt_images,
+    settings::{AgentOptions, AgentPlan, Settings},
+};
+use super::{Error, host::Host, runtime::Runtime, state::State};
+use crate::oci::RegistryName;
+
+/// How often a duty looks whether the snapshotter's database has changed.
+const GLANCE_EVERY: Duration = Duration::from_millis(250);
+const FAREWELL_PATIENCE: Duration = Duration::from_secs(3);
+
+pub struct Agent {
+    registry: RegistryName,
+    settings: Settings,
+    containerd_socket: String,
+    state: State,
+    metrics: Metrics,
+}
+
+trait Duty: Default + Send + 'static {
+    /// It follows "the agent cannot".
+    const NAME: &str;
+    /// The longest time between two rounds.
+    const EVERY: Duration;
+    /// A round that failed is tried again this soon. Mostly containerd or the snapshotter was starting.
+    const RETRY: Duration = Duration::from_secs(2);
+    /// If it is set, a round also follows this soon after a snapshot has come or gone.
+    const AFTER_CHANGE: Option<Duration> = None;
+
+    fn round(&mut self, agent: &Agent) -> impl Future<Output = Result<(), Error>> + Send;
+}
+
+impl Agent {
+    pub fn new(registry: RegistryName, settings: Settings) -> Result<Arc<Self>, Error> {
+        let host = Host::read(Path::new("/"))?;
+        let (containerd_socket, state) = (host.containerd_socket().into(), host.state());
+        Ok(Arc::new(Self { registry, settings, containerd_socket, state, metrics: Metrics::default() }))
+    }
+
+    /// It serves `/metrics`.
+    pub fn router(&self) -> Router {
+        self.metrics.router()
+    }
+
+    /// A duty that panics ends the process, which systemd then starts again.
+    pub async fn run(self: Arc<Self>, stop: impl Future) -> Result<(), Error> {
+        let mut duties = JoinSet::new();
+        duties.spawn(self.clone().attend::<repair::Repair>());
+        duties.spawn(self.clone().attend::<report::Report>());
+        duties.spawn(self.clone().attend::<disk::Disk>());
+        duties.spawn(self.clone().attend::<health::Health>());
+        if self.settings.undo_after.is_some() {
+            duties.spawn(self.clone().attend::<departure::Departure>());
+        }
+        info!("the agent has started");
+        tokio::select! {
+            _ = duties.join_next() => return Err("one of the agent's tasks has ended".into()),
+            _ = stop => duties.shutdown().await,
+        }
+        let _ = timeout(FAREWELL_PATIENCE, async { tokio::join!(report::withdraw(), health::say_stopped()) }).await;
+        Ok(())
+    }
+
+    async fn attend<D: Duty>(self: Arc<Self>) {
+        let (mut duty, mut complaint) = (D::default(), None);
+        let changed_at = || self.state.database().metadata().and_then(|database| database.modified()).ok();
+        loop {
+            let (seen, outcome) = (changed_at(), duty.round(&self).await.map_err(|error| error.to_string()));
+            if let Some(cause) = outcome.as_ref().err().filter(|&cause| Some(cause) != complaint.as_ref()) {
+                warn!("the agent cannot {}, and tries again: {cause}", D::NAME);
+            }
+            complaint = outcome.err();
+            let due = Instant::now() + if complaint.is_some() { D::RETRY } else { D::EVERY };
+            while Instant::now() < due {
+                sleep(D::AFTER_CHANGE.map_or(due - Instant::now(), |_| GLANCE_EVERY)).await;
+                if let Some(pause) = D::AFTER_CHANGE.filter(|_| changed_at() != seen) {
+                    sleep(pause).await;
+                    break;
+                }
+            }
+        }
+    }
+
+    async fn containerd(&self) -> Result<Runtime, Error> {
+        Runtime::connect(&self.containerd_socket).await
+    }
+}
+
+/// Runs work on the snapshotter's folder, which may take seconds, where it holds up no other duty.
+async fn on_disk<T: Send + 'static>(
+    state: &State,
+    work: impl FnOnce(&State) -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    let state = state.clone();
+    tokio::task::spawn_blocking(move || work(&state)).await.map_err(|cause| cause.to_string())?
+}

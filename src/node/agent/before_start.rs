@@ -1,0 +1,78 @@
+//! Runs before each start of the snapshotter, and keeps it from mounting the pods' lazy layers again.
+//!
+//! The snapshotter would mount them one after another before it serves, and containerd and the kubelet wait for it.
+//! It has no pull secrets then, and after a boot no cluster IP, so each image fails after 35 s. It also remembers that
+//! failure as "no index". Nothing is lost by skipping this, since it never reuses what an earlier run had fetched.
+//! The layers are mounted again by a pull, once the node is up: see `repair`.
+
+use std::{path::Path, process::Stdio, time::Duration};
+
+use tokio::{
+    process::Command,
+    time::{sleep, timeout},
+};
+use tracing::info;
+
+use crate::node::{
+    Error, RUN_FOLDER,
+    host::Host,
+    runtime::{KUBERNETES, Runtime},
+    snapshots::SOCI,
+    versions,
+};
+
+/// Without this label a mount fails at once, before any request.
+const IMAGE_LABEL: &str = "containerd.io/snapshot/cri.image-ref";
+const NAMESPACE_LABEL: &str = "containerd.io/snapshot/remote/namespace";
+
+/// Labels can be changed only through a running snapshotter. With this config it starts at once, and mounts nothing.
+const OFFLINE: &str = "skip_check_snapshotter_supported = true\n\
+    pull_modes = { soci_v1 = { enable = false }, soci_v2 = { enable = false } }\n\
+    snapshotter = { allow_invalid_mounts_on_restart = true }\n";
+/// It needs a fraction of a second, but a machine that is booting is busy.
+const PATIENCE: Duration = Duration::from_secs(20);
+
+pub async fn before_snapshotter() -> Result<(), Error> {
+    let host = Host::read(Path::new("/"))?;
+    let state = host.state();
+    if state.is_in_use() {
+        return Err("the snapshotter is running".into());
+    } else if !state.database().exists() {
+        return Ok(());
+    }
+    state.discard_last_run()?;
+
+    let program = host.files.program(versions::SNAPSHOTTER).ok_or("the snapshotter is not installed")?;
+    let unusable = |cause| format!("cannot run {program}: {cause}");
+    let folder =
+        std::fs::create_dir_all(RUN_FOLDER).and_then(|()| tempfile::tempdir_in(RUN_FOLDER)).map_err(unusable)?;
+    let [config, socket] = ["config.toml", "socket"].map(|name| folder.path().join(name).display().to_string());
+    std::fs::write(&config, OFFLINE).map_err(unusable)?;
+    let mut command = Command::new(&program);
+    command.args(["--config", &config, "--address", &socket, "--root"]).arg(&state.0).env_clear().stderr(Stdio::null());
+    let mut offline = command.kill_on_drop(true).spawn().map_err(unusable)?;
+    let outcome = tokio::select! {
+        _ = offline.wait() => Err(format!("{program} has ended before it served").into()),
+        unlabelled = timeout(PATIENCE, unlabel(&socket)) => unlabelled.unwrap_or_else(|_| Err(format!("{program} does not answer").into())),
+    };
+    // This waits until it has let go of its database.
+    let _ = offline.kill().await;
+    outcome
+}
+
+/// Layers of other namespaces are left to the snapshotter: no kubelet would pull those again.
+async fn unlabel(socket: &str) -> Result<(), Error> {
+    let snapshotter = loop {
+        match Runtime::connect(socket).await {
+            Ok(snapshotter) => break snapshotter,
+            Err(_) => sleep(Duration::from_millis(20)).await,
+        }
+    };
+    let mut layers = snapshotter.snapshots(SOCI).await?.unwrap_or_default();
+    layers.retain(|layer| layer.is_lazy() && layer.labels.get(NAMESPACE_LABEL).is_some_and(|own| own == KUBERNETES));
+    for layer in &layers {
+        snapshotter.remove_snapshot_label(&layer.name, IMAGE_LABEL).await?;
+    }
+    info!(layers = layers.len(), "the snapshotter starts without the pods' lazy layers, which the agent restores");
+    Ok(())
+}

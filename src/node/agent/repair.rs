@@ -1,0 +1,148 @@
+//! Keeps every image that the kubelet can see usable.
+//!
+//! After a restart of the snapshotter its lazy layers are dead. An image that a pod uses is pulled again by its digest,
+//! so that the pod gets the same one, if the node's own credentials allow that. Every other broken image is removed,
+//! and the kubelet pulls it again with the pod's pull secret, from the proxy or else from the registry.
+
+use std::{path::Path, time::Duration};
+
+use futures_util::future::join_all;
+use rustix::mount::{UnmountFlags, unmount};
+use tokio::time::{sleep, timeout};
+use tracing::{info, warn};
+
+use super::{Agent, Duty};
+use crate::{
+    node::{
+        Error, SNAPSHOTTER_SOCKET,
+        carry::{Carried, carry},
+        doctor::ask_as_node,
+        host::Host,
+        inventory::{Image, Inventory},
+        mounts::Mounts,
+        removal::{forget, remove_snapshots},
+        runtime::Runtime,
+        snapshots::{OVERLAY, SOCI, Snapshots},
+        state::Aside,
+    },
+    oci::ImageName,
+    upstream::Credential,
+};
+
+/// After a boot, kube-proxy and a proxy on this node need some seconds. Past this, images are left to the kubelet.
+const PROXY_WAIT: Duration = Duration::from_secs(30);
+const ASK_EVERY: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub struct Repair;
+
+impl Duty for Repair {
+    const NAME: &str = "look after the images";
+    const EVERY: Duration = Duration::from_secs(30);
+    const AFTER_CHANGE: Option<Duration> = Some(Duration::from_secs(1));
+
+    async fn round(&mut self, agent: &Agent) -> Result<(), Error> {
+        detach_remapped_layers()?;
+        let containerd = agent.containerd().await?;
+        let inventory = Inventory::take(&containerd).await?;
+        let dead = inventory.soci.as_ref().map_or(0, Snapshots::dead_layers);
+        agent.metrics.dead_layers.set(dead as i64);
+        if dead > 0 || inventory.images.iter().any(|image| inventory.is_broken(image)) {
+            recover(agent, &containerd, &inventory).await?;
+        }
+        adopt(&containerd, &inventory).await
+    }
+}
+
+/// When the snapshotter unmounts a layer that it had mounted once more for a user namespace, it closes that layer for
+/// every container. It unmounts only what is in the mount table, and a running container no longer needs the entry.
+fn detach_remapped_layers() -> Result<(), Error> {
+    for place in Mounts::read()?.remapped_layers() {
+        // It fails only if the container has ended meanwhile, and the snapshotter was first.
+        let _ = unmount(place, UnmountFlags::DETACH);
+    }
+    Ok(())
+}
+
+async fn recover(agent: &Agent, containerd: &Runtime, inventory: &Inventory) -> Result<(), Error> {
+    // Their chains stay, and so do the images on those: the containers' own files could not be pulled again.
+    let foreign = Vec::from_iter(inventory.foreign_containers().map(|container| container.snapshot.clone()));
+    let is_doomed = |soci: &Snapshots, name: &str| {
+        let mut kept = foreign.iter().flat_map(|top| soci.chain(top));
+        soci.is_dead(name) && kept.all(|own| own.name != name)
+    };
+    let Some(soci) = &inventory.soci else { return Ok(()) };
+    let can_go = |image: &&Image| image.top_in(SOCI).is_some_and(|top| !soci.contains(top) || is_doomed(soci, top));
+    let broken = Vec::from_iter(inventory.images.iter().filter(|image| inventory.is_broken(image)).filter(can_go));
+    if broken.is_empty() && !soci.iter().any(|snapshot| is_doomed(soci, &snapshot.name)) {
+        return Ok(());
+    }
+
+    // The dead snapshots stay until each image's way is known. Without them containerd would ask the snapshotter for
+    // the layers with no pull secret, and the snapshotter would remember the refusal as "no index".
+    let host = Host::read(Path::new("/"))?;
+    let ways = join_all(broken.iter().map(|image| way_to_restore(&host, inventory, image))).await;
+    // An image with all its blobs needs no pull: containerd unpacks it again.
+    for (image, _) in broken.iter().zip(&ways).filter(|(image, way)| way.is_none() && !image.has_blobs) {
+        give_up(agent, containerd, image).await?;
+    }
+    // Containers may have come and gone during the wait.
+    remove_snapshots(containerd, &agent.state, &Inventory::take(containerd).await?, Aside::CutOff, is_doomed).await?;
+
+    let restore = async |image: &Image, (name, credential): (ImageName, Option<Credential>)| match async {
+        Runtime::connect(SNAPSHOTTER_SOCKET).await?.pull(&name, credential.as_ref()).await
+    }
+    .await
+    {
+        Ok(()) => {
+            info!(image = image.title(), "restored an image whose lazy layers were dead");
+            agent.metrics.images.with_label_values(&["restored"]).inc();
+            Ok(())
+        }
+        Err(cause) => {
+            warn!(image = image.title(), "an image could not be restored: {cause}");
+            give_up(agent, containerd, image).await
+        }
+    };
+    let restores = broken.into_iter().zip(ways).filter_map(|(image, way)| Some(restore(image, way?)));
+    join_all(Vec::from_iter(restores)).await.into_iter().collect()
+}
+
+/// The name and the credential to pull it with. `None` if it is better left to the kubelet.
+async fn way_to_restore(host: &Host, inventory: &Inventory, image: &Image) -> Option<(ImageName, Option<Credential>)> {
+    let name = image.by_digest().filter(|_| inventory.is_used(image))?;
+    let answer = timeout(PROXY_WAIT, async {
+        loop {
+            match ask_as_node(host, &name).await {
+                Some(answer) if answer.as_ref().err().is_none_or(|error| !error.is_retryable()) => break answer,
+                _ => sleep(ASK_EVERY).await,
+            }
+        }
+    });
+    let credential = answer.await.ok()?.ok()?;
+    Some((name, credential))
+}
+
+async fn give_up(agent: &Agent, containerd: &Runtime, image: &Image) -> Result<(), Error> {
+    forget(containerd, image).await?;
+    info!(image = image.title(), "removed an image whose lazy layers were dead, so that it is pulled again");
+    agent.metrics.images.with_label_values(&["dropped"]).inc();
+    Ok(())
+}
+
+/// Gives the SOCI snapshotter the images that were unpacked before containerd used it.
+pub async fn adopt_images(containerd_socket: &str) -> Result<(), Error> {
+    let containerd = Runtime::connect(containerd_socket).await?;
+    adopt(&containerd, &Inventory::take(&containerd).await?).await
+}
+
+async fn adopt(containerd: &Runtime, inventory: &Inventory) -> Result<(), Error> {
+    let is_new = |image: &&Image| inventory.soci.is_some() && !inventory.is_sound(image) && !inventory.is_broken(image);
+    for image in inventory.images.iter().filter(is_new) {
+        let Some(source) = image.unpacked_in(OVERLAY) else { continue };
+        if carry(containerd, inventory, image, source, SOCI).await? == Carried::Over {
+            info!(image = image.title(), "carried an image over from overlayfs");
+        }
+    }
+    Ok(())
+}

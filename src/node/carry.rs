@@ -1,0 +1,76 @@
+//! Carries unpacked images from one snapshotter to the other, when containerd changes between them.
+//!
+//! With `discard_unpacked_layers`, containerd has no blobs to unpack again. It goes on listing such an image, so the
+//! kubelet never pulls it, and its containers fail with "content digest not found". Both snapshotters keep a layer as
+//! a plain overlayfs folder, so hard links give the new one the same layers, with no download and no more space.
+
+use std::process::Stdio;
+
+use tokio::process::Command;
+
+use super::{
+    Error,
+    inventory::{Image, Inventory, SNAPSHOT_REFERENCE, Unpacked},
+    removal::forget,
+    runtime::{Runtime, messages::Mount},
+    snapshots::{CHAIN_LABEL, Snapshots},
+};
+use crate::store::nonce;
+
+/// What became of an image that only the other snapshotter had.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Carried {
+    Over,
+    /// containerd has its blobs, and unpacks them when a container needs it.
+    Unneeded,
+    /// It could not be linked, and nothing uses it, so it is left to be pulled again.
+    Forgotten,
+}
+
+/// `source` must not be lazy.
+pub async fn carry(
+    runtime: &Runtime,
+    inventory: &Inventory,
+    image: &Image,
+    source: &Unpacked,
+    to: &str,
+) -> Result<Carried, Error> {
+    // Hard links fail between file systems. A real copy is worth its space only for an image that is needed.
+    match copy(runtime, source, to, "--link").await {
+        Ok(()) => Ok(Carried::Over),
+        Err(_) if image.has_blobs => Ok(Carried::Unneeded),
+        Err(_) if image.was_pulled && !image.is_pinned && !inventory.is_used(image) => {
+            forget(runtime, image).await.map(|()| Carried::Forgotten)
+        }
+        Err(_) => copy(runtime, source, to, "--reflink=auto").await.map(|()| Carried::Over),
+    }
+}
+
+async fn copy(runtime: &Runtime, source: &Unpacked, to: &str, how: &str) -> Result<(), Error> {
+    let from = &source.snapshotter;
+    let work = async |runtime: &Runtime| {
+        let (theirs, ours) = tokio::try_join!(Snapshots::list(runtime, from), Snapshots::list(runtime, to))?;
+        let (theirs, ours) =
+            theirs.zip(ours).ok_or_else(|| format!("containerd does not have both {from} and {to}"))?;
+        let view = runtime.view(from, &nonce(), &source.top).await?;
+        let layers = Vec::from_iter(theirs.chain(&source.top).zip(folders(&view, "lowerdir=")));
+        for (layer, folder) in layers.into_iter().rev().filter(|(layer, _)| !ours.contains(&layer.name)) {
+            let key = format!("soci-proxy-{}", nonce());
+            let target = runtime.prepare(to, &key, &layer.parent).await?;
+            let mut cp = Command::new("cp");
+            cp.args(["--archive", "--no-target-directory", how, "--", folder]).args(folders(&target, "upperdir="));
+            match cp.stdin(Stdio::null()).stderr(Stdio::null()).status().await {
+                Ok(status) if status.success() => {}
+                _ => return Err(format!("`cp` could not copy {folder}: check the disk's free space").into()),
+            }
+            runtime.commit(to, &key, &layer.name, [(CHAIN_LABEL.into(), layer.name.clone())].into()).await?;
+        }
+        runtime.label_blob(&source.config, &format!("{SNAPSHOT_REFERENCE}{to}"), &source.top).await
+    };
+    runtime.leased(work).await
+}
+
+/// The folders in one option of an overlay mount, from the top down. A snapshot of one folder is a bind mount.
+fn folders<'a>(mount: &'a Mount, option: &str) -> impl Iterator<Item = &'a str> + use<'a> {
+    mount.options.iter().find_map(|own| own.strip_prefix(option)).unwrap_or(&mount.source).split(':')
+}

@@ -1,0 +1,107 @@
+//! This node's own object in Kubernetes: its labels, its start-up taint, and the pods that are meant to run on it.
+
+use std::{path::Path, time::Duration};
+
+use k8s_openapi::api::{
+    authentication::v1::SelfSubjectReview,
+    core::v1::{Node, Pod},
+};
+use kube::{
+    Api, Client, Config,
+    api::{ListParams, Patch},
+    config::Kubeconfig,
+};
+use serde_json::{Value, json};
+use tokio::time::timeout;
+
+use super::{Error, services::Service};
+
+/// The agent sets it to `ok`, or to the code of the first thing that `doctor` finds wrong.
+pub const HEALTH: &str = "soci-proxy/health";
+/// The DaemonSet sets it to `ready`, or to the reason why the node is not.
+pub const SETUP: &str = "soci-proxy/setup";
+/// The chart gives its DaemonSet's pods this label.
+const SETUP_PODS: &str = "app.kubernetes.io/name=soci-proxy-node";
+/// kubeadm's and EKS's, for when the kubelet is not running.
+const KUBECONFIGS: [&str; 2] = ["/etc/kubernetes/kubelet.conf", "/var/lib/kubelet/kubeconfig"];
+const PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct OwnNode {
+    client: Client,
+    node: String,
+}
+
+impl OwnNode {
+    pub fn new(client: Client, node: &str) -> Self {
+        Self { client, node: node.into() }
+    }
+
+    /// With the kubelet's credentials, which may label its own node and list its own pods. `None` outside Kubernetes.
+    pub async fn as_kubelet() -> Result<Option<Self>, Error> {
+        let kubelet = Service::Kubelet.process();
+        let mut paths = kubelet.iter().filter_map(|kubelet| kubelet.flag("--kubeconfig")).chain(KUBECONFIGS);
+        let Some(path) = paths.find(|path| Path::new(path).is_file()) else { return Ok(None) };
+        // The cause is left out, since it may quote the file's secrets.
+        let unusable = || format!("the kubelet's credentials in {path} cannot be used");
+        let config = Kubeconfig::read_from(path).map_err(|_| unusable())?;
+        let config = Config::from_custom_kubeconfig(config, &Default::default()).await.map_err(|_| unusable())?;
+        let client = Client::try_from(config).map_err(|_| unusable())?;
+        let review = ask(Api::all(client.clone()).create(&Default::default(), &SelfSubjectReview::default())).await?;
+        let user = review.status.and_then(|status| status.user_info?.username).unwrap_or_default();
+        let node = user.strip_prefix("system:node:").ok_or_else(|| format!("{path} does not belong to a node"))?;
+        Ok(Some(Self::new(client, node)))
+    }
+
+    /// Labels that outlive us would mislead, but they are no reason to fail.
+    pub async fn clear_labels() {
+        if let Ok(Some(node)) = Self::as_kubelet().await {
+            let nothing = json!({ HEALTH: null, SETUP: null });
+            let _ = node.patch(json!({ "metadata": { "labels": nothing, "annotations": nothing } })).await;
+        }
+    }
+
+    /// `detail` goes into an annotation of the same name.
+    pub async fn set(&self, label: &str, value: &str, detail: Option<&str>) -> Result<(), Error> {
+        self.patch(json!({ "metadata": { "labels": { label: value }, "annotations": { label: detail } } })).await
+    }
+
+    pub async fn node(&self) -> Result<Node, Error> {
+        ask(Api::all(self.client.clone()).get(&self.node)).await
+    }
+
+    pub async fn remove_taint(&self, key: &str) -> Result<(), Error> {
+        let node = self.node().await?;
+        let all = node.spec.and_then(|spec| spec.taints).unwrap_or_default();
+        let kept = Vec::from_iter(all.iter().filter(|taint| taint.key != key));
+        if kept.len() == all.len() {
+            return Ok(());
+        }
+        // The version makes this fail if somebody has changed the list meanwhile.
+        self.patch(
+            json!({ "metadata": { "resourceVersion": node.metadata.resource_version }, "spec": { "taints": kept } }),
+        )
+        .await
+    }
+
+    /// Whether the chart's DaemonSet has a pod for this node, running or not.
+    pub async fn has_setup_pod(&self) -> Result<bool, Error> {
+        let wanted = ListParams::default().labels(SETUP_PODS).fields(&format!("spec.nodeName={}", self.node));
+        Ok(!ask(Api::<Pod>::all(self.client.clone()).list_metadata(&wanted)).await?.items.is_empty())
+    }
+
+    async fn patch(&self, change: Value) -> Result<(), Error> {
+        let nodes = Api::<Node>::all(self.client.clone());
+        ask(nodes.patch_metadata(&self.node, &Default::default(), &Patch::Merge(change))).await.map(drop)
+    }
+}
+
+pub async fn ask<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T, Error> {
+    match timeout(PATIENCE, request).await {
+        Ok(Ok(answer)) => Ok(answer),
+        Ok(Err(kube::Error::Api(refusal))) => {
+            Err(format!("Kubernetes refused a request: {:?}", refusal.message).into())
+        }
+        // Other causes may quote what a credential program printed.
+        _ => Err("Kubernetes' API cannot be reached".into()),
+    }
+}

@@ -1,0 +1,128 @@
+//! The snapshotter's mounts, and the containers' file systems that are built on them, from the kernel's table.
+//!
+//! The snapshotter keeps each snapshot in a numbered folder, and mounts a lazy one's FUSE file system on `<number>/fs`.
+//! For a pod with a user namespace it mounts each layer once more, on `<number>_<the container's number>/fs`.
+
+use std::{
+    fs,
+    io::{self, ErrorKind},
+    path::Path,
+};
+
+use rustix::io::Errno;
+
+use super::Error;
+
+const SNAPSHOTS: &str = "/snapshotter/snapshots/";
+/// A folder in the root of each lazy layer, which no listing shows. Its one file is named after the layer's digest.
+const LAYER_STATE: &str = ".soci-snapshotter";
+
+#[derive(Default)]
+pub struct Mounts {
+    /// The places of the lazy layers.
+    pub layers: Vec<String>,
+    pub roots: Vec<Root>,
+}
+
+/// A container's root file system, or an image volume.
+pub struct Root {
+    pub place: String,
+    /// The names of the snapshotter's folders that it consists of, from the writable one down.
+    pub folders: Vec<String>,
+}
+
+impl Mounts {
+    pub fn read() -> Result<Self, Error> {
+        // The snapshotter shares the first process's mounts, which this one may not.
+        let table = fs::read("/proc/1/mounts").map_err(|cause| format!("cannot read /proc/1/mounts: {cause}"))?;
+        Ok(Self::parse(&String::from_utf8_lossy(&table)))
+    }
+
+    pub(super) fn parse(table: &str) -> Self {
+        let mut mounts = Self::default();
+        for line in table.lines() {
+            let [source, place, kind, options, ..] = line.split(' ').collect::<Vec<_>>()[..] else { continue };
+            if kind.starts_with("fuse") && source == "soci" && place.contains(SNAPSHOTS) {
+                mounts.layers.push(place.into());
+            } else if kind == "overlay" && options.contains(SNAPSHOTS) {
+                // containerd shortens a long list of lower folders to paths such as `12/fs`.
+                let paths = |key| {
+                    let values = options.split(',').filter_map(move |option| option.strip_prefix(key)?.split_once('='));
+                    values.flat_map(|(_, paths)| paths.split(':'))
+                };
+                let folders = paths("upperdir").chain(paths("lowerdir")).filter_map(folder_of).map(String::from);
+                mounts.roots.push(Root { place: place.into(), folders: folders.collect() });
+            }
+        }
+        mounts
+    }
+
+    /// The roots that read through the snapshotter, and would not survive its restart.
+    pub fn lazy_roots(&self) -> impl Iterator<Item = &Root> {
+        let is_lazy = |folder: &String| self.layers.iter().any(|place| folder_of(place) == folder.split('_').next());
+        self.roots.iter().filter(move |root| root.folders.iter().any(is_lazy))
+    }
+
+    /// The extra mounts that were made for a user namespace, and that its container has begun to use.
+    pub fn remapped_layers(&self) -> impl Iterator<Item = &String> {
+        self.layers
+            .iter()
+            .filter(|place| folder_of(place).is_some_and(|folder| folder.contains('_') && self.uses(folder)))
+    }
+
+    pub fn uses(&self, folder: &str) -> bool {
+        self.roots.iter().any(|root| root.folders.iter().any(|own| own == folder))
+    }
+
+    /// The digest of each lazy layer that the snapshotter still serves. It blocks.
+    pub fn live_layers(&self) -> io::Result<Vec<String>> {
+        let mut digests = Vec::new();
+        for place in self.layers.iter().filter(|place| folder_of(place).is_some_and(|folder| !folder.contains('_'))) {
+            match fs::read_dir(Path::new(place).join(LAYER_STATE)).and_then(Iterator::collect::<io::Result<Vec<_>>>) {
+                Ok(files) => digests.extend(
+                    files.iter().filter_map(|file| Some(file.file_name().to_str()?.strip_suffix(".json")?.into())),
+                ),
+                // The process that served it has ended, or it has just been unmounted.
+                Err(cause) if Errno::from_io_error(&cause) == Some(Errno::NOTCONN) => {}
+                Err(cause) if cause.kind() == ErrorKind::NotFound && !Self::is_mounted(place) => {}
+                Err(cause) => return Err(cause),
+            }
+        }
+        Ok(digests)
+    }
+
+    fn is_mounted(place: &str) -> bool {
+        Self::read().is_ok_and(|now| now.layers.iter().any(|own| own == place))
+    }
+}
+
+impl Root {
+    /// containerd mounts a container's root on `<namespace>/<container>/rootfs`.
+    pub fn container(&self) -> Option<&str> {
+        self.place.strip_suffix("/rootfs")?.rsplit('/').next()
+    }
+}
+
+fn folder_of(path: &str) -> Option<&str> {
+    path.strip_suffix("/fs")?.rsplit('/').next()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_roots_on_lazy_layers_are_lazy_however_their_folders_are_written() {
+        let table = "soci @2/fs fuse.rawBridge rw 0 0\nsoci @2_9/fs fuse.rawBridge rw 0 0\nsoci @2_10/fs fuse.rawBridge rw 0 0\n\
+             overlay /run/k8s.io/long/rootfs overlay rw,lowerdir=@3/fs:@2/fs,upperdir=@7/fs,workdir=@7/work 0 0\n\
+             overlay /run/k8s.io/short/rootfs overlay rw,lowerdir=3/fs:2/fs,upperdir=@8/fs,workdir=@8/work 0 0\n\
+             overlay /run/k8s.io/remapped/rootfs overlay rw,lowerdir+=@3_9/fs,lowerdir+=@2_9/fs,upperdir=@9/fs 0 0\n\
+             overlay /run/k8s.io/local/rootfs overlay rw,lowerdir=@22/fs,upperdir=@23/fs,workdir=@23/work 0 0\n\
+             overlay /run/k8s.io/other/rootfs overlay rw,lowerdir=/overlayfs/snapshots/2/fs,upperdir=/overlayfs/snapshots/4/fs 0 0";
+        let mounts = Mounts::parse(&table.replace('@', "/data/snapshotter/snapshots/"));
+        let lazy = Vec::from_iter(mounts.lazy_roots().map(|root| (root.container().unwrap(), root.folders.join(" "))));
+        assert_eq!(lazy, [("long", "7 3 2".into()), ("short", "8 3 2".into()), ("remapped", "9 3_9 2_9".into())]);
+        assert_eq!(Vec::from_iter(mounts.remapped_layers()), ["/data/snapshotter/snapshots/2_9/fs"]);
+        assert_eq!(mounts.roots.len(), 4);
+    }
+}

@@ -1,0 +1,226 @@
+//! A client of containerd's gRPC API. The snapshotter serves the same snapshot and CRI image calls on its own socket.
+
+pub mod messages;
+
+use std::time::Duration;
+
+use axum::http::uri::PathAndQuery;
+use prost::Message;
+use tokio::time::timeout;
+use tonic::{
+    Code, Request, Status,
+    client::Grpc,
+    transport::{Channel, Endpoint},
+};
+use tonic_prost::ProstCodec;
+
+use self::messages::*;
+use super::Error;
+use crate::{clock::Timestamp, oci::ImageName, store::nonce, upstream::Credential};
+
+/// containerd's namespace for all that the kubelet asks of it.
+pub const KUBERNETES: &str = "k8s.io";
+
+/// The longest call waits for the garbage collector, which may delete tens of gigabytes.
+const PATIENCE: Duration = Duration::from_secs(300);
+/// A pull may wait ten minutes for its index, and then download a large image in full.
+const PULL_PATIENCE: Duration = Duration::from_secs(3600);
+/// A lease of a process that was killed is collected after this long.
+const LEASE_LASTS: Duration = Duration::from_secs(3600);
+/// containerd's own limit.
+const MAX_MESSAGE: usize = 16 << 20;
+
+#[derive(Clone)]
+pub struct Runtime {
+    grpc: Grpc<Channel>,
+    namespace: String,
+    lease: Option<String>,
+}
+
+impl Runtime {
+    /// Its calls are in the kubelet's namespace.
+    pub async fn connect(socket: &str) -> Result<Self, Error> {
+        let channel = async { Endpoint::from_shared(format!("unix://{socket}"))?.connect().await };
+        let channel = channel.await.map_err(|_| format!("nothing answers on {socket}"))?;
+        let grpc = Grpc::new(channel).max_decoding_message_size(MAX_MESSAGE);
+        Ok(Self { grpc, namespace: KUBERNETES.into(), lease: None })
+    }
+
+    pub fn namespace(&self) -> &str {
+        &self.namespace
+    }
+
+    /// A client for each of containerd's namespaces.
+    pub async fn in_each_namespace(&self) -> Result<Vec<Self>, Error> {
+        let listed: Vec<Names> = self.call("namespaces.v1.Namespaces/List", ()).await?;
+        let names = listed.into_iter().flat_map(|listed| listed.names);
+        Ok(names.map(|Name { name }| Self { namespace: name, ..self.clone() }).collect())
+    }
+
+    pub async fn images(&self) -> Result<Vec<ImageRecord>, Error> {
+        let listed: Vec<ImageRecords> = self.call("images.v1.Images/List", ()).await?;
+        Ok(listed.into_iter().flat_map(|listed| listed.records).collect())
+    }
+
+    pub async fn delete_image(&self, name: &str) -> Result<(), Error> {
+        self.change("images.v1.Images/Delete", Name { name: name.into() }).await
+    }
+
+    pub async fn blobs(&self) -> Result<Vec<Blob>, Error> {
+        let listed: Vec<Blobs> = self.call("content.v1.Content/List", ()).await?;
+        Ok(listed.into_iter().flat_map(|listed| listed.blobs).collect())
+    }
+
+    /// An empty value removes the label.
+    pub async fn label_blob(&self, digest: &str, label: &str, value: &str) -> Result<(), Error> {
+        let blob = Blob { digest: digest.into(), labels: [(label.into(), value.into())].into() };
+        self.change("content.v1.Content/Update", UpdateBlob { blob: Some(blob), mask: mask_of_label(label) }).await
+    }
+
+    pub async fn containers(&self) -> Result<Vec<Container>, Error> {
+        let listed: Vec<OneContainer> = self.call("containers.v1.Containers/ListStream", ()).await?;
+        Ok(listed.into_iter().filter_map(|listed| listed.container).collect())
+    }
+
+    /// Leaves the container as it is, running or not, but without a snapshot for containerd to look after.
+    pub async fn detach_snapshot(&self, container: &str) -> Result<(), Error> {
+        let container = Some(Container { id: container.into(), ..Container::default() });
+        let mask = Some(FieldMask { paths: vec!["snapshotkey".into()] });
+        self.change("containers.v1.Containers/Update", OneContainer { container, mask }).await
+    }
+
+    /// `None` if containerd has no such snapshotter.
+    pub async fn snapshots(&self, snapshotter: &str) -> Result<Option<Vec<Snapshot>>, Error> {
+        let method = "snapshots.v1.Snapshots/List";
+        match self.send::<_, Snapshots>(&path_of(method), request(snapshotter, "", ""), PATIENCE).await {
+            Ok(listed) => Ok(Some(listed.into_iter().flat_map(|listed| listed.snapshots).collect())),
+            Err(status) if status.code() == Code::InvalidArgument => Ok(None),
+            // A snapshotter that has never had a snapshot says so.
+            Err(status) if status.code() == Code::NotFound => Ok(Some(Vec::new())),
+            Err(status) => Err(failed(method, &status)),
+        }
+    }
+
+    /// Makes a writable snapshot on top of `parent`.
+    pub async fn prepare(&self, snapshotter: &str, key: &str, parent: &str) -> Result<Mount, Error> {
+        self.mount("snapshots.v1.Snapshots/Prepare", request(snapshotter, key, parent)).await
+    }
+
+    /// Makes a read-only snapshot of `parent`.
+    pub async fn view(&self, snapshotter: &str, key: &str, parent: &str) -> Result<Mount, Error> {
+        self.mount("snapshots.v1.Snapshots/View", request(snapshotter, key, parent)).await
+    }
+
+    async fn mount(&self, method: &str, request: SnapshotRequest) -> Result<Mount, Error> {
+        let answers: Vec<Mounts> = self.call(method, request).await?;
+        answers
+            .into_iter()
+            .flat_map(|answer| answer.mounts)
+            .next()
+            .ok_or_else(|| format!("{method} gave no mount").into())
+    }
+
+    pub async fn commit(&self, snapshotter: &str, key: &str, name: &str, labels: Labels) -> Result<(), Error> {
+        let request = CommitSnapshot { snapshotter: snapshotter.into(), name: name.into(), key: key.into(), labels };
+        self.change("snapshots.v1.Snapshots/Commit", request).await
+    }
+
+    pub async fn remove_snapshot(&self, snapshotter: &str, key: &str) -> Result<(), Error> {
+        self.change("snapshots.v1.Snapshots/Remove", request(snapshotter, key, "")).await
+    }
+
+    /// Only for a client of the snapshotter's own socket.
+    pub async fn remove_snapshot_label(&self, name: &str, label: &str) -> Result<(), Error> {
+        let snapshot = Some(Snapshot { name: name.into(), ..Snapshot::default() });
+        self.change("snapshots.v1.Snapshots/Update", UpdateSnapshot { snapshot, mask: mask_of_label(label) }).await
+    }
+
+    /// Keeps what `work` makes from the garbage collector, and then waits for one collection.
+    pub async fn leased<T>(&self, work: impl AsyncFnOnce(&Self) -> Result<T, Error>) -> Result<T, Error> {
+        let id = format!("soci-proxy-{}", nonce());
+        let labels = [("containerd.io/gc.expire".into(), Timestamp::now().after(LEASE_LASTS).to_string())].into();
+        self.change("leases.v1.Leases/Create", CreateLease { id: id.clone(), labels }).await?;
+        let outcome = work(&Self { lease: Some(id.clone()), ..self.clone() }).await;
+        self.change("leases.v1.Leases/Delete", DeleteLease { id, sync: true }).await.and(outcome)
+    }
+
+    /// containerd deletes the files of removed images and snapshots only in a collection.
+    pub async fn collect_garbage(&self) -> Result<(), Error> {
+        self.leased(async |_| Ok(())).await
+    }
+
+    /// Pulls through CRI, as the kubelet does.
+    pub async fn pull(&self, image: &ImageName, credential: Option<&Credential>) -> Result<(), Error> {
+        let login = credential.map(|credential| match credential.is_identity_token() {
+            true => Login { identity_token: credential.secret().into(), ..Login::default() },
+            false => {
+                Login { username: credential.user().into(), password: credential.secret().into(), ..Login::default() }
+            }
+        });
+        let request = PullImage { image: Some(Name { name: image.to_string() }), login };
+        let pulled = self.send::<_, ()>("/runtime.v1.ImageService/PullImage", request, PULL_PATIENCE).await;
+        // The message is left out, since it may quote a signed URL.
+        pulled.map(drop).map_err(|status| format!("the pull failed with the code {:?}", status.code()).into())
+    }
+
+    /// It is no failure if somebody else has already made or removed the thing.
+    async fn change(&self, method: &str, request: impl Message + 'static) -> Result<(), Error> {
+        match self.send::<_, ()>(&path_of(method), request, PATIENCE).await {
+            Err(status) if !matches!(status.code(), Code::NotFound | Code::AlreadyExists) => {
+                Err(failed(method, &status))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    async fn call<A: Message + Default + 'static>(
+        &self,
+        method: &str,
+        request: impl Message + 'static,
+    ) -> Result<Vec<A>, Error> {
+        self.send(&path_of(method), request, PATIENCE).await.map_err(|status| failed(method, &status))
+    }
+
+    /// On the wire, a single answer is a stream of one.
+    async fn send<Q, A>(&self, path: &str, message: Q, patience: Duration) -> Result<Vec<A>, Status>
+    where
+        Q: Message + 'static,
+        A: Message + Default + 'static,
+    {
+        let (mut grpc, mut request) = (self.grpc.clone(), Request::new(message));
+        for (name, value) in
+            [("containerd-namespace", Some(&self.namespace)), ("containerd-lease", self.lease.as_ref())]
+        {
+            if let Some(value) = value.and_then(|value| value.parse().ok()) {
+                request.metadata_mut().insert(name, value);
+            }
+        }
+        let exchange = async {
+            grpc.ready().await.map_err(|cause| Status::unavailable(cause.to_string()))?;
+            let path = PathAndQuery::try_from(path).expect("a method's name is a valid path");
+            let mut stream = grpc.server_streaming(request, path, ProstCodec::<Q, A>::default()).await?.into_inner();
+            let mut answers = Vec::new();
+            while let Some(answer) = stream.message().await? {
+                answers.push(answer);
+            }
+            Ok(answers)
+        };
+        timeout(patience, exchange).await.unwrap_or_else(|_| Err(Status::deadline_exceeded("it has not answered")))
+    }
+}
+
+fn path_of(method: &str) -> String {
+    format!("/containerd.services.{method}")
+}
+
+fn request(snapshotter: &str, key: &str, parent: &str) -> SnapshotRequest {
+    SnapshotRequest { snapshotter: snapshotter.into(), key: key.into(), parent: parent.into() }
+}
+
+fn mask_of_label(label: &str) -> Option<FieldMask> {
+    Some(FieldMask { paths: vec![format!("labels.{label}")] })
+}
+
+fn failed(method: &str, status: &Status) -> Error {
+    format!("containerd's call {method} failed: {:?}", status.message()).into()
+}

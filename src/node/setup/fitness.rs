@@ -1,0 +1,41 @@
+//! Whether a node is one that we know how to set up. Nothing is written here.
+
+use std::path::Path;
+
+use k8s_openapi::api::core::v1::Node;
+
+use super::Standing;
+use crate::node::{
+    CONTAINERD_CONFIG, Plan,
+    files::Files,
+    host::Host,
+    prepare,
+    services::{Service, has_systemd},
+    snapshots::{OVERLAY, SOCI},
+};
+
+pub fn check(plan: &Plan, node: &Node) -> Result<(), Standing> {
+    let unknown =
+        |cause: String| Err(Standing("unknown-runtime", Some(format!("The node was left untouched: {cause}."))));
+    let about = node.status.clone().and_then(|status| status.node_info).unwrap_or_default();
+    let runtime = &about.container_runtime_version;
+    if !runtime.starts_with("containerd://") {
+        return unknown(format!("its runtime is {runtime:?}, not containerd"));
+    } else if about.os_image.contains("Bottlerocket") {
+        return unknown("Bottlerocket takes its settings only from user data".into());
+    } else if !has_systemd() || !Service::Containerd.is_active() || !Service::Kubelet.is_active() {
+        return unknown("systemd does not run containerd.service and kubelet.service there".into());
+    }
+    let containerd = Service::Containerd.process();
+    let config = containerd.as_ref().and_then(|process| process.flag("--config").or(process.flag("-c")));
+    if let Some(other) = config.filter(|path| *path != CONTAINERD_CONFIG) {
+        return unknown(format!("its containerd reads {other:?}, not {CONTAINERD_CONFIG}"));
+    }
+
+    let unreadable = |cause| Standing("unreadable-config", Some(format!("The node was left untouched: {cause}")));
+    let host = Host::read(Path::new("/")).map_err(unreadable)?;
+    if ![OVERLAY, SOCI].contains(&host.cri_snapshotter()) {
+        return unknown(format!("its containerd uses the snapshotter {:?}", host.cri_snapshotter()));
+    }
+    prepare(Some(plan), &mut Files::under(Some(Path::new("/")))).map(drop).map_err(unreadable)
+}
