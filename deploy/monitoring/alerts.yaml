@@ -66,3 +66,20 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: Lazy starts have been stopped for an hour. POST /api/v1/resume-lazy resumes them.
+      - alert: SociProxyNodeUnhealthy
+        expr: soci_proxy_agent_healthy == 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} cannot start images lazily. Its annotation soci-proxy/health says why."
+      - alert: SociProxyContainersCutOff
+        expr: soci_proxy_agent_finding{code="cut-off-containers"} == 1
+        labels: { severity: critical }
+        annotations:
+          summary: "Containers on {{ $labels.instance }} lost their lazy layers when the snapshotter restarted. Delete those pods."
+      - alert: SociProxyAgentDown
+        expr: up{job="soci-proxy-agent"} == 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "The agent on {{ $labels.instance }} does not answer. Without it, a reboot leaves lazy images unusable."

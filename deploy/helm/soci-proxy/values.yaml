@@ -3,6 +3,8 @@ image:
   repository: ""
   # Left empty, it is the chart's appVersion.
   tag: ""
+  # sha256:…, which then decides in place of the tag.
+  digest: ""
   pullSecrets: []
 
 # More than one needs a bucket.
@@ -30,7 +32,42 @@ admin:
   # A secret whose key `token` opens the API and the status page. Left empty, the chart makes one.
   tokenSecret: ""
 
+nodes:
+  # A privileged DaemonSet that sets nodes up for lazy starts. Turning it off, or taking a node out of the selector,
+  # undoes that.
+  enabled: false
+  # The labels of the nodes to set up. Left empty, it is every Linux node.
+  selector: {}
+  # The registries that nodes pull through the proxy. Left empty, they are `upstreams`, or else the well-known ones.
+  registries: []
+  # The proxy as nodes reach it, such as https://proxy.example:5000. Left empty, it is the service's cluster IP.
+  proxy: ""
+  # The key of tls.secret that holds the CA for nodes to trust. Leave it empty if they trust the certificate anyway.
+  caKey: ca.crt
+  # Allow pods' pull credentials to reach the proxy without TLS.
+  plainHttp: false
+  # Take the taint soci-proxy/not-ready off each node once it is set up. Your node pool must put it on.
+  startupTaint: false
+  # If it is given, the image's snapshotter is installed only when it has one of these sums.
+  snapshotterSha256: []
+  # The agent removes unused lazy images when the disk is fuller than this percentage.
+  freeDiskAbove: 80
+  # A node's setup is undone once it has had none of the DaemonSet's pods for this long.
+  undoAfter: 2m
+  # The agent's metrics, on every interface of the node. The next port is taken too, on the node's loopback.
+  port: 5003
+  # Further arguments, as node-config takes them.
+  extraArgs: []
+  tolerations: [{ operator: Exists }]
+  priorityClassName: system-node-critical
+  resources:
+    requests: { cpu: 10m, memory: 32Mi }
+
 cache:
+  # `volume` claims one for each replica. `emptyDir` uses the node's disk, and is lost with the pod.
+  # `auto` is a volume, unless the cluster has no default storage class and none is named here, as on a new EKS cluster.
+  kind: auto
+  # To enlarge a volume later, enlarge its claims first: the upgrade tells you how.
   size: 200Gi
   # Left empty, the cluster's default. A volume's throughput bounds a cold pull.
   storageClass: ""
@@ -42,10 +79,18 @@ serviceAccount:
   roleArn: ""
 
 service:
+  # ClusterIP, NodePort or LoadBalancer.
   type: ClusterIP
   # Nodes do not use the cluster's DNS, so they know the proxy by this address. Fix it, to know it beforehand.
   clusterIP: ""
   port: 5000
+  # For NodePort and LoadBalancer. At 0, Kubernetes chooses one.
+  nodePort: 0
+  # Ask AWS, Google Cloud or Azure for a load balancer that only the private network reaches.
+  internal: false
+  loadBalancerClass: ""
+  # SingleStack, PreferDualStack or RequireDualStack. The proxy listens on IPv4 and IPv6.
+  ipFamilyPolicy: ""
   annotations: {}
 
 networkPolicy:
@@ -71,5 +116,7 @@ podAnnotations:
   karpenter.sh/do-not-disrupt: "true"
   cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
 nodeSelector: {}
+# A nodeAffinity here replaces the one that avoids Spot.
+affinity: {}
 tolerations: []
 priorityClassName: ""

@@ -23,3 +23,62 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 repositories = [{{ .Values.image.repository | quote }}]
 index = false
 {{- end }}
+
+{{- define "soci-proxy.image" -}}
+{{ with .Values.image }}{{ .repository }}{{ if .digest }}@{{ .digest }}{{ else }}:{{ .tag | default $.Chart.AppVersion }}{{ end }}{{ end }}
+{{- end }}
+
+{{- define "soci-proxy.pullSecrets" -}}
+[{{ range .Values.image.pullSecrets }}{ name: {{ quote . }} }, {{ end }}]
+{{- end }}
+
+{{/* The agent looks for pods with this name to tell whether its node is still wanted. */}}
+{{- define "soci-proxy.nodeSelector" -}}
+app.kubernetes.io/name: soci-proxy-node
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{/*
+The cache's volume claim as JSON, which is empty for an emptyDir. Kubernetes lets no StatefulSet change its claim, so
+an installed one keeps its own, and a change that cannot be made is refused with the steps that make it.
+*/}}
+{{- define "soci-proxy.claim" -}}
+{{- $name := include "soci-proxy.name" . }}
+{{- $cache := .Values.cache }}
+{{- $installed := lookup "apps/v1" "StatefulSet" .Release.Namespace $name }}
+{{- $earlier := dig "spec" "volumeClaimTemplates" list $installed | first }}
+{{- $isVolume := ne $cache.kind "emptyDir" }}
+{{- if and (eq $cache.kind "auto") (not $cache.storageClass) }}
+  {{- if $installed }}
+    {{- $isVolume = not (empty $earlier) }}
+  {{- else }}
+    {{- /* Without a cluster to ask, as in `helm template`, the list itself is empty. */}}
+    {{- with lookup "storage.k8s.io/v1" "StorageClass" "" "" }}
+      {{- $isVolume = false }}
+      {{- range .items }}
+        {{- if eq (dig "metadata" "annotations" "storageclass.kubernetes.io/is-default-class" "" .) "true" }}{{ $isVolume = true }}{{ end }}
+      {{- end }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- $kubectl := printf "kubectl --namespace %s" .Release.Namespace }}
+{{- if and $installed (or (eq $isVolume (empty $earlier)) (and $earlier (ne (dig "spec" "storageClassName" "" $earlier) $cache.storageClass))) }}
+  {{- fail (printf "Kubernetes cannot change the kind or the storage class of a StatefulSet's cache. Run `%s delete statefulset %s --cascade=orphan`, which keeps the pods running, and upgrade again. Existing claims keep their class until you delete them." $kubectl $name) }}
+{{- end }}
+{{- $size := $cache.size }}
+{{- if $earlier }}
+  {{- $size = $earlier.spec.resources.requests.storage }}
+  {{- range until (int .Values.replicas) }}
+    {{- $claim := printf "cache-%s-%d" $name . }}
+    {{- $has := dig "spec" "resources" "requests" "storage" $size (lookup "v1" "PersistentVolumeClaim" $.Release.Namespace $claim) }}
+    {{- if lt (include "soci-proxy.gibibytes" $has | int) (include "soci-proxy.gibibytes" $cache.size | int) }}
+      {{- fail (printf "cache.size is %s, but the claim %s has %s, and Helm cannot resize it. If its storage class allows expansion, run `%s patch pvc %s --patch '{\"spec\":{\"resources\":{\"requests\":{\"storage\":\"%s\"}}}}'` for each replica, and upgrade again. For a replica that is yet to come, first run `%s delete statefulset %s --cascade=orphan`." $cache.size $claim $has $kubectl $claim $cache.size $kubectl $name) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- $isVolume | ternary (dict "size" $size) dict | toJson }}
+{{- end }}
+
+{{- define "soci-proxy.gibibytes" -}}
+{{ mul (regexFind "^[0-9]+" .) (hasSuffix "Ti" . | ternary 1024 1) }}
+{{- end }}

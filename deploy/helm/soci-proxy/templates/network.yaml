@@ -1,17 +1,34 @@
+{{- $service := .Values.service }}
+{{- $annotations := deepCopy $service.annotations }}
+{{- if $service.internal }}
+  {{- if ne $service.type "LoadBalancer" }}{{ fail "service.internal needs service.type=LoadBalancer" }}{{ end }}
+  {{- $_ := merge $annotations (dict
+        "service.beta.kubernetes.io/aws-load-balancer-scheme" "internal"
+        "service.beta.kubernetes.io/aws-load-balancer-internal" "true"
+        "service.beta.kubernetes.io/azure-load-balancer-internal" "true"
+        "networking.gke.io/load-balancer-type" "Internal") }}
+{{- end }}
+{{- if and $service.nodePort (eq $service.type "ClusterIP") }}{{ fail "service.nodePort needs service.type=NodePort" }}{{ end }}
 apiVersion: v1
 kind: Service
 metadata:
   name: {{ include "soci-proxy.name" . }}
-  annotations: {{ toJson .Values.service.annotations }}
+  annotations: {{ toJson $annotations }}
 spec:
   type: {{ .Values.service.type }}
   {{- with .Values.service.clusterIP }}
   clusterIP: {{ quote . }}
   {{- end }}
+  {{- with $service.loadBalancerClass }}
+  loadBalancerClass: {{ quote . }}
+  {{- end }}
+  {{- with $service.ipFamilyPolicy }}
+  ipFamilyPolicy: {{ . }}
+  {{- end }}
   trafficDistribution: PreferClose
   selector: {{- include "soci-proxy.selector" . | nindent 4 }}
   ports:
-    - { name: pull, port: {{ .Values.service.port }}, targetPort: pull }
+    - { name: pull, port: {{ .Values.service.port }}, targetPort: pull{{ with $service.nodePort }}, nodePort: {{ . }}{{ end }} }
 ---
 apiVersion: v1
 kind: Service

@@ -1,3 +1,17 @@
+{{- $claim := include "soci-proxy.claim" . | fromJson }}
+{{- $affinity := deepCopy .Values.affinity }}
+{{- if not (or .Values.allowSpot $affinity.nodeAffinity) }}
+  {{- $onDemand := list
+        (dict "key" "karpenter.sh/capacity-type" "operator" "NotIn" "values" (list "spot"))
+        (dict "key" "eks.amazonaws.com/capacityType" "operator" "NotIn" "values" (list "SPOT")) }}
+  {{- $terms := dict "nodeSelectorTerms" (list (dict "matchExpressions" $onDemand)) }}
+  {{- $_ := set $affinity "nodeAffinity" (dict "requiredDuringSchedulingIgnoredDuringExecution" $terms) }}
+{{- end }}
+{{- $tolerations := .Values.tolerations }}
+{{- if .Values.nodes.startupTaint }}
+  {{- /* The taint waits for the proxy, which may have no other node to run on. */}}
+  {{- $tolerations = append $tolerations (dict "key" "soci-proxy/not-ready" "operator" "Exists") }}
+{{- end }}
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -23,13 +37,8 @@ spec:
       terminationGracePeriodSeconds: 45
       priorityClassName: {{ .Values.priorityClassName | quote }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
-      tolerations: {{ toJson .Values.tolerations }}
-      {{- with .Values.image.pullSecrets }}
-      imagePullSecrets:
-        {{- range . }}
-        - name: {{ quote . }}
-        {{- end }}
-      {{- end }}
+      tolerations: {{ toJson $tolerations }}
+      imagePullSecrets: {{ include "soci-proxy.pullSecrets" . }}
       securityContext:
         runAsNonRoot: true
         runAsUser: 65532
@@ -37,15 +46,7 @@ spec:
         fsGroup: 65532
         fsGroupChangePolicy: OnRootMismatch
         seccompProfile: { type: RuntimeDefault }
-      {{- if not .Values.allowSpot }}
-      affinity:
-        nodeAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            nodeSelectorTerms:
-              - matchExpressions:
-                  - { key: karpenter.sh/capacity-type, operator: NotIn, values: [spot] }
-                  - { key: eks.amazonaws.com/capacityType, operator: NotIn, values: [SPOT] }
-      {{- end }}
+      affinity: {{ toJson $affinity }}
       topologySpreadConstraints:
         {{- range list "topology.kubernetes.io/zone" "kubernetes.io/hostname" }}
         - topologyKey: {{ . }}
@@ -56,7 +57,7 @@ spec:
         {{- end }}
       containers:
         - name: soci-proxy
-          image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+          image: {{ include "soci-proxy.image" . | quote }}
           imagePullPolicy: IfNotPresent
           env:
             {{- $tls := .Values.tls.secret }}
@@ -106,6 +107,10 @@ spec:
             {{- end }}
             {{- with .Values.volumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
       volumes:
+        {{- if not $claim }}
+        # No sizeLimit, past which the pod would be evicted. The proxy keeps to cache.size itself.
+        - { name: cache, emptyDir: {} }
+        {{- end }}
         - name: config
           configMap:
             name: {{ include "soci-proxy.name" . }}
@@ -114,6 +119,7 @@ spec:
           secret: { secretName: {{ quote $tls }} }
         {{- end }}
         {{- with .Values.volumes }}{{ toYaml . | nindent 8 }}{{ end }}
+  {{- if $claim }}
   volumeClaimTemplates:
     - metadata:
         name: cache
@@ -123,7 +129,8 @@ spec:
         storageClassName: {{ quote . }}
         {{- end }}
         resources:
-          requests: { storage: {{ .Values.cache.size }} }
+          requests: { storage: {{ $claim.size }} }
+  {{- end }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

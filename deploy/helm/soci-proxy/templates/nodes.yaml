@@ -1,0 +1,126 @@
+{{- if .Values.nodes.enabled }}
+{{- $name := printf "%s-node" (include "soci-proxy.name" .) }}
+{{- $nodes := .Values.nodes }}
+{{- $registries := $nodes.registries }}
+{{- if not $registries }}
+  {{- range .Values.upstreams }}
+    {{- if contains "*" . }}{{ fail "nodes cannot take a pattern of upstreams: name each registry in nodes.registries" }}{{ end }}
+    {{- $registries = append $registries (splitList "=" . | first) }}
+  {{- end }}
+{{- end }}
+{{- if not $registries }}
+  {{- if regexMatch `\[\[\s*upstream\s*\]\]` .Values.config }}{{ fail "the upstreams are in config: name them in nodes.registries too" }}{{ end }}
+  {{- $registries = list "docker.io" "public.ecr.aws" "ghcr.io" "quay.io" "nvcr.io" "registry.k8s.io" "gcr.io" "mcr.microsoft.com" "registry.gitlab.com" }}
+{{- end }}
+{{- if and .Values.tls.secret (not $nodes.proxy) (not .Values.service.clusterIP) }}
+  {{- fail "nodes check the certificate against the proxy's address: set service.clusterIP or nodes.proxy to one that it names" }}
+{{- end }}
+{{- $proxy := $nodes.proxy | default (printf "%s://cluster-ip:%d" (.Values.tls.secret | empty | ternary "http" "https") (int .Values.service.port)) }}
+{{- $isPlain := hasPrefix "http://" $proxy }}
+{{- $asksForCredentials := or (has .Values.access (list "passthrough" "clients")) (regexMatch `access\s*=\s*["'](passthrough|clients)` .Values.config) }}
+{{- if and $isPlain $asksForCredentials (not $nodes.plainHttp) }}
+  {{- fail "pods' pull credentials would reach the proxy in clear: set tls.secret, or nodes.plainHttp=true" }}
+{{- end }}
+{{- $hasCa := and .Values.tls.secret $nodes.caKey }}
+{{- $selector := dict "kubernetes.io/os" "linux" }}
+{{- range $label, $value := $nodes.selector }}{{ $_ := set $selector $label (toString $value) }}{{ end }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ $name }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}-{{ .Release.Namespace }}
+rules:
+  # For the label and the start-up taint.
+  - { apiGroups: [""], resources: [nodes], verbs: [get, patch] }
+  - { apiGroups: [""], resources: [services], resourceNames: [{{ include "soci-proxy.name" . }}], verbs: [get] }
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ $name }}-{{ .Release.Namespace }}
+roleRef: { apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}-{{ .Release.Namespace }} }
+subjects: [{ kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace | quote }} }]
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ $name }}
+spec:
+  selector:
+    matchLabels: {{- include "soci-proxy.nodeSelector" . | nindent 6 }}
+  updateStrategy:
+    rollingUpdate: { maxUnavailable: 10% }
+  template:
+    metadata:
+      labels: {{- include "soci-proxy.nodeSelector" . | nindent 8 }}
+    spec:
+      serviceAccountName: {{ $name }}
+      enableServiceLinks: false
+      hostPID: true
+      # It must start before the network plugin does.
+      hostNetwork: true
+      # It finishes restarting the node's daemons before it ends.
+      terminationGracePeriodSeconds: 180
+      priorityClassName: {{ $nodes.priorityClassName | quote }}
+      nodeSelector: {{ toJson $selector }}
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - { key: eks.amazonaws.com/compute-type, operator: NotIn, values: [fargate] }
+      tolerations: {{ toJson $nodes.tolerations }}
+      imagePullSecrets: {{ include "soci-proxy.pullSecrets" . }}
+      containers:
+        - name: setup
+          image: {{ include "soci-proxy.image" . | quote }}
+          imagePullPolicy: IfNotPresent
+          args:
+            - node-setup
+            - {{ printf "--proxy=%s" $proxy | quote }}
+            - {{ printf "--registry=%s" (join "," $registries) | quote }}
+            - --agent-listen=:{{ $nodes.port }}
+            - --ready-port={{ add1 $nodes.port }}
+            - --free-disk-above={{ $nodes.freeDiskAbove }}
+            - --undo-after={{ $nodes.undoAfter }}
+            {{- if not $nodes.proxy }}
+            - --service={{ include "soci-proxy.name" . }}
+            {{- end }}
+            {{- if $isPlain }}
+            - --plain-http
+            {{- end }}
+            {{- if $hasCa }}
+            - --ca-cert=/etc/soci-proxy/ca/ca.crt
+            {{- end }}
+            {{- if $nodes.startupTaint }}
+            - --startup-taint=soci-proxy/not-ready
+            {{- end }}
+            {{- with $nodes.snapshotterSha256 }}
+            - --snapshotter-sha256={{ join "," . }}
+            {{- end }}
+            {{- with $nodes.extraArgs }}{{ toYaml . | nindent 12 }}{{ end }}
+          env:
+            - name: NODE_NAME
+              valueFrom: { fieldRef: { fieldPath: spec.nodeName } }
+          ports:
+            - { name: agent, containerPort: {{ $nodes.port }} }
+          readinessProbe:
+            tcpSocket: { host: 127.0.0.1, port: {{ add1 $nodes.port }} }
+            periodSeconds: 5
+          resources: {{ toJson $nodes.resources }}
+          securityContext: { privileged: true, runAsUser: 0, runAsGroup: 0 }
+          {{- if $hasCa }}
+          volumeMounts:
+            - { name: ca, mountPath: /etc/soci-proxy/ca, readOnly: true }
+      volumes:
+        # Only the CA: the secret's key stays with the proxy.
+        - name: ca
+          secret:
+            secretName: {{ quote .Values.tls.secret }}
+            items: [{ key: {{ quote $nodes.caKey }}, path: ca.crt }]
+          {{- end }}
+{{- end }}
