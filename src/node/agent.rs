@@ -9,6 +9,7 @@ mod departure;
 mod disk;
 mod health;
 mod metrics;
+mod remapped;
 mod repair;
 mod report;
 mod settings;
@@ -73,6 +74,7 @@ impl Agent {
     pub async fn run(self: Arc<Self>, stop: impl Future) -> Result<(), Error> {
         let mut duties = JoinSet::new();
         duties.spawn(self.clone().attend::<repair::Repair>());
+        duties.spawn(self.clone().attend::<remapped::Remapped>());
         duties.spawn(self.clone().attend::<report::Report>());
         duties.spawn(self.clone().attend::<disk::Disk>());
         duties.spawn(self.clone().attend::<health::Health>());
@@ -113,11 +115,7 @@ impl Agent {
     }
 }
 
-/// Runs work on the snapshotter's folder, which may take seconds, where it holds up no other duty.
-async fn on_disk<T: Send + 'static>(
-    state: &State,
-    work: impl FnOnce(&State) -> Result<T, Error> + Send + 'static,
-) -> Result<T, Error> {
-    let state = state.clone();
-    tokio::task::spawn_blocking(move || work(&state)).await.map_err(|cause| cause.to_string())?
+/// Runs work that may take seconds where it holds up no other duty.
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T, Error> + Send + 'static) -> Result<T, Error> {
+    tokio::task::spawn_blocking(work).await.map_err(|cause| cause.to_string())?
 }

@@ -1,8 +1,9 @@
 //! Changes a host: its files, and then as much of what runs as can be restarted without harming a container.
 
-use std::{collections::BTreeSet, path::Path};
+use std::{collections::BTreeSet, path::Path, time::Duration};
 
 use serde::Serialize;
+use tokio::time::{sleep, timeout};
 
 use super::{
     Error, Notes, Plan, RUN_FOLDER,
@@ -14,10 +15,14 @@ use super::{
     mounts::Mounts,
     plan::Pull,
     prepare, retire,
+    runtime::Runtime,
     services::{KubeletPause, Service, has_systemd, run_file, systemctl},
     snapshotter::check_programs,
     units,
 };
+
+/// containerd tells systemd that it is ready only once CRI is, so this is for units that do not wait for that.
+const CRI_PATIENCE: Duration = Duration::from_secs(30);
 
 /// What `--json` prints.
 #[derive(Default, Serialize)]
@@ -132,7 +137,8 @@ impl Change<'_> {
         if !self.outcome.changed.is_empty() {
             systemctl(&["daemon-reload"])?;
         }
-        let agent = due.take(&Service::Agent);
+        // Its restart never has to wait.
+        self.restart(&due.take(&Service::Agent).into_iter().collect(), false).await?;
         if !due.is_empty() {
             match hold_still(false)? {
                 Some(pause) => {
@@ -145,10 +151,11 @@ impl Change<'_> {
                 }),
             }
         }
-        self.restart(&agent.into_iter().collect(), false).await
+        Ok(())
     }
 
     async fn restart(&mut self, due: &BTreeSet<Service>, is_kubelet_paused: bool) -> Result<(), Error> {
+        let had_cri = due.contains(&Service::Containerd) && Runtime::serves_cri(self.before.containerd_socket()).await;
         for &service in due {
             let is_wanted = self.plan.is_some_and(|plan| match service {
                 Service::Snapshotter => plan.uses_snapshotter(),
@@ -168,6 +175,9 @@ impl Change<'_> {
                 }
             }
             self.outcome.restarted.push(service.unit());
+            if service == Service::Containerd && had_cri {
+                await_cri(self.after.containerd_socket()).await?;
+            }
             if service == Service::Containerd && self.after.has_soci_plugin() {
                 let adopted = adopt_images(self.after.containerd_socket()).await;
                 self.outcome
@@ -180,6 +190,7 @@ impl Change<'_> {
 
     /// A node whose daemons do not start with our settings gets its own back.
     fn roll_back(&self, earlier: &[(String, Option<String>)], due: &BTreeSet<Service>, cause: &Error) -> Error {
+        let _ = Service::Agent.is_active().then(|| Service::Agent.order("stop"));
         let put_back = Journal::put_back(&self.after.files, earlier);
         let _ = systemctl(&["daemon-reload"]);
         for service in due {
@@ -189,6 +200,8 @@ impl Change<'_> {
                 _ => systemctl(&["restart", "--no-block", service.unit()]),
             };
         }
+        // This fails where the host had no agent before.
+        let _ = systemctl(&["start", "--no-block", "--quiet", Service::Agent.unit()]);
         match put_back {
             Ok(()) => format!("{cause}, so the files were put back as they were: see that unit's journal").into(),
             Err(other) => format!("{cause}, and the files could not be put back: {other}").into(),
@@ -225,6 +238,15 @@ impl Change<'_> {
         }
         units::finish_later(&self.before.files, None).map(drop)
     }
+}
+
+async fn await_cri(socket: &str) -> Result<(), Error> {
+    let serves = async {
+        while !Runtime::serves_cri(socket).await {
+            sleep(Duration::from_millis(200)).await;
+        }
+    };
+    timeout(CRI_PATIENCE, serves).await.map_err(|_| "containerd.service has started without its CRI plugin".into())
 }
 
 /// `None` while a lazy container runs. Otherwise the kubelet is kept from starting one, where it could.

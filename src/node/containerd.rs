@@ -8,7 +8,7 @@ use toml_edit::{Array, DocumentMut, Item};
 use super::{
     CONTAINERD_CONFIG, Error, Notes, Plan, SNAPSHOTTER_SOCKET, SNAPSHOTTER_STATE, edit,
     files::Files,
-    plan::{Containerd, Way, ca_path},
+    plan::{Containerd, Pull, Way, ca_path},
     versions,
 };
 use crate::oci::RegistryName;
@@ -135,7 +135,8 @@ fn main_config(
         let (plugin, exports) = (["proxy_plugins", "soci"], ["proxy_plugins", "soci", "exports"]);
         edit::set(config, &plugin, "type", "snapshot")?;
         edit::set(config, &plugin, "address", SNAPSHOTTER_SOCKET)?;
-        // Without these, containerd copies a whole image to give it to a pod with a user namespace, and fails.
+        // Without these, a pod with a user namespace fails. With them and no agent, its end would break others.
+        let is_safe = plan.agent.is_some() || plan.pull != Pull::Lazy;
         let mut capabilities =
             edit::get(config, &plugin).and_then(|own| own.get("capabilities")?.as_array()).cloned().unwrap_or_default();
         for wanted in ["remap-ids", "multi-remap-ids"] {
@@ -143,7 +144,9 @@ fn main_config(
                 capabilities.push(wanted);
             }
         }
-        edit::set(config, &plugin, "capabilities", capabilities)?;
+        if is_safe {
+            edit::set(config, &plugin, "capabilities", capabilities)?;
+        }
         if edit::get(config, &exports).is_none_or(|exports| exports.get("root").is_none()) {
             edit::set(config, &exports, "root", SNAPSHOTTER_STATE)?;
         }

@@ -10,12 +10,24 @@ use std::{
 };
 
 use rustix::io::Errno;
+use serde::Deserialize;
 
 use super::Error;
 
+/// The snapshotter shares the first process's mounts, which this one may not.
+pub const MOUNT_TABLE: &str = "/proc/1/mounts";
 const SNAPSHOTS: &str = "/snapshotter/snapshots/";
-/// A folder in the root of each lazy layer, which no listing shows. Its one file is named after the layer's digest.
+/// A folder in the root of each lazy layer, which no listing shows. Its one file holds a `LayerState`.
 const LAYER_STATE: &str = ".soci-snapshotter";
+/// How the last error ends if the snapshotter has closed a layer that is still mounted. It never opens it again.
+const CLOSED: &str = "is already closed";
+
+#[derive(Deserialize)]
+struct LayerState {
+    digest: String,
+    #[serde(default)]
+    error: String,
+}
 
 #[derive(Default)]
 pub struct Mounts {
@@ -33,8 +45,7 @@ pub struct Root {
 
 impl Mounts {
     pub fn read() -> Result<Self, Error> {
-        // The snapshotter shares the first process's mounts, which this one may not.
-        let table = fs::read("/proc/1/mounts").map_err(|cause| format!("cannot read /proc/1/mounts: {cause}"))?;
+        let table = fs::read(MOUNT_TABLE).map_err(|cause| format!("cannot read {MOUNT_TABLE}: {cause}"))?;
         Ok(Self::parse(&String::from_utf8_lossy(&table)))
     }
 
@@ -63,11 +74,12 @@ impl Mounts {
         self.roots.iter().filter(move |root| root.folders.iter().any(is_lazy))
     }
 
-    /// The extra mounts that were made for a user namespace, and that its container has begun to use.
+    /// The extra mounts that were made for a user namespace, and whose container has started. Before that, containerd
+    /// mounts its root for a moment in another place.
     pub fn remapped_layers(&self) -> impl Iterator<Item = &String> {
-        self.layers
-            .iter()
-            .filter(|place| folder_of(place).is_some_and(|folder| folder.contains('_') && self.uses(folder)))
+        let started = || self.roots.iter().filter(|root| root.container().is_some()).flat_map(|root| &root.folders);
+        let is_used = move |folder: &str| folder.contains('_') && started().any(|own| own == folder);
+        self.layers.iter().filter(move |place| folder_of(place).is_some_and(is_used))
     }
 
     pub fn uses(&self, folder: &str) -> bool {
@@ -78,10 +90,8 @@ impl Mounts {
     pub fn live_layers(&self) -> io::Result<Vec<String>> {
         let mut digests = Vec::new();
         for place in self.layers.iter().filter(|place| folder_of(place).is_some_and(|folder| !folder.contains('_'))) {
-            match fs::read_dir(Path::new(place).join(LAYER_STATE)).and_then(Iterator::collect::<io::Result<Vec<_>>>) {
-                Ok(files) => digests.extend(
-                    files.iter().filter_map(|file| Some(file.file_name().to_str()?.strip_suffix(".json")?.into())),
-                ),
+            match layer_state(place) {
+                Ok(LayerState { digest, error }) => digests.extend((!error.ends_with(CLOSED)).then_some(digest)),
                 // The process that served it has ended, or it has just been unmounted.
                 Err(cause) if Errno::from_io_error(&cause) == Some(Errno::NOTCONN) => {}
                 Err(cause) if cause.kind() == ErrorKind::NotFound && !Self::is_mounted(place) => {}
@@ -103,6 +113,11 @@ impl Root {
     }
 }
 
+fn layer_state(place: &str) -> io::Result<LayerState> {
+    let file = fs::read_dir(Path::new(place).join(LAYER_STATE))?.next().ok_or(ErrorKind::NotFound)??;
+    Ok(serde_json::from_slice(&fs::read(file.path())?)?)
+}
+
 fn folder_of(path: &str) -> Option<&str> {
     path.strip_suffix("/fs")?.rsplit('/').next()
 }
@@ -117,12 +132,14 @@ mod tests {
              overlay /run/k8s.io/long/rootfs overlay rw,lowerdir=@3/fs:@2/fs,upperdir=@7/fs,workdir=@7/work 0 0\n\
              overlay /run/k8s.io/short/rootfs overlay rw,lowerdir=3/fs:2/fs,upperdir=@8/fs,workdir=@8/work 0 0\n\
              overlay /run/k8s.io/remapped/rootfs overlay rw,lowerdir+=@3_9/fs,lowerdir+=@2_9/fs,upperdir=@9/fs 0 0\n\
+             overlay /tmpmounts/containerd-mount1 overlay ro,lowerdir=@10/fs:@2_10/fs 0 0\n\
              overlay /run/k8s.io/local/rootfs overlay rw,lowerdir=@22/fs,upperdir=@23/fs,workdir=@23/work 0 0\n\
              overlay /run/k8s.io/other/rootfs overlay rw,lowerdir=/overlayfs/snapshots/2/fs,upperdir=/overlayfs/snapshots/4/fs 0 0";
         let mounts = Mounts::parse(&table.replace('@', "/data/snapshotter/snapshots/"));
-        let lazy = Vec::from_iter(mounts.lazy_roots().map(|root| (root.container().unwrap(), root.folders.join(" "))));
+        let lazy =
+            Vec::from_iter(mounts.lazy_roots().filter_map(|root| Some((root.container()?, root.folders.join(" ")))));
         assert_eq!(lazy, [("long", "7 3 2".into()), ("short", "8 3 2".into()), ("remapped", "9 3_9 2_9".into())]);
         assert_eq!(Vec::from_iter(mounts.remapped_layers()), ["/data/snapshotter/snapshots/2_9/fs"]);
-        assert_eq!(mounts.roots.len(), 4);
+        assert_eq!(mounts.roots.len(), 5);
     }
 }

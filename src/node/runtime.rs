@@ -95,8 +95,10 @@ impl Runtime {
         match self.send::<_, Snapshots>(&path_of(method), request(snapshotter, "", ""), PATIENCE).await {
             Ok(listed) => Ok(Some(listed.into_iter().flat_map(|listed| listed.snapshots).collect())),
             Err(status) if status.code() == Code::InvalidArgument => Ok(None),
-            // A snapshotter that has never had a snapshot says so.
-            Err(status) if status.code() == Code::NotFound => Ok(Some(Vec::new())),
+            // A snapshotter that has never had a snapshot says so, and on its own socket with no code.
+            Err(status) if status.code() == Code::NotFound || status.message().ends_with(": not found") => {
+                Ok(Some(Vec::new()))
+            }
             Err(status) => Err(failed(method, &status)),
         }
     }
@@ -147,6 +149,12 @@ impl Runtime {
     /// containerd deletes the files of removed images and snapshots only in a collection.
     pub async fn collect_garbage(&self) -> Result<(), Error> {
         self.leased(async |_| Ok(())).await
+    }
+
+    /// containerd starts even when its CRI plugin has failed, and the kubelet then cannot.
+    pub async fn serves_cri(socket: &str) -> bool {
+        let Ok(runtime) = Self::connect(socket).await else { return false };
+        runtime.send::<_, ()>("/runtime.v1.RuntimeService/Version", (), Duration::from_secs(5)).await.is_ok()
     }
 
     /// Pulls through CRI, as the kubelet does.

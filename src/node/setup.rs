@@ -28,8 +28,11 @@ use super::{
     Error, Options, Plan,
     agent::setup_lock,
     apply, doctor,
+    files::Files,
+    journal::Journal,
     kubernetes::{OwnNode, SETUP, ask},
     mounts::Mounts,
+    units::OWN_FOLDER,
 };
 
 const ACCOUNT_FOLDER: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
@@ -117,7 +120,7 @@ pub async fn run(settings: Settings, mut options: Options) -> Result<(), Error> 
         }
     }
     // A node that was left untouched has no agent to take the label off later.
-    if !programs::are_installed() {
+    if !is_set_up() {
         OwnNode::clear_labels().await;
     }
     Ok(())
@@ -149,8 +152,17 @@ async fn set_up(plan: &Plan, programs: &Programs, node: &OwnNode) -> Result<Stan
             let waiting = "The new settings take effect once no lazy container runs. Drain the node, or reboot it.";
             if outcome.is_pending() { Standing(RESTART_DUE, Some(waiting.into())) } else { Standing(READY, None) }
         }
-        Err(cause) => Standing(FAILED, Some(cause.to_string())),
+        Err(cause) => {
+            if !is_set_up() {
+                let _ = std::fs::remove_dir_all(OWN_FOLDER);
+            }
+            Standing(FAILED, Some(cause.to_string()))
+        }
     })
+}
+
+fn is_set_up() -> bool {
+    Journal::load(&Files::under(Some(Path::new("/")))).is_ok_and(|journal| !journal.is_empty())
 }
 
 async fn wait_for_next_round(label: &str) -> Result<(), Error> {

@@ -118,7 +118,8 @@ fn agent_unit(plan: &Plan, own: &AgentPlan, program: &str) -> String {
     format!(
         "[Unit]\nDescription=soci-proxy's agent, which looks after this node's lazy images\n{condition}\
          StartLimitIntervalSec=0\n\n\
-         [Service]\n{fetch}ExecStart={program} agent --registry {} {}\nEnvironment=HOME=/root\nRestart=always\nRestartSec=5\n",
+         [Service]\n{fetch}ExecStart={program} agent --registry {} {}\nRestart=always\nRestartSec=5\n\
+         Environment=HOME=/root\n# Huge pages would treble its memory.\nEnvironment=MIMALLOC_ALLOW_THP=0\n",
         plan.registries[0],
         own.settings.arguments(),
     )

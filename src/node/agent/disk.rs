@@ -11,7 +11,7 @@ use std::{
 
 use tracing::info;
 
-use super::{Agent, Duty, on_disk};
+use super::{Agent, Duty, blocking};
 use crate::{
     clock::Timestamp,
     node::{
@@ -48,14 +48,15 @@ impl Duty for Disk {
 
     async fn round(&mut self, agent: &Agent) -> Result<(), Error> {
         let (threshold, state) = (agent.settings.free_disk_above, &agent.state);
-        on_disk(state, State::empty_trash).await?;
+        let own = state.clone();
+        let own = blocking(move || own.empty_trash().map(|()| own)).await?;
         let snapshots = Snapshots::list(&Runtime::connect(SNAPSHOTTER_SOCKET).await?, SOCI).await?.unwrap_or_default();
         let mounted =
             BTreeSet::from_iter(snapshots.iter().filter_map(|snapshot| snapshot.lazy_layer().map(String::from)));
         let spare = if is_fuller_than(state, threshold)? { 0 } else { SPARE_ZTOCS.min(state.capacity()?.0 / 100) };
-        let usage = on_disk(state, move |state| {
-            state.blobs().iter().for_each(|blobs| sweep(blobs, &mounted, spare));
-            Ok(state.usage())
+        let usage = blocking(move || {
+            own.blobs().iter().for_each(|blobs| sweep(blobs, &mounted, spare));
+            Ok(own.usage())
         });
         agent.metrics.show_disk(&usage.await?, state.capacity()?);
         self.free_images(agent).await

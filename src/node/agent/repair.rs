@@ -7,7 +7,6 @@
 use std::{path::Path, time::Duration};
 
 use futures_util::future::join_all;
-use rustix::mount::{UnmountFlags, unmount};
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
@@ -19,7 +18,6 @@ use crate::{
         doctor::ask_as_node,
         host::Host,
         inventory::{Image, Inventory},
-        mounts::Mounts,
         removal::{forget, remove_snapshots},
         runtime::Runtime,
         snapshots::{OVERLAY, SOCI, Snapshots},
@@ -42,7 +40,6 @@ impl Duty for Repair {
     const AFTER_CHANGE: Option<Duration> = Some(Duration::from_secs(1));
 
     async fn round(&mut self, agent: &Agent) -> Result<(), Error> {
-        detach_remapped_layers()?;
         let containerd = agent.containerd().await?;
         let inventory = Inventory::take(&containerd).await?;
         let dead = inventory.soci.as_ref().map_or(0, Snapshots::dead_layers);
@@ -52,16 +49,6 @@ impl Duty for Repair {
         }
         adopt(&containerd, &inventory).await
     }
-}
-
-/// When the snapshotter unmounts a layer that it had mounted once more for a user namespace, it closes that layer for
-/// every container. It unmounts only what is in the mount table, and a running container no longer needs the entry.
-fn detach_remapped_layers() -> Result<(), Error> {
-    for place in Mounts::read()?.remapped_layers() {
-        // It fails only if the container has ended meanwhile, and the snapshotter was first.
-        let _ = unmount(place, UnmountFlags::DETACH);
-    }
-    Ok(())
 }
 
 async fn recover(agent: &Agent, containerd: &Runtime, inventory: &Inventory) -> Result<(), Error> {

@@ -24,10 +24,6 @@ pub struct Programs {
     snapshotter: Result<(File, Digest), String>,
 }
 
-pub fn are_installed() -> bool {
-    Path::new(OWN_AGENT).exists()
-}
-
 impl Programs {
     pub fn open(snapshotter: &Path, sums: &[String]) -> Result<Self, Error> {
         let read =
