@@ -1,6 +1,7 @@
 //! The pull half of the OCI distribution API: a connection becomes a typed request, and a result an answer.
 
 mod blob;
+mod delivery;
 mod documents;
 mod error;
 mod login;

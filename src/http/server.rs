@@ -33,7 +33,7 @@ use tokio::{
 use tower::ServiceExt;
 use tracing::warn;
 
-use super::{error::Refusal, proxy_protocol, shares::Shares, tls::Tls, unread::Unread};
+use super::{delivery, error::Refusal, proxy_protocol, shares::Shares, tls::Tls, unread::Unread};
 use crate::{
     access::Peer,
     config::{Limits, Network},
@@ -94,7 +94,7 @@ impl<H: Handler> Server<H> {
         })
     }
 
-    /// Serves until `stop`, and returns once the answers under way have ended.
+    /// Serves until `stop`, and returns once the answers under way have reached their clients.
     pub async fn serve(self: Arc<Self>, listener: TcpListener, stop: impl Future<Output = ()>) {
         let (connections, mut stop) = (watch::Sender::new(()), pin!(stop));
         loop {
@@ -114,9 +114,13 @@ impl<H: Handler> Server<H> {
                 }
             }
         }
+        let address = listener.local_addr();
         drop(listener);
         connections.send_replace(());
         connections.closed().await;
+        if let Ok(address) = address {
+            delivery::finished(address.port()).await;
+        }
     }
 
     async fn connection(self: Arc<Self>, socket: TcpStream, from: IpAddr, watcher: Watcher) {

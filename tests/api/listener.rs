@@ -5,6 +5,7 @@ use std::{
     io::{Read, Write},
     net::TcpStream,
     process::Stdio,
+    time::{Duration, Instant},
 };
 
 use reqwest::{Method, Version};
@@ -161,4 +162,20 @@ fn only_a_listed_balancer_can_name_the_address_that_is_judged() {
     assert_eq!(through_balancer(&proxy, &from([10, 2, 0, 9])), "HTTP/1.1 403 Forbidden");
     assert_eq!(through_balancer(&proxy, b""), "");
     eventually("the missing header is named", || (proxy.logged("sent no PROXY protocol v2 header") == 1).then_some(()));
+}
+
+#[test]
+fn a_draining_proxy_stays_until_its_last_answer_has_been_received() {
+    // It is more than the client's socket takes unread, and less than the proxy's.
+    let ((origin, mut proxy), layer) = (start(&[]), Layer::seeded(1, MIB / 2));
+    origin.push("app", "v1", &Image::new(std::slice::from_ref(&layer)));
+    let mut client = TcpStream::connect(&proxy.address).unwrap();
+    write!(client, "GET /v2/app/blobs/{} HTTP/1.1\r\nHost: proxy\r\n\r\n", layer.digest).unwrap();
+    client.peek(&mut [0]).unwrap();
+    proxy.daemon.terminate();
+    let signalled = Instant::now();
+    proxy.daemon.until("its answer is read", |_| (signalled.elapsed() > Duration::from_secs(2)).then_some(()));
+    let mut answer = Vec::new();
+    client.read_to_end(&mut answer).unwrap();
+    assert!(answer.ends_with(&layer.bytes) && proxy.daemon.exit_status().success());
 }
