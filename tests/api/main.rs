@@ -12,6 +12,7 @@ mod learning;
 mod limits;
 mod listener;
 mod node_config;
+mod nodes;
 mod observe;
 mod outage;
 mod passthrough;

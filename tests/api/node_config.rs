@@ -10,6 +10,7 @@ use crate::{BINARY, files};
 const CONTAINERD: &str = "etc/containerd/config.toml";
 const HOSTS: &str = "etc/containerd/certs.d/docker.io/hosts.toml";
 const SOCI: &str = "etc/soci-snapshotter-grpc/config.toml";
+const NVIDIA: &str = "etc/containerd/conf.d/99-nvidia.toml";
 const ECR: &str = "123456789012.dkr.ecr.us-east-1.amazonaws.com";
 
 /// What it said, as an error if it failed.
@@ -179,6 +180,10 @@ fn arguments_stay_text_and_credentials_stay_in_tls() {
         ("--proxy https://a --registry a\"]\nx", "--registry"),
         ("--proxy https://a --registry a.b --cluster a:\"", "--cluster"),
         ("--proxy http://a --registry a.b", "--plain-http"),
+        ("--proxy https://a --registry a.b --agent-url https://a/$(b) --agent-sha256 00", "--agent-url"),
+        ("--proxy https://a --registry a.b --agent-url https://a/b?key=hunter2 --agent-sha256 00", "--agent-url"),
+        ("--proxy https://a --registry a.b --agent-url https://a/b --agent-sha256 *)", "--agent-sha256"),
+        ("--registry a.b", "--proxy"),
         ("--proxy https://a:5000 --registry a.b --way dns", "443"),
         ("--proxy https://a --registry a.b --target bottlerocket --pull lazy", "cannot be lazy"),
     ] {
@@ -220,25 +225,25 @@ fn the_installed_versions_decide_what_is_written() {
     assert!(contents(root.path())[CONTAINERD].starts_with("version = 2"));
 }
 
-/// A folder with these files after `node-config`, what that said, and a check of the doctor's status and words.
-fn configured(version: &str, files: &[(&str, &str)]) -> (tempfile::TempDir, String, impl Fn(&Path, i32, &str) + use<>) {
+/// A folder with these files after `node-config`, and a check of the doctor's status and words.
+fn configured(version: &str, files: &[(&str, &str)]) -> (tempfile::TempDir, impl Fn(&Path, i32, &str) + use<>) {
     let (root, (origin, proxy)) = (rig::scratch(), crate::start(&[]));
     origin.push("app", "v1", &rig::Image::new(&[rig::Layer::seeded(1, 2 << 20)]));
     files.iter().for_each(|(path, text)| write(root.path(), path, text));
     let arguments = format!("--apply --proxy http://{} --registry origin.test --containerd {version}", proxy.address);
-    let said = node_config(root.path(), &arguments).unwrap();
+    node_config(root.path(), &arguments).unwrap();
     let doctor_says = move |root: &Path, status, said: &str| {
         let _running = (&origin, &proxy);
         let ran = Daemon::command(BINARY).args(["doctor", "origin.test/app:v1", "--root"]).arg(root).output().unwrap();
         let printed = String::from_utf8(ran.stdout).unwrap();
         assert!(ran.status.code() == Some(status) && printed.contains(said), "{printed}");
     };
-    (root, said, doctor_says)
+    (root, doctor_says)
 }
 
 #[test]
 fn the_doctor_knows_which_versions_take_the_referrers_capability_and_the_forward_way() {
-    let (root, _, doctor_says) = configured("2", &[]);
+    let (root, doctor_says) = configured("2", &[]);
     let hosts = "etc/containerd/certs.d/origin.test/hosts.toml";
     write(root.path(), hosts, &contents(root.path())[hosts].replace("\"resolve\"", "\"resolve\", \"referrers\""));
     for (program, version, status, said) in [
@@ -252,16 +257,83 @@ fn the_doctor_knows_which_versions_take_the_referrers_capability_and_the_forward
     }
 }
 
+/// NVIDIA's toolkit writes such a file: a copy of CRI's settings as they were, with its runtime added.
+fn drop_in(version: u8, snapshotter: &str) -> String {
+    let table = if version == 2 { "grpc.v1.cri'.containerd" } else { "cri.v1.images'" };
+    format!(
+        "version = {version}\n[plugins.'io.containerd.{table}]\nsnapshotter = '{snapshotter}'\n\
+         disable_snapshot_annotations = true\n[plugins.'io.containerd.{table}.runtimes.nvidia]\n"
+    )
+}
+
 #[test]
-fn an_import_replaces_our_settings_only_before_containerd_2() {
-    let runtime = "version = 2\n[plugins.'io.containerd.grpc.v1.cri'.containerd.runtimes.nvidia]\n";
-    let (root, said, doctor_says) = configured(
-        "1.7",
-        &[(CONTAINERD, "version = 2\nimports = ['conf.d/*']\n"), ("etc/containerd/conf.d/gpu.toml", runtime)],
-    );
-    assert!(said.contains("settings from /etc/containerd/conf.d/gpu.toml"), "{said}");
-    for (version, status, said) in [("1.7.27", 1, "Problem (snapshotter-unused)"), ("2.2.0", 0, "would start lazily")] {
-        install(root.path(), "containerd", version);
-        doctor_says(root.path(), status, said);
+fn an_import_that_would_override_our_settings_gets_them_too() {
+    for (containerd, version, imports) in
+        [("1.7.27", 2, "imports = ['conf.d/*']\n"), ("2.2.0", 3, ""), ("2.3.0", 4, "")]
+    {
+        let files =
+            [(CONTAINERD, &*format!("version = {version}\n{imports}")), (NVIDIA, &drop_in(version, "overlayfs"))];
+        let (root, doctor_says) = configured(if version == 2 { "1.7" } else { "2" }, &files);
+        install(root.path(), "containerd", containerd);
+        doctor_says(root.path(), 0, "would start lazily");
+        write(root.path(), NVIDIA, files[1].1);
+        doctor_says(root.path(), 1, "Problem (snapshotter-unused)");
+        node_config(root.path(), "--remove").unwrap();
+        assert!(files.iter().all(|(path, text)| contents(root.path())[*path] == *text));
+    }
+}
+
+#[test]
+fn removing_leaves_nothing_that_names_the_snapshotter() {
+    let root = rig::scratch();
+    write(root.path(), CONTAINERD, "version = 3\n");
+    apply(root.path(), "").unwrap();
+    let added =
+        contents(root.path())[CONTAINERD].replace("[proxy_plugins.soci]", "[proxy_plugins.soci]\nplatform = ''");
+    write(root.path(), CONTAINERD, &added);
+    write(root.path(), NVIDIA, &drop_in(3, "soci"));
+    node_config(root.path(), "--remove").unwrap();
+    let left = contents(root.path());
+    assert!(left.values().all(|text| !text.contains("soci")) && left[NVIDIA].contains("nvidia"), "{left:?}");
+}
+
+#[test]
+fn a_config_of_version_4_keeps_its_version_and_gives_its_socket() {
+    let root = rig::scratch();
+    write(root.path(), NVIDIA, "version = 4\n[plugins.'io.containerd.server.v1.grpc']\naddress = '/run/other.sock'\n");
+    apply(root.path(), "").unwrap();
+    let written = contents(root.path());
+    assert!(written[CONTAINERD].starts_with("version = 4") && written[SOCI].matches("/run/other.sock").count() == 2);
+    write(root.path(), CONTAINERD, "version = 5\n");
+    assert!(apply(root.path(), "").unwrap_err().contains("version 5"));
+}
+
+#[test]
+fn pods_get_user_namespaces_only_where_their_end_cannot_break_others() {
+    for (arguments, is_offered) in [("", true), ("--pull parallel", true), ("--no-agent", false)] {
+        let root = rig::scratch();
+        apply(root.path(), arguments).unwrap();
+        assert_eq!(contents(root.path())[CONTAINERD].contains("remap-ids"), is_offered, "{arguments}");
+    }
+}
+
+#[test]
+fn the_agent_is_downloaded_only_with_the_right_checksum() {
+    let (origin, root, program) = (rig::Origin::start(), rig::scratch(), rig::Layer::seeded(1, 1000));
+    origin.push("app", "v1", &rig::Image::new(std::slice::from_ref(&program)));
+    let (url, other) = (format!("{}/v2/app/blobs/{}", origin.url(), program.digest), rig::digest(b""));
+    for (sums, is_installed) in
+        [(other.clone(), false), (format!("{other},{}", program.digest[7..].to_uppercase()), true)]
+    {
+        apply(root.path(), &format!("--agent-url {url} --agent-sha256 {sums}")).unwrap();
+        let (script, place) = (&contents(root.path())["etc/soci-proxy/fetch-agent.sh"], rig::scratch());
+        let script = script.replace("/usr/local/bin", place.path().to_str().unwrap());
+        let ran = Daemon::command("sh").args(["-c", &script]).output().unwrap();
+        let installed = fs::read(place.path().join("soci-proxy")).ok();
+        assert_eq!(
+            (ran.status.success(), installed),
+            (is_installed, is_installed.then(|| program.bytes.to_vec())),
+            "{ran:?}"
+        );
     }
 }

@@ -1,4 +1,4 @@
-//! What is in `deploy/`, and the Dockerfile, as far as that goes without a cluster, AWS or a Docker engine.
+//! What is in `deploy/`, and the Dockerfile, as far as that goes without AWS or a Docker engine. The chart runs in `tests/cluster`.
 
 use std::{fs, path::Path, process::Command};
 
@@ -79,10 +79,61 @@ fn the_chart_refuses_mistakes() {
         ("bucket=cache", "bucket"),
         ("image.repository=", "repository"),
         ("cache.size=200", "size"),
+        ("image.digest=latest", "digest"),
+        ("service.internal=true", "LoadBalancer"),
+        ("nodes.enabled=true,access=passthrough", "in clear"),
+        ("nodes.enabled=true,tls.secret=tls", "service.clusterIP"),
+        ("nodes.enabled=true,upstreams={*.azurecr.io}", "nodes.registries"),
         ("upstreams={123456789012.dkr.ecr.us-east-1.amazonaws.com}", "access"),
     ] {
         let ran = helm("template", &[value]).output().unwrap();
         assert!(!ran.status.success() && String::from_utf8_lossy(&ran.stderr).contains(named), "{value}: {ran:?}");
+    }
+}
+
+#[test]
+fn by_default_nodes_pull_through_the_proxy_from_all_its_upstreams() {
+    let folder = rig::scratch();
+    let objects = render(&["nodes.enabled=true,monitoring.enabled=true"], folder.path());
+    let set = objects.iter().find(|object| object["kind"] == "DaemonSet").unwrap();
+    let mut arguments = set["spec"]["template"]["spec"]["containers"][0]["args"].as_array().unwrap().iter();
+    let registries = arguments.find_map(|argument| argument.as_str()?.strip_prefix("--registry=")).unwrap();
+    let shown: toml::Table =
+        output(Daemon::command(BINARY).args(["check-config", "--cache-dir", "/cache"])).parse().unwrap();
+    let upstreams = shown["upstream"].as_array().unwrap().iter().map(|upstream| upstream["name"].as_str().unwrap());
+    assert_eq!(registries, Vec::from_iter(upstreams).join(","));
+}
+
+/// The DaemonSet copies the binary to nodes, and Amazon Linux 2023 has glibc 2.34.
+#[test]
+fn the_binary_needs_no_newer_glibc_than_nodes_have() {
+    let needs = output(Command::new("objdump").arg("--private-headers").arg(BINARY));
+    let minors = needs.split("GLIBC_2.").skip(1).filter_map(|rest| rest.split(['.', '\n']).next()?.parse::<u32>().ok());
+    let built_on = output(Command::new("getconf").arg("GNU_LIBC_VERSION"));
+    // The image is built on Debian 12. A later glibc adds needs of its own.
+    let allowed = if built_on.trim() == "glibc 2.36" { 34 } else { built_on.trim()[8..].parse().unwrap() };
+    assert!(minors.max().unwrap() <= allowed, "{needs}");
+}
+
+/// A folder stands in for the makers' releases.
+#[test]
+fn the_snapshotter_is_unpacked_only_with_the_right_checksum() {
+    let (folder, name) = (rig::scratch(), "v1.0/soci-snapshotter-1.0-linux-amd64-static.tar.gz");
+    let archive =
+        rig::gzip(&rig::archive(&[("soci", b"cli"), ("soci-snapshotter-grpc", b"daemon"), ("NOTICE.md", b"")]));
+    let [right, wrong] = [&archive[..], b""].map(|bytes| rig::digest(bytes)[7..].to_owned());
+    fs::create_dir(folder.path().join("v1.0")).and_then(|()| fs::write(folder.path().join(name), &archive)).unwrap();
+    for (published, pinned, files) in
+        [(&right, "", 2), (&wrong, "", 0), (&right, &wrong, 0), (&wrong, &format!("{wrong},{right}"), 2)]
+    {
+        fs::write(folder.path().join(format!("{name}.sha256sum")), format!("{published}  {name}\n")).unwrap();
+        let (out, mut fetch) = (rig::scratch(), Daemon::command("sh"));
+        fetch.envs([("TARGETARCH", "amd64"), ("SNAPSHOTTER_VERSION", "1.0"), ("SNAPSHOTTER_SHA256", pinned)]);
+        fetch.env("SNAPSHOTTER_RELEASES", format!("file://{}", folder.path().display()));
+        let ran = fetch.arg(deployed("fetch-snapshotter.sh")).arg(out.path()).output().unwrap();
+        let unpacked =
+            rig::files(out.path()).iter().filter(|path| path.extension().is_none_or(|ending| ending != "gz")).count();
+        assert_eq!((ran.status.success(), unpacked), (files > 0, files), "{ran:?}");
     }
 }
 
@@ -114,14 +165,15 @@ fn the_image_serves_without_root_and_with_a_read_only_root() {
     let (_network, origin, folder) = (Network::enter(), Origin::start(), rig::scratch());
     let script = r#"
         buildah() { command buildah --root "$PWD/store" --runroot "$PWD/run" --storage-driver vfs "$@"; }
-        mkdir -p built/out/bin built/out/cache
+        mkdir -p built/out/bin built/out/cache snapshotter/out
+        cp "$SNAPSHOTTER" snapshotter/out/
         strip -o built/out/bin/soci-proxy "$BINARY"
         base=$(buildah from scratch)
         buildah add -q "$base" "$BASE_LAYER" /
         buildah copy -q "$base" /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
         buildah commit -q "$base" base
         buildah build -q --pull-never --isolation chroot --build-arg BASE=localhost/base --build-context build="$PWD/built" \
-            --iidfile id --tag proxy "$CHECKOUT"
+            --build-context snapshotter="$PWD/snapshotter" --iidfile id --tag proxy "$CHECKOUT"
         buildah inspect --type image proxy >image.json
         mv "$(buildah mount "$(buildah from proxy)")" root"#;
     let mut build = Daemon::command("unshare");
@@ -129,6 +181,7 @@ fn the_image_serves_without_root_and_with_a_read_only_root() {
         .args(["--mount", "bash", "-ec", script])
         .current_dir(&folder)
         .env("BINARY", BINARY)
+        .env("SNAPSHOTTER", installed("bin/soci-snapshotter-grpc"))
         .env("HOME", folder.path());
     output(build.env("BASE_LAYER", installed("layers/base.tar.gz")).env("CHECKOUT", env!("CARGO_MANIFEST_DIR")));
 
@@ -144,11 +197,11 @@ fn the_image_serves_without_root_and_with_a_read_only_root() {
     run.args(["--mount", "--pid", "--fork", "--kill-child", "bash", "-ec", enter, user, volume]).current_dir(&folder);
     run.args(texts("Entrypoint").chain(texts("Cmd"))).args(["--upstream", &format!("origin.test={}", origin.url())]);
     let mut container = Daemon::start("the image", run.envs(texts("Env").filter_map(|pair| pair.split_once('='))));
-    container.until("it listens", |container| container.log().contains("Admin on 0.0.0.0:5001").then_some(()));
+    container.until("it listens", |container| container.log().contains("Admin on [::]:5001").then_some(()));
     let app = Image::new(&[Layer::seeded(1, 11 << 20)]);
     origin.push("app", "v1", &app);
-    assert_eq!(
-        (user, Client::new("127.0.0.1:5000").soci_indexes("app", &app.manifest.digest).len()),
-        ("65532:65532", 1)
-    );
+    let indexes =
+        ["127.0.0.1:5000", "[::1]:5000"].map(|at| Client::new(at).soci_indexes("app", &app.manifest.digest).len());
+    assert_eq!((user, indexes), ("65532:65532", [1, 1]));
+    assert!(folder.path().join("root/usr/local/share/soci-proxy/soci-snapshotter-grpc").is_file());
 }

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use rig::{Image, Layer, Node, Snapshotter, media_type, output};
+use rig::{Image, Layer, Node, Snapshotter, eventually, media_type, output};
 use serde_json::Value;
 
 use crate::{
@@ -119,4 +119,30 @@ fn it_is_right_about_images() {
         assert_eq!(problems(&node, &image).join(" "), expected);
         assert_eq!(is_lazy_through_proxy(&site, &node, &image), expected.is_empty(), "{tag}");
     }
+}
+
+#[test]
+fn it_knows_of_a_restart_that_is_due_and_of_snapshots_that_a_restart_has_killed() {
+    let site = Site::new(&Image::new(&[Layer::seeded(1, 11 << 20)]), "");
+    site.registry.push("team/app", "other", &Image::new(&[Layer::seeded(2, 11 << 20)]));
+    let mut node = site.node(&[]);
+    assert!(is_lazy_through_proxy(&site, &node, IMAGE));
+    node.write(SOCI, &(fs::read_to_string(node.path(SOCI)).unwrap() + "# changed\n"));
+    let ran = node.command(BINARY).args(["doctor", "--login", POD, IMAGE]).output().unwrap();
+    let said = String::from_utf8(ran.stdout).unwrap();
+    assert!(ran.status.code() == Some(2) && said.contains("(restart-due)") && !said.contains("Drain"), "{said}");
+
+    // It has lost the pull secret, so it cannot mount the layer again.
+    node.start_snapshotter();
+    let other = IMAGE.replace("v1", "other");
+    eventually("containerd has reconnected", || {
+        node.ctr("snapshots list").output().unwrap().status.success().then_some(())
+    });
+    assert_eq!(
+        (problems(&node, IMAGE).join(" "), problems(&node, &other).join(" ")),
+        ("dead-snapshots".into(), "".into())
+    );
+    assert!(
+        !node.ctr("snapshots view check").arg(&Layer::seeded(1, 11 << 20).diff_id).output().unwrap().status.success()
+    );
 }

@@ -3,6 +3,7 @@
 use std::{fs, os::unix::fs::PermissionsExt};
 
 use rig::{Image, Layer, Manifest, Network, Node, Snapshotter, installed, media_type, output};
+use serde_json::{Value, json};
 
 use crate::{
     BINARY,
@@ -158,26 +159,52 @@ fn an_arm64_image_gets_its_own_index() {
     );
 }
 
-/// A script stands in for systemd.
+/// A script stands in for systemd, and restarts nothing. The cluster's tests have the real one.
 #[test]
-fn services_are_restarted_unless_layers_are_mounted() {
-    let site = Site::new(&Image::new(&[Layer::seeded(1, 11 << 20)]), "");
+fn a_restart_waits_for_lazy_containers_and_is_remembered() {
+    let site = Site::new(&image(), "");
     let mut node = site.blank_node(Snapshotter::Soci);
     node.write("/run/systemd/system/systemctl", "#!/bin/sh\necho \"$@\" >>/run/systemctl.log\n");
     fs::set_permissions(node.path("/run/systemd/system/systemctl"), fs::Permissions::from_mode(0o755)).unwrap();
     let path = format!("/run/systemd/system:{}:{}", installed("bin").display(), std::env::var("PATH").unwrap());
-    let restarted = "daemon-reload\nrestart soci-snapshotter.service\ntry-restart containerd.service\n";
-    for _ in ["once", "again"] {
-        output(site.node_config(&node, &[]).env("PATH", &path));
-        assert_eq!(fs::read_to_string(node.path("/run/systemctl.log")).unwrap(), restarted);
-    }
+    // Its exit status, its JSON, and the restarts that it asked for.
+    let apply = |node: &Node, arguments: &[&str]| {
+        node.write("/run/systemctl.log", "");
+        let ran = site.node_config(node, arguments).arg("--json").env("PATH", &path).output().unwrap();
+        let asked = fs::read_to_string(node.path("/run/systemctl.log")).unwrap();
+        let restarts = Vec::from_iter(asked.lines().filter(|line| line.contains("restart"))).join(", ");
+        (ran.status.code().unwrap(), serde_json::from_slice::<Value>(&ran.stdout).unwrap(), restarts)
+    };
+    let restarts = "restart soci-snapshotter.service, try-restart containerd.service";
+    assert_eq!(apply(&node, &[]).2, format!("restart --no-block soci-proxy-agent.service, {restarts}"));
+    assert_eq!(apply(&node, &[]).2, "");
+
     node.start_daemons();
     node.cri_pull(IMAGE, POD);
-    let mut remove = node.command(BINARY);
-    remove.args(["node-config", "--remove"]);
-    for mut command in [site.node_config(&node, &["--pull", "parallel"]), remove] {
-        let said = command.env("PATH", &path).output().unwrap();
-        assert!(said.status.success() && String::from_utf8(said.stderr).unwrap().contains("Drain this node"));
+    let container = node.keep_running(IMAGE);
+    let changed = ["--parallel-fallback", "--fail-if-pending"];
+    for (arguments, expected) in [(&changed[..1], 0), (&changed, 3)] {
+        let (status, outcome, asked) = apply(&node, arguments);
+        assert_eq!((status, &outcome["restart_due"], &*asked), (expected, &json!(["soci-snapshotter.service"]), ""));
+        assert!(outcome["notes"][0].as_str().unwrap().contains("Drain this node"));
     }
-    assert_eq!(fs::read_to_string(node.path("/run/systemctl.log")).unwrap(), restarted);
+    let (status, outcome, asked) = apply(&node, &["--pull", "containerd"]);
+    assert_eq!((status, &outcome["removal_pending"], &outcome["changed"], &*asked), (0, &json!(true), &json!([]), ""));
+
+    drop(container);
+    let (status, outcome, asked) = apply(&node, &changed);
+    assert_eq!((status, node.fuse_mounts(), &*asked), (0, 2, "restart soci-snapshotter.service"));
+    assert!(!outcome.to_string().contains("Drain"), "{outcome}");
+}
+
+#[test]
+fn removing_the_setup_without_systemd_leaves_images_able_to_start() {
+    let site = Site::new(&image(), "");
+    let mut node = site.node(&[]);
+    assert_starts_lazily(&site, &node, IMAGE);
+    output(node.command(BINARY).args(["node-config", "--remove"]));
+    assert_eq!(output(&mut node.ctr("images list --quiet")), "");
+    node.use_overlayfs();
+    node.cri_pull(IMAGE, POD);
+    assert_eq!(node.run(IMAGE, &["stat", "-c%s", "/seeded/1"]).trim(), "104857600");
 }

@@ -114,6 +114,13 @@ impl Node {
         self.containerd = Some(self.daemon("containerd", &[], CONTAINERD_SOCKET));
     }
 
+    /// Stops the snapshotter, and starts containerd again with the config as it is now.
+    pub fn use_overlayfs(&mut self) {
+        (self.snapshotter, self.containerd, self.soci) = (Snapshotter::Overlay, None, None);
+        eventually("containerd ends", || UnixStream::connect(self.path(CONTAINERD_SOCKET)).err());
+        self.start_daemons();
+    }
+
     /// With no config and no daemon.
     pub fn boot(network: &Network, snapshotter: Snapshotter) -> Self {
         let (folder, mut unshare) = (crate::scratch(), Daemon::command("unshare"));

@@ -126,7 +126,8 @@ impl Machine {
 
     /// Imports the sandbox image from a file, as EKS does: it cannot be pulled, and its blobs are discarded.
     pub fn import_pause(&self, pause: &Image) {
-        fs::write(self.prepared("/var/lib/pause.tar"), pause.exported("localhost/kubernetes/pause:1")).expect("a machine's file");
+        fs::write(self.prepared("/var/lib/pause.tar"), pause.exported("localhost/kubernetes/pause:1"))
+            .expect("a machine's file");
         self.run("systemctl start containerd && ctr -n k8s.io images import --local --discard-unpacked-layers /var/lib/pause.tar");
     }
 
@@ -206,13 +207,9 @@ impl Machine {
         }
     }
 
-    /// Lets systemd stop the units in order, as a reboot does, and then starts it again.
+    /// Lets systemd stop the daemons in order, as a reboot does, and then starts the machine again.
     pub fn reboot(&mut self) {
-        self.run("systemctl start --no-block --job-mode=replace-irreversibly shutdown.target");
-        eventually("its daemons have stopped", || {
-            let units = "systemctl list-units --plain --no-legend --state=active,deactivating 'soci*.service' 'kube*' containerd.service";
-            self.run(units).is_empty().then_some(())
-        });
+        self.run("systemctl stop kube-proxy kubelet containerd 'soci*'");
         self.cut_power();
         self.switch_on();
     }

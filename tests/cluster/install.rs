@@ -1,0 +1,208 @@
+//! From one `helm install` on nodes that are in use, through lazy pods and their next tag, to a full disk.
+
+use std::{fs, thread, time::Duration};
+
+use rig::{Image, Layer, Machine, within};
+use serde_json::{Value, json};
+
+use crate::site::{
+    DATA, LOGIN, REGISTRY, STATE, Site, agent_metric, app, has_image, mebibytes_in, property, stage, tiny,
+    with_proxy_on,
+};
+
+#[test]
+fn one_install_gives_lazy_pods_that_share_layers_and_give_their_disk_back() {
+    let (site, [host, node]) = Site::start(|_| ());
+    let v1 = Image::new(&app());
+    site.registry.push("team/app", "v1", &v1);
+    stage(|| a_node_in_use_is_set_up_without_harm(&site, &host, &node));
+
+    let (received, asked) = (node.bytes_received(), site.registry.requests_from_nodes());
+    let running = site.run("app", &node, "team/app:v1");
+    assert_eq!(running["imageID"], format!("{REGISTRY}/team/app@{}", v1.manifest.digest));
+    assert_eq!((node.fuse_mounts(), site.registry.requests_from_nodes()), (2, asked));
+    assert!(node.bytes_received() - received < v1.size() / 4, "{} bytes", node.bytes_received() - received);
+
+    stage(|| a_pod_with_a_user_namespace_is_lazy_and_its_end_harms_no_other(&site, &node));
+    stage(|| images_that_lead_to_the_proxy_are_never_lazy(&site, &host));
+    stage(|| pulls_and_reads_go_on_without_the_agent(&site, &host));
+    stage(|| the_next_tag_brings_only_its_own_layer(&site, &node, &v1));
+    stage(|| unused_images_go_before_the_kubelet_would_evict(&site, &host));
+    stage(|| a_removed_image_gives_its_disk_back(&site, &node));
+    stage(|| layers_that_the_snapshotter_has_closed_are_restored(&site, &node));
+    stage(|| the_agent_is_small(&host));
+    stage(|| the_chart_fits_other_clusters(&site));
+}
+
+fn a_node_in_use_is_set_up_without_harm(site: &Site, host: &Machine, node: &Machine) {
+    site.registry.push("team/old", "v1", &tiny(10));
+    let old = site.run("old", node, "team/old:v1");
+    site.cluster.kubectl(&format!("taint node {} soci-proxy/not-ready:NoSchedule", node.name));
+    site.create("early", node, "team/old:v1", |spec| spec["containers"][0]["imagePullPolicy"] = "Never".into());
+
+    let mut values = with_proxy_on(host);
+    values["nodes"]["startupTaint"] = true.into();
+    assert!(site.helm("install", &values).contains("no default storage class"));
+    // Its image's blobs are discarded, and it may not be pulled: only layers that were carried over can start it.
+    site.await_container("early", &Value::Null);
+    assert_eq!(site.label(node, "setup"), "ready");
+    assert_eq!(site.container("old"), old);
+    assert_eq!(node.run("grep -c snapshotter/snapshots /proc/1/mounts"), "2", "its sandbox and its container");
+    site.await_proxy();
+    site.cluster.kubectl("rollout status daemonset/soci-proxy-node --timeout 120s");
+    [host, node].iter().for_each(|node| site.await_label(node, "health", "ok"));
+    let said = node.run(&format!("/opt/soci-proxy/soci-proxy doctor --login {LOGIN} {REGISTRY}/team/app:v1"));
+    assert!(said.contains("would start lazily") && !said.contains("restart"), "{said}");
+}
+
+fn a_pod_with_a_user_namespace_is_lazy_and_its_end_harms_no_other(site: &Site, node: &Machine) {
+    let unpacked = || mebibytes_in(node, &format!("{STATE}/snapshotter"));
+    let before = unpacked();
+    site.create("mapped", node, "team/app:v1", |spec| spec["hostUsers"] = false.into());
+    site.create("brief", node, "team/app:v1", |spec| {
+        (spec["hostUsers"], spec["restartPolicy"]) = (false.into(), "Never".into());
+        spec["containers"][0]["command"] = json!(["true"]);
+    });
+    site.await_container("mapped", &Value::Null);
+    assert_ne!(site.exec("mapped", "head -1 /proc/self/uid_map").split_whitespace().nth(1), Some("0"));
+    assert_eq!(site.exec("mapped", "stat -c %u:%s /seeded/1"), format!("0:{DATA}"));
+    assert!(unpacked() < before + 20, "a lazy layer was copied");
+    site.cluster.kubectl("wait pod/brief --for jsonpath={.status.phase}=Succeeded --timeout 120s");
+    end_remapped_pods(site, node, "mapped brief");
+    site.assert_reads("app", 1, DATA);
+}
+
+fn end_remapped_pods(site: &Site, node: &Machine, pods: &str) {
+    site.delete(pods);
+    within(2, "the snapshotter has cleaned up after them", || {
+        (!node.run(&format!("ls {STATE}/snapshotter/snapshots")).contains('_')).then_some(())
+    });
+}
+
+/// Without the agent, the end of a pod with a user namespace closes its image's layers.
+fn layers_that_the_snapshotter_has_closed_are_restored(site: &Site, node: &Machine) {
+    node.run("systemctl stop soci-proxy-agent");
+    site.create("mapped", node, "team/app:v1", |spec| spec["hostUsers"] = false.into());
+    site.await_container("mapped", &Value::Null);
+    end_remapped_pods(site, node, "mapped");
+    assert!(!site.cluster.kubectl_command("exec again -- cat /seeded/1").output().unwrap().status.success());
+    node.run("systemctl start soci-proxy-agent");
+    site.run("later", node, "team/app:v1");
+    site.assert_reads("later", 1, DATA);
+}
+
+fn images_that_lead_to_the_proxy_are_never_lazy(site: &Site, node: &Machine) {
+    for (name, seed) in [("eks/kube-proxy", 20), ("calico/node", 21)] {
+        site.registry.push(name, "v1", &tiny(seed));
+        site.run(&name.replace('/', "-"), node, &format!("{name}:v1"));
+    }
+    assert_eq!(node.fuse_mounts(), 0);
+}
+
+fn pulls_and_reads_go_on_without_the_agent(site: &Site, node: &Machine) {
+    node.run("systemctl stop soci-proxy-agent");
+    assert_eq!(site.label(node, "health"), "agent-stopped");
+    for (name, seed) in [("used", 30), ("unused", 31)] {
+        site.registry.push(&format!("team/{name}"), "v1", &tiny(seed));
+        site.run(name, node, &format!("team/{name}:v1"));
+    }
+    let read = node.run(&format!("cat {STATE}/snapshotter/snapshots/*/fs/seeded/30 | sha256sum | cut -c1-64"));
+    assert_eq!((node.fuse_mounts(), format!("sha256:{read}")), (2, rig::digest(&rig::noise(30, 3 << 20))));
+    site.delete("unused");
+    node.run("systemctl start soci-proxy-agent");
+}
+
+fn the_next_tag_brings_only_its_own_layer(site: &Site, node: &Machine, v1: &Image) {
+    let unfetched =
+        format!("cat {STATE}/snapshotter/snapshots/*/fs/.soci-snapshotter/* | grep -vc 'Percent\":100' || true");
+    within(3, "the background fetch of v1 has ended", || (node.run(&unfetched) == "0").then_some(()));
+    let received = node.bytes_received();
+    // The first has no lazy layer of its own, so its index is empty.
+    for (tag, top) in [("v2", Layer::seeded(2, 1000)), ("v3", Layer::seeded(3, 3 << 20))] {
+        site.registry.push("team/app", tag, &Image::new(&[&v1.layers[..], &[top]].concat()));
+        site.run(tag, node, &format!("team/app:{tag}"));
+    }
+    site.assert_reads("v2", 2, 1000);
+    // The background fetch pauses for 30 s after a mount, and would then take the shared layers in 8 s.
+    within(3, "the background fetch of v3 has ended", || (node.run(&unfetched) == "0").then_some(()));
+    thread::sleep(Duration::from_secs(5));
+    site.assert_reads("v3", 3, 3 << 20);
+    let received = node.bytes_received() - received;
+    println!("two new tags brought {received} bytes, of an image of {}", v1.size());
+    assert!(received < v1.size() / 20 && node.fuse_mounts() == 3);
+}
+
+fn unused_images_go_before_the_kubelet_would_evict(site: &Site, node: &Machine) {
+    assert!(has_image(node, "team/unused:v1"));
+    let used: u64 = node.run("df --block-size 1 --output=used /var/lib | tail -1").parse().unwrap();
+    node.run(&format!("fallocate --length {} /var/lib/ballast", Machine::DISK / 100 * 82 - used));
+    within(3, "the unused image is gone", || (!has_image(node, "team/unused:v1")).then_some(()));
+    within(1, "the agent has counted it", || (agent_metric(node, "images_total{action=\"freed\"}") == 1).then_some(()));
+    assert!(has_image(node, "team/used:v1") && site.container("used")["state"]["running"].is_object());
+    fs::remove_file(node.path("/var/lib/ballast")).unwrap();
+}
+
+fn a_removed_image_gives_its_disk_back(site: &Site, node: &Machine) {
+    let spans = mebibytes_in(node, &format!("{STATE}/soci/spancache"));
+    within(1, "the agent reports the fetched spans", || {
+        (spans > 100 && (agent_metric(node, "snapshotter_bytes{kind=\"spans\"}") >> 20).abs_diff(spans) < 3)
+            .then_some(())
+    });
+    site.delete("app v2 v3");
+    let images = "ctr --namespace k8s.io images";
+    // As the kubelet does, it removes an image under all its names.
+    node.run(&format!("{images} list | grep -F \"$({images} list | awk '/team.app/ {{print $3}}')\" | cut -d' ' -f1 | xargs {images} remove"));
+    let layer = format!("{STATE}/content/blobs/sha256/{}", &app()[2].digest[7..]);
+    within(3, "its spans and its layers' blobs are gone", || {
+        (mebibytes_in(node, &format!("{STATE}/soci")) <= 1 && !node.path(&layer).exists()).then_some(())
+    });
+    site.run("again", node, "team/app:v1");
+    assert_eq!(node.fuse_mounts(), 2, "its zTOCs were kept, so it is lazy again");
+}
+
+fn the_agent_is_small(node: &Machine) {
+    // The pages of its program are left out: a build for tests has several times the code of a release.
+    let pid = property(node, "soci-proxy-agent", "MainPID");
+    let kibibytes: u64 = node.run(&format!("awk '/RssAnon/ {{print $2}}' /proc/{pid}/status")).parse().unwrap();
+    println!("the agent rests at {kibibytes} KiB");
+    assert!(kibibytes < 50 << 10);
+}
+
+/// A second release, whose pod no node takes, shows what the API server makes of the other values.
+fn the_chart_fits_other_clusters(site: &Site) {
+    let digest = rig::digest(b"");
+    let near =
+        json!({ "podAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": [{ "topologyKey": "none" }] } });
+    let mut values = json!({
+        "image": { "digest": digest }, "affinity": near, "cache": { "storageClass": "manual" },
+        "service": { "clusterIP": "", "type": "LoadBalancer", "internal": true, "nodePort": 30500, "ipFamilyPolicy": "PreferDualStack" },
+    });
+    rig::output(&mut site.helm_command("install", "other", &values));
+    let (service, set) =
+        (site.cluster.get("service/other-soci-proxy"), site.cluster.get("statefulset/other-soci-proxy"));
+    let pod = &set["spec"]["template"]["spec"];
+    assert_eq!(service["spec"]["ports"][0]["nodePort"], 30500);
+    assert_eq!(service["metadata"]["annotations"]["service.beta.kubernetes.io/aws-load-balancer-scheme"], "internal");
+    assert_eq!(pod["containers"][0]["image"], format!("{REGISTRY}/team/soci-proxy@{digest}"));
+    assert!(pod["affinity"]["podAffinity"].is_object() && pod["affinity"]["nodeAffinity"].is_object());
+
+    let claim = "cache-other-soci-proxy-0";
+    let mut spec = within(1, "the claim is made", || site.cluster.get(&format!("pvc/{claim}")).get("spec").cloned());
+    for (key, value, said) in
+        [("storageClass", "fast", "--cascade=orphan"), ("size", "2Gi", &format!("patch pvc {claim}"))]
+    {
+        let mut values = values.clone();
+        values["cache"][key] = value.into();
+        let refusal = site.helm_command("upgrade", "other", &values).output().unwrap();
+        assert!(!refusal.status.success() && String::from_utf8_lossy(&refusal.stderr).contains(said), "{refusal:?}");
+    }
+    // No volume here can grow, so a larger claim takes the place of the first.
+    site.cluster.kubectl("scale statefulset/other-soci-proxy --replicas 0");
+    site.cluster.kubectl(&format!("delete pvc/{claim} --timeout 60s"));
+    (spec["resources"]["requests"]["storage"], values["cache"]["size"]) = ("2Gi".into(), "2Gi".into());
+    site.cluster.apply(
+        &json!({ "apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": { "name": claim }, "spec": spec }),
+    );
+    rig::output(site.helm_command("upgrade", "other", &values).arg("--force-conflicts"));
+    assert!(site.cluster.get("statefulset/other-soci-proxy").to_string().contains("2GiB"));
+}

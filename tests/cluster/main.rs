@@ -1,0 +1,8 @@
+//! The chart, the agent and a node's whole life, on a real Kubernetes whose nodes run systemd.
+//! These tests need root and `tests/rig/install.sh`. Each has a cluster of its own, and goes through its stages in order.
+#![allow(clippy::unwrap_used)]
+
+mod install;
+mod restarts;
+mod site;
+mod upgrade;

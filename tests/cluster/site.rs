@@ -1,0 +1,237 @@
+//! A cluster of two nodes, a registry that needs a pull secret, and the chart.
+
+use std::{fs, path::Path, process::Command, sync::RwLock};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use rig::{
+    Authority, Client, Cluster, Image, Layer, Machine, Network, Registry, archive, installed, media_type, output,
+    within,
+};
+use serde_json::{Value, json};
+
+pub const REGISTRY: &str = "origin.test:5002";
+pub const PROXY: &str = "10.96.0.50";
+pub const STATE: &str = "/var/lib/soci-snapshotter-grpc";
+pub const LOGIN: &str = "pod:pod-password";
+/// The size of the file `/seeded/1` in [`app`].
+pub const DATA: usize = 40 << 20;
+
+/// Each stage of a test holds this for reading. One that times reads holds it for writing, and has the cores to itself.
+pub static CORES: RwLock<()> = RwLock::new(());
+
+pub fn stage<T>(run: impl FnOnce() -> T) -> T {
+    let _shared = CORES.read();
+    run()
+}
+
+pub struct Site {
+    pub cluster: Cluster,
+    pub registry: Registry,
+    /// The proxy's own.
+    pub authority: Authority,
+    pub network: Network,
+    public_authority: Authority,
+}
+
+impl Site {
+    /// `prepare` gets the nodes before their first boot.
+    pub fn start(prepare: impl FnOnce(&[Machine; 2])) -> (Self, [Machine; 2]) {
+        let (network, authority, public_authority) = (Network::enter(), Authority::default(), Authority::default());
+        let registry = Registry::private(&network, &public_authority, &[LOGIN], None);
+        let (cluster, mut nodes) = Cluster::start(&network, &public_authority);
+        prepare(&nodes);
+        for node in &mut nodes {
+            node.switch_on();
+            node.import_pause(&Image::running(&[pause()], json!({ "Entrypoint": ["/pause"] })));
+        }
+        let issued = authority.issue(&[PROXY]);
+        let [cert, key] = [issued.cert, issued.key].map(|path| fs::read_to_string(path).unwrap());
+        for (name, kind, data) in [
+            ("tls", "kubernetes.io/tls", json!({ "tls.crt": cert, "tls.key": key, "ca.crt": authority.pem() })),
+            ("pull", "kubernetes.io/dockerconfigjson", json!({ ".dockerconfigjson": docker_config() })),
+        ] {
+            let metadata = json!({ "name": name });
+            cluster.apply(&json!({ "apiVersion": "v1", "kind": "Secret", "metadata": metadata, "type": kind, "stringData": data }));
+        }
+        within(3, "both nodes are ready, and pods can be made", || {
+            let states = cluster.kubectl("get nodes,serviceaccounts --no-headers");
+            (states.matches(" Ready ").count() == 2 && states.contains("serviceaccount/default")).then_some(())
+        });
+        let site = Self { cluster, registry, authority, network, public_authority };
+        site.release("0.1.0");
+        (site, nodes)
+    }
+
+    /// Pushes the proxy's image. Each tag has a layer of its own.
+    pub fn release(&self, tag: &str) {
+        self.registry.push("team/soci-proxy", tag, &own_image(tag, &self.public_authority));
+    }
+
+    /// `helm install` or `helm upgrade`, with TLS and with each pod's own credentials, as docs/deploy.md says.
+    pub fn helm_command(&self, verb: &str, release: &str, values: &Value) -> Command {
+        let fixed = json!({
+            "image": { "repository": format!("{REGISTRY}/team/soci-proxy"), "pullSecrets": ["pull"] },
+            "upstreams": [format!("{REGISTRY}={}", self.registry.url)],
+            "access": "passthrough",
+            "tls": { "secret": "tls" },
+            "service": { "clusterIP": PROXY },
+            "cache": { "size": "1Gi" },
+            "config": "min_layer_size = '2MiB'",
+            "resources": { "requests": { "cpu": "10m", "memory": "64Mi" }, "limits": { "memory": "1Gi" } },
+            "nodes": { "undoAfter": "10s" },
+        });
+        let mut helm = self.cluster.client("helm");
+        helm.args([verb, release]).arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("deploy/helm/soci-proxy"));
+        for (key, value) in [&fixed, values].into_iter().flat_map(|values| leaves("", values)) {
+            helm.args(["--set-json", &format!("{}={value}", &key[1..])]);
+        }
+        helm
+    }
+
+    pub fn helm(&self, verb: &str, values: &Value) -> String {
+        output(&mut self.helm_command(verb, "soci-proxy", values))
+    }
+
+    pub fn await_proxy(&self) {
+        self.cluster.kubectl("rollout status statefulset/soci-proxy --timeout 300s");
+    }
+
+    /// Empty if the node has no such label.
+    pub fn label(&self, node: &Machine, label: &str) -> String {
+        let labels = self.cluster.get(&format!("node/{}", node.name))["metadata"]["labels"].take();
+        labels[format!("soci-proxy/{label}")].as_str().unwrap_or_default().into()
+    }
+
+    #[track_caller]
+    pub fn await_label(&self, node: &Machine, label: &str, value: &str) {
+        within(3, &format!("{} has {label}={value}", node.name), || (self.label(node, label) == value).then_some(()));
+    }
+
+    /// Makes a pod that idles in an image of the registry. `change` gets its spec.
+    pub fn create(&self, name: &str, node: &Machine, image: &str, change: impl FnOnce(&mut Value)) {
+        let mut spec = json!({
+            "nodeSelector": { "kubernetes.io/hostname": node.name },
+            "imagePullSecrets": [{ "name": "pull" }],
+            "automountServiceAccountToken": false,
+            "dnsPolicy": "Default",
+            "terminationGracePeriodSeconds": 1,
+            "containers": [{ "name": "main", "image": format!("{REGISTRY}/{image}"), "command": ["/pause"] }],
+        });
+        change(&mut spec);
+        self.cluster.apply(&json!({ "apiVersion": "v1", "kind": "Pod", "metadata": { "name": name }, "spec": spec }));
+    }
+
+    #[track_caller]
+    pub fn run(&self, name: &str, node: &Machine, image: &str) -> Value {
+        self.create(name, node, image, |_| ());
+        self.await_container(name, &Value::Null)
+    }
+
+    /// The status of the pod's container.
+    pub fn container(&self, pod: &str) -> Value {
+        self.cluster.get(&format!("pod/{pod}"))["status"]["containerStatuses"][0].clone()
+    }
+
+    /// Waits until the pod runs another container than `earlier`, and gives its status.
+    #[track_caller]
+    pub fn await_container(&self, pod: &str, earlier: &Value) -> Value {
+        let is_new = |now: &Value| now["state"]["running"].is_object() && now["containerID"] != earlier["containerID"];
+        within(5, &format!("{pod} runs a new container"), || Some(self.container(pod)).filter(is_new))
+    }
+
+    pub fn exec(&self, pod: &str, script: &str) -> String {
+        output(self.cluster.kubectl_command(&format!("exec {pod} -- sh -c")).arg(script)).trim().into()
+    }
+
+    /// Reads the whole of a file of [`Layer::seeded`].
+    #[track_caller]
+    pub fn assert_reads(&self, pod: &str, seed: u64, size: usize) {
+        let sum = self.exec(pod, &format!("sha256sum </seeded/{seed} | cut -c1-64"));
+        assert_eq!(format!("sha256:{sum}"), rig::digest(&rig::noise(seed, size)));
+    }
+
+    pub fn delete(&self, pods: &str) {
+        self.cluster.kubectl(&format!("delete pod {pods} --timeout 120s"));
+    }
+}
+
+/// The keys as `--set` takes them, each after a dot.
+fn leaves(key: &str, value: &Value) -> Vec<(String, Value)> {
+    match value.as_object() {
+        Some(object) => object
+            .iter()
+            .flat_map(|(own, value)| leaves(&format!("{key}.{}", own.replace('.', "\\.")), value))
+            .collect(),
+        None => vec![(key.into(), value.clone())],
+    }
+}
+
+pub fn docker_config() -> String {
+    json!({ "auths": { REGISTRY: { "auth": BASE64_STANDARD.encode(LOGIN) } } }).to_string()
+}
+
+/// It is too small to be indexed.
+pub fn pause() -> Layer {
+    Layer::gzip(&archive(&[("pause", &fs::read(installed("bin/pause")).unwrap())]))
+}
+
+/// What the Dockerfile makes: the binary under test with its libraries, and the snapshotter for nodes that lack one.
+fn own_image(tag: &str, trusted: &Authority) -> Image {
+    let (folder, binary) = (rig::scratch(), env!("CARGO_BIN_EXE_soci-proxy"));
+    let stripped = |program: &Path| {
+        output(Command::new("strip").arg("-o").arg(folder.path().join("stripped")).arg(program));
+        fs::read(folder.path().join("stripped")).unwrap()
+    };
+    let linked = output(Command::new("ldd").arg(binary));
+    let libraries =
+        linked.split_whitespace().filter_map(|word| Some((word.strip_prefix('/')?, fs::read(word).unwrap())));
+    let files = Vec::from_iter(libraries.chain([
+        ("usr/local/bin/soci-proxy", stripped(Path::new(binary))),
+        ("usr/local/share/soci-proxy/soci-snapshotter-grpc", stripped(&installed("bin/soci-snapshotter-grpc"))),
+        ("version", tag.into()),
+        ("etc/ssl/certs/ca-certificates.crt", trusted.pem().into_bytes()),
+    ]));
+    let tar = archive(&Vec::from_iter(files.iter().map(|(path, bytes)| (*path, &bytes[..]))));
+    let dockerfile = include_str!("../../Dockerfile");
+    let variables = dockerfile.lines().rfind(|line| line.starts_with("ENV ")).unwrap().split(' ').skip(1);
+    let variables =
+        Vec::from_iter(variables.chain(["PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"]));
+    let run = json!({ "Entrypoint": ["/usr/local/bin/soci-proxy"], "Cmd": ["serve"], "User": "65532:65532", "Env": variables });
+    Image::running(&[Layer::new(media_type::TAR, tar.clone().into(), &tar)], run)
+}
+
+/// Debian with Python and one large file, both lazy, and a small layer on top.
+pub fn app() -> Vec<Layer> {
+    vec![Layer::installed("base"), Layer::seeded(1, DATA), pause()]
+}
+
+/// An image that is lazy and takes no time, with no shell.
+pub fn tiny(seed: u64) -> Image {
+    Image::new(&[pause(), Layer::seeded(seed, 3 << 20)])
+}
+
+/// The proxy runs on this node, and the DaemonSet sets up both.
+pub fn with_proxy_on(node: &Machine) -> Value {
+    json!({ "nodeSelector": { "kubernetes.io/hostname": node.name }, "nodes": { "enabled": true } })
+}
+
+/// The sum of the agent's series that start with `name`, scraped as Prometheus would.
+pub fn agent_metric(node: &Machine, name: &str) -> u64 {
+    let text = Client::new(&format!("{}:5003", node.address())).get("/metrics").expect(200).body;
+    let lines =
+        str::from_utf8(&text).unwrap().lines().filter(|line| line.starts_with(&format!("soci_proxy_agent_{name}")));
+    lines.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum()
+}
+
+/// A property of a unit, as `systemctl show` gives it.
+pub fn property(node: &Machine, unit: &str, name: &str) -> u64 {
+    node.run(&format!("systemctl show --value --property {name} {unit}")).parse().unwrap()
+}
+
+pub fn has_image(node: &Machine, name: &str) -> bool {
+    node.run("ctr --namespace k8s.io images list --quiet").lines().any(|own| own == format!("{REGISTRY}/{name}"))
+}
+
+pub fn mebibytes_in(node: &Machine, folder: &str) -> u64 {
+    node.run(&format!("du --summarize --one-file-system -m {folder} 2>/dev/null | cut -f1")).parse().unwrap()
+}
