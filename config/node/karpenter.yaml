@@ -12,6 +12,8 @@ spec:
       ebs:
         volumeSize: 200Gi
         volumeType: gp3
+        # In MiB/s. The default of 125 is slower than a prefetch or a pull writes.
+        throughput: 600
         encrypted: true
   subnetSelectorTerms:
     - tags:
@@ -52,6 +54,7 @@ spec:
           [proxy_plugins.soci]
           type = "snapshot"
           address = "/run/soci-snapshotter-grpc/soci-snapshotter-grpc.sock"
+          capabilities = ["remap-ids", "multi-remap-ids"]
 
           [proxy_plugins.soci.exports]
           root = "/var/lib/soci-snapshotter-grpc"
@@ -128,6 +131,23 @@ spec:
     [Unit]
     Wants=soci-snapshotter.service
     After=soci-snapshotter.service
+    Wants=soci-proxy-agent.service
+    END
+
+    mkdir -p '/etc/systemd/system'
+    cat >'/etc/systemd/system/soci-proxy-agent.service' <<'END'
+    [Unit]
+    Description=soci-proxy's agent, which looks after this node's lazy images
+    ConditionFileIsExecutable=/usr/local/bin/soci-proxy
+    StartLimitIntervalSec=0
+
+    [Service]
+    ExecStart=/usr/local/bin/soci-proxy agent --registry 123456789012.dkr.ecr.us-east-1.amazonaws.com --agent-listen 127.0.0.1:5003 --free-disk-above 80
+    Restart=always
+    RestartSec=5
+    Environment=HOME=/root
+    # Huge pages would treble its memory.
+    Environment=MIMALLOC_ALLOW_THP=0
     END
 
     mkdir -p '/etc/systemd/system/soci-snapshotter.service.d'
@@ -136,6 +156,13 @@ spec:
     Environment=HTTP_PROXY=https://proxy.example:5000
     Environment=NO_PROXY=localhost,169.254.0.0/16,fd00:ec2::/32
     Environment=GODEBUG=http2client=0
+    Restart=always
+    RestartSec=1
+    ExecStartPre=-/usr/local/bin/soci-proxy agent --before-snapshotter
+    RuntimeDirectory=soci-proxy-snapshotter
+    RuntimeDirectoryMode=0700
+    ExecStartPre=-/bin/sh -c 'echo "HTTP_PROXY=https://$$(cat /proc/sys/kernel/random/uuid)@proxy.example:5000" >/run/soci-proxy-snapshotter/environment'
+    EnvironmentFile=-/run/soci-proxy-snapshotter/environment
     END
 
     mkdir -p '/etc/systemd/system/containerd.service.d'
@@ -146,15 +173,15 @@ spec:
 
     systemctl daemon-reload
 
-    if [ ! -e /root/.docker/config.json ] && dnf install -y amazon-ecr-credential-helper; then
-    mkdir -p '/root/.docker'
-    cat >'/root/.docker/config.json' <<'END'
-    {
-      "credHelpers": {
-        "123456789012.dkr.ecr.us-east-1.amazonaws.com": "ecr-login"
-      }
-    }
+    mkdir -p '/etc/soci-proxy'
+    cat >'/etc/soci-proxy/install-ecr-helper.sh' <<'END'
+    set -eu
+    [ ! -e /root/.docker/config.json ] || exit 0
+    dnf install -y amazon-ecr-credential-helper
+    mkdir -p /root/.docker
+    echo '{"credHelpers":{"123456789012.dkr.ecr.us-east-1.amazonaws.com":"ecr-login"}}' >/root/.docker/config.json
     END
-    fi
+
+    systemd-run --no-block --nice=10 --unit=soci-proxy-ecr-helper /bin/sh /etc/soci-proxy/install-ecr-helper.sh
 
     --soci-proxy--
