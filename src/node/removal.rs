@@ -4,12 +4,15 @@ use std::{cmp::Reverse, collections::BTreeSet};
 
 use super::{
     Error,
-    inventory::{Image, Inventory},
+    inventory::{Image, Inventory, SNAPSHOT_REFERENCE},
     mounts::Mounts,
     runtime::Runtime,
     snapshots::{SOCI, Snapshots},
     state::{Aside, State},
 };
+
+/// An image whose label names this snapshot, which never exists, is seen to have lost its snapshots.
+const NO_SNAPSHOT: &str = "removed-by-soci-proxy";
 
 /// The kubelet then pulls it again when a pod needs it, with that pod's credentials.
 pub async fn forget(runtime: &Runtime, image: &Image) -> Result<(), Error> {
@@ -47,9 +50,25 @@ pub async fn remove_snapshots(
         runtime.detach_snapshot(&container.id).await?;
     }
     doomed.sort_by_cached_key(|name| Reverse(soci.chain(name).count()));
+    let mut refused = Vec::new();
     for name in doomed {
-        runtime.remove_snapshot(SOCI, name).await?;
+        if !runtime.remove_snapshot(SOCI, name).await? {
+            refused.push(name);
+        }
     }
-    // Until then the snapshotter still has them, and would give them to the next pull.
-    runtime.collect_garbage().await
+    // containerd's garbage collector leaves a removed snapshot on its parent's list of children, and from then on only
+    // the collector can remove that parent. It does so once no image refers to the parent any more.
+    let unpacked = inventory.images.iter().filter_map(|image| image.unpacked_in(SOCI));
+    for image in unpacked.filter(|image| refused.contains(&&*image.top)) {
+        runtime.label_blob(&image.config, &format!("{SNAPSHOT_REFERENCE}{SOCI}"), NO_SNAPSHOT).await?;
+    }
+    // Until a collection has run, the snapshotter still has the snapshots, and would give them to the next pull.
+    runtime.collect_garbage().await?;
+    let left = runtime.snapshots(SOCI).await?.unwrap_or_default();
+    match left.iter().find(|snapshot| refused.contains(&&*snapshot.name)) {
+        Some(kept) => {
+            Err(format!("containerd keeps the snapshot {}, because something still uses it", kept.name).into())
+        }
+        None => Ok(()),
+    }
 }

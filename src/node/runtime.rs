@@ -127,8 +127,14 @@ impl Runtime {
         self.change("snapshots.v1.Snapshots/Commit", request).await
     }
 
-    pub async fn remove_snapshot(&self, snapshotter: &str, key: &str) -> Result<(), Error> {
-        self.change("snapshots.v1.Snapshots/Remove", request(snapshotter, key, "")).await
+    /// Returns false if containerd refuses because it believes that the snapshot has a child.
+    pub async fn remove_snapshot(&self, snapshotter: &str, key: &str) -> Result<bool, Error> {
+        let method = "snapshots.v1.Snapshots/Remove";
+        match self.send::<_, ()>(&path_of(method), request(snapshotter, key, ""), PATIENCE).await {
+            Err(status) if status.code() == Code::FailedPrecondition => Ok(false),
+            Err(status) if status.code() != Code::NotFound => Err(failed(method, &status)),
+            _ => Ok(true),
+        }
     }
 
     /// Only for a client of the snapshotter's own socket.

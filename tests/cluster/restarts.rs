@@ -37,6 +37,15 @@ fn the_snapshotter_crashes(site: &Site, node: &Machine) {
     let (app, idle) = (site.await_container("app", &Value::Null), site.run("idle", node, "team/app:v1"));
     site.exec("idle", "echo precious >/own-file");
     site.assert_reads("app", 1, DATA);
+    // Once containerd has collected a snapshot, it refuses every request to remove that snapshot's parent.
+    site.registry.push(
+        "team/app",
+        "old",
+        &Image::new(&[crate::site::app(), vec![rig::Layer::seeded(99, 100)]].concat()),
+    );
+    site.run("old", node, "team/app:old");
+    site.delete("old");
+    node.run("ctr -n k8s.io images ls | grep $(ctr -n k8s.io images ls | awk '/app:old/ { print $3 }') | cut -d' ' -f1 | xargs ctr -n k8s.io images rm --sync");
 
     let began = Instant::now();
     node.run("systemctl kill --signal KILL soci-snapshotter");
