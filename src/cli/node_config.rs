@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use crate::node::{self, Options, Plan, Target};
 
 #[derive(clap::Args)]
-#[command(mut_arg("proxy", unless_removing), mut_arg("registry", unless_removing))]
+#[command(mut_args(required_unless_removing))]
 pub struct Arguments {
     #[command(flatten)]
     options: Options,
@@ -33,8 +33,8 @@ pub struct Arguments {
     fail_if_pending: bool,
 }
 
-fn unless_removing(argument: clap::Arg) -> clap::Arg {
-    argument.required(false).required_unless_present("remove")
+fn required_unless_removing(argument: clap::Arg) -> clap::Arg {
+    if argument.is_required_set() { argument.required(false).required_unless_present("remove") } else { argument }
 }
 
 pub fn run(
