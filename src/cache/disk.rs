@@ -160,12 +160,15 @@ impl Disk {
         if used > room
             && let Some(_evicting) = self.evicting.try_lock()
         {
-            self.evict_to(room - room / 20);
+            while self.evict_to(room - room / 20) && self.used.load(Relaxed) > room {}
         }
         cost <= room
     }
 
-    fn evict_to(&self, target: u64) {
+    /// Frees only what is over `target` when it begins. Chunks that arrive meanwhile are not on its list, so making room
+    /// for them too would evict pinned and hot chunks in their place. Returns false if there was nothing to evict.
+    fn evict_to(&self, target: u64) -> bool {
+        let (excess, mut freed) = (self.used.load(Relaxed).saturating_sub(target), 0);
         let pinned = self.pinned.lock().clone();
         let files: Vec<_> = self
             .files
@@ -178,10 +181,15 @@ impl Disk {
         });
         let mut chunks: Vec<_> = chunks.collect();
         chunks.sort_unstable_by_key(|&(rank, index, _)| (rank, index));
-        for (_, index, file) in chunks.into_iter().take_while(|_| self.used.load(Relaxed) > target) {
+        for (_, index, file) in chunks {
+            if freed >= excess {
+                break;
+            }
+            freed += file.cost(index);
             METRICS.evicted.add(file.cost(index), &[label("tier", "disk")]);
             self.remove(file, index);
         }
+        freed > 0
     }
 
     fn complain(&self, file: &ChunkFile, error: &io::Error) {
