@@ -8,7 +8,6 @@ use serde_json::{Value, json};
 use crate::site::{CORES, STATE, Site, app, has_image, pause, property, tiny};
 
 const CONTAINERD: &str = "/etc/containerd/config.toml";
-const SNAPSHOTTER: &str = "/etc/soci-snapshotter-grpc/config.toml";
 const JOURNAL: &str = "/etc/soci-proxy/node-config.json";
 /// With the reader's pauses they last for five minutes. Each is a span, so each read goes to the proxy.
 const FILES: u64 = 1200;
@@ -63,15 +62,15 @@ fn settings(node: &Machine) -> String {
 
 /// The fixture is the journal that version 0.1.0 left on such a node, which holds every file that it wrote.
 fn set_up_as_released(site: &Site, node: &Machine) {
+    // The background fetch is turned off, or the image would be local before the upgrade is over.
     let journal = include_str!("../fixtures/0.1.0/node/node-config.json")
+        .replace("disable = false", "disable = true")
         .replace("\"CA\"", &json!(site.authority.pem()).to_string());
     for (path, change) in serde_json::from_str::<BTreeMap<String, Value>>(&journal).unwrap() {
         assert_eq!(fs::read_to_string(node.path(&path)).ok().as_deref(), change["original"].as_str(), "{path}");
         node.write(&path, change["written"].as_str().unwrap());
     }
     node.write(JOURNAL, &journal);
-    // The image would otherwise be local before the upgrade is over.
-    node.run(&format!("sed -i 's/^disable = false/disable = true/' {SNAPSHOTTER}"));
     node.run("systemctl daemon-reload && systemctl restart soci-snapshotter containerd kubelet");
     node.run(
         "ctr --namespace k8s.io images import --local --discard-unpacked-layers --snapshotter soci /var/lib/pause.tar",
@@ -184,8 +183,6 @@ fn a_mended_node_is_set_up_and_leaving_the_selector_undoes_that(
 }
 
 fn the_uninstall_waits_for_lazy_containers(site: &Site, node: &Machine, original: &str) {
-    // The test's own change to the file goes, so that all the files can be compared with the originals.
-    node.run(&format!("sed -i 's/^disable = true/disable = false/' {SNAPSHOTTER}"));
     let (reader, snapshotter) = (site.container("reader"), property(node, "soci-snapshotter", "MainPID"));
     rig::output(site.cluster.client("helm").args(["uninstall", "soci-proxy"]));
     site.await_label(node, "setup", "removal-pending");
