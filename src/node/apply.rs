@@ -190,9 +190,10 @@ impl Change<'_> {
 
     /// A node whose daemons do not start with our settings gets its own back.
     fn roll_back(&self, earlier: &[(String, Option<String>)], due: &BTreeSet<Service>, cause: &Error) -> Error {
-        let _ = Service::Agent.is_active().then(|| Service::Agent.order("stop"));
         let put_back = Journal::put_back(&self.after.files, earlier);
         let _ = systemctl(&["daemon-reload"]);
+        // The agent is stopped only now, because until the reload every restart of a failing containerd starts it again.
+        let _ = systemctl(&["stop", "--quiet", Service::Agent.unit()]);
         for service in due {
             let _ = systemctl(&["reset-failed", service.unit()]);
             let _ = match service {
