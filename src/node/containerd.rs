@@ -19,7 +19,7 @@ const DEFAULT_IMPORTS: &str = "conf.d/*.toml";
 pub const TRANSFER: [&str; 2] = ["plugins", "io.containerd.transfer.v1.local"];
 /// What EKS gives SOCI's parallel pull.
 pub const DOWNLOADS: i64 = 20;
-pub const PART: i64 = 16 << 20;
+pub const CHUNK_SIZE: i64 = 16 << 20;
 
 /// Where CRI's settings are, which depends on the file's version.
 pub struct Tables {
@@ -176,7 +176,7 @@ fn cri_settings(plan: &Plan, version: i64, otherwise: &str, config: &mut Documen
     } else {
         edit::set(config, &cri, "max_concurrent_downloads", DOWNLOADS)?;
         if version > 2 {
-            edit::set(config, &cri, "concurrent_layer_fetch_buffer", PART)?;
+            edit::set(config, &cri, "concurrent_layer_fetch_buffer", CHUNK_SIZE)?;
         }
     }
     Ok(folders)

@@ -3,9 +3,9 @@
 
 mod containerd;
 mod image;
-mod probe;
 mod running;
 mod snapshotter;
+mod way;
 
 use std::{fmt, path::Path};
 

@@ -57,13 +57,13 @@ impl State {
     /// Only while the snapshotter is stopped. A power cut may have left zTOCs half written, so they go too.
     pub fn discard_last_run(&self) -> Result<(), Error> {
         let content = self.blobs().map(|_| CONTENT);
-        FILE_TABLES.into_iter().chain([SPANS]).chain(content).try_for_each(|part| self.discard(&self.0.join(part)))
+        FILE_TABLES.into_iter().chain([SPANS]).chain(content).try_for_each(|name| self.discard(&self.0.join(name)))
     }
 
     /// Only while the snapshotter is stopped, and nothing of its is mounted.
     pub fn discard_all(&self) -> Result<(), Error> {
         self.discard_last_run()?;
-        [SNAPSHOTTER, "soci", "unpack"].into_iter().try_for_each(|part| self.discard(&self.0.join(part)))
+        [SNAPSHOTTER, "soci", "unpack"].into_iter().try_for_each(|name| self.discard(&self.0.join(name)))
     }
 
     fn discard(&self, path: &Path) -> Result<(), Error> {
@@ -112,7 +112,7 @@ impl State {
 
     /// What the kubelet cannot see. Unpacked layers and containers' own files are in containerd's figures.
     pub fn usage(&self) -> Usage {
-        let size = |part| size_of(&self.0.join(part));
+        let size = |name| size_of(&self.0.join(name));
         Usage { spans: size(SPANS), content: size(CONTENT), file_tables: FILE_TABLES.into_iter().map(size).sum() }
     }
 

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::{
     CONTAINERD_CONFIG, DOCKER_CONFIG, Plan, SNAPSHOTTER_SOCKET,
-    containerd::{DOWNLOADS, PART},
+    containerd::{CHUNK_SIZE, DOWNLOADS},
     files::Files,
     plan::{Pull, Way},
     snapshotter::ecr_helpers,
@@ -119,9 +119,12 @@ pub fn bottlerocket(plan: &Plan) -> String {
     }
     sections.push(match plan.pull {
         Pull::Containerd => {
-            let parts =
-                if plan.parallel_fetch { format!("concurrent-download-chunk-size = {PART}\n") } else { String::new() };
-            format!("[settings.container-runtime]\nmax-concurrent-downloads = {DOWNLOADS}\n{parts}")
+            let chunk_size = if plan.parallel_fetch {
+                format!("concurrent-download-chunk-size = {CHUNK_SIZE}\n")
+            } else {
+                String::new()
+            };
+            format!("[settings.container-runtime]\nmax-concurrent-downloads = {DOWNLOADS}\n{chunk_size}")
         }
         _ => format!(
             "[settings.container-runtime]\nsnapshotter = \"soci\"\n\n\

@@ -108,19 +108,19 @@ fn sweep(blobs: &Path, mounted: &BTreeSet<String>, mut spare: u64) {
     let mut files: Vec<(String, PathBuf, u64, SystemTime)> = found.collect();
     files.sort_by_key(|&(.., written_at)| Reverse(written_at));
     // For each part of an index, and for the index itself, whether a mounted layer needs it.
-    let mut parts = HashMap::<String, bool>::new();
+    let mut needed = HashMap::<String, bool>::new();
     for (digest, path, ..) in files.iter().filter(|&&(_, _, size, _)| size <= MAX_INDEX) {
         let index =
             File::open(path).ok().and_then(|file| serde_json::from_reader::<_, oci::Image>(BufReader::new(file)).ok());
         for entry in index.iter().flat_map(|index| &index.layers) {
             let is_needed = soci::layer_of(entry).is_some_and(|layer| mounted.contains(&layer.to_string()));
-            for part in [entry.digest.to_string(), digest.clone()] {
-                *parts.entry(part).or_default() |= is_needed;
+            for blob in [entry.digest.to_string(), digest.clone()] {
+                *needed.entry(blob).or_default() |= is_needed;
             }
         }
     }
     for (digest, path, size, written_at) in files {
-        let is_kept = match parts.get(&digest) {
+        let is_kept = match needed.get(&digest) {
             Some(true) => true,
             Some(false) => spare.checked_sub(size).map(|left| spare = left).is_some(),
             None => false,

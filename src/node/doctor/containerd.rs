@@ -2,7 +2,7 @@
 
 use toml::Value;
 
-use super::{Findings, probe::Way};
+use super::{Findings, way::Way};
 use crate::{
     node::{
         CONTAINERD_CONFIG,

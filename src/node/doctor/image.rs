@@ -3,7 +3,7 @@
 use bytesize::ByteSize;
 use toml::Table;
 
-use super::{Findings, Severity, probe::Way};
+use super::{Findings, Severity, way::Way};
 use crate::{
     node::{DOCKER_CONFIG, KUBELET_CONFIGS, SNAPSHOTTER_CONFIG, SNAPSHOTTER_SOCKET, host::Host},
     oci::{ImageName, Manifest, Platform, Reference},

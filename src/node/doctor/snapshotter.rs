@@ -2,7 +2,7 @@
 
 use toml::Value;
 
-use super::{Findings, probe::Way};
+use super::{Findings, way::Way};
 use crate::{
     node::{CONTAINERD_SOCKET, SNAPSHOTTER_CONFIG, host::Host, services::Service, versions},
     oci::RegistryName,
