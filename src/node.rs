@@ -1,4 +1,5 @@
-//! What runs on a containerd host: writing its config, checking it, and the agent that looks after its lazy images.
+//! The code that runs on a containerd host: `node-config` and `node-setup` write its config, `doctor` checks it, and
+//! the agent looks after its lazy images.
 
 pub mod agent;
 mod apply;
@@ -41,10 +42,10 @@ const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
 const SNAPSHOTTER_CONFIG: &str = "/etc/soci-snapshotter-grpc/config.toml";
 const SNAPSHOTTER_SOCKET: &str = "/run/soci-snapshotter-grpc/soci-snapshotter-grpc.sock";
 const SNAPSHOTTER_STATE: &str = "/var/lib/soci-snapshotter-grpc";
-/// Our locks and stamps, which a reboot clears.
+/// Holds our lock files and timestamp files. A reboot clears it.
 const RUN_FOLDER: &str = "/run/soci-proxy";
 const DOCKER_CONFIG: &str = "/root/.docker/config.json";
-/// kubeadm's, and EKS's.
+/// Where kubeadm and EKS keep the kubelet's config.
 const KUBELET_CONFIGS: [&str; 2] = ["/var/lib/kubelet/config.yaml", "/etc/kubernetes/kubelet/config.json"];
 
 #[derive(Debug, thiserror::Error)]
@@ -57,10 +58,10 @@ impl<T: Into<String>> From<T> for Error {
     }
 }
 
-/// What to tell the operator besides the result.
+/// Messages for the operator that accompany a result.
 pub type Notes = Vec<String>;
 
-/// Changes the files, in memory, from any earlier plan to this one; without one, to what they were before.
+/// Undoes any earlier plan and applies `plan`, both in memory. With no plan, the files return to their original state.
 fn prepare(plan: Option<&Plan>, files: &mut Files) -> Result<Notes, Error> {
     let mut notes = Notes::new();
     Journal::load(files)?.undo(files)?;
@@ -80,7 +81,8 @@ fn prepare(plan: Option<&Plan>, files: &mut Files) -> Result<Notes, Error> {
     Ok(notes)
 }
 
-/// The files of a blank host, or those under `root` as they would become; or a platform's user data.
+/// Returns what `node-config` prints: a platform's user data, or the files that the plan would change. Those files
+/// start from the ones under `root`, or from nothing if there is no `root`.
 pub fn render(plan: &Plan, root: Option<&Path>) -> Result<(String, Notes), Error> {
     let mut files = Files::under(root);
     let notes = prepare(Some(plan), &mut files)?;

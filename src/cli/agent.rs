@@ -1,3 +1,5 @@
+//! The `agent` command, which runs the node agent and serves its metrics.
+
 use std::{future::pending, time::Duration};
 
 use anyhow::Result;
@@ -13,17 +15,17 @@ use crate::{
     telemetry,
 };
 
-/// Its listener serves only Prometheus.
+/// The limits are small because the agent's listener serves only Prometheus.
 const LIMITS: Limits = Limits { max_connections: 64, max_answers: 64, client_timeout: Duration::from_secs(120) };
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A registry that the node pulls through the proxy, for the health checks
+    /// A registry that the node pulls from through the proxy. The health checks use it
     #[arg(long, value_name = "NAME", required_unless_present = "before_snapshotter")]
     registry: Option<RegistryName>,
     #[command(flatten)]
     settings: Settings,
-    /// Only prepare the snapshotter's folder for its start, and exit
+    /// Prepare the snapshotter's data folder before the snapshotter starts, then exit
     #[arg(long, conflicts_with = "registry")]
     before_snapshotter: bool,
 }

@@ -1,3 +1,5 @@
+//! The `doctor` command, which reports whether an image would start lazily on this node.
+
 use std::{
     io::{self, Write},
     path::PathBuf,
@@ -9,7 +11,7 @@ use crate::{node::doctor, oci::ImageName};
 #[derive(clap::Args)]
 #[command(after_help = "Exit status: 0 if it would start lazily, 1 if not, 2 if that cannot be told.")]
 pub struct Arguments {
-    /// As a pod would name it
+    /// The image to check, named as in a pod's spec
     image: ImageName,
     /// The pull credentials that a pod would have [default: root's Docker config, or AWS's for ECR]
     #[arg(long, env = "SOCI_PROXY_LOGIN", value_name = "USER:PASSWORD", hide_env_values = true)]
@@ -17,7 +19,7 @@ pub struct Arguments {
     /// Print the findings as JSON
     #[arg(long)]
     json: bool,
-    /// Take the node's files from under this folder
+    /// Read the node's files from under this folder
     #[arg(long, value_name = "DIR", default_value = "/")]
     root: PathBuf,
 }

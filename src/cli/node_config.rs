@@ -1,3 +1,5 @@
+//! The `node-config` command, which prints, applies or removes the settings that a node needs to use the proxy.
+
 use std::{
     io::{self, Write},
     path::{Path, PathBuf},
@@ -13,22 +15,22 @@ use crate::node::{self, Options, Plan, Target};
 pub struct Arguments {
     #[command(flatten)]
     options: Options,
-    /// Merge into this host's files, and restart what is safe to restart
+    /// Merge the settings into this host's files, and restart the services that are safe to restart
     #[arg(long)]
     apply: bool,
     /// Undo --apply, and remove the lazy images and the snapshotter's data
     #[arg(long, conflicts_with = "apply")]
     remove: bool,
-    /// Take the host's files from under this folder, and restart nothing
+    /// Use the host files under this folder, and restart nothing
     #[arg(long, value_name = "DIR")]
     root: Option<PathBuf>,
-    /// Only write the files
+    /// Write the files, but restart nothing
     #[arg(long)]
     no_restart: bool,
     /// Print what --apply or --remove has done, and what is left to do, as JSON
     #[arg(long)]
     json: bool,
-    /// Exit with status 3 if a restart or the removal is still to come
+    /// Exit with status 3 if a restart or the removal is still pending
     #[arg(long)]
     fail_if_pending: bool,
 }

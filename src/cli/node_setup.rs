@@ -1,3 +1,5 @@
+//! The `node-setup` command, which the Helm chart's DaemonSet runs to set up each node.
+
 use anyhow::Result;
 
 use crate::{

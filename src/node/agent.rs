@@ -1,8 +1,8 @@
-//! The agent: what only a node can know or do about its lazy images.
+//! The node agent, which does the upkeep of lazy images that can only be done on the node itself.
 //!
-//! It is on the path of no pull and no read, so without it they go on. It never stops a container, and deletes only
-//! what can be pulled again. Each duty is a task that works in rounds, from what containerd and the kernel say at
-//! that moment, so the agent keeps no state that a crash could lose.
+//! No pull or read passes through the agent, so both keep working without it. It never stops a container, and deletes
+//! only what can be pulled again. Each duty is a task that runs in rounds. A round works from the current state of
+//! containerd and the kernel, so the agent keeps no state that a crash could lose.
 
 mod before_start;
 mod departure;
@@ -33,7 +33,7 @@ pub use self::{
 use super::{Error, host::Host, runtime::Runtime, state::State};
 use crate::oci::RegistryName;
 
-/// How often a duty looks whether the snapshotter's database has changed.
+/// How often a duty checks whether the snapshotter's database has changed.
 const GLANCE_EVERY: Duration = Duration::from_millis(250);
 const FAREWELL_PATIENCE: Duration = Duration::from_secs(3);
 
@@ -46,13 +46,13 @@ pub struct Agent {
 }
 
 trait Duty: Default + Send + 'static {
-    /// It follows "the agent cannot".
+    /// What the duty does, worded to follow "the agent cannot" in a log line.
     const NAME: &str;
     /// The longest time between two rounds.
     const EVERY: Duration;
-    /// A round that failed is tried again this soon. Mostly containerd or the snapshotter was starting.
+    /// The delay before a failed round is retried. The usual cause is that containerd or the snapshotter is starting.
     const RETRY: Duration = Duration::from_secs(2);
-    /// If it is set, a round also follows this soon after a snapshot has come or gone.
+    /// If set, a round also runs this long after a snapshot is added or removed.
     const AFTER_CHANGE: Option<Duration> = None;
 
     fn round(&mut self, agent: &Agent) -> impl Future<Output = Result<(), Error>> + Send;
@@ -65,12 +65,12 @@ impl Agent {
         Ok(Arc::new(Self { registry, settings, containerd_socket, state, metrics: Metrics::default() }))
     }
 
-    /// It serves `/metrics`.
+    /// Returns the router that serves `/metrics`.
     pub fn router(&self) -> Router {
         self.metrics.router()
     }
 
-    /// A duty that panics ends the process, which systemd then starts again.
+    /// Runs the duties until `stop` completes. If a duty panics, the process exits and systemd restarts it.
     pub async fn run(self: Arc<Self>, stop: impl Future) -> Result<(), Error> {
         let mut duties = JoinSet::new();
         duties.spawn(self.clone().attend::<repair::Repair>());
@@ -115,7 +115,7 @@ impl Agent {
     }
 }
 
-/// Runs work that may take seconds where it holds up no other duty.
+/// Runs blocking work on another thread, so that it does not delay the other duties.
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T, Error> + Send + 'static) -> Result<T, Error> {
     tokio::task::spawn_blocking(work).await.map_err(|cause| cause.to_string())?
 }

@@ -1,4 +1,4 @@
-//! Changes a host: its files, and then as much of what runs as can be restarted without harming a container.
+//! Applies a plan to a host: writes its files, then restarts the services that can restart without harming a container.
 
 use std::{collections::BTreeSet, path::Path, time::Duration};
 
@@ -21,7 +21,8 @@ use super::{
     units,
 };
 
-/// containerd tells systemd that it is ready only once CRI is, so this is for units that do not wait for that.
+/// How long to wait for CRI after containerd restarts. containerd tells systemd that it is ready only once CRI is, so
+/// this matters only if its unit does not wait for that notification.
 const CRI_PATIENCE: Duration = Duration::from_secs(30);
 
 /// What `--json` prints.
@@ -31,7 +32,7 @@ pub struct Outcome {
     pub restarted: Vec<&'static str>,
     /// Units that still run with older settings.
     pub restart_due: Vec<&'static str>,
-    /// Lazy starts could not be ended yet. systemd goes on trying.
+    /// Whether the end of lazy starts had to be postponed. systemd keeps retrying it.
     pub removal_pending: bool,
     pub notes: Notes,
 }
@@ -41,7 +42,7 @@ impl Outcome {
         self.removal_pending || !self.restart_due.is_empty()
     }
 
-    /// All of it, for people.
+    /// The outcome as sentences for the operator.
     pub fn sentences(&self) -> Notes {
         let mut said = Notes::from_iter(self.changed.iter().map(|path| format!("Changed {path}")));
         said.extend((said.is_empty() && !self.removal_pending).then(|| "Nothing needed changing.".into()));
@@ -50,8 +51,8 @@ impl Outcome {
     }
 }
 
-/// Makes the host as `plan` says, in place of any earlier plan; without one, as it was before.
-/// `replaced` names programs that the caller has just put on the host.
+/// Applies `plan` to the host, replacing any earlier plan. With no plan, restores the host's original settings.
+/// `replaced` lists the programs that the caller has just installed on the host.
 pub async fn apply(plan: Option<&Plan>, root: &Path, may_restart: bool, replaced: &[&str]) -> Result<Outcome, Error> {
     let on_disk = Files::under(Some(root));
     let is_live = on_disk.is_this_host() && may_restart && has_systemd();
@@ -95,7 +96,7 @@ struct Change<'a> {
 }
 
 impl Change<'_> {
-    /// Gives the services that must be restarted, for this change or for an earlier one.
+    /// Writes the files, and returns the services that must be restarted for this change or for an earlier one.
     fn write(&mut self) -> Result<BTreeSet<Service>, Error> {
         let files = &self.after.files;
         self.outcome.changed.extend(Journal::commit(files)?);
@@ -137,7 +138,7 @@ impl Change<'_> {
         if !self.outcome.changed.is_empty() {
             systemctl(&["daemon-reload"])?;
         }
-        // Its restart never has to wait.
+        // The agent can be restarted even while lazy containers run.
         self.restart(&due.take(&Service::Agent).into_iter().collect(), false).await?;
         if !due.is_empty() {
             match hold_still(false)? {
@@ -164,10 +165,10 @@ impl Change<'_> {
             match service {
                 Service::Kubelet if is_kubelet_paused => {}
                 Service::Containerd | Service::Kubelet => service.order("try-restart")?,
-                // It may have to download its program first.
+                // Do not wait for the agent, which may have to download its program first.
                 Service::Agent if is_wanted => systemctl(&["restart", "--no-block", service.unit()])?,
                 _ if is_wanted => service.order("restart")?,
-                // Its unit may have gone with our files.
+                // Ignore a failure, since the snapshotter's unit may have been deleted along with our files.
                 Service::Snapshotter if self.after.has_soci_plugin() => drop(service.order("try-restart")),
                 _ => {
                     service.is_active().then(|| service.order("stop")).transpose()?;
@@ -188,11 +189,12 @@ impl Change<'_> {
         Ok(())
     }
 
-    /// A node whose daemons do not start with our settings gets its own back.
+    /// Restores the previous files and restarts the daemons, after one of them has failed to start with our settings.
     fn roll_back(&self, earlier: &[(String, Option<String>)], due: &BTreeSet<Service>, cause: &Error) -> Error {
         let put_back = Journal::put_back(&self.after.files, earlier);
         let _ = systemctl(&["daemon-reload"]);
-        // The agent is stopped only now, because until the reload every restart of a failing containerd starts it again.
+        // Stop the agent only after the reload. Before it, every restart of a failing containerd starts the agent
+        // again.
         let _ = systemctl(&["stop", "--quiet", Service::Agent.unit()]);
         for service in due {
             let _ = systemctl(&["reset-failed", service.unit()]);
@@ -209,8 +211,8 @@ impl Change<'_> {
         }
     }
 
-    /// The files stay as they are until this can be done whole: without the snapshotter, containerd can neither use
-    /// nor remove what it has there.
+    /// Switches the node away from lazy starts. No file is changed until the whole switch can be done, because without
+    /// the snapshotter containerd can neither use nor remove the snapshots that it has there.
     async fn end_lazy_starts(&mut self) -> Result<(), Error> {
         let obstacle = retire::obstacle(&self.before, &self.after).await?;
         let pause = if obstacle.is_none() { hold_still(true)? } else { None };
@@ -230,7 +232,8 @@ impl Change<'_> {
         retire::snapshots(&self.before, &self.after).await?;
         let mut due = self.write()?;
         systemctl(&["daemon-reload"])?;
-        // containerd lets go of the snapshotter first, or its calls would start a socket-activated one again.
+        // Restart containerd before stopping the snapshotter, or its calls would restart a socket-activated
+        // snapshotter.
         let snapshotter = if self.after.has_soci_plugin() { None } else { due.take(&Service::Snapshotter) };
         self.restart(&due, true).await?;
         self.restart(&snapshotter.into_iter().collect(), true).await?;
@@ -250,7 +253,8 @@ async fn await_cri(socket: &str) -> Result<(), Error> {
     timeout(CRI_PATIENCE, serves).await.map_err(|_| "containerd.service has started without its CRI plugin".into())
 }
 
-/// `None` while a lazy container runs. Otherwise the kubelet is kept from starting one, where it could.
+/// Returns `None` while a lazy container runs. Otherwise pauses the kubelet so that it cannot start one, but only if a
+/// lazy layer is mounted or `always` is set.
 fn hold_still(always: bool) -> Result<Option<Option<KubeletPause>>, Error> {
     let mounts = Mounts::read()?;
     if mounts.lazy_roots().next().is_some() {

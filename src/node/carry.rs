@@ -1,4 +1,4 @@
-//! Carries unpacked images from one snapshotter to the other, when containerd changes between them.
+//! Carries unpacked images over when containerd switches between overlayfs and the SOCI snapshotter.
 //!
 //! With `discard_unpacked_layers`, containerd has no blobs to unpack again. It goes on listing such an image, so the
 //! kubelet never pulls it, and its containers fail with "content digest not found". Both snapshotters keep a layer as
@@ -17,17 +17,17 @@ use super::{
 };
 use crate::store::nonce;
 
-/// What became of an image that only the other snapshotter had.
+/// The result of `carry`.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Carried {
     Over,
-    /// containerd has its blobs, and unpacks them when a container needs it.
+    /// Linking failed, but containerd has the image's blobs, and unpacks them when a container needs the image.
     Unneeded,
-    /// It could not be linked, and nothing uses it, so it is left to be pulled again.
+    /// Linking failed and nothing uses the image, so it was removed. It is pulled again when it is needed.
     Forgotten,
 }
 
-/// `source` must not be lazy.
+/// Makes the image usable in the snapshotter `to`. `source` must not be lazy.
 pub async fn carry(
     runtime: &Runtime,
     inventory: &Inventory,

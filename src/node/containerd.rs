@@ -1,4 +1,4 @@
-//! containerd's config, its `hosts.toml` for each registry, and `/etc/hosts`.
+//! Writes containerd's config, its `hosts.toml` for each registry, and `/etc/hosts`.
 
 use std::path::Path;
 
@@ -14,14 +14,14 @@ use super::{
 use crate::oci::RegistryName;
 
 pub const HOSTS_FOLDER: &str = "/etc/containerd/certs.d";
-/// From containerd 2.2.
+/// What containerd 2.2 and later import if the config lists no `imports`.
 const DEFAULT_IMPORTS: &str = "conf.d/*.toml";
 pub const TRANSFER: [&str; 2] = ["plugins", "io.containerd.transfer.v1.local"];
-/// What EKS gives SOCI's parallel pull.
+/// The number of concurrent downloads. EKS uses the same number for SOCI's parallel pull.
 pub const DOWNLOADS: i64 = 20;
 pub const CHUNK_SIZE: i64 = 16 << 20;
 
-/// Where CRI's settings are, which depends on the file's version.
+/// The paths of the TOML tables that hold CRI's settings. They depend on the config file's version.
 pub struct Tables {
     pub cri: [&'static str; 2],
     pub snapshots: &'static [&'static str],
@@ -43,7 +43,7 @@ impl Tables {
     }
 }
 
-/// The folders that containerd tries for a registry, of which the first that exists counts.
+/// The folders in which containerd looks for a registry's settings, in order. It uses the first that exists.
 pub fn folders_for(root: &str, registry: &RegistryName) -> Vec<String> {
     let portable = registry.as_str().split_once(':').map(|(host, port)| format!("{host}_{port}_"));
     portable
@@ -77,14 +77,14 @@ pub fn configure(plan: &Plan, files: &mut Files) -> Result<(), Error> {
     });
     let imports = config_files(files)?.split_off(1);
     let read = imports.iter().map(|path| files.document(path)).collect::<Result<Vec<_>, _>>()?;
-    // containerd refuses an import of a later version than its config's.
+    // containerd refuses an imported file whose version is newer than the main config's.
     let oldest = read.iter().filter_map(version_of).fold(if containerd == Containerd::V1 { 2 } else { 3 }, i64::max);
     let (mut folders, mut version) = (String::new(), 0);
     files.edit_toml(CONTAINERD_CONFIG, |config| {
         main_config(plan, containerd, oldest, config).map(|chosen| (folders, version) = chosen)
     })?;
-    // An import overrides the config: key by key, or before containerd 2 with all of CRI's section. NVIDIA's toolkit
-    // writes one that is a copy of that section as it was then.
+    // An imported file overrides the main config: key by key, or before containerd 2 by replacing CRI's whole section.
+    // NVIDIA's toolkit writes such a file, with a copy of that section as it was when the toolkit ran.
     for (path, import) in imports.iter().zip(read) {
         let version = version_of(&import).unwrap_or(version);
         if edit::get(&import, &Tables::of(version).cri).is_some() {
@@ -102,7 +102,7 @@ fn first_of(folders: &str) -> &str {
     folders.split(':').next().unwrap_or(HOSTS_FOLDER)
 }
 
-/// Gives its `config_path`, and its version, which is `new_version` if it had none.
+/// Edits the main config, and returns its `config_path` and its version. A config with no version gets `new_version`.
 fn main_config(
     plan: &Plan,
     containerd: Containerd,
@@ -135,7 +135,8 @@ fn main_config(
         let (plugin, exports) = (["proxy_plugins", "soci"], ["proxy_plugins", "soci", "exports"]);
         edit::set(config, &plugin, "type", "snapshot")?;
         edit::set(config, &plugin, "address", SNAPSHOTTER_SOCKET)?;
-        // Without these, a pod with a user namespace fails. With them and no agent, its end would break others.
+        // A pod with a user namespace fails without these capabilities. But on a lazy node with no agent, such a pod's
+        // exit would break other containers (see `agent::remapped`), so they are not added there.
         let is_safe = plan.agent.is_some() || plan.pull != Pull::Lazy;
         let mut capabilities =
             edit::get(config, &plugin).and_then(|own| own.get("capabilities")?.as_array()).cloned().unwrap_or_default();
@@ -158,17 +159,17 @@ fn main_config(
     Ok((folders, version))
 }
 
-/// Gives the file's `config_path`, which becomes `otherwise` if it had none.
+/// Sets CRI's settings in one file, and returns the file's `config_path`. A file that has none gets `otherwise`.
 fn cri_settings(plan: &Plan, version: i64, otherwise: &str, config: &mut DocumentMut) -> Result<String, String> {
     let Tables { cri, snapshots, registry } = Tables::of(version);
     let own = edit::get(config, &registry).and_then(|registry| registry.get("config_path")?.as_str());
     let folders = own.filter(|folders| !folders.is_empty()).unwrap_or(otherwise).to_owned();
     edit::set(config, &registry, "config_path", &folders)?;
-    // Each branch also keeps CRI off the transfer service, which ignores a config_path of two parts.
+    // Both branches also keep CRI from using the transfer service, which ignores a config_path with several folders.
     if plan.uses_snapshotter() {
         edit::set(config, snapshots, "snapshotter", "soci")?;
         edit::set(config, snapshots, "disable_snapshot_annotations", false)?;
-        // containerd 2 drops those two from a file of version 2 that lists no runtime.
+        // containerd 2 ignores those two settings in a version 2 file that lists no runtime.
         let runc = [snapshots, &["runtimes", "runc"]].concat();
         if version == 2 && edit::get(config, &runc[..runc.len() - 1]).is_none() {
             edit::set(config, &runc, "runtime_type", "io.containerd.runc.v2")?;
@@ -182,13 +183,13 @@ fn cri_settings(plan: &Plan, version: i64, otherwise: &str, config: &mut Documen
     Ok(folders)
 }
 
-/// For `ctr images pull`.
+/// Configures the transfer service, which `ctr images pull` uses.
 fn transfer_service(plan: &Plan, config: &mut DocumentMut, folder: &str) -> Result<(), String> {
     edit::set(config, &TRANSFER, "config_path", folder)?;
     let listed = edit::get(config, &TRANSFER).and_then(|transfer| transfer.get("unpack_config"));
     let listed: Vec<_> =
         (0..).map_while(|at| listed?.get(at)).filter_map(|entry| entry.get("snapshotter")?.as_str()).collect();
-    // A list replaces the default one.
+    // An `unpack_config` list replaces the default list, so a new one must include overlayfs too.
     let missing: &[&str] = match listed[..] {
         _ if !plan.uses_snapshotter() || listed.contains(&"soci") => &[],
         [] => &["overlayfs", "soci"],
@@ -220,7 +221,7 @@ fn hosts(
         .find(|folder| files.list(folder).iter().any(|path| files.get(path).is_ok_and(|text| text.is_some())));
     let path =
         format!("{}/hosts.toml", in_use.as_ref().filter(|folder| !folder.ends_with("/_default")).unwrap_or(&own));
-    // A new file hides `_default`, and the certificates that lie in its folder.
+    // A new hosts.toml hides `_default` and any certificates in its own folder, so it must inherit their settings.
     if let Some(folder) = in_use.filter(|_| files.get(&path).is_ok_and(|text| text.is_none())) {
         let inherited = format!("{folder}/hosts.toml");
         match files.get(&inherited)? {

@@ -1,5 +1,5 @@
-//! Whether an image would start lazily on this node. The node's files tell which way each of containerd
-//! and the snapshotter would go, and the same requests are then sent along those ways.
+//! Checks whether an image would start lazily on this node. It reads the node's files to learn where containerd and the
+//! snapshotter would send their requests, and then sends the same requests itself.
 
 mod containerd;
 mod image;
@@ -30,7 +30,7 @@ pub(super) enum Severity {
 #[derive(Serialize)]
 pub(super) struct Finding {
     pub severity: Severity,
-    /// Stable, for scripts.
+    /// A stable identifier that scripts can match.
     pub code: &'static str,
     pub message: String,
     pub fix: String,
@@ -56,12 +56,12 @@ impl Findings {
 #[derive(Serialize)]
 pub struct Report {
     image: String,
-    /// `None` if it cannot be told.
+    /// Whether the image would start lazily, or `None` if the checks could not tell.
     pub lazy: Option<bool>,
     findings: Vec<Finding>,
 }
 
-/// The worst finding comes first. With no image, the checks are of the node alone.
+/// Returns the findings, worst first. With no image, only the node is checked.
 pub(super) async fn check(
     registry: &RegistryName,
     image: Option<(&ImageName, Option<&str>)>,
@@ -97,8 +97,8 @@ pub(super) async fn reaches_proxy(registry: &RegistryName) -> bool {
     snapshotter::way(&host, registry, false, &mut Findings::default()).await.is_some()
 }
 
-/// Asks the proxy for an image as a snapshotter would that has only the node's own credentials, and gives those.
-/// `None` if the proxy does not answer.
+/// Asks the proxy for an image as the snapshotter would if it had only the node's own credentials, and returns those
+/// credentials. Returns `None` if the proxy does not answer.
 pub(super) async fn ask_as_node(host: &Host, image: &ImageName) -> Option<Result<Option<Credential>, upstream::Error>> {
     let way = snapshotter::way(host, &image.registry, false, &mut Findings::default()).await?;
     Some(async { image::fetch_as_node(host, image, &way).await?.0.own_credential().await }.await)

@@ -1,4 +1,4 @@
-//! Changes to a TOML document that keep its other settings, its order and its comments.
+//! Edits a TOML document while keeping its other settings, its order and its comments.
 
 use toml_edit::{ArrayOfTables, DocumentMut, Item, Table, TableLike, Value};
 
@@ -6,7 +6,7 @@ pub fn get<'a>(document: &'a DocumentMut, path: &[&str]) -> Option<&'a Item> {
     path.iter().try_fold(document.as_item(), |item, key| item.get(key))
 }
 
-/// Made if it is missing.
+/// Returns the table at `path`, and creates it if it is missing.
 pub fn table<'a>(document: &'a mut DocumentMut, path: &[&str]) -> Result<&'a mut dyn TableLike, String> {
     path.iter().try_fold(document.as_table_mut() as &mut dyn TableLike, |table, key| {
         if !table.contains_key(key) {
@@ -38,7 +38,7 @@ pub fn entry<const N: usize>(fields: [(&str, Value); N]) -> Table {
     fields.into_iter().collect()
 }
 
-/// Puts `entry` before the others of an array of tables, in whichever way that is written.
+/// Inserts `entry` at the front of an array of tables, whether that is written inline or as `[[key]]` sections.
 pub fn prepend(document: &mut DocumentMut, path: &[&str], key: &str, mut entry: Table) -> Result<(), String> {
     match table(document, path)?.get_mut(key) {
         Some(Item::ArrayOfTables(entries)) => {

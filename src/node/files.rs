@@ -1,4 +1,4 @@
-//! A host's files, with changes held in memory until all of them have worked.
+//! Reads and edits a host's files. Edits are held in memory, so nothing is written unless all of them succeed.
 
 use std::{
     collections::BTreeMap,
@@ -23,9 +23,9 @@ pub struct Change {
 
 #[derive(Clone)]
 pub struct Files {
-    /// `None` is a host with no files.
+    /// The host's root folder. `None` stands for a blank host, which has no files.
     root: Option<PathBuf>,
-    /// Files as they are without an earlier run's changes.
+    /// The text of files after an earlier run's changes have been undone. `None` means that the file should not exist.
     restored: BTreeMap<String, Option<String>>,
     changes: BTreeMap<String, Change>,
 }
@@ -81,7 +81,7 @@ impl Files {
         paths
     }
 
-    /// Where the host has a program. One that the DaemonSet brought comes first.
+    /// Finds a program on the host. A copy that the DaemonSet installed takes precedence.
     pub fn program(&self, name: &str) -> Option<String> {
         let own = std::env::var("PATH").ok().filter(|_| self.is_this_host()).unwrap_or_default();
         let folders = [OWN_FOLDER].into_iter().chain(own.split(':').filter(|folder| folder.starts_with('/')));
@@ -109,7 +109,7 @@ impl Files {
         })
     }
 
-    /// Empty if there is no such file.
+    /// Parses a TOML file. A missing file gives an empty document.
     pub fn document(&self, path: &str) -> Result<DocumentMut, Error> {
         self.parse_toml(path, &self.get(path)?.unwrap_or_default())
     }
@@ -132,18 +132,18 @@ impl Files {
         self.changes.iter()
     }
 
-    /// Those that may differ from the disk.
+    /// The paths of the files whose text in memory may differ from the disk.
     pub fn touched(&self) -> impl Iterator<Item = &String> {
         self.changes.keys().chain(self.restored.keys().filter(|path| !self.changes.contains_key(*path)))
     }
 
-    /// Writes a file at once, unless it already has this text. `None` deletes it. Gives whether it has changed.
+    /// Writes a file to disk now, unless it already has this text. `None` deletes it. Returns whether the file changed.
     pub fn replace(&self, path: &str, text: Option<&str>, new_mode: u32) -> Result<bool, Error> {
         let differs = self.on_disk(path)?.as_deref() != text;
         differs.then(|| self.write(path, text, new_mode)).transpose().map(|_| differs)
     }
 
-    /// Atomically, through a symbolic link, and keeping the file's mode.
+    /// Writes or deletes a file atomically. It follows symbolic links, and keeps an existing file's mode.
     fn write(&self, path: &str, text: Option<&str>, new_mode: u32) -> Result<(), Error> {
         let (Some(root), Some(named)) = (&self.root, self.path(path)) else { return Ok(()) };
         let write = || {

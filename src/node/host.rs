@@ -1,4 +1,4 @@
-//! What a node's files and programs say.
+//! Reads a node's current setup: the configs and versions of containerd and the snapshotter.
 
 use std::{collections::HashMap, path::Path};
 
@@ -21,7 +21,7 @@ pub struct Host {
     pub containerd_version: Version,
     pub snapshotter_version: Option<Version>,
     pub snapshotter: Settings,
-    /// The snapshotter's.
+    /// The snapshotter's environment variables, from its systemd unit and drop-ins.
     pub environment: HashMap<String, String>,
 }
 
@@ -38,7 +38,7 @@ impl Settings {
         Ok(Self(all))
     }
 
-    /// containerd's socket. Version 4 of its config has moved the setting.
+    /// The path of containerd's socket. Version 4 of the config keeps this setting in a different table.
     pub fn grpc_address(&self) -> &str {
         let places = [&["plugins", "io.containerd.server.v1.grpc"][..], &["grpc"]];
         places.into_iter().find_map(|place| self.text(place, "address")).unwrap_or(CONTAINERD_SOCKET)
@@ -88,7 +88,7 @@ impl Host {
         Tables::of(self.containerd.number(&[], "version").unwrap_or(3))
     }
 
-    /// The snapshotter that pods get.
+    /// The name of the snapshotter that CRI uses for pods.
     pub fn cri_snapshotter(&self) -> &str {
         self.containerd.text(self.cri_tables().snapshots, "snapshotter").unwrap_or(OVERLAY)
     }
@@ -105,7 +105,7 @@ impl Host {
         State(self.containerd.text(&["proxy_plugins", SOCI, "exports"], "root").unwrap_or(SNAPSHOTTER_STATE).into())
     }
 
-    /// In either case, as Go reads it.
+    /// Looks up one of the snapshotter's environment variables in upper and then lower case, as Go does for proxies.
     pub fn variable(&self, name: &str) -> Option<&str> {
         [name.to_owned(), name.to_lowercase()]
             .iter()
@@ -119,7 +119,7 @@ fn table(files: &Files, path: &str) -> Result<Table, Error> {
     files.parse_toml(path, &text).map(|_| text.parse().unwrap_or_default())
 }
 
-/// Tables below `depth` are replaced whole.
+/// Merges `from` into `into`. Tables nested deeper than `depth` are replaced instead of merged.
 fn merge(into: &mut Table, from: Table, depth: usize) {
     for (key, value) in from {
         match (into.get_mut(&key), value) {
@@ -135,7 +135,7 @@ fn environment(files: &Files, units: &[String]) -> Result<HashMap<String, String
         for (key, value) in text.lines().filter_map(|line| line.split_once('=')) {
             match key.trim() {
                 "Environment" => words.extend(value.split_whitespace().map(String::from)),
-                // It names the same proxy, with a key that is the snapshotter's alone.
+                // Skip this file. It names the same proxy, with a key that only the snapshotter should send.
                 "EnvironmentFile" if value.ends_with(KEY_FILE) => {}
                 "EnvironmentFile" => from_files.extend(
                     files

@@ -1,7 +1,7 @@
 //! The images and containers in one of containerd's namespaces, and what each is built on.
 //!
-//! No blob is read. containerd labels each blob with what it refers to, for its garbage collector, and those labels
-//! lead from an image to its layers and to its top snapshot in each snapshotter.
+//! No blob is read. For its garbage collector, containerd labels each blob with what the blob refers to. Those labels
+//! lead from an image to its layers, and to its top snapshot in each snapshotter.
 
 use std::collections::BTreeMap;
 
@@ -18,14 +18,15 @@ use crate::{
     oci::{ImageName, Reference},
 };
 
-/// It is followed by the snapshotter's name.
+/// A label prefix. The snapshotter's name follows it.
 pub const SNAPSHOT_REFERENCE: &str = "containerd.io/gc.ref.snapshot.";
 const CONTENT_REFERENCE: &str = "containerd.io/gc.ref.content.";
 const LAYER_REFERENCE: &str = "containerd.io/gc.ref.content.l.";
 const SOURCE_LABEL: &str = "containerd.io/distribution.source.";
 const PINNED_LABEL: &str = "io.cri-containerd.pinned";
 const CRI_LABEL: &str = "io.cri-containerd.kind";
-/// An image index, its manifests and their configs need three. Indexes may be nested.
+/// How many levels of references to follow. An image index, its manifests and their configs take three levels, and
+/// indexes may be nested.
 const MAX_DEPTH: usize = 8;
 
 pub struct Inventory {
@@ -35,17 +36,17 @@ pub struct Inventory {
     pub soci: Option<Snapshots>,
 }
 
-/// An image under all its names.
+/// One image, with all the names that it has.
 #[derive(Default)]
 pub struct Image {
     pub names: Vec<String>,
     digest: String,
     pub pulled_at: Timestamp,
-    /// The kubelet never removes it. The sandbox image is one.
+    /// Whether the image is pinned, as the sandbox image is. The kubelet never removes a pinned image.
     pub is_pinned: bool,
-    /// It came from a registry, and was not imported from a file.
+    /// Whether the image was pulled from a registry, rather than imported from a file.
     pub was_pulled: bool,
-    /// containerd has every layer's blob, and can unpack it for any snapshotter.
+    /// Whether containerd has every layer's blob, and so can unpack the image for any snapshotter.
     pub has_blobs: bool,
     pub unpacked: Vec<Unpacked>,
 }
@@ -54,13 +55,14 @@ pub struct Image {
 pub struct Unpacked {
     pub snapshotter: String,
     pub top: String,
-    /// The digest of the blob whose label says so.
+    /// The digest of the config blob, whose label names the top snapshot.
     pub config: String,
 }
 
 impl Inventory {
     pub async fn take(runtime: &Runtime) -> Result<Self, Error> {
-        // Images come first: one is recorded only after its blobs and snapshots, so none of those can be missed.
+        // List images first. containerd records an image only after its blobs and snapshots, so the later lists cannot
+        // miss any of those.
         let (records, blobs) = (runtime.images().await?, runtime.blobs().await?);
         let (containers, soci) = (runtime.containers().await?, Snapshots::list(runtime, SOCI).await?);
         Ok(Self { images: images(records, &blobs), containers, soci })
@@ -70,18 +72,18 @@ impl Inventory {
         self.soci.as_ref().zip(image.top_in(SOCI)).is_some_and(|(soci, top)| soci.is_lazy(top))
     }
 
-    /// Whether containers can be made from its snapshots in the SOCI snapshotter.
+    /// Whether containers can be created from the image's snapshots in the SOCI snapshotter.
     pub fn is_sound(&self, image: &Image) -> bool {
         self.soci.as_ref().zip(image.top_in(SOCI)).is_some_and(|(soci, top)| soci.contains(top) && !soci.is_dead(top))
     }
 
-    /// Whether it lies on a dead snapshot, or has lost its snapshots and has no blobs to make them from.
+    /// Whether the image depends on a dead snapshot, or has lost its snapshots and has no blobs to rebuild them from.
     pub fn is_broken(&self, image: &Image) -> bool {
         let is_broken = |(soci, top): (&Snapshots, _)| soci.is_dead(top) || (!soci.contains(top) && !image.has_blobs);
         self.soci.as_ref().zip(image.top_in(SOCI)).is_some_and(is_broken)
     }
 
-    /// Whether a container, running or not, was made from it.
+    /// Whether any container, running or not, was created from the image.
     pub fn is_used(&self, image: &Image) -> bool {
         let is_on_top = |container: &Container| {
             let below = self.soci.iter().flat_map(|soci| soci.chain(&container.snapshot)).nth(1);
@@ -90,7 +92,7 @@ impl Inventory {
         self.containers.iter().any(|container| image.names.contains(&container.image) || is_on_top(container))
     }
 
-    /// Containers in the SOCI snapshotter that are not the kubelet's. Their files may be the only copy of something.
+    /// The containers in the SOCI snapshotter that the kubelet did not create. Their files may exist nowhere else.
     pub fn foreign_containers(&self) -> impl Iterator<Item = &Container> {
         self.containers.iter().filter(|container| container.is_in_soci() && !container.labels.contains_key(CRI_LABEL))
     }
@@ -101,7 +103,7 @@ impl Container {
         self.snapshotter == SOCI && !self.snapshot.is_empty()
     }
 
-    /// Its pod's namespace and name, or else its ID.
+    /// The namespace and name of the container's pod, or the container's ID if it has no pod.
     pub fn title(&self) -> String {
         let [namespace, pod] = ["namespace", "name"].map(|key| self.labels.get(&format!("io.kubernetes.pod.{key}")));
         namespace.zip(pod).map_or_else(|| self.id.clone(), |(namespace, pod)| format!("{namespace}/{pod}"))
@@ -117,12 +119,12 @@ impl Image {
         self.unpacked_in(snapshotter).map(|unpacked| &*unpacked.top)
     }
 
-    /// The names that say where it came from. CRI also names an image by its config's digest.
+    /// The image's registry references. The name that CRI makes from the config's digest is left out.
     pub fn references(&self) -> impl Iterator<Item = ImageName> {
         self.names.iter().filter(|name| !name.starts_with("sha256:")).filter_map(|name| name.parse().ok())
     }
 
-    /// The name under which this very image can be pulled again, wherever its tag has moved.
+    /// The name by which this exact image can be pulled again, even if its tag has moved.
     pub fn by_digest(&self) -> Option<ImageName> {
         Some(ImageName { reference: Reference::Digest(self.digest.parse().ok()?), ..self.references().next()? })
     }

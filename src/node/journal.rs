@@ -1,4 +1,5 @@
-//! What the last run changed: each file as it was, and as it was written. Its format is a released one.
+//! The journal of what the last `node-config` run changed: each file's original text, and the text that was written.
+//! Released versions have left journals on nodes, so the format must stay compatible.
 
 use std::collections::BTreeMap;
 
@@ -22,12 +23,12 @@ impl Journal {
         self.0.is_empty()
     }
 
-    /// Each file that a commit would write, as it is on the disk now. `None` is a file that does not exist.
+    /// Returns the current text of each file that `commit` would write, or `None` for a file that does not exist.
     pub fn originals(files: &Files) -> Result<Vec<(String, Option<String>)>, Error> {
         files.touched().map(String::as_str).chain([PATH]).map(|path| Ok((path.into(), files.on_disk(path)?))).collect()
     }
 
-    /// Reverses a commit, with what `originals` gave before it.
+    /// Reverses a commit, given what `originals` returned before it.
     pub fn put_back(files: &Files, originals: &[(String, Option<String>)]) -> Result<(), Error> {
         originals.iter().try_for_each(|(path, text)| files.replace(path, text.as_deref(), mode_of(path)).map(drop))
     }
@@ -40,10 +41,10 @@ impl Journal {
         Ok(())
     }
 
-    /// Writes the files that differ, and gives their paths.
+    /// Writes the files that differ from the disk, and returns their paths.
     pub fn commit(files: &Files) -> Result<Vec<String>, Error> {
         let (journal, mut changed) = (files.changes().collect::<BTreeMap<_, _>>(), Vec::new());
-        // First, so that a run which is cut short can still be undone.
+        // Write the journal first, so that an interrupted run can still be undone.
         if !journal.is_empty() {
             files.replace(
                 PATH,
@@ -63,7 +64,7 @@ impl Journal {
     }
 }
 
-/// The originals in the journal may hold secrets.
+/// Only its owner may read the journal, because the original files in it may hold secrets.
 fn mode_of(path: &str) -> u32 {
     if path == PATH { 0o600 } else { 0o644 }
 }

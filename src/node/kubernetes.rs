@@ -1,4 +1,4 @@
-//! This node's own object in Kubernetes: its labels, its start-up taint, and the pods that are meant to run on it.
+//! Reads and updates this node in the Kubernetes API: its labels, its start-up taint, and the pods assigned to it.
 
 use std::{path::Path, time::Duration};
 
@@ -16,13 +16,13 @@ use tokio::time::timeout;
 
 use super::{Error, services::Service};
 
-/// The agent sets it to `ok`, or to the code of the first thing that `doctor` finds wrong.
+/// The agent sets this label to `ok`, or to the code of `doctor`'s first finding that is not a warning.
 pub const HEALTH: &str = "soci-proxy/health";
-/// The DaemonSet sets it to `ready`, or to the reason why the node is not.
+/// The DaemonSet sets this label to `ready`, or to the reason why the node is not ready.
 pub const SETUP: &str = "soci-proxy/setup";
 /// The chart gives its DaemonSet's pods this label.
 const SETUP_PODS: &str = "app.kubernetes.io/name=soci-proxy-node";
-/// kubeadm's and EKS's, for when the kubelet is not running.
+/// Where kubeadm and EKS keep the kubelet's kubeconfig. These are tried if no running kubelet names one.
 const KUBECONFIGS: [&str; 2] = ["/etc/kubernetes/kubelet.conf", "/var/lib/kubelet/kubeconfig"];
 const PATIENCE: Duration = Duration::from_secs(10);
 
@@ -36,7 +36,8 @@ impl OwnNode {
         Self { client, node: node.into() }
     }
 
-    /// With the kubelet's credentials, which may label its own node and list its own pods. `None` outside Kubernetes.
+    /// Connects with the kubelet's credentials, which allow labelling this node and listing its pods. Returns `None`
+    /// outside Kubernetes.
     pub async fn as_kubelet() -> Result<Option<Self>, Error> {
         let kubelet = Service::Kubelet.process();
         let mut paths = kubelet.iter().filter_map(|kubelet| kubelet.flag("--kubeconfig")).chain(KUBECONFIGS);
@@ -52,7 +53,7 @@ impl OwnNode {
         Ok(Some(Self::new(client, node)))
     }
 
-    /// Labels that outlive us would mislead, but they are no reason to fail.
+    /// Removes our labels and annotations, which would mislead once the setup is gone. Errors are ignored.
     pub async fn clear_labels() {
         if let Ok(Some(node)) = Self::as_kubelet().await {
             let nothing = json!({ HEALTH: null, SETUP: null });
@@ -60,7 +61,7 @@ impl OwnNode {
         }
     }
 
-    /// `detail` goes into an annotation of the same name.
+    /// Sets a label, and puts `detail` in an annotation of the same name.
     pub async fn set(&self, label: &str, value: &str, detail: Option<&str>) -> Result<(), Error> {
         self.patch(json!({ "metadata": { "labels": { label: value }, "annotations": { label: detail } } })).await
     }
@@ -76,7 +77,7 @@ impl OwnNode {
         if kept.len() == all.len() {
             return Ok(());
         }
-        // The version makes this fail if somebody has changed the list meanwhile.
+        // `resourceVersion` makes the patch fail if someone else has changed the node in the meantime.
         self.patch(
             json!({ "metadata": { "resourceVersion": node.metadata.resource_version }, "spec": { "taints": kept } }),
         )
@@ -101,7 +102,7 @@ pub async fn ask<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T,
         Ok(Err(kube::Error::Api(refusal))) => {
             Err(format!("Kubernetes refused a request: {:?}", refusal.message).into())
         }
-        // Other causes may quote what a credential program printed.
+        // Other errors are not shown, because they may quote what a credential helper printed.
         _ => Err("Kubernetes' API cannot be reached".into()),
     }
 }

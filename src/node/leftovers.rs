@@ -1,4 +1,5 @@
-//! Takes out of containerd's config what others have added to our settings, or copied from them.
+//! Removes what the journal cannot undo in containerd's config: settings that others have added to ours, or copied from
+//! ours.
 
 use toml_edit::{DocumentMut, Item, TableLike};
 
@@ -10,11 +11,11 @@ use super::{
     snapshots::SOCI,
 };
 
-/// For a host that is to do without the snapshotter, once our own changes are undone.
+/// Call this for a host that will no longer use the snapshotter, after our own changes have been undone.
 pub fn remove(files: &mut Files) -> Result<(), Error> {
     let paths = config_files(files)?;
     let read = paths.iter().map(|path| files.document(path)).collect::<Result<Vec<_>, _>>()?;
-    // containerd panics on a proxy plugin that has some keys but lacks these.
+    // containerd panics if a proxy plugin has some keys but lacks `type` or `address`.
     let is_whole = |config: &DocumentMut| {
         ["type", "address"].iter().all(|key| edit::get(config, &["proxy_plugins", SOCI, key]).is_some())
     };
@@ -34,7 +35,8 @@ pub fn remove(files: &mut Files) -> Result<(), Error> {
     Ok(())
 }
 
-/// NVIDIA's toolkit copies all of CRI's settings, ours too, into a file of its own.
+/// Removes references to the SOCI snapshotter. NVIDIA's toolkit copies all of CRI's settings, including ours, into a
+/// file of its own.
 fn stop_naming_it(config: &mut DocumentMut) {
     let names_it = |settings: &dyn TableLike| settings.get("snapshotter").and_then(Item::as_str) == Some(SOCI);
     for version in [2, 3] {
@@ -51,7 +53,7 @@ fn stop_naming_it(config: &mut DocumentMut) {
     }
 }
 
-/// Unlike `edit::table`, it makes none that is missing.
+/// Like `edit::table`, but does not create a missing table.
 fn table<'a>(config: &'a mut DocumentMut, path: &[&str]) -> Option<&'a mut dyn TableLike> {
     edit::get(config, path)?;
     edit::table(config, path).ok()

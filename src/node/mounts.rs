@@ -1,4 +1,4 @@
-//! The snapshotter's mounts, and the containers' file systems that are built on them, from the kernel's table.
+//! Reads the kernel's mount table to find the snapshotter's mounts, and the container file systems built on them.
 //!
 //! The snapshotter keeps each snapshot in a numbered folder, and mounts a lazy one's FUSE file system on `<number>/fs`.
 //! For a pod with a user namespace it mounts each layer once more, on `<number>_<the container's number>/fs`.
@@ -14,12 +14,13 @@ use serde::Deserialize;
 
 use super::Error;
 
-/// The snapshotter shares the first process's mounts, which this one may not.
+/// The mount table of PID 1. The snapshotter is in the same mount namespace, while this process may be in another.
 pub const MOUNT_TABLE: &str = "/proc/1/mounts";
 const SNAPSHOTS: &str = "/snapshotter/snapshots/";
-/// A folder in the root of each lazy layer, which no listing shows. Its one file holds a `LayerState`.
+/// A hidden folder in the root of each lazy layer, which directory listings omit. Its one file holds a `LayerState`.
 const LAYER_STATE: &str = ".soci-snapshotter";
-/// How the last error ends if the snapshotter has closed a layer that is still mounted. It never opens it again.
+/// The end of `LayerState::error` when the snapshotter has closed a layer that is still mounted. The snapshotter never
+/// reopens such a layer.
 const CLOSED: &str = "is already closed";
 
 #[derive(Deserialize)]
@@ -31,7 +32,7 @@ struct LayerState {
 
 #[derive(Default)]
 pub struct Mounts {
-    /// The places of the lazy layers.
+    /// The mount points of the lazy layers.
     pub layers: Vec<String>,
     pub roots: Vec<Root>,
 }
@@ -39,7 +40,7 @@ pub struct Mounts {
 /// A container's root file system, or an image volume.
 pub struct Root {
     pub place: String,
-    /// The names of the snapshotter's folders that it consists of, from the writable one down.
+    /// The names of the snapshot folders in this overlay, from the writable one down.
     pub folders: Vec<String>,
 }
 
@@ -74,8 +75,8 @@ impl Mounts {
         self.roots.iter().filter(move |root| root.folders.iter().any(is_lazy))
     }
 
-    /// The extra mounts that were made for a user namespace, and whose container has started. Before that, containerd
-    /// mounts its root for a moment in another place.
+    /// The extra layer mounts made for a user namespace, for containers that have started. Before a container starts,
+    /// containerd briefly mounts its root elsewhere, which does not count.
     pub fn remapped_layers(&self) -> impl Iterator<Item = &String> {
         let started = || self.roots.iter().filter(|root| root.container().is_some()).flat_map(|root| &root.folders);
         let is_used = move |folder: &str| folder.contains('_') && started().any(|own| own == folder);
@@ -86,13 +87,13 @@ impl Mounts {
         self.roots.iter().any(|root| root.folders.iter().any(|own| own == folder))
     }
 
-    /// The digest of each lazy layer that the snapshotter still serves. It blocks.
+    /// Returns the digest of each lazy layer that the snapshotter still serves. This call blocks.
     pub fn live_layers(&self) -> io::Result<Vec<String>> {
         let mut digests = Vec::new();
         for place in self.layers.iter().filter(|place| folder_of(place).is_some_and(|folder| !folder.contains('_'))) {
             match layer_state(place) {
                 Ok(LayerState { digest, error }) => digests.extend((!error.ends_with(CLOSED)).then_some(digest)),
-                // The process that served it has ended, or it has just been unmounted.
+                // The process that served the layer has exited, or the layer has just been unmounted.
                 Err(cause) if Errno::from_io_error(&cause) == Some(Errno::NOTCONN) => {}
                 Err(cause) if cause.kind() == ErrorKind::NotFound && !Self::is_mounted(place) => {}
                 Err(cause) => return Err(cause),

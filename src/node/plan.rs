@@ -1,4 +1,5 @@
-//! What the operator asked for. All its text is checked here, so it is safe in every generated format.
+//! The options of `node-config`, and the validated `Plan` made from them. All of the operator's text is validated here,
+//! so it is safe to embed in every generated format.
 
 use std::{
     net::IpAddr,
@@ -28,15 +29,15 @@ pub enum Target {
     Host,
     /// User data for EKS on Amazon Linux 2023
     Al2023,
-    /// The same, as a Karpenter EC2NodeClass
+    /// User data for Amazon Linux 2023, inside a Karpenter EC2NodeClass
     Karpenter,
-    /// User data for Bottlerocket, which cannot be lazy
+    /// User data for Bottlerocket, which cannot start images lazily
     Bottlerocket,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Pull {
-    /// The SOCI snapshotter starts containers before their layers are there
+    /// The SOCI snapshotter starts containers before their layers are downloaded
     Lazy,
     /// The SOCI snapshotter downloads and unpacks whole layers in parallel
     Parallel,
@@ -62,16 +63,16 @@ pub enum Containerd {
 
 #[derive(Clone, clap::Args)]
 pub struct Options {
-    /// The proxy as nodes reach it, such as https://proxy.example:5000
+    /// The URL at which nodes reach the proxy, such as https://proxy.example:5000
     #[arg(long, value_name = "URL", required = true)]
     pub(super) proxy: Option<String>,
-    /// A registry to pull through it, as images name it. Repeat it for more
+    /// A registry to pull from through the proxy, as image names spell it. Repeat the flag for more registries
     #[arg(long, value_name = "NAME", value_delimiter = ',', required = true)]
     registry: Vec<String>,
-    /// What to write for
+    /// The platform to generate settings for
     #[arg(long, default_value = "host")]
     target: Target,
-    /// How nodes pull [default: lazy, or what Bottlerocket can do]
+    /// How nodes pull images [default: lazy; for Bottlerocket, containerd, or parallel with --way dns]
     #[arg(long)]
     pull: Option<Pull>,
     /// How requests reach the proxy
@@ -80,10 +81,10 @@ pub struct Options {
     /// PEM certificates that nodes must trust to reach the proxy
     #[arg(long, value_name = "FILE")]
     ca_cert: Option<PathBuf>,
-    /// Allow an http:// proxy, to which any pull credentials would travel in clear
+    /// Allow an http:// proxy. Pull credentials then travel unencrypted
     #[arg(long)]
     plain_http: bool,
-    /// Lazy nodes pull an image that has no index in parallel, and not layer by layer
+    /// With --pull lazy: when an image has no index, pull its layers in parallel instead of one by one
     #[arg(long)]
     parallel_fallback: bool,
     /// containerd's version [default: the installed one's, or 2]
@@ -92,7 +93,7 @@ pub struct Options {
     /// Karpenter: the cluster whose role and discovery tags the EC2NodeClass names
     #[arg(long, default_value = "my-cluster", value_name = "NAME")]
     cluster: String,
-    /// Bottlerocket: download each layer in parallel parts, which some registries fail with
+    /// Bottlerocket: download each layer in parallel chunks. This fails with some registries
     #[arg(long)]
     parallel_fetch: bool,
     #[command(flatten)]
@@ -100,9 +101,9 @@ pub struct Options {
 }
 
 pub struct Plan {
-    /// Scheme, host and port.
+    /// The proxy's scheme, host and port.
     pub(super) proxy: String,
-    /// If it was given by address.
+    /// The proxy's IP address, if `--proxy` gave an address instead of a name.
     pub(super) address: Option<IpAddr>,
     pub(super) registries: Vec<RegistryName>,
     pub target: Target,
@@ -113,7 +114,7 @@ pub struct Plan {
     pub(super) containerd: Option<Containerd>,
     pub(super) cluster: String,
     pub(super) parallel_fetch: bool,
-    /// Only lazy nodes have one.
+    /// `None` with `--no-agent`, and on nodes that do not pull lazily.
     pub(super) agent: Option<AgentPlan>,
 }
 
@@ -220,7 +221,8 @@ fn proxy_url(typed: &str) -> Result<Url, Error> {
     })
 }
 
-/// Encoded afresh, so that nothing else in the file, such as a key, reaches a node.
+/// Reads the certificates in a PEM file and re-encodes them, so that nothing else in the file, such as a private key,
+/// reaches a node.
 fn certificates(path: &Path) -> Result<String, Error> {
     let found = CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>);
     let found = found.ok().filter(|found| !found.is_empty());

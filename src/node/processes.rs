@@ -1,4 +1,4 @@
-//! The host's daemons, as `/proc` shows them.
+//! Finds the host's daemons in `/proc`, with their arguments and start times.
 
 use std::{
     fs,

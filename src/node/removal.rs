@@ -1,4 +1,4 @@
-//! Takes images and snapshots out of containerd, without stopping or harming a container.
+//! Removes images and snapshots from containerd, without stopping or harming a container.
 
 use std::{cmp::Reverse, collections::BTreeSet};
 
@@ -11,10 +11,10 @@ use super::{
     state::{Aside, State},
 };
 
-/// An image whose label names this snapshot, which never exists, is seen to have lost its snapshots.
+/// The name of a snapshot that never exists. An image whose label points to it counts as having lost its snapshots.
 const NO_SNAPSHOT: &str = "removed-by-soci-proxy";
 
-/// The kubelet then pulls it again when a pod needs it, with that pod's credentials.
+/// Deletes every name of the image. The kubelet pulls it again when a pod needs it, with that pod's credentials.
 pub async fn forget(runtime: &Runtime, image: &Image) -> Result<(), Error> {
     for name in &image.names {
         runtime.delete_image(name).await?;
@@ -22,10 +22,10 @@ pub async fn forget(runtime: &Runtime, image: &Image) -> Result<(), Error> {
     Ok(())
 }
 
-/// Removes the SOCI snapshots that `is_doomed` names. It must name all that lie on top of one that it names.
+/// Removes the SOCI snapshots that `is_doomed` selects. If it selects a snapshot, it must also select all descendants.
 ///
-/// Containers keep their records, from which the kubelet tells how they ended. Those that still run keep their
-/// files too, in a folder that the snapshotter does not know.
+/// Containers keep their records, which the kubelet reads to learn how they exited. Running containers also keep their
+/// files, which move to a folder that the snapshotter does not know about.
 pub async fn remove_snapshots(
     runtime: &Runtime,
     state: &State,
@@ -62,7 +62,7 @@ pub async fn remove_snapshots(
     for image in unpacked.filter(|image| refused.contains(&&*image.top)) {
         runtime.label_blob(&image.config, &format!("{SNAPSHOT_REFERENCE}{SOCI}"), NO_SNAPSHOT).await?;
     }
-    // Until a collection has run, the snapshotter still has the snapshots, and would give them to the next pull.
+    // The snapshotter keeps the snapshots until garbage collection has run, and would reuse them for the next pull.
     runtime.collect_garbage().await?;
     let left = runtime.snapshots(SOCI).await?.unwrap_or_default();
     match left.iter().find(|snapshot| refused.contains(&&*snapshot.name)) {

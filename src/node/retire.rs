@@ -1,4 +1,4 @@
-//! What must happen in containerd before a node stops starting images lazily.
+//! Cleans up containerd's images and snapshots, and the snapshotter's data, when a node stops starting images lazily.
 //!
 //! containerd never had a lazy image's blobs, so it could not unpack it for another snapshotter. Lazy images are
 //! therefore removed, to be pulled again, and the others are carried to the snapshotter that comes next.
@@ -18,10 +18,11 @@ use super::{
     state::{Aside, State},
 };
 
-/// systemd carries it out at the next boot.
+/// A tmpfiles.d config that has systemd delete the remaining folders at the next boot.
 const BOOT_CLEANUP: &str = "/etc/tmpfiles.d/soci-proxy-retired.conf";
 
-/// Why it cannot be done yet: containers whose files would be lost.
+/// Returns a message if lazy starts cannot be ended yet, because a container that is not the kubelet's would lose its
+/// files.
 pub async fn obstacle(before: &Host, after: &Host) -> Result<Option<String>, Error> {
     let Ok(containerd) = Runtime::connect(before.containerd_socket()).await else { return Ok(None) };
     for runtime in containerd.in_each_namespace().await? {
@@ -39,7 +40,7 @@ pub async fn obstacle(before: &Host, after: &Host) -> Result<Option<String>, Err
     Ok(None)
 }
 
-/// This part is safe under running containers.
+/// Removes the lazy images, and carries the others to the next snapshotter. This is safe while containers run.
 pub async fn images(before: &Host, after: &Host) -> Result<Notes, Error> {
     let (mut removed, next) = (0, after.cri_snapshotter());
     for runtime in Runtime::connect(before.containerd_socket()).await?.in_each_namespace().await? {
@@ -61,7 +62,8 @@ pub async fn images(before: &Host, after: &Host) -> Result<Notes, Error> {
     Ok(Notes::from_iter((removed > 0).then(|| format!("Removed {removed} lazy images, which will be pulled again."))))
 }
 
-/// No lazy container may run, and the kubelet must be stopped.
+/// Removes the lazy snapshots, or all SOCI snapshots if the plugin is being removed. No lazy container may be running,
+/// and the kubelet must be stopped.
 pub async fn snapshots(before: &Host, after: &Host) -> Result<(), Error> {
     let keeps_plugin = after.has_soci_plugin();
     for runtime in Runtime::connect(before.containerd_socket()).await?.in_each_namespace().await? {

@@ -18,16 +18,16 @@ use self::messages::*;
 use super::Error;
 use crate::{clock::Timestamp, oci::ImageName, store::nonce, upstream::Credential};
 
-/// containerd's namespace for all that the kubelet asks of it.
+/// The containerd namespace that holds the kubelet's images and containers.
 pub const KUBERNETES: &str = "k8s.io";
 
-/// The longest call waits for the garbage collector, which may delete tens of gigabytes.
+/// The timeout of a call. The slowest call waits for the garbage collector, which may delete tens of gigabytes.
 const PATIENCE: Duration = Duration::from_secs(300);
 /// A pull may wait ten minutes for its index, and then download a large image in full.
 const PULL_PATIENCE: Duration = Duration::from_secs(3600);
-/// A lease of a process that was killed is collected after this long.
+/// A lease expires after this long, in case its process was killed before it could delete the lease.
 const LEASE_LASTS: Duration = Duration::from_secs(3600);
-/// containerd's own limit.
+/// The largest gRPC message, which is the same as containerd's own limit.
 const MAX_MESSAGE: usize = 16 << 20;
 
 #[derive(Clone)]
@@ -38,7 +38,7 @@ pub struct Runtime {
 }
 
 impl Runtime {
-    /// Its calls are in the kubelet's namespace.
+    /// Connects to `socket`. The client's calls use the kubelet's namespace.
     pub async fn connect(socket: &str) -> Result<Self, Error> {
         let channel = async { Endpoint::from_shared(format!("unix://{socket}"))?.connect().await };
         let channel = channel.await.map_err(|_| format!("nothing answers on {socket}"))?;
@@ -82,7 +82,7 @@ impl Runtime {
         Ok(listed.into_iter().filter_map(|listed| listed.container).collect())
     }
 
-    /// Leaves the container as it is, running or not, but without a snapshot for containerd to look after.
+    /// Clears the container's reference to its snapshot. The container, running or not, is otherwise unchanged.
     pub async fn detach_snapshot(&self, container: &str) -> Result<(), Error> {
         let container = Some(Container { id: container.into(), ..Container::default() });
         let mask = Some(FieldMask { paths: vec!["snapshotkey".into()] });
@@ -95,7 +95,8 @@ impl Runtime {
         match self.send::<_, Snapshots>(&path_of(method), request(snapshotter, "", ""), PATIENCE).await {
             Ok(listed) => Ok(Some(listed.into_iter().flat_map(|listed| listed.snapshots).collect())),
             Err(status) if status.code() == Code::InvalidArgument => Ok(None),
-            // A snapshotter that has never had a snapshot says so, and on its own socket with no code.
+            // A snapshotter that has never had a snapshot answers "not found". On its own socket, that error has no
+            // NotFound code.
             Err(status) if status.code() == Code::NotFound || status.message().ends_with(": not found") => {
                 Ok(Some(Vec::new()))
             }
@@ -137,13 +138,14 @@ impl Runtime {
         }
     }
 
-    /// Only for a client of the snapshotter's own socket.
+    /// Works only on a client that is connected to the snapshotter's own socket.
     pub async fn remove_snapshot_label(&self, name: &str, label: &str) -> Result<(), Error> {
         let snapshot = Some(Snapshot { name: name.into(), ..Snapshot::default() });
         self.change("snapshots.v1.Snapshots/Update", UpdateSnapshot { snapshot, mask: mask_of_label(label) }).await
     }
 
-    /// Keeps what `work` makes from the garbage collector, and then waits for one collection.
+    /// Runs `work` under a lease, which protects what it creates from the garbage collector. Then deletes the lease and
+    /// waits for one collection.
     pub async fn leased<T>(&self, work: impl AsyncFnOnce(&Self) -> Result<T, Error>) -> Result<T, Error> {
         let id = format!("soci-proxy-{}", nonce());
         let labels = [("containerd.io/gc.expire".into(), Timestamp::now().after(LEASE_LASTS).to_string())].into();
@@ -152,12 +154,12 @@ impl Runtime {
         self.change("leases.v1.Leases/Delete", DeleteLease { id, sync: true }).await.and(outcome)
     }
 
-    /// containerd deletes the files of removed images and snapshots only in a collection.
+    /// Runs the garbage collector. Only then does containerd delete the files of removed images and snapshots.
     pub async fn collect_garbage(&self) -> Result<(), Error> {
         self.leased(async |_| Ok(())).await
     }
 
-    /// containerd starts even when its CRI plugin has failed, and the kubelet then cannot.
+    /// Whether containerd answers CRI calls. It starts even if its CRI plugin has failed, but the kubelet then cannot.
     pub async fn serves_cri(socket: &str) -> bool {
         let Ok(runtime) = Self::connect(socket).await else { return false };
         runtime.send::<_, ()>("/runtime.v1.RuntimeService/Version", (), Duration::from_secs(5)).await.is_ok()
@@ -177,7 +179,8 @@ impl Runtime {
         pulled.map(drop).map_err(|status| format!("the pull failed with the code {:?}", status.code()).into())
     }
 
-    /// It is no failure if somebody else has already made or removed the thing.
+    /// Makes a call that changes something. "Not found" and "already exists" count as success, because another client
+    /// may have made the same change first.
     async fn change(&self, method: &str, request: impl Message + 'static) -> Result<(), Error> {
         match self.send::<_, ()>(&path_of(method), request, PATIENCE).await {
             Err(status) if !matches!(status.code(), Code::NotFound | Code::AlreadyExists) => {
@@ -195,7 +198,7 @@ impl Runtime {
         self.send(&path_of(method), request, PATIENCE).await.map_err(|status| failed(method, &status))
     }
 
-    /// On the wire, a single answer is a stream of one.
+    /// Makes any call as a streaming call, since on the wire a single response is a stream of one message.
     async fn send<Q, A>(&self, path: &str, message: Q, patience: Duration) -> Result<Vec<A>, Status>
     where
         Q: Message + 'static,

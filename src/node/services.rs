@@ -10,7 +10,7 @@ use super::{
     Error, KUBELET_CONFIGS, RUN_FOLDER, SNAPSHOTTER_CONFIG, plan::CA_FOLDER, processes::Process, units, versions,
 };
 
-/// In the order in which they are restarted.
+/// The services, in the order in which they are restarted.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Service {
     Snapshotter,
@@ -31,7 +31,7 @@ impl Service {
         }
     }
 
-    /// Whether it must be restarted to follow a change of this file.
+    /// Whether the service must be restarted to pick up a change to this file.
     pub fn reads(self, path: &str) -> bool {
         match self {
             Self::Snapshotter => {
@@ -45,7 +45,7 @@ impl Service {
         }
     }
 
-    /// `None` for the agent, whose restart never has to wait.
+    /// The service's running process. Always `None` for the agent, because its restart is never postponed.
     pub fn process(self) -> Option<Process> {
         Process::find(match self {
             Self::Snapshotter => versions::SNAPSHOTTER,
@@ -55,7 +55,7 @@ impl Service {
         })
     }
 
-    /// An empty file whose time says when we last changed the service's settings. A reboot clears it.
+    /// An empty file whose modification time is when we last changed the service's settings. A reboot deletes it.
     fn stamp(self) -> PathBuf {
         Path::new(RUN_FOLDER).join(format!("{}.changed", self.unit()))
     }
@@ -64,12 +64,12 @@ impl Service {
         run_file(&self.stamp()).map(drop)
     }
 
-    /// Whether it has been running since before we last changed its settings.
+    /// Whether the service needs a restart, because it started before we last changed its settings.
     pub fn is_due(self) -> bool {
         self.process().is_some_and(|process| process.predates(&self.stamp()))
     }
 
-    /// A unit that is between two restarts counts too.
+    /// Whether the unit is active or activating, which includes waiting for an automatic restart.
     pub fn is_active(self) -> bool {
         let state = Command::new("systemctl").args(["is-active", self.unit()]).output();
         state.is_ok_and(|state| state.stdout.starts_with(b"activ"))
@@ -97,7 +97,7 @@ pub fn run_file(path: &Path) -> Result<File, Error> {
     made.map_err(|cause| format!("{}: {cause}", path.display()).into())
 }
 
-/// While this exists the kubelet is stopped, so it starts no container. Running containers do not depend on it.
+/// A guard that keeps the kubelet stopped, so that it starts no container. Running containers are not affected.
 pub struct KubeletPause(bool);
 
 impl KubeletPause {
@@ -112,7 +112,7 @@ impl KubeletPause {
 
 impl Drop for KubeletPause {
     fn drop(&mut self) {
-        // The caller may be a unit that the kubelet is ordered after, so it must not wait.
+        // Do not wait for the start: the caller may be a unit that the kubelet is ordered after, which would deadlock.
         if self.0 {
             let _ = systemctl(&["start", "--no-block", Service::Kubelet.unit()]);
         }

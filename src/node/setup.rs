@@ -1,7 +1,7 @@
-//! The chart's DaemonSet: it puts the programs and the config on its node, and says in a label how that went.
+//! What the chart's DaemonSet runs. It installs the programs and config on its node, and reports the result in a label.
 //!
-//! The pod is privileged and shares the host's processes. Once it has opened what it needs from its image, it takes the
-//! host's root as its own, and then does what `node-config --apply` does. The agent undoes that: see `departure`.
+//! The pod is privileged and runs in the host's PID namespace. It opens what it needs from its image, changes its root
+//! to the host's, and then does what `node-config --apply` does. The agent undoes the setup: see `agent::departure`.
 
 mod fitness;
 mod programs;
@@ -36,10 +36,10 @@ use super::{
 };
 
 const ACCOUNT_FOLDER: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
-/// Somebody may have changed the node's files, or mended what was wrong with them.
+/// How often the setup is repeated, in case someone has changed or repaired the node's files.
 const CHECK_EVERY: Duration = Duration::from_secs(300);
 const GLANCE_EVERY: Duration = Duration::from_secs(2);
-/// The start-up taint waits this long for the proxy. Pods then come anyway, and pull in full if they must.
+/// How long to wait for the proxy before the start-up taint is removed anyway. Pods then pull in full if they must.
 const PROXY_WAIT: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
@@ -51,21 +51,21 @@ pub struct Settings {
     /// A service in this pod's namespace, whose cluster IP replaces the host in --proxy
     #[arg(long, value_name = "NAME")]
     service: Option<String>,
-    /// The snapshotter to install where the node has none that is new enough
+    /// The snapshotter to install if the node has none, or has one that is too old
     #[arg(long, value_name = "FILE", default_value = "/usr/local/share/soci-proxy/soci-snapshotter-grpc")]
     snapshotter: PathBuf,
-    /// Install that file only if it has one of these SHA-256 sums
+    /// Install the --snapshotter file only if it has one of these SHA-256 sums
     #[arg(long, value_name = "HEX", value_delimiter = ',')]
     snapshotter_sha256: Vec<String>,
-    /// A taint to take off the node once it is set up, or once it is known that it cannot be
+    /// A taint to remove from the node once the setup has finished, whether or not it succeeded
     #[arg(long, value_name = "KEY")]
     startup_taint: Option<String>,
-    /// A port on the node's loopback that opens at the same moment, for the pod's readiness probe
+    /// A loopback port for the pod's readiness probe. It opens once the setup has finished, unless applying it failed
     #[arg(long, value_name = "PORT", default_value = "5004")]
     ready_port: u16,
 }
 
-/// A value of the label, with the reason in words.
+/// A value of the `soci-proxy/setup` label, and its explanation.
 struct Standing(&'static str, Option<String>);
 
 const READY: &str = "ready";
@@ -73,7 +73,7 @@ const RESTART_DUE: &str = "restart-due";
 const FAILED: &str = "failed";
 
 pub async fn run(settings: Settings, mut options: Options) -> Result<(), Error> {
-    // The kubelet renews the token, so its folder must stay within reach.
+    // Keep the token's folder open, so that the tokens that the kubelet renews can still be read after the chroot.
     let account =
         File::open(ACCOUNT_FOLDER).map_err(|cause| format!("this runs only in a pod: {ACCOUNT_FOLDER}: {cause}"))?;
     let mut config = Config::incluster().map_err(|cause| format!("this runs only in a pod: {cause}"))?;
@@ -108,7 +108,7 @@ pub async fn run(settings: Settings, mut options: Options) -> Result<(), Error> 
                 }
                 node.remove_taint(taint).await?;
             }
-            // A pod that stays unready keeps a change that breaks nodes from being rolled out to the others.
+            // After a failure the pod stays unready, which stops a bad change from rolling out to the other nodes.
             if label != FAILED && ready_port.is_none() {
                 ready_port = Some(open_ready_port(settings.ready_port).await?);
             }
@@ -137,7 +137,8 @@ async fn at_cluster_ip(client: &Client, service: &str, proxy: &str) -> Result<St
     Ok(url.into())
 }
 
-/// An error is Kubernetes'. What is wrong with the node is in its standing.
+/// Sets up the node once. A problem with the node is returned as a `Standing`; `Err` means that a Kubernetes call
+/// failed.
 async fn set_up(plan: &Plan, programs: &Programs, node: &OwnNode) -> Result<Standing, Error> {
     if let Err(standing) = fitness::check(plan, &node.node().await?) {
         return Ok(standing);

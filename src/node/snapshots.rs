@@ -1,7 +1,7 @@
 //! One snapshotter's snapshots as a tree, and which of them are dead.
 //!
-//! A lazy snapshot is dead when no running snapshotter serves its layer. containerd does not know that: it takes
-//! the layer for present, never pulls it again, and fails every container that is built on it.
+//! A lazy snapshot is dead when no running snapshotter serves its layer. containerd cannot see this: it treats the
+//! layer as present and never pulls it again, so every container that is built on the layer fails.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -19,13 +19,13 @@ use super::{
 pub const SOCI: &str = "soci";
 pub const OVERLAY: &str = "overlayfs";
 
-/// The chain ID of a layer's snapshot.
+/// The label that holds the chain ID of a layer's snapshot.
 pub const CHAIN_LABEL: &str = "containerd.io/snapshot.ref";
 const LAZY_LABEL: &str = "containerd.io/snapshot/remote";
 const LAYER_LABEL: &str = "containerd.io/snapshot/cri.layer-digest";
 const COMMITTED: i32 = 3;
 
-/// A mount answers this from memory.
+/// The timeout for reading the state of the lazy mounts. A healthy mount answers from memory.
 const MOUNTS_PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
@@ -37,7 +37,8 @@ pub struct Snapshots {
 impl Snapshots {
     /// `None` if containerd has no such snapshotter.
     pub async fn list(runtime: &Runtime, snapshotter: &str) -> Result<Option<Self>, Error> {
-        // In this order, since a layer is mounted before its snapshot is listed.
+        // List the snapshots before reading the mounts. A layer is mounted before its snapshot is listed, so a new
+        // layer is never mistaken for a dead one.
         let Some(listed) = runtime.snapshots(snapshotter).await? else { return Ok(None) };
         let mounts = if listed.iter().any(Snapshot::is_lazy) { Mounts::read()? } else { Mounts::default() };
         let live =
@@ -73,12 +74,12 @@ impl Snapshots {
         iter::successors(self.all.get(top), |snapshot| self.all.get(&snapshot.parent)).take(self.all.len())
     }
 
-    /// Whether it, or a snapshot below it, is lazy.
+    /// Whether `top`, or a snapshot below it, is lazy.
     pub fn is_lazy(&self, top: &str) -> bool {
         self.chain(top).any(Snapshot::is_lazy)
     }
 
-    /// Whether it, or a snapshot below it, is dead.
+    /// Whether `top`, or a snapshot below it, is dead.
     pub fn is_dead(&self, top: &str) -> bool {
         !self.dead.is_empty() && self.chain(top).any(|snapshot| self.dead.contains(&snapshot.name))
     }
@@ -100,7 +101,7 @@ impl Snapshot {
         self.labels.contains_key(LAZY_LABEL)
     }
 
-    /// The digest of its layer, if it is lazy.
+    /// The digest of the snapshot's layer, if the snapshot is lazy.
     pub fn lazy_layer(&self) -> Option<&str> {
         self.labels.get(LAYER_LABEL).filter(|_| self.is_lazy()).map(String::as_str)
     }
@@ -111,7 +112,7 @@ pub(super) mod tests {
     use super::*;
     use crate::node::runtime::messages::Time;
 
-    /// Each is a name, its parent and its lazy layer, the oldest first.
+    /// Builds a tree from `(name, parent, lazy layer)` tuples, oldest first.
     pub fn tree(snapshots: &[(&str, &str, Option<&str>)], live: &[&str]) -> Snapshots {
         let listed = snapshots.iter().zip(0..).map(|(&(name, parent, layer), seconds)| {
             let lazy = layer.into_iter().flat_map(|layer| [(LAZY_LABEL, "remote"), (LAYER_LABEL, layer)]);

@@ -1,4 +1,4 @@
-//! The SOCI snapshotter's config, and how credentials reach it.
+//! Writes the SOCI snapshotter's config, and the kubelet and Docker settings that give it pull credentials.
 
 use serde_json::{Value, json};
 use toml_edit::DocumentMut;
@@ -44,7 +44,7 @@ pub fn check_version(plan: &Plan, files: &Files) -> Result<(), Error> {
     Ok(())
 }
 
-/// As `check_version`, and on a running host there must be a snapshotter.
+/// Like `check_version`, but on a running host it also requires the snapshotter to be installed.
 pub fn check_programs(plan: &Plan, files: &Files) -> Result<(), Error> {
     if files.is_this_host() && plan.uses_snapshotter() && files.program(versions::SNAPSHOTTER).is_none() {
         return Err("soci-snapshotter-grpc is not installed, and containerd could start nothing without it: install it, or use --pull containerd".into());
@@ -58,7 +58,8 @@ fn settings(plan: &Plan, config: &mut DocumentMut, containerd: &str) -> Result<(
         edit::set(config, &["pull_modes", "soci_v1"], "enable", true)?;
         edit::set(config, &["pull_modes", "soci_v2"], "enable", true)?;
         edit::set(config, &["prefetch"], "enable", true)?;
-        // Reads ride out five minutes. `[http]` stays brief, so that a new pull soon turns to the registry.
+        // Reads are retried for five minutes. `[http]` keeps its few retries, so that a new pull soon falls back to the
+        // registry.
         for (key, value) in
             [("max_retries", 70), ("min_wait_msec", 100), ("max_wait_msec", 5000), ("fetching_timeout_sec", 900)]
         {
@@ -76,7 +77,7 @@ fn settings(plan: &Plan, config: &mut DocumentMut, containerd: &str) -> Result<(
         edit::set(config, &parallel, "max_concurrent_downloads_per_image", DOWNLOADS)?;
         edit::set(config, &parallel, "concurrent_download_chunk_size", "16mb")?;
         edit::set(config, &parallel, "max_concurrent_unpacks_per_image", 12)?;
-        // The snapshotter does not start otherwise.
+        // With parallel pulls, the snapshotter does not start unless it uses containerd's content store.
         edit::set(config, &["content_store"], "type", "containerd")?;
     }
     edit::set(config, &["content_store"], "containerd_address", containerd)?;
@@ -116,7 +117,8 @@ fn kubelet(files: &mut Files, notes: &mut Notes) -> Result<(), Error> {
     Ok(())
 }
 
-/// The `credHelpers` of a Docker config. An ECR password that came with a pull lasts 12 hours at most.
+/// The `credHelpers` entries for a Docker config. ECR needs a helper, because the password that came with a pull
+/// expires within 12 hours.
 pub fn ecr_helpers(plan: &Plan) -> serde_json::Map<String, Value> {
     let is_private = |host: &&str| EcrHost::recognise(host).is_some_and(|host| host != EcrHost::Public);
     plan.registries
@@ -132,7 +134,7 @@ fn renewing_credentials(plan: &Plan, files: &mut Files, notes: &mut Notes) -> Re
     if helpers.is_empty() {
         return Ok(());
     }
-    // Naming a program that is missing would fail every pull.
+    // Every pull would fail if the config named a helper that is not installed.
     if files.program(ECR_HELPER).is_none() {
         notes.push(format!("ECR passwords are renewed only where {ECR_HELPER} is installed before --apply."));
         if !files.is_blank() {

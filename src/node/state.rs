@@ -1,4 +1,4 @@
-//! The snapshotter's folder: what is in it, what that weighs, and what may be deleted. Every call here blocks.
+//! The snapshotter's data folder: its layout, its disk usage, and what may be deleted. Every call here blocks.
 
 use std::{
     fs::{self, File},
@@ -10,22 +10,23 @@ use std::{
 use super::{Error, mounts::Mounts};
 use crate::store::nonce;
 
-/// The fetched parts of lazy layers. A snapshotter never reads those of an earlier run.
+/// The spans fetched for lazy layers. The snapshotter never reads the spans of an earlier run.
 const SPANS: &str = "soci/spancache";
 /// Indexes, zTOCs, and the blob of every unindexed layer. The snapshotter deletes none of them.
 const CONTENT: &str = "content";
-/// The lazy layers' file tables, in either of the two kinds of store. They too serve one run only.
+/// The lazy layers' file tables, in either of the two kinds of store. The snapshotter does not reuse these either.
 const FILE_TABLES: [&str; 2] = ["metadata.db", "metadata"];
 const SNAPSHOTTER: &str = "snapshotter";
-/// Renaming into this folder of ours is instant. It is emptied when nobody waits for that.
+/// Files are discarded by renaming them into this folder, which is instant. They are deleted later, when that delays
+/// nothing.
 const TRASH: &str = "soci-proxy-trash";
 
 /// Why a running container's folders were moved out of the snapshotter's reach.
 #[derive(Clone, Copy)]
 pub enum Aside {
-    /// Its lazy layers are dead, and its snapshots had to make way for a new pull.
+    /// The container's lazy layers are dead, and its snapshots had to be removed so that the image can be pulled again.
     CutOff,
-    /// It is sound, but containerd has stopped using the snapshotter.
+    /// The container is healthy, but containerd has stopped using the snapshotter.
     Retired,
 }
 
@@ -39,7 +40,8 @@ pub struct Usage {
 }
 
 impl State {
-    /// The snapshotter locks this while it runs, and writes to it whenever a snapshot comes or goes.
+    /// The snapshotter's database. The snapshotter locks it while it runs, and writes to it whenever a snapshot is
+    /// added or removed.
     pub fn database(&self) -> PathBuf {
         self.0.join(SNAPSHOTTER).join("metadata.db")
     }
@@ -54,13 +56,14 @@ impl State {
         (!self.0.join("artifacts.db").exists()).then(|| self.0.join(CONTENT).join("blobs/sha256"))
     }
 
-    /// Only while the snapshotter is stopped. A power cut may have left zTOCs half written, so they go too.
+    /// Discards the last run's spans and file tables, and also the content store, since a power cut may have left zTOCs
+    /// half written. The snapshotter must be stopped.
     pub fn discard_last_run(&self) -> Result<(), Error> {
         let content = self.blobs().map(|_| CONTENT);
         FILE_TABLES.into_iter().chain([SPANS]).chain(content).try_for_each(|name| self.discard(&self.0.join(name)))
     }
 
-    /// Only while the snapshotter is stopped, and nothing of its is mounted.
+    /// Discards all of the snapshotter's data. The snapshotter must be stopped, and its layers must be unmounted.
     pub fn discard_all(&self) -> Result<(), Error> {
         self.discard_last_run()?;
         [SNAPSHOTTER, "soci", "unpack"].into_iter().try_for_each(|name| self.discard(&self.0.join(name)))
@@ -70,7 +73,8 @@ impl State {
         move_into(path, &self.0.join(TRASH), &nonce())
     }
 
-    /// overlayfs holds on to a folder that is renamed, so its container notices nothing.
+    /// Moves snapshot folders out of the snapshotter's reach. overlayfs keeps using a folder that is renamed, so the
+    /// container notices nothing.
     pub fn set_aside<'a>(&self, why: Aside, folders: impl IntoIterator<Item = &'a String>) -> Result<(), Error> {
         let (snapshots, batch) = (self.0.join(SNAPSHOTTER).join("snapshots"), self.aside(why).join(nonce()));
         folders.into_iter().try_for_each(|folder| move_into(&snapshots.join(folder), &batch, folder))
@@ -98,7 +102,7 @@ impl State {
     /// Deletes what was discarded, and what was set aside for containers that have since ended.
     pub fn empty_trash(&self) -> Result<(), Error> {
         for why in [Aside::CutOff, Aside::Retired] {
-            // In this order, so that no container whose folders are listed can be missing from the mounts.
+            // List the folders before reading the mounts, so that every running container with a listed folder is seen.
             let (folders, mounts) = (Vec::from_iter(self.folders_aside(why)), Mounts::read()?);
             for folder in folders.iter().filter(|folder| !mounts.uses(&folder.file_name().to_string_lossy())) {
                 self.discard(&folder.path())?;
@@ -110,13 +114,13 @@ impl State {
             .map_err(|cause| format!("cannot delete {}: {cause}", trash.display()).into())
     }
 
-    /// What the kubelet cannot see. Unpacked layers and containers' own files are in containerd's figures.
+    /// The disk usage that the kubelet cannot see. containerd already counts unpacked layers and containers' own files.
     pub fn usage(&self) -> Usage {
         let size = |name| size_of(&self.0.join(name));
         Usage { spans: size(SPANS), content: size(CONTENT), file_tables: FILE_TABLES.into_iter().map(size).sum() }
     }
 
-    /// The size of its file system, and how much of that is still available.
+    /// Returns the size of the folder's file system and the space that is still available, in bytes.
     pub fn capacity(&self) -> Result<(u64, u64), Error> {
         let disk = rustix::fs::statvfs(&self.0).map_err(|cause| format!("{}: {cause}", self.0.display()))?;
         Ok((disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize))

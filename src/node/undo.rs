@@ -1,4 +1,4 @@
-//! Takes our changes out of a file, and leaves those that others have made since.
+//! Reverts our changes to a file, and keeps the changes that others have made since.
 
 use serde_json::{Map, Value as Json};
 use toml::{Table, Value};
@@ -9,7 +9,7 @@ use super::{
     files::{Change, Files},
 };
 
-/// `None` if the file is to go.
+/// Returns the file's text without our changes, or `None` if the file should be deleted.
 pub fn undo(
     files: &Files,
     path: &str,

@@ -1,4 +1,5 @@
-//! The systemd units that run the snapshotter and the agent. No unit is enabled: containerd's drop-in wants them.
+//! Writes the systemd units that run the snapshotter and the agent. The units are not enabled: a drop-in for containerd
+//! starts them with `Wants=`.
 
 use std::fmt::Write;
 
@@ -10,14 +11,14 @@ use super::{
     services::{Service, systemctl},
 };
 
-/// Where the DaemonSet puts the programs that it brings. Some hosts have a read-only `/usr`.
+/// Where the DaemonSet installs its programs. It avoids `/usr`, which is read-only on some hosts.
 pub const OWN_FOLDER: &str = "/opt/soci-proxy";
 pub const OWN_AGENT: &str = "/opt/soci-proxy/soci-proxy";
 pub const OWN_SNAPSHOTTER: &str = "/opt/soci-proxy/soci-snapshotter-grpc";
 const USUAL_PROGRAM: &str = "/usr/local/bin/soci-proxy";
 
-/// It holds `HTTP_PROXY` with the running snapshotter's key. Only root can read it, and systemd removes it with
-/// the snapshotter.
+/// An environment file that sets `HTTP_PROXY` to the proxy's URL with a random key, which identifies this run of the
+/// snapshotter. Only root can read the file, and systemd deletes it when the snapshotter stops.
 pub const KEY_FILE: &str = "/run/soci-proxy-snapshotter/environment";
 const FETCH_SCRIPT: &str = "/etc/soci-proxy/fetch-agent.sh";
 const FINISH_UNIT: &str = "soci-proxy-finish.service";
@@ -25,11 +26,12 @@ const UNITS: &str = "/etc/systemd/system";
 const UNIT_FOLDERS: [&str; 4] =
     ["/usr/lib/systemd/system", "/usr/local/lib/systemd/system", "/run/systemd/system", UNITS];
 
-/// A credential program inherits the environment, and must reach instance metadata and pod identity itself.
+/// The value of `NO_PROXY`. A credential helper inherits the snapshotter's environment, and must reach the instance
+/// metadata and pod identity services directly.
 const NOT_PROXIED: &str = "localhost,169.254.0.0/16,fd00:ec2::/32";
 const SYSTEM_CERTIFICATES: &str = "/etc/ssl/certs:/etc/pki/tls/certs";
 
-/// The places where systemd looks for a unit, and then its drop-ins.
+/// The paths where systemd looks for a service's unit, followed by the paths of its drop-ins.
 pub fn files_of(files: &Files, service: Service) -> Vec<String> {
     let units = UNIT_FOLDERS.map(|folder| format!("{folder}/{}", service.unit()));
     units.iter().cloned().chain(units.iter().flat_map(|unit| files.list(&format!("{unit}.d")))).collect()
@@ -54,7 +56,7 @@ pub fn configure(plan: &Plan, files: &mut Files, notes: &mut Notes) -> Result<()
             )),
             None => {}
         }
-        // EKS writes containerd's config and the kubelet's afresh at each boot.
+        // EKS rewrites the configs of containerd and the kubelet at each boot, so apply the plan before each start.
         if own.settings.undo_after.is_some() {
             let _ = writeln!(order, "[Service]\nExecStartPre=-{program} node-config --no-restart {}", plan.arguments());
         }
@@ -73,7 +75,8 @@ pub fn configure(plan: &Plan, files: &mut Files, notes: &mut Notes) -> Result<()
     files.put(&format!("{UNITS}/{containerd}.d/soci-proxy.conf"), &order)
 }
 
-/// Where units find this program. It is the running one only where none is installed, and its path needs no quotes.
+/// The path by which units run soci-proxy: the installed program, or else the running one. If neither is known, or the
+/// path would need quoting, it is `USUAL_PROGRAM`.
 fn own_program(files: &Files) -> String {
     let running = std::env::current_exe().ok().and_then(|path| path.into_os_string().into_string().ok());
     let is_plain = |path: &String| path.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/._-".contains(&byte));
@@ -84,7 +87,8 @@ fn own_program(files: &Files) -> String {
 fn environment(plan: &Plan) -> Vec<String> {
     let mut variables = Vec::new();
     if plan.way == Way::Forward {
-        // Go would agree on HTTP/2 with a TLS proxy, and then refuse to send it http:// requests.
+        // Without the GODEBUG setting, Go would negotiate HTTP/2 with a TLS proxy, and then refuse to send it http://
+        // requests.
         variables.extend([
             format!("HTTP_PROXY={}", plan.proxy),
             format!("NO_PROXY={NOT_PROXIED}"),
@@ -95,8 +99,8 @@ fn environment(plan: &Plan) -> Vec<String> {
     variables
 }
 
-/// Each hook may fail, and the snapshotter then starts as it would without the agent. The key is made by the shell,
-/// since on a first boot the agent's program may arrive later than the snapshotter.
+/// The lines that the agent needs in the snapshotter's unit. If a hook fails, the snapshotter starts as it would
+/// without the agent. The shell generates the key, because on a first boot the agent may not be downloaded yet.
 fn snapshotter_hooks(plan: &Plan, program: &str) -> String {
     let mut hooks = format!("Restart=always\nRestartSec=1\nExecStartPre=-{program} agent --before-snapshotter\n");
     if plan.way == Way::Forward {
@@ -141,8 +145,8 @@ fn fetch_script(url: &str, sums: &[String], program: &str) -> String {
     )
 }
 
-/// Has systemd run `node-config` with these arguments until it has succeeded: now, every ten seconds, and at the next
-/// boot before the kubelet. `None` cancels that. Gives whether it is news. These files are in no journal.
+/// Has systemd run `node-config` with these arguments until it succeeds: now, every ten seconds, and at the next boot
+/// before the kubelet. `None` cancels that. Returns whether anything changed. The journal does not record these files.
 pub fn finish_later(files: &Files, arguments: Option<&str>) -> Result<bool, Error> {
     let [_, containerd, kubelet, _] = Service::ALL.map(Service::unit);
     let unit = arguments.map(|arguments| {

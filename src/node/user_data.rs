@@ -1,4 +1,4 @@
-//! A plan as an EC2 instance's user data.
+//! Renders a plan as an EC2 instance's user data.
 
 use std::fmt::Write;
 
@@ -13,7 +13,8 @@ use super::{
     snapshotter::ecr_helpers,
 };
 
-/// nodeadm does this only when it has chosen the snapshotter itself. The AMI has discarded the image's layers.
+/// A drop-in that imports the pause image for the SOCI snapshotter, since the AMI has discarded that image's layers.
+/// nodeadm does the import only when it has chosen the snapshotter itself.
 const IMPORT_PAUSE: &str = "[Service]\nExecStartPost=-/usr/bin/ctr --namespace k8s.io images import --local --snapshotter soci /etc/eks/pause.tar\n";
 const INSTALL_HELPER: &str = "/etc/soci-proxy/install-ecr-helper.sh";
 
@@ -21,7 +22,7 @@ fn indented(text: &str, by: usize) -> String {
     text.lines().map(|line| if line.is_empty() { "\n".into() } else { format!("{:by$}{line}\n", "") }).collect()
 }
 
-/// No line of a generated file is `END`.
+/// Returns shell commands that write a file. `END` is a safe delimiter, since no generated file has such a line.
 fn write_file(path: &str, text: &str) -> String {
     let folder = path.rsplit_once('/').map_or("/", |(folder, _)| folder);
     let (prepare, redirect) =
@@ -29,8 +30,8 @@ fn write_file(path: &str, text: &str) -> String {
     format!("\n{prepare}cat {redirect}'{path}' <<'END'\n{text}END\n")
 }
 
-/// nodeadm writes containerd's config and the kubelet's at each boot, so those go through its NodeConfig.
-/// The script runs after that, and before either starts.
+/// nodeadm writes the configs of containerd and the kubelet at each boot, so their settings go into its NodeConfig. A
+/// script writes the other files. It runs after nodeadm has written the configs, and before either daemon starts.
 pub fn al2023(plan: &Plan, files: &Files) -> String {
     let (mut node_config, mut script) = (String::new(), String::new());
     for (path, change) in files.changes() {
@@ -101,7 +102,7 @@ spec:
     )
 }
 
-/// A checked name, as JSON, is also TOML.
+/// Values are quoted with `json!`. They have been validated, so their JSON form is also valid TOML.
 pub fn bottlerocket(plan: &Plan) -> String {
     let mut sections = Vec::new();
     match (plan.way, plan.address) {

@@ -1,4 +1,4 @@
-//! The versions of a host's programs, and what the snapshotter can do from which.
+//! Reads the versions of a host's programs, and knows which snapshotter versions are too old.
 
 use std::{path::Path, process::Command};
 
@@ -9,12 +9,12 @@ pub type Version = (u32, u32);
 
 pub const SNAPSHOTTER: &str = "soci-snapshotter-grpc";
 
-/// `None` if it is missing, or does not say.
+/// The installed program's version, or `None` if the program is missing or prints no version.
 pub fn installed(files: &Files, program: &str) -> Option<Version> {
     of(&files.path(&files.program(program)?)?)
 }
 
-/// `None` if it does not run, or does not say.
+/// Runs `program --version`. Returns `None` if the program does not run or prints no version.
 pub fn of(program: &Path) -> Option<Version> {
     let printed = Command::new(program).arg("--version").output().ok()?.stdout;
     String::from_utf8(printed).ok()?.split_whitespace().find_map(|word| {
@@ -23,14 +23,14 @@ pub fn of(program: &Path) -> Option<Version> {
     })
 }
 
-/// Why this snapshotter cannot take the forward way. Only from 0.15 does an insecure mirror make it look
-/// for an index by plain HTTP, and so through `HTTP_PROXY`.
+/// Returns a reason if the snapshotter is too old for the forward way. Only from 0.15 does an insecure mirror make it
+/// look for an index over plain HTTP, and so through `HTTP_PROXY`.
 pub fn cannot_forward(snapshotter: Option<Version>) -> Option<String> {
     let (major, minor) = snapshotter.filter(|&version| version < (0, 15))?;
     Some(format!("the snapshotter is {major}.{minor}, and before 0.15 it goes past a forward proxy"))
 }
 
-/// Why this snapshotter is unsafe to start containers lazily with.
+/// Returns a reason if the snapshotter is too old to start containers lazily without read errors.
 pub fn misreads(snapshotter: Option<Version>) -> Option<String> {
     let (major, minor) = snapshotter.filter(|&version| version < (0, 14))?;
     Some(format!("the snapshotter is {major}.{minor}, and before 0.14 it misreads gzip of several members"))

@@ -1,9 +1,9 @@
 //! Runs before each start of the snapshotter, and keeps it from mounting the pods' lazy layers again.
 //!
-//! The snapshotter would mount them one after another before it serves, and containerd and the kubelet wait for it.
-//! It has no pull secrets then, and after a boot no cluster IP, so each image fails after 35 s. It also remembers that
-//! failure as "no index". Nothing is lost by skipping this, since it never reuses what an earlier run had fetched.
-//! The layers are mounted again by a pull, once the node is up: see `repair`.
+//! The snapshotter would mount them one by one before it serves requests, while containerd and the kubelet wait. At
+//! that point it has no pull secrets, and after a boot no cluster IP works, so each image fails after 35 s. It also
+//! remembers that failure as "no index". Skipping the mounts loses nothing, since the snapshotter never reuses what an
+//! earlier run fetched. Once the node is up, a pull mounts the layers again: see `repair`.
 
 use std::{path::Path, process::Stdio, time::Duration};
 
@@ -29,7 +29,7 @@ const NAMESPACE_LABEL: &str = "containerd.io/snapshot/remote/namespace";
 const OFFLINE: &str = "skip_check_snapshotter_supported = true\n\
     pull_modes = { soci_v1 = { enable = false }, soci_v2 = { enable = false } }\n\
     snapshotter = { allow_invalid_mounts_on_restart = true }\n";
-/// It needs a fraction of a second, but a machine that is booting is busy.
+/// How long to wait for the offline snapshotter. It needs a fraction of a second, but a booting machine is busy.
 const PATIENCE: Duration = Duration::from_secs(20);
 
 pub async fn before_snapshotter() -> Result<(), Error> {
@@ -55,12 +55,13 @@ pub async fn before_snapshotter() -> Result<(), Error> {
         _ = offline.wait() => Err(format!("{program} has ended before it served").into()),
         unlabelled = timeout(PATIENCE, unlabel(&socket)) => unlabelled.unwrap_or_else(|_| Err(format!("{program} does not answer").into())),
     };
-    // This waits until it has let go of its database.
+    // `kill` waits for the process to exit, which releases the lock on its database.
     let _ = offline.kill().await;
     outcome
 }
 
-/// Layers of other namespaces are left to the snapshotter: no kubelet would pull those again.
+/// Removes `IMAGE_LABEL` from the lazy layers in the kubelet's namespace. Layers in other namespaces are left for the
+/// snapshotter to mount, because no kubelet would pull them again.
 async fn unlabel(socket: &str) -> Result<(), Error> {
     let snapshotter = loop {
         match Runtime::connect(socket).await {

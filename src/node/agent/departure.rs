@@ -1,7 +1,7 @@
-//! Undoes the setup of a node that the chart's DaemonSet has left.
+//! Undoes a node's setup once the chart's DaemonSet no longer has a pod for the node.
 //!
-//! The pod cannot do that as it ends: it also ends for an upgrade or a reboot, an uninstall takes its permissions
-//! away first, and a node may be switched off at the time. So the agent asks Kubernetes whether a pod is meant to run here.
+//! The pod cannot do this as it exits: it also exits for an upgrade or a reboot, an uninstall removes its permissions
+//! first, and the node may be switched off at the time. So the agent asks Kubernetes whether a pod should run here.
 
 use std::{fs::File, path::Path, time::Duration};
 
@@ -19,13 +19,14 @@ use crate::node::{
 
 #[derive(Default)]
 pub struct Departure {
-    /// Since when no pod has run, or Kubernetes last said that one should.
+    /// When the wait began: when the agent found no pod running, or when it last asked Kubernetes.
     alone_since: Option<Instant>,
-    /// Kubernetes has said that there is no pod, and has not said otherwise since.
+    /// Whether Kubernetes's last answer was that this node has no pod.
     is_suspected: bool,
 }
 
-/// The DaemonSet's pod keeps this file locked while it runs, which spares Kubernetes the question.
+/// Opens the file that the DaemonSet's pod keeps locked while it runs. While it is locked, the agent need not ask
+/// Kubernetes.
 pub fn setup_lock() -> Result<File, Error> {
     run_file(&Path::new(RUN_FOLDER).join("setup.lock"))
 }
@@ -40,7 +41,7 @@ impl Duty for Departure {
             *self = Self::default();
             return Ok(());
         }
-        // Kubernetes is asked twice, so that a pod which is only being replaced cannot be missed.
+        // Kubernetes is asked twice, so that a pod that is only being replaced is not mistaken for one that has gone.
         let half = agent.settings.undo_after.map_or(Duration::MAX, |period| period.0 / 2);
         if self.alone_since.get_or_insert_with(Instant::now).elapsed() < half {
             return Ok(());

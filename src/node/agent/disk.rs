@@ -1,4 +1,5 @@
-//! Frees what the snapshotter leaves behind, and unused images before the kubelet would evict pods for them.
+//! Frees disk space. It deletes the files that the snapshotter leaves behind, and removes unused lazy images before the
+//! disk is so full that the kubelet evicts pods.
 
 use std::{
     cmp::Reverse,
@@ -25,18 +26,20 @@ use crate::{
     oci, soci,
 };
 
-/// Freeing goes on to this many percentage points below the threshold, so that it does not begin again at once.
+/// Images are removed until usage is this many percentage points below the threshold, so that cleanup does not start
+/// again at once.
 const MARGIN: u64 = 5;
 /// A file or an image that is younger than this may belong to a pull that is under way.
 const SETTLED_AFTER: Duration = Duration::from_secs(60);
-/// The snapshotter remembers an image's index until it restarts. If the image returns and its zTOCs are gone, it is
-/// pulled in full. So those of removed images are kept, the newest first, up to this much and 1% of the disk.
+/// The most bytes of zTOCs to keep for removed images, newest first. They are also limited to 1% of the disk. The
+/// snapshotter remembers an image's index until it restarts, so if a removed image is pulled again and its zTOCs are
+/// gone, the image is downloaded in full.
 const SPARE_ZTOCS: u64 = 1 << 30;
 const MAX_INDEX: u64 = 4 << 20;
 
 #[derive(Default)]
 pub struct Disk {
-    /// When each image was last seen with a container, by its title.
+    /// When a container was last seen using each image, keyed by the image's title.
     used_at: HashMap<String, Timestamp>,
 }
 
@@ -93,13 +96,13 @@ impl Disk {
     }
 }
 
-/// As the kubelet reckons it, blocks that are reserved for root count as used.
+/// Blocks that are reserved for root count as used, as they do for the kubelet.
 fn is_fuller_than(state: &State, percent: u64) -> Result<bool, Error> {
     state.capacity().map(|(size, available)| size.saturating_sub(available) > size / 100 * percent)
 }
 
-/// Deletes from the snapshotter's content store every layer's blob, which it needs only while it unpacks it, and the
-/// zTOCs of layers that are not `mounted`, beyond `spare` bytes of them.
+/// Cleans the snapshotter's content store. Layer blobs are deleted, because the snapshotter needs them only while it
+/// unpacks them. The zTOCs of layers that are not `mounted` are deleted too, except for the newest `spare` bytes.
 fn sweep(blobs: &Path, mounted: &BTreeSet<String>, mut spare: u64) {
     let found = entries(blobs).filter_map(|entry| {
         let file = entry.metadata().ok()?;
@@ -107,7 +110,7 @@ fn sweep(blobs: &Path, mounted: &BTreeSet<String>, mut spare: u64) {
     });
     let mut files: Vec<(String, PathBuf, u64, SystemTime)> = found.collect();
     files.sort_by_key(|&(.., written_at)| Reverse(written_at));
-    // For each part of an index, and for the index itself, whether a mounted layer needs it.
+    // Maps each index, and each blob that an index lists, to whether a mounted layer needs it.
     let mut needed = HashMap::<String, bool>::new();
     for (digest, path, ..) in files.iter().filter(|&&(_, _, size, _)| size <= MAX_INDEX) {
         let index =

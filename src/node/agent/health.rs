@@ -12,9 +12,9 @@ use crate::node::{
     kubernetes::{HEALTH, OwnNode},
 };
 
-/// A node that is well is checked less often, since each check asks the proxy.
+/// A healthy node is checked less often, since each check sends requests to the proxy.
 const CHECK_WELL_EVERY: Duration = Duration::from_secs(30);
-/// The node's object may have been replaced, with no label.
+/// The label is set again after this long, in case the Node object was replaced by one without it.
 const LABEL_AGAIN_AFTER: Duration = Duration::from_secs(3600);
 const WELL: &str = "ok";
 

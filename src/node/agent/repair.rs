@@ -1,8 +1,8 @@
 //! Keeps every image that the kubelet can see usable.
 //!
-//! After a restart of the snapshotter its lazy layers are dead. An image that a pod uses is pulled again by its digest,
-//! so that the pod gets the same one, if the node's own credentials allow that. Every other broken image is removed,
-//! and the kubelet pulls it again with the pod's pull secret, from the proxy or else from the registry.
+//! After the snapshotter restarts, its lazy layers are dead: nothing serves them. If a pod uses a broken image and the
+//! node's own credentials can read it, the agent pulls it again by digest, so the pod gets the same image. Other broken
+//! images are removed, and the kubelet pulls them again with the pod's pull secret, from the proxy or the registry.
 
 use std::{path::Path, time::Duration};
 
@@ -27,7 +27,8 @@ use crate::{
     upstream::Credential,
 };
 
-/// After a boot, kube-proxy and a proxy on this node need some seconds. Past this, images are left to the kubelet.
+/// How long to wait for the proxy before images are left to the kubelet. After a boot, kube-proxy and a proxy on this
+/// node need a few seconds to start.
 const PROXY_WAIT: Duration = Duration::from_secs(30);
 const ASK_EVERY: Duration = Duration::from_secs(1);
 
@@ -52,7 +53,8 @@ impl Duty for Repair {
 }
 
 async fn recover(agent: &Agent, containerd: &Runtime, inventory: &Inventory) -> Result<(), Error> {
-    // Their chains stay, and so do the images on those: the containers' own files could not be pulled again.
+    // Snapshots under containers that the kubelet did not create are kept, and so are the images that use them, because
+    // those containers' own files could not be pulled again.
     let foreign = Vec::from_iter(inventory.foreign_containers().map(|container| container.snapshot.clone()));
     let is_doomed = |soci: &Snapshots, name: &str| {
         let mut kept = foreign.iter().flat_map(|top| soci.chain(top));
@@ -65,8 +67,8 @@ async fn recover(agent: &Agent, containerd: &Runtime, inventory: &Inventory) -> 
         return Ok(());
     }
 
-    // The dead snapshots stay until each image's way is known. Without them containerd would ask the snapshotter for
-    // the layers with no pull secret, and the snapshotter would remember the refusal as "no index".
+    // Keep the dead snapshots until we know how to restore each image. Without them, containerd would ask the
+    // snapshotter for the layers with no pull secret, and the snapshotter would remember the refusal as "no index".
     let host = Host::read(Path::new("/"))?;
     let ways = join_all(broken.iter().map(|image| way_to_restore(&host, inventory, image))).await;
     // An image with all its blobs needs no pull: containerd unpacks it again.
@@ -95,7 +97,7 @@ async fn recover(agent: &Agent, containerd: &Runtime, inventory: &Inventory) -> 
     join_all(Vec::from_iter(restores)).await.into_iter().collect()
 }
 
-/// The name and the credential to pull it with. `None` if it is better left to the kubelet.
+/// Returns the name and the credential to pull the image with, or `None` if the pull should be left to the kubelet.
 async fn way_to_restore(host: &Host, inventory: &Inventory, image: &Image) -> Option<(ImageName, Option<Credential>)> {
     let name = image.by_digest().filter(|_| inventory.is_used(image))?;
     let answer = timeout(PROXY_WAIT, async {
@@ -117,7 +119,7 @@ async fn give_up(agent: &Agent, containerd: &Runtime, image: &Image) -> Result<(
     Ok(())
 }
 
-/// Gives the SOCI snapshotter the images that were unpacked before containerd used it.
+/// Carries over to the SOCI snapshotter the images that containerd had unpacked with overlayfs.
 pub async fn adopt_images(containerd_socket: &str) -> Result<(), Error> {
     let containerd = Runtime::connect(containerd_socket).await?;
     adopt(&containerd, &Inventory::take(&containerd).await?).await

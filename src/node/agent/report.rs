@@ -21,14 +21,14 @@ use crate::{
     upstream::{Credential, PRODUCT},
 };
 
-/// The proxy trusts a stored report for three times as long.
+/// How often an unchanged report gets a new revision. The proxy trusts a stored report for three times as long.
 const RENEW_EVERY: Duration = Duration::from_secs(600);
 const PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct Report {
     client: Option<Client>,
-    /// The last report, the URL with the key that it was for, and when it was made.
+    /// The last report, the proxy URL (with the snapshotter's key) that it was made for, and when it was made.
     last: Option<(Holdings, Url, Instant)>,
     sent_at: Option<Instant>,
 }
@@ -41,7 +41,8 @@ impl Duty for Report {
     const AFTER_CHANGE: Option<Duration> = Some(Duration::ZERO);
 
     async fn round(&mut self, _: &Agent) -> Result<(), Error> {
-        // The key is read first, so that layers of a snapshotter that has just ended are never reported for the next.
+        // Read the key first, so that the layers of a snapshotter that has just exited are never reported under the key
+        // of its successor.
         let Some(proxy) = keyed_proxy() else { return Ok(()) };
         let snapshots = Snapshots::list(&Runtime::connect(SNAPSHOTTER_SOCKET).await?, SOCI).await?.unwrap_or_default();
         let chains = snapshots.usable_chains().filter_map(|chain| chain.parse::<Digest>().ok().map(ShortChain::from));
@@ -62,7 +63,7 @@ impl Duty for Report {
     }
 }
 
-/// An agent that stops would not notice layers going, so it takes its report back.
+/// Sends an empty report. The agent does this as it stops, because it would no longer notice when layers are removed.
 pub async fn withdraw() -> Result<(), Error> {
     let Some(proxy) = keyed_proxy() else { return Ok(()) };
     send(&client()?, proxy, &revised(Default::default())).await
@@ -72,7 +73,8 @@ fn revised(chains: std::collections::BTreeSet<ShortChain>) -> Holdings {
     Holdings { revision: Timestamp::now().0, chains }
 }
 
-/// `None` in the DNS way, and while the snapshotter is stopped or has been running since before the agent came.
+/// Returns the proxy's URL, with the running snapshotter's key as the user name. There is none in the DNS way, while
+/// the snapshotter is stopped, or if the snapshotter started before the agent was set up.
 fn keyed_proxy() -> Option<Url> {
     std::fs::read_to_string(KEY_FILE).ok()?.trim().strip_prefix("HTTP_PROXY=")?.parse().ok()
 }

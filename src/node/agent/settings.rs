@@ -1,4 +1,4 @@
-//! The agent's settings, which `node-config` takes too and writes into the agent's unit.
+//! The agent's settings. `node-config` accepts them too, and writes them into the agent's systemd unit.
 
 use crate::{
     config::{Address, Period},
@@ -8,13 +8,13 @@ use crate::{
 #[derive(Clone, clap::Args)]
 #[group(skip)]
 pub struct Settings {
-    /// Where the agent serves /metrics. `:5003` is every interface
+    /// The address on which the agent serves /metrics. `:5003` listens on every interface
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:5003")]
     pub agent_listen: Address,
-    /// The agent removes unused lazy images when the disk is fuller than this. The kubelet evicts pods from 85
+    /// The agent removes unused lazy images when disk usage exceeds this. The kubelet starts evicting pods at 85%
     #[arg(long, value_name = "PERCENT", default_value = "80", value_parser = clap::value_parser!(u64).range(1..=100))]
     pub free_disk_above: u64,
-    /// For the Helm chart: undo the node's setup once the DaemonSet has had no pod for it for this long
+    /// For the Helm chart: undo the node's setup once the DaemonSet has had no pod on the node for this long
     #[arg(long, value_name = "PERIOD")]
     pub undo_after: Option<Period>,
 }
@@ -28,10 +28,10 @@ impl Settings {
 
 #[derive(Clone, clap::Args)]
 pub struct AgentOptions {
-    /// Run no agent. A reboot can then leave lazy images unusable, and nothing frees their disk space
+    /// Do not run the agent. A reboot can then leave lazy images unusable, and nothing frees their disk space
     #[arg(long)]
     no_agent: bool,
-    /// Where nodes download this program from, by HTTP or from s3://. {arch} stands for x86_64 or aarch64
+    /// The https://, http:// or s3:// URL from which nodes download soci-proxy. {arch} stands for x86_64 or aarch64
     #[arg(long, value_name = "URL", requires = "agent_sha256", conflicts_with = "no_agent")]
     agent_url: Option<String>,
     /// The SHA-256 that the download must have. Give one for each architecture
@@ -43,7 +43,7 @@ pub struct AgentOptions {
 
 pub struct AgentPlan {
     pub settings: Settings,
-    /// A URL and the checksums that it may give, all safe in a shell script.
+    /// The download URL and its accepted checksums. All are safe to embed in a shell script.
     pub download: Option<(String, Vec<String>)>,
 }
 

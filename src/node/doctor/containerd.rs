@@ -1,4 +1,4 @@
-//! containerd's part: handing layers to the snapshotter with their labels, and using the mirror.
+//! Checks that containerd hands layers to the snapshotter with their labels, and that it uses the proxy as a mirror.
 
 use toml::Value;
 

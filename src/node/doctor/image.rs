@@ -1,4 +1,4 @@
-//! The image's part: whether it has, or can get, an index.
+//! Checks whether the image has an index, or can get one.
 
 use bytesize::ByteSize;
 use toml::Table;
@@ -11,7 +11,7 @@ use crate::{
     upstream::{Error, Remote},
 };
 
-/// Whether the image names a v2 index, or by its tag will.
+/// Checks the image, and returns whether it uses SOCI v2: its manifest names a v2 index, or its tag asks for one.
 pub async fn check(
     host: &Host,
     name: &ImageName,
@@ -37,13 +37,13 @@ pub async fn check(
     })
 }
 
-/// `login` holds keys of an upstream's config.
+/// Fetches the manifest. `login` holds the credential settings, with the same keys as an upstream's config.
 async fn ask(name: &ImageName, way: &Way, login: Table) -> Result<(Remote, Manifest), Error> {
     let remote = way.remote(name.repository.clone(), login).await?;
     remote.manifest(&name.reference).await.map(|manifest| (remote, manifest))
 }
 
-/// With no credentials, and then with those of root's Docker config.
+/// Fetches the manifest anonymously and, if that is denied, with the credentials in root's Docker config.
 pub async fn fetch_as_node(host: &Host, name: &ImageName, way: &Way) -> Result<(Remote, Manifest), Error> {
     let mut login = Table::from_iter([("aws".into(), false.into())]);
     let answer = ask(name, way, login.clone()).await;

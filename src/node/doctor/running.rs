@@ -1,4 +1,5 @@
-//! What only a running host can tell: whether its daemons have read their settings, and whether its lazy layers live.
+//! The checks that need a running host: whether its daemons have loaded their current settings, and whether its lazy
+//! layers are still served.
 
 use std::{os::unix::net::UnixStream, path::Path};
 
@@ -28,7 +29,8 @@ pub async fn check(host: &Host, image: Option<&ImageName>, findings: &mut Findin
     }
 }
 
-/// The other checks judge the files, which say nothing of a daemon that read them before they changed.
+/// Reports daemons that started before their settings last changed. The other checks read only the files, so they would
+/// miss this.
 fn check_restarts(host: &Host, findings: &mut Findings) {
     let snapshotter = [units::files_of(&host.files, Service::Snapshotter), vec![SNAPSHOTTER_CONFIG.into(), ca_path()]];
     let settings = [

@@ -1,4 +1,4 @@
-//! The snapshotter's part: its pull modes, and where it looks for an index.
+//! Checks the snapshotter's pull modes and other settings, and where it looks for an index.
 
 use toml::Value;
 
@@ -65,7 +65,8 @@ pub fn check(host: &Host, is_v2: bool, findings: &mut Findings) {
     }
 }
 
-/// The way on which it looks for an index, if the proxy answers there. That is never a mirror.
+/// Returns the route by which the snapshotter looks for an index, if that route reaches the proxy. The snapshotter
+/// never asks a mirror for an index.
 pub async fn way(
     host: &Host,
     registry: &RegistryName,

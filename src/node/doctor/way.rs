@@ -1,4 +1,4 @@
-//! Requests sent as one of the node's programs would send them.
+//! Sends requests as containerd or the snapshotter would: to the same URL, through the same proxy, with the same CAs.
 
 use std::io::Write;
 
@@ -15,9 +15,9 @@ use crate::{
 pub struct Way {
     pub registry: RegistryName,
     pub url: String,
-    /// A forward proxy.
+    /// The forward proxy that requests go through, if any.
     pub proxy: Option<String>,
-    /// PEM, besides the system's.
+    /// PEM certificates to trust in addition to the system's.
     pub trusted: String,
 }
 
@@ -31,7 +31,7 @@ impl Way {
             .join("\n")
     }
 
-    /// `login` holds keys of an upstream's config.
+    /// Makes a client for `repository`. `login` holds the credential settings, with the keys of an upstream's config.
     pub async fn remote(&self, repository: Repository, mut login: Table) -> Result<Remote, Error> {
         let unusable = |cause: &dyn std::fmt::Display| Error::Unusable(cause.to_string());
         let mut trusted = tempfile::NamedTempFile::new().map_err(|cause| unusable(&cause))?;
@@ -49,12 +49,12 @@ impl Way {
         Ok(Remote::new(upstream.ok_or(Error::NotFound)?, repository))
     }
 
-    /// Whether the proxy is what answers.
+    /// Whether the server that answers these requests is soci-proxy.
     pub async fn leads_to_proxy(&self) -> Result<bool, Error> {
         self.remote("any".parse().expect("a valid name"), Table::new()).await?.is_soci_proxy().await
     }
 
-    /// `trust` says how to make `program` trust a certificate.
+    /// Adds a finding for a failed connection. `trust` is the advice on how to make `program` trust a certificate.
     pub fn report(&self, program: &str, error: &Error, trust: &str, findings: &mut Findings) {
         // A proxy's URL may hold a password.
         let place = self.proxy.as_ref().map_or(&*self.url, |proxy| proxy.rsplit('@').next().unwrap_or_default());

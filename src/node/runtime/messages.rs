@@ -1,5 +1,5 @@
-//! The few messages of containerd's API and of CRI that we use, with only the fields that we use. Both APIs keep
-//! their field numbers for good, and declaring them here spares the build `protoc`.
+//! The protobuf messages that we use from containerd's API and from CRI, with only the fields that we need. Neither API
+//! ever changes a field's number, and declaring the messages here means that the build does not need `protoc`.
 
 use std::collections::BTreeMap;
 
@@ -52,7 +52,7 @@ pub struct Snapshots {
     pub snapshots: Vec<Snapshot>,
 }
 
-/// It serves `Prepare`, `View`, `Remove` and `List`.
+/// The request of `Prepare`, `View`, `Remove` and `List`.
 #[derive(Clone, PartialEq, Message)]
 pub struct SnapshotRequest {
     #[prost(string, tag = 1)]
@@ -158,7 +158,7 @@ pub struct Container {
     pub snapshot: String,
 }
 
-/// An item of `ListStream`, and with a mask the request of `Update`.
+/// An item of the `ListStream` response. With a mask, it is also the request of `Update`.
 #[derive(Clone, PartialEq, Message)]
 pub struct OneContainer {
     #[prost(message, optional, tag = 1)]
@@ -179,12 +179,12 @@ pub struct CreateLease {
 pub struct DeleteLease {
     #[prost(string, tag = 1)]
     pub id: String,
-    /// The answer then waits for the garbage collector.
+    /// If true, containerd responds only after the garbage collector has run.
     #[prost(bool, tag = 2)]
     pub sync: bool,
 }
 
-/// It has no derived `Debug`, which would print the secret.
+/// Registry credentials for a pull. `Debug` is not derived, because it would print the secret.
 #[derive(Clone, PartialEq, Message)]
 #[prost(skip_debug)]
 pub struct Login {

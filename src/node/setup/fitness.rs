@@ -1,4 +1,4 @@
-//! Whether a node is one that we know how to set up. Nothing is written here.
+//! Checks whether the DaemonSet knows how to set up this node. Nothing is written here.
 
 use std::path::Path;
 

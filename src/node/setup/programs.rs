@@ -17,10 +17,11 @@ use crate::{
     oci::{Digest, Hasher},
 };
 
-/// They are open files, since the image is out of reach once the pod has entered the host.
+/// The programs to install. They are held as open files, because the pod cannot reach its image once it has changed its
+/// root to the host's.
 pub struct Programs {
     agent: (File, Digest),
-    /// An error counts only on a node that needs it.
+    /// An error here is reported only on a node that needs this snapshotter.
     snapshotter: Result<(File, Digest), String>,
 }
 
@@ -38,7 +39,8 @@ impl Programs {
         Ok(Self { agent: read(Path::new("/proc/self/exe"))?, snapshotter })
     }
 
-    /// Gives the paths of those that were missing or different. None is put in place unless all of them run.
+    /// Installs the programs that are missing or different, and returns their paths. Nothing is installed unless all of
+    /// them run on this host.
     pub fn install(&self) -> Result<Vec<&'static str>, Error> {
         let installed = versions::installed(&Files::under(Some(Path::new("/"))), versions::SNAPSHOTTER);
         let is_too_old = installed.is_none() || versions::cannot_forward(installed).is_some();
@@ -66,7 +68,7 @@ fn open(path: &Path) -> io::Result<(File, Digest)> {
     Ok((file, hasher.finish()))
 }
 
-/// A copy beside its place, which has been seen to run on this host.
+/// Copies a program to a temporary file in `OWN_FOLDER`, and checks that the copy runs on this host.
 fn stage(mut program: &File) -> io::Result<tempfile::TempPath> {
     fs::create_dir_all(OWN_FOLDER)?;
     let mut copy = tempfile::NamedTempFile::new_in(OWN_FOLDER)?;
