@@ -43,7 +43,7 @@ pub fn run(Arguments { registry, settings, .. }: Arguments) -> Result<()> {
             Ok(listener) => {
                 drop(tokio::spawn(Server::new(agent.router(), None, Vec::new(), &LIMITS).serve(listener, pending())))
             }
-            Err(error) => warn!("the agent works on without metrics: {error:#}"),
+            Err(error) => warn!("the agent continues without metrics: {error:#}"),
         }
         Ok(agent.run(terminate.recv()).await?)
     });

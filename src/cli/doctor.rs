@@ -9,7 +9,7 @@ use std::{
 use crate::{node::doctor, oci::ImageName};
 
 #[derive(clap::Args)]
-#[command(after_help = "Exit status: 0 if it would start lazily, 1 if not, 2 if that cannot be told.")]
+#[command(after_help = "Exit status: 0 if the image would start lazily, 1 if not, 2 if the checks cannot tell.")]
 pub struct Arguments {
     /// The image to check, named as in a pod's spec
     image: ImageName,

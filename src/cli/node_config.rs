@@ -49,7 +49,7 @@ pub fn run(
         "user data is only printed: --apply and --root are for --target host"
     );
     if let Some(plan) = plan.as_ref().filter(|_| !apply) {
-        ensure!(!json, "--json goes with --apply or --remove");
+        ensure!(!json, "--json needs --apply or --remove");
         let (text, notes) = node::render(plan, root.as_deref())?;
         io::stdout().write_all(text.as_bytes())?;
         notes.iter().for_each(|note| eprintln!("{note}"));

@@ -96,7 +96,7 @@ impl Agent {
         loop {
             let (seen, outcome) = (changed_at(), duty.round(&self).await.map_err(|error| error.to_string()));
             if let Some(cause) = outcome.as_ref().err().filter(|&cause| Some(cause) != complaint.as_ref()) {
-                warn!("the agent cannot {}, and tries again: {cause}", D::NAME);
+                warn!("the agent cannot {}, and will try again: {cause}", D::NAME);
             }
             complaint = outcome.err();
             let due = Instant::now() + if complaint.is_some() { D::RETRY } else { D::EVERY };

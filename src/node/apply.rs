@@ -148,7 +148,10 @@ impl Change<'_> {
                     }
                 }
                 None => self.leave_due(due, |units| {
-                    format!("Lazy containers are running, so {units} must wait. Drain this node and run this again, or reboot it.")
+                    format!(
+                        "Lazy containers are running, so {units} must wait. \
+                         Drain this node and run this again, or reboot it."
+                    )
                 }),
             }
         }

@@ -127,7 +127,7 @@ fn main_config(
     let has_tls = containerd == Containerd::V1 && entries("configs").any(|(_, settings)| settings.get("tls").is_some());
     if let Some(key) = entries("mirrors").next().map(|_| "mirrors").or(has_tls.then_some("configs.*.tls")) {
         return Err(format!(
-            "it has registry.{key}, beside which containerd refuses a config_path: move them to hosts.toml files"
+            "it has registry.{key}, which containerd refuses together with a config_path: move them to hosts.toml files"
         ));
     }
     let folders = cri_settings(plan, version, HOSTS_FOLDER, config)?;

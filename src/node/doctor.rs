@@ -69,7 +69,7 @@ pub(super) async fn check(
 ) -> Vec<Finding> {
     let mut findings = Findings::default();
     match Host::read(root) {
-        Err(error) => findings.add(Severity::Unknown, "unreadable", error, "Mend that file, or run this as root."),
+        Err(error) => findings.add(Severity::Unknown, "unreadable", error, "Repair that file, or run this as root."),
         Ok(host) => {
             let mirror = containerd::check(&host, registry, &mut findings);
             let way = snapshotter::way(&host, registry, mirror.is_some(), &mut findings).await;

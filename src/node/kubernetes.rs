@@ -103,6 +103,6 @@ pub async fn ask<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T,
             Err(format!("Kubernetes refused a request: {:?}", refusal.message).into())
         }
         // Other errors are not shown, because they may quote what a credential helper printed.
-        _ => Err("Kubernetes' API cannot be reached".into()),
+        _ => Err("the Kubernetes API cannot be reached".into()),
     }
 }

@@ -129,13 +129,15 @@ mod tests {
 
     #[test]
     fn only_roots_on_lazy_layers_are_lazy_however_their_folders_are_written() {
-        let table = "soci @2/fs fuse.rawBridge rw 0 0\nsoci @2_9/fs fuse.rawBridge rw 0 0\nsoci @2_10/fs fuse.rawBridge rw 0 0\n\
+        let table = "soci @2/fs fuse.rawBridge rw 0 0\nsoci @2_9/fs fuse.rawBridge rw 0 0\n\
+             soci @2_10/fs fuse.rawBridge rw 0 0\n\
              overlay /run/k8s.io/long/rootfs overlay rw,lowerdir=@3/fs:@2/fs,upperdir=@7/fs,workdir=@7/work 0 0\n\
              overlay /run/k8s.io/short/rootfs overlay rw,lowerdir=3/fs:2/fs,upperdir=@8/fs,workdir=@8/work 0 0\n\
              overlay /run/k8s.io/remapped/rootfs overlay rw,lowerdir+=@3_9/fs,lowerdir+=@2_9/fs,upperdir=@9/fs 0 0\n\
              overlay /tmpmounts/containerd-mount1 overlay ro,lowerdir=@10/fs:@2_10/fs 0 0\n\
              overlay /run/k8s.io/local/rootfs overlay rw,lowerdir=@22/fs,upperdir=@23/fs,workdir=@23/work 0 0\n\
-             overlay /run/k8s.io/other/rootfs overlay rw,lowerdir=/overlayfs/snapshots/2/fs,upperdir=/overlayfs/snapshots/4/fs 0 0";
+             overlay /run/k8s.io/other/rootfs overlay rw,lowerdir=/overlayfs/snapshots/2/fs,\
+             upperdir=/overlayfs/snapshots/4/fs 0 0";
         let mounts = Mounts::parse(&table.replace('@', "/data/snapshotter/snapshots/"));
         let lazy =
             Vec::from_iter(mounts.lazy_roots().filter_map(|root| Some((root.container()?, root.folders.join(" ")))));

@@ -33,7 +33,8 @@ pub async fn obstacle(before: &Host, after: &Host) -> Result<Option<String>, Err
         {
             let (id, namespace) = (&container.id, runtime.namespace());
             return Ok(Some(format!(
-                "The container {id:?} in containerd's namespace {namespace:?} has its files in the snapshotter. Remove it."
+                "The container {id:?} in containerd's namespace {namespace:?} \
+                 has its files in the snapshotter. Remove it."
             )));
         }
     }

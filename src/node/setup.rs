@@ -85,9 +85,7 @@ pub async fn run(settings: Settings, mut options: Options) -> Result<(), Error> 
     }
     let (plan, programs) = (Plan::new(options)?, Programs::open(&settings.snapshotter, &settings.snapshotter_sha256)?);
     let entered = rustix::process::chroot("/proc/1/root").and_then(|()| rustix::process::chdir("/"));
-    entered.map_err(|cause| {
-        format!("cannot enter the host, for which the pod must be privileged and have hostPID: {cause}")
-    })?;
+    entered.map_err(|cause| format!("cannot enter the host (the pod must be privileged and have hostPID): {cause}"))?;
 
     let mut terminate = signal(SignalKind::terminate()).map_err(|cause| cause.to_string())?;
     let (node, presence) = (OwnNode::new(client, &settings.node), setup_lock()?);

@@ -47,7 +47,9 @@ pub fn check_version(plan: &Plan, files: &Files) -> Result<(), Error> {
 /// Like `check_version`, but on a running host it also requires the snapshotter to be installed.
 pub fn check_programs(plan: &Plan, files: &Files) -> Result<(), Error> {
     if files.is_this_host() && plan.uses_snapshotter() && files.program(versions::SNAPSHOTTER).is_none() {
-        return Err("soci-snapshotter-grpc is not installed, and containerd could start nothing without it: install it, or use --pull containerd".into());
+        return Err("soci-snapshotter-grpc is not installed, and containerd could start nothing without it: \
+                    install it, or use --pull containerd"
+            .into());
     }
     check_version(plan, files)
 }

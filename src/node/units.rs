@@ -52,7 +52,8 @@ pub fn configure(plan: &Plan, files: &mut Files, notes: &mut Notes) -> Result<()
         match &own.download {
             Some((url, sums)) => files.put(FETCH_SCRIPT, &fetch_script(url, sums, &program))?,
             None if !files.exists(&program) => notes.push(format!(
-                "The agent runs only on nodes that have {program}: install it there, or give --agent-url and --agent-sha256."
+                "The agent runs only on nodes that have {program}: \
+                 install it there, or give --agent-url and --agent-sha256."
             )),
             None => {}
         }

@@ -15,7 +15,8 @@ use super::{
 
 /// A drop-in that imports the pause image for the SOCI snapshotter, since the AMI has discarded that image's layers.
 /// nodeadm does the import only when it has chosen the snapshotter itself.
-const IMPORT_PAUSE: &str = "[Service]\nExecStartPost=-/usr/bin/ctr --namespace k8s.io images import --local --snapshotter soci /etc/eks/pause.tar\n";
+const IMPORT_PAUSE: &str = "[Service]\n\
+    ExecStartPost=-/usr/bin/ctr --namespace k8s.io images import --local --snapshotter soci /etc/eks/pause.tar\n";
 const INSTALL_HELPER: &str = "/etc/soci-proxy/install-ecr-helper.sh";
 
 fn indented(text: &str, by: usize) -> String {

@@ -27,11 +27,11 @@ pub fn of(program: &Path) -> Option<Version> {
 /// look for an index over plain HTTP, and so through `HTTP_PROXY`.
 pub fn cannot_forward(snapshotter: Option<Version>) -> Option<String> {
     let (major, minor) = snapshotter.filter(|&version| version < (0, 15))?;
-    Some(format!("the snapshotter is {major}.{minor}, and before 0.15 it goes past a forward proxy"))
+    Some(format!("the snapshotter is {major}.{minor}, and before 0.15 it bypasses a forward proxy"))
 }
 
 /// Returns a reason if the snapshotter is too old to start containers lazily without read errors.
 pub fn misreads(snapshotter: Option<Version>) -> Option<String> {
     let (major, minor) = snapshotter.filter(|&version| version < (0, 14))?;
-    Some(format!("the snapshotter is {major}.{minor}, and before 0.14 it misreads gzip of several members"))
+    Some(format!("the snapshotter is {major}.{minor}, and before 0.14 it misreads multi-member gzip layers"))
 }

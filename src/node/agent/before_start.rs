@@ -52,8 +52,10 @@ pub async fn before_snapshotter() -> Result<(), Error> {
     command.args(["--config", &config, "--address", &socket, "--root"]).arg(&state.0).env_clear().stderr(Stdio::null());
     let mut offline = command.kill_on_drop(true).spawn().map_err(unusable)?;
     let outcome = tokio::select! {
-        _ = offline.wait() => Err(format!("{program} has ended before it served").into()),
-        unlabelled = timeout(PATIENCE, unlabel(&socket)) => unlabelled.unwrap_or_else(|_| Err(format!("{program} does not answer").into())),
+        _ = offline.wait() => Err(format!("{program} exited before it answered on its socket").into()),
+        unlabelled = timeout(PATIENCE, unlabel(&socket)) => {
+            unlabelled.unwrap_or_else(|_| Err(format!("{program} does not answer").into()))
+        }
     };
     // `kill` waits for the process to exit, which releases the lock on its database.
     let _ = offline.kill().await;

@@ -31,16 +31,16 @@ impl Default for Metrics {
         ["restored", "dropped", "freed"].iter().for_each(|action| images.with_label_values(&[action]).reset());
         Self {
             healthy: gauge("healthy", "1 if the node can start images lazily."),
-            findings: gauges("finding", "1 for each thing that doctor finds, warnings included.", "code"),
+            findings: gauges("finding", "1 for each of doctor's findings, warnings included.", "code"),
             dead_layers: gauge("dead_layers", "Lazy layers that no snapshotter serves."),
             lazy_images: gauge("lazy_images", "The kubelet's images that have lazy layers."),
             images,
             snapshotter_bytes: gauges(
                 "snapshotter_bytes",
-                "What the snapshotter keeps that the kubelet cannot see.",
+                "Disk space that the snapshotter uses and the kubelet cannot see.",
                 "kind",
             ),
-            disk_bytes: gauges("disk_bytes", "The file system of the snapshotter's folder.", "kind"),
+            disk_bytes: gauges("disk_bytes", "Size and free space of the snapshotter's file system.", "kind"),
             registry,
         }
     }

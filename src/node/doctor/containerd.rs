@@ -95,7 +95,7 @@ fn first_mirror(host: &Host, path: String, unread: Option<Unread>, findings: &mu
     let document = host.files.get(&path).transpose()?.and_then(|text| host.files.parse_toml(&path, &text));
     let document = document
         .inspect_err(|error| {
-            findings.problem("hosts-file", error, "Mend it: containerd ignores a file that it cannot read.")
+            findings.problem("hosts-file", error, "Repair the file: containerd ignores a file that it cannot read.")
         })
         .ok()?;
     let all: toml::Table = document.to_string().parse().ok()?;
@@ -131,7 +131,7 @@ pub async fn check_mirror(host: &Host, registry: &RegistryName, mirror: Option<M
         settings.get("capabilities").and_then(Value::as_array).is_some_and(|own| !own.contains(&word.into()))
     };
     if let Some(word) = ["pull", "resolve"].into_iter().find(|word| lacks(word)) {
-        let message = format!("The mirror in {path} lacks the capability {word:?}, so containerd passes it by.");
+        let message = format!("The mirror in {path} lacks the capability {word:?}, so containerd skips it.");
         findings.problem("capability", message, r#"Set capabilities = ["pull", "resolve"]."#);
     }
     let listed = settings.get("ca").map(|ca| ca.as_array().cloned().unwrap_or(vec![ca.clone()])).unwrap_or_default();

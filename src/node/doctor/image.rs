@@ -27,11 +27,26 @@ pub async fn check(
     };
     checked.await.unwrap_or_else(|error| {
         match error {
-            Error::NotFound => findings.problem("no-such-image", "The proxy does not find the image.", "Check its name, and that its registry is one of the proxy's upstreams."),
+            Error::NotFound => findings.problem(
+                "no-such-image",
+                "The proxy does not find the image.",
+                "Check its name, and that its registry is one of the proxy's upstreams.",
+            ),
             Error::Denied(_) | Error::NoLogin(_) => {
-                findings.add(Severity::Unknown, "denied", format!("The image could not be read: {error}"), "Give a pod's credentials with --login, and check that the registry is one of the proxy's upstreams.");
+                findings.add(
+                    Severity::Unknown,
+                    "denied",
+                    format!("The image could not be read: {error}"),
+                    "Give a pod's credentials with --login, and check that the registry is \
+                     one of the proxy's upstreams.",
+                );
             }
-            _ => findings.add(Severity::Unknown, "upstream", format!("The image could not be read: {error}"), "See the proxy's log."),
+            _ => findings.add(
+                Severity::Unknown,
+                "upstream",
+                format!("The image could not be read: {error}"),
+                "See the proxy's log.",
+            ),
         }
         asks_for_v2
     })
@@ -74,7 +89,8 @@ async fn fetch(
     };
     if !has_keychain[1] && (!has_keychain[0] || KUBELET_CONFIGS.iter().any(passes_by)) {
         let fix = format!(
-            "Set [cri_keychain] enable_keychain = true in {SNAPSHOTTER_CONFIG}, and the kubelet's imageServiceEndpoint to unix://{SNAPSHOTTER_SOCKET}."
+            "Set [cri_keychain] enable_keychain = true in {SNAPSHOTTER_CONFIG}, \
+             and the kubelet's imageServiceEndpoint to unix://{SNAPSHOTTER_SOCKET}."
         );
         findings.problem(
             "no-credentials",
@@ -147,7 +163,7 @@ async fn check_layers(
         }
         Some(true) if asks_for_v2 => findings.warning(
             "no-variant",
-            "The -soci tag gives the original image.",
+            "The -soci tag resolves to the original image.",
             format!("Name {platform} in the platforms of the proxy's rule."),
         ),
         Some(_) => {}

@@ -46,7 +46,7 @@ fn check_restarts(host: &Host, findings: &mut Findings) {
     if !due.is_empty() {
         let drain = Mounts::read().is_ok_and(|mounts| mounts.lazy_roots().next().is_some());
         let fix = if drain { "Drain the node, since lazy containers are running, and restart" } else { "Restart" };
-        let message = format!("The settings of {due} have changed since the start, and are not in force.");
+        let message = format!("The settings of {due} have changed, and take effect only after a restart.");
         findings.add(Severity::Unknown, "restart-due", message, format!("{fix} {due}."));
     }
 }
@@ -63,8 +63,13 @@ async fn check_snapshots(host: &Host, wanted: Option<&ImageName>, findings: &mut
             findings.add(
                 if is_wanted { Severity::Problem } else { Severity::Warning },
                 "dead-snapshots",
-                format!("No container can start from {names} in the namespace {:?}: their lazy layers were not mounted again after a restart.", runtime.namespace()),
-                "For pods, the agent mends this within a minute. Otherwise remove those images and their containers, and pull them again.",
+                format!(
+                    "No container can start from {names} in the namespace {:?}: \
+                     their lazy layers were not mounted again after a restart.",
+                    runtime.namespace()
+                ),
+                "For pods, the agent repairs this within a minute. \
+                 Otherwise remove those images and their containers, and pull them again.",
             );
         }
         let containers = inventory.containers.iter().filter(|container| cut_off.contains(&container.id));
@@ -74,7 +79,7 @@ async fn check_snapshots(host: &Host, wanted: Option<&ImageName>, findings: &mut
                 if wanted.is_none() { Severity::Problem } else { Severity::Warning },
                 "cut-off-containers",
                 format!("{names} still run, but have lost their lazy layers in a restart of the snapshotter."),
-                "Delete those pods. Their reads fail, except of what they already had in memory.",
+                "Delete those pods. Their reads fail, except for data that is already in memory.",
             );
         }
     }

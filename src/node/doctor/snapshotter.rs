@@ -42,7 +42,7 @@ pub fn check(host: &Host, is_v2: bool, findings: &mut Findings) {
     if config.flag(&["prefetch"], "enable") != Some(true) {
         findings.warning(
             "prefetch-off",
-            "Starts do not gain from what the proxy has learnt.",
+            "Containers start without the prefetch that the proxy has learned.",
             set("[prefetch] enable = true"),
         );
     }
@@ -117,7 +117,7 @@ pub async fn way(
         }
         _ if !is_forward && (containerd_has_mirror || !mirrors.is_empty()) => {
             let message = format!(
-                "The proxy is at most a mirror. The snapshotter looks for an index at {}, whatever its mirrors.",
+                "The proxy is at most a mirror. The snapshotter ignores mirrors and looks for an index at {}.",
                 way.url
             );
             findings.problem("mirror-only", message, format!("{apply} It sets the snapshotter's HTTP_PROXY."));
@@ -147,7 +147,7 @@ fn check_forwarding(host: &Host, way: &Way, first_mirror: Option<&Value>, findin
         let fix = format!("Set host = \"{}\" in its first mirror in {SNAPSHOTTER_CONFIG}.", way.url);
         findings.problem(
             "mirror-host",
-            "The snapshotter's mirror does not name the registry, so the proxy cannot tell whose spans it asks for.",
+            "The snapshotter's mirror does not name the registry, so the proxy cannot tell where the spans come from.",
             fix,
         );
     }
@@ -161,7 +161,7 @@ fn check_forwarding(host: &Host, way: &Way, first_mirror: Option<&Value>, findin
         let fix = format!("Add Environment=GODEBUG=http2client=0 to {}.", Service::Snapshotter.unit());
         findings.problem(
             "http2",
-            "The snapshotter would agree on HTTP/2 with the proxy, and then fail to use it as one.",
+            "The snapshotter would negotiate HTTP/2 with the proxy, and then fail to use it as a forward proxy.",
             fix,
         );
     }
