@@ -1,8 +1,10 @@
+//! The `hash-password` command, which prints a bcrypt hash for a client's `password_hash`.
+
 use std::io::{self, IsTerminal, Write};
 
 use anyhow::{Result, ensure};
 
-/// bcrypt ignores the rest.
+/// bcrypt ignores everything after a password's first 72 bytes.
 const LONGEST: usize = 72;
 
 pub fn run() -> Result<()> {

@@ -1,13 +1,15 @@
+//! Opens the server's listening sockets.
+
 use std::net::{Ipv4Addr, SocketAddr};
 
 use anyhow::{Context, Result};
 use rustix::net::sockopt::set_ipv6_v6only;
 use tokio::net::{TcpListener, TcpSocket};
 
-/// A fleet connects all at once. The kernel caps this at `net.core.somaxconn`.
+/// The backlog is large because a fleet's nodes connect all at once. The kernel caps this at `net.core.somaxconn`.
 const BACKLOG: u32 = 8192;
 
-/// `[::]` takes IPv4 connections too, and only those on a kernel without IPv6.
+/// Listens on `address`. `[::]` accepts both IPv6 and IPv4, and falls back to IPv4 alone on a kernel without IPv6.
 pub fn bind(mut address: SocketAddr, flag: &str) -> Result<TcpListener> {
     let mut bind = || {
         let socket = match address.is_ipv6().then(TcpSocket::new_v6) {

@@ -1,3 +1,5 @@
+//! The `ztoc` command, which builds the zTOC of one layer file without a server.
+
 use std::{
     fs::{self, File},
     io::{BufWriter, Read, Write},
@@ -16,7 +18,7 @@ use crate::{
     soci::{Builder, Usage, Ztoc, thread_time},
 };
 
-/// Small enough to stay in the processor's cache until the builder has it.
+/// The size of each read. It is small enough that the bytes stay in the CPU's cache until the builder uses them.
 const PIECE: usize = 256 << 10;
 
 #[derive(clap::Args)]
@@ -29,7 +31,7 @@ pub struct Arguments {
     /// How much of the layer, uncompressed, a node fetches at a time [default: 4MiB]
     #[arg(long, env = "SOCI_PROXY_SPAN_SIZE", value_name = "SIZE")]
     span_size: Option<SpanSize>,
-    /// How many threads inflate; the zTOC is the same for any number [default: one a core, up to 8]
+    /// How many threads decompress the layer; the zTOC is the same for any number [default: one per core, up to 8]
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
     /// Also print each stage's CPU time, and how much of the layer was inflated in parallel
@@ -58,7 +60,8 @@ pub fn run(Arguments { layer, output, span_size, threads, stats }: &Arguments) -
     Ok(())
 }
 
-/// Every stage but the helpers is one thread. This one reads the file, runs the serial pass and hands windows over.
+/// Prints each stage's CPU time. Every stage except the helpers runs on one thread. The calling thread is the "reader"
+/// stage: it reads the file, runs the serial pass, and hands deflate windows to the other threads.
 fn print_stats(usage: &Usage) -> std::io::Result<()> {
     let [helpers, spans, diff_id] =
         [&usage.helpers, &usage.spans, &usage.diff_id].map(|time| time.total() as f64 / 1e9);
@@ -81,7 +84,7 @@ fn build(layer: &Path, mut builder: Builder) -> Result<Ztoc> {
     let progress = ProgressBar::new(file.metadata()?.len()).with_style(style).with_finish(ProgressFinish::AndClear);
     let (mut input, mut piece) = (progress.wrap_read(file), BytesMut::new());
     loop {
-        // The same memory each time, if the builder has let go of it.
+        // This reuses the same allocation, provided that the builder has dropped the previous piece.
         piece.resize(PIECE, 0);
         let length = input.read(&mut piece)?;
         if length == 0 || builder.push(piece.split_to(length).freeze()).is_break() {

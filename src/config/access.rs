@@ -1,3 +1,5 @@
+//! The settings that say who may pull: access modes, address ranges and named clients.
+
 use std::{net::IpAddr, str::FromStr};
 
 use ipnet::IpNet;
@@ -49,13 +51,13 @@ impl FromStr for Network {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ClientConfig {
-    /// Also its user name.
+    /// The client's name, which is also the user name that it logs in with.
     pub name: String,
-    /// bcrypt.
+    /// A bcrypt hash of the client's password.
     #[serde(serialize_with = "super::show::hidden")]
     pub password_hash: Option<String>,
     pub token: Option<Secret>,
-    /// The common name, or a DNS or URI name, of its TLS certificate.
+    /// The common name, or a DNS or URI name, in the client's TLS certificate.
     pub certificate: Option<String>,
     pub repositories: Vec<RepositoryPattern>,
 }
@@ -64,7 +66,7 @@ impl ClientConfig {
     pub(super) fn check(&self) -> Result<(), Mistake> {
         let is_plain =
             !self.name.is_empty() && !self.name.contains(|c: char| c == ':' || c.is_whitespace() || c.is_control());
-        Mistake::unless(is_plain, "name", "a client's name is not empty, and has no space or colon")?;
+        Mistake::unless(is_plain, "name", "a client's name must not be empty or contain a space or colon")?;
         let is_known = self.password_hash.is_some() || self.token.is_some() || self.certificate.is_some();
         Mistake::unless(is_known, "name", "the client needs a password_hash, a token or a certificate")?;
         let is_bcrypt = self.password_hash.as_ref().is_none_or(|hash| hash.parse::<bcrypt::HashParts>().is_ok());

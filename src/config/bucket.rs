@@ -1,10 +1,12 @@
+//! Parses the `bucket` setting.
+
 use std::{fmt, str::FromStr};
 
-/// `s3://NAME/PREFIX`.
+/// A bucket and a key prefix, written as `s3://NAME/PREFIX`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct BucketUrl {
     pub name: String,
-    /// Empty, or ending in `/`.
+    /// The prefix is either empty or ends in `/`.
     pub prefix: String,
 }
 

@@ -1,8 +1,9 @@
-//! The images that a node needs in order to reach the proxy. Started lazily, they would wait for themselves.
+//! Recognises the images that a node needs in order to reach the proxy. They are not indexed by default: if one were
+//! started lazily, it would need the proxy in order to start, and the node would need it in order to reach the proxy.
 
 use crate::oci::Repository;
 
-/// The last part of a repository's name, in any registry.
+/// These match the last component of a repository's name, in any registry.
 const PROGRAMS: [&str; 20] = [
     "amazon-k8s-cni",
     "amazon-k8s-cni-init",
@@ -26,7 +27,7 @@ const PROGRAMS: [&str; 20] = [
     "soci-proxy",
 ];
 
-/// Any part of the name. These network plugins have many images each.
+/// These match any component of the name, because these network plugins have many images each.
 const PROJECTS: [&str; 4] = ["antrea", "calico", "cilium", "tigera"];
 
 pub fn is_essential(repository: &Repository) -> bool {

@@ -1,3 +1,5 @@
+//! Reads the config file, and reports a mistake with its line and key.
+
 use std::{fs, ops::Range, path::Path};
 
 use toml::de::{DeTable, DeValue};
@@ -11,7 +13,7 @@ pub fn read(path: &Path) -> Result<Settings, Error> {
         let before = &text.as_bytes()[..span.map_or(0, |span| span.start.min(text.len()))];
         let line = 1 + before.iter().filter(|&&byte| byte == b'\n').count();
         let key = key.or_else(|| Some(text.lines().nth(line - 1)?.split_once('=')?.0.trim().to_owned()));
-        // A line that does not parse may be part of a pasted secret.
+        // A line that does not parse may be a piece of a pasted secret, so a long key is not shown.
         let key = key.filter(|key| key.len() < 40).map(|key| format!("{}: ", key.escape_debug())).unwrap_or_default();
         Error::Invalid { path: path.into(), line, key, cause: cause.into() }
     };

@@ -1,3 +1,5 @@
+//! The `[[on_push]]` rules, which say what the proxy does when an image is pushed.
+
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};

@@ -1,9 +1,11 @@
+//! Secrets in the config, which are kept out of error messages and debug output.
+
 use std::{env, fmt, io, path::PathBuf};
 
 use serde::{Deserialize, Deserializer, de::Error};
 use toml::Value;
 
-/// `"text"`, `{ env = "NAME" }` or `{ file = "path" }`. Space around it is not part of it.
+/// A secret, written as `"text"`, `{ env = "NAME" }` or `{ file = "path" }`. Surrounding whitespace is ignored.
 #[derive(Clone, PartialEq)]
 pub enum Secret {
     Text(String),
@@ -29,7 +31,7 @@ impl Secret {
 }
 
 impl<'de> Deserialize<'de> for Secret {
-    /// By hand, because serde's own errors quote the value.
+    /// This is not derived, because serde's own errors would quote the secret.
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
         let value = Value::deserialize(from)?;
         let only = |key| value.as_table().filter(|table| table.len() == 1)?.get(key)?.as_str();

@@ -1,4 +1,5 @@
-//! The settings as one source gives them: the file, or flags and variables.
+//! Declares every setting as a flag, a variable and a key of the file. A `Settings` holds the values from one source:
+//! either the file, or the flags and variables.
 
 use std::{
     collections::HashSet,
@@ -18,26 +19,26 @@ use super::{
 #[derive(Default, clap::Args, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Settings {
-    /// Where nodes pull from [default: 127.0.0.1:5000]
+    /// The address that nodes pull from [default: 127.0.0.1:5000]
     #[arg(long, env = "SOCI_PROXY_LISTEN", value_name = "ADDR")]
     pub(super) listen: Option<Address>,
-    /// Where health checks and the API are served [default: 127.0.0.1:5001]
+    /// Where to serve health checks, metrics, the status page and the API, without TLS [default: 127.0.0.1:5001]
     #[arg(long, env = "SOCI_PROXY_ADMIN_LISTEN", value_name = "ADDR")]
     pub(super) admin_listen: Option<Address>,
-    /// A registry to stand in front of. Repeat it for more; it replaces the well-known public ones
+    /// A registry to pull from. Repeat it for more. Naming any replaces the well-known public registries
     #[arg(long, env = "SOCI_PROXY_UPSTREAM", value_name = "NAME[=URL]", value_delimiter = ',')]
     #[serde(default)]
     pub(super) upstream: Vec<UpstreamConfig>,
     /// Where layers and indexes are kept [default: soci-proxy in the user's cache folder]
     #[arg(long, env = "SOCI_PROXY_CACHE_DIR", value_name = "DIR")]
     pub(super) cache_dir: Option<PathBuf>,
-    /// The most that the cache folder holds [default: 100GiB]
+    /// The cache folder's size limit. Records, such as zTOCs, are never evicted and can exceed it [default: 100GiB]
     #[arg(long, env = "SOCI_PROXY_CACHE_SIZE", value_name = "SIZE")]
     pub(super) cache_size: Option<Size>,
     /// The most layer data held in memory [default: a quarter of what the process may use]
     #[arg(long, env = "SOCI_PROXY_MEMORY_SIZE", value_name = "SIZE")]
     pub(super) memory_size: Option<Size>,
-    /// How long a tag is served without asking the upstream [default: 0, the next pull sees a push]
+    /// How long a tag is served without asking the upstream [default: 0, so the next pull sees a push]
     #[arg(long, env = "SOCI_PROXY_TAG_TTL", value_name = "DURATION")]
     pub(super) tag_ttl: Option<Period>,
     /// How long a cached tag is served while its upstream is down or throttling [default: 24h]
@@ -52,20 +53,20 @@ pub struct Settings {
     /// How long a node waits for an index before it pulls in full [default: 10m]
     #[arg(long, env = "SOCI_PROXY_INDEX_WAIT", value_name = "DURATION")]
     pub(super) index_wait: Option<Period>,
-    /// The most of an image, uncompressed, that a node is told to fetch before it starts; 0 learns nothing [default: 1.5GiB]
+    /// The most of an image, uncompressed, that a node prefetches; 0 turns learning off [default: 1.5GiB]
     #[arg(long, env = "SOCI_PROXY_PREFETCH_SIZE", value_name = "SIZE")]
     pub(super) prefetch_size: Option<Size>,
-    /// How long answers under way may take to finish after SIGTERM [default: 25s]
+    /// How long responses in flight may take to finish after SIGTERM [default: 25s]
     #[arg(long, env = "SOCI_PROXY_DRAIN_TIMEOUT", value_name = "DURATION")]
     pub(super) drain_timeout: Option<Period>,
-    /// error, warn, info or debug, which logs each request [default: info]
+    /// How much to log: error, warn, info or debug, which logs each request [default: info]
     #[arg(long, env = "SOCI_PROXY_LOG_LEVEL", value_name = "LEVEL")]
     pub(super) log_level: Option<Level>,
-    /// text or json [default: text]
+    /// The log format: text or json [default: text]
     #[arg(long, env = "SOCI_PROXY_LOG_FORMAT", value_name = "FORMAT")]
     pub(super) log_format: Option<LogFormat>,
 
-    /// The API's Bearer token, which it needs when the admin listener is beyond loopback
+    /// The token for the admin API and the status page, which need one when the admin listener is beyond loopback
     #[arg(long, env = "SOCI_PROXY_ADMIN_TOKEN", value_name = "TOKEN", hide_env_values = true)]
     pub(super) admin_token: Option<Secret>,
     /// How long the indexes of an image that nobody uses are kept [default: 30d]
@@ -78,16 +79,16 @@ pub struct Settings {
     /// Encrypt what is written to the bucket with this KMS key
     #[arg(long, env = "SOCI_PROXY_BUCKET_KMS_KEY", value_name = "KEY", help_heading = "Region")]
     pub(super) bucket_kms_key: Option<String>,
-    /// Layers that are pinned or in use are rewritten at this age, ahead of a lifecycle rule [default: 3d]
+    /// Rewrite pinned and in-use layers at this age, so that a lifecycle rule does not expire them [default: 3d]
     #[arg(long, env = "SOCI_PROXY_BUCKET_RENEW_AFTER", value_name = "DURATION", help_heading = "Region")]
     pub(super) bucket_renew_after: Option<Period>,
-    /// An SQS queue of ECR's push events, whose images are warmed
+    /// An SQS queue of ECR's push events; the proxy warms the pushed images
     #[arg(long, env = "SOCI_PROXY_QUEUE", value_name = "URL", help_heading = "Region")]
     pub(super) queue: Option<String>,
     /// When to send nodes to a signed URL for layers: never, saturated or always [default: never]
     #[arg(long, env = "SOCI_PROXY_REDIRECT", value_name = "WHEN", help_heading = "Region")]
     pub(super) redirect: Option<Redirect>,
-    /// A replica is saturated while it sends more than this a second [default: 1GB]
+    /// A replica is saturated while it sends more than this many bytes a second [default: 1GB]
     #[arg(long, env = "SOCI_PROXY_SATURATED_AT", value_name = "SIZE", help_heading = "Region")]
     pub(super) saturated_at: Option<Size>,
     /// How long a signed URL of the bucket lasts [default: 15m]
@@ -106,10 +107,10 @@ pub struct Settings {
     /// Serve only these addresses. Repeat it for more
     #[arg(long, env = "SOCI_PROXY_ALLOW_FROM", value_name = "RANGE", value_delimiter = ',', help_heading = "Access")]
     pub(super) allow_from: Option<Vec<Network>>,
-    /// passthrough: how long the upstream's answer about a credential is remembered [default: 1m]
+    /// In passthrough mode, how long the upstream's answer about a credential is remembered [default: 1m]
     #[arg(long, env = "SOCI_PROXY_ACCESS_TTL", value_name = "DURATION", help_heading = "Access")]
     pub(super) access_ttl: Option<Period>,
-    /// passthrough: how long a credential that has expired still reads the images that it pulled [default: 7d]
+    /// In passthrough mode, how long an expired credential can still read the images that it pulled [default: 7d]
     #[arg(long, env = "SOCI_PROXY_ACCESS_GRACE", value_name = "DURATION", help_heading = "Access")]
     pub(super) access_grace: Option<Period>,
     /// How long the proxy's own Bearer tokens last [default: 15m]
@@ -131,16 +132,16 @@ pub struct Settings {
     /// The certificate's PEM key
     #[arg(long, env = "SOCI_PROXY_TLS_KEY", value_name = "FILE", help_heading = "Listener")]
     pub(super) tls_key: Option<PathBuf>,
-    /// The PEM certificates of those who issue client certificates
+    /// The PEM certificates of the CAs that issue client certificates
     #[arg(long, env = "SOCI_PROXY_TLS_CLIENT_CA", value_name = "FILE", help_heading = "Listener")]
     pub(super) tls_client_ca: Option<PathBuf>,
-    /// Open connections; one address gets at most half [default: 40000]
+    /// The most open connections; one address has a quota of at most half [default: 40000]
     #[arg(long, env = "SOCI_PROXY_MAX_CONNECTIONS", value_name = "COUNT", help_heading = "Listener")]
     pub(super) max_connections: Option<NonZero<usize>>,
-    /// Blob answers under way, each of which may hold 2 MiB; one address gets at most half [default: 4096]
+    /// The most blob responses in flight, at up to 2 MiB each; one address has a quota of at most half [default: 4096]
     #[arg(long, env = "SOCI_PROXY_MAX_ANSWERS", value_name = "COUNT", help_heading = "Listener")]
     pub(super) max_answers: Option<NonZero<usize>>,
-    /// How long a client may be silent, or not read [default: 2m]
+    /// How long a client may send nothing, or read nothing, before it is disconnected [default: 2m]
     #[arg(long, env = "SOCI_PROXY_CLIENT_TIMEOUT", value_name = "DURATION", help_heading = "Listener")]
     pub(super) client_timeout: Option<Period>,
     /// Load balancers whose connections start with a PROXY protocol v2 header. Repeat it for more
@@ -155,7 +156,7 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// For a command that runs without a server: nothing stays, and layers pass through memory.
+    /// Returns settings for a command that runs without a server. Layers pass through memory and are not kept on disk.
     pub fn transient(
         folder: &Path,
         upstream: Vec<UpstreamConfig>,
@@ -167,7 +168,7 @@ impl Settings {
         Self { listen, cache_dir, cache_size, memory_size, upstream, span_size, min_layer_size, ..Self::default() }
     }
 
-    /// Every path in them, with the keys that lead to it.
+    /// Returns every path in these settings, each with its full key, such as `upstream[0].ca_cert`.
     pub(super) fn paths(&mut self) -> Vec<(String, &mut PathBuf)> {
         let mut paths = vec![
             ("cache_dir".into(), self.cache_dir.as_mut()),
@@ -191,7 +192,7 @@ impl Settings {
         paths.into_iter().filter_map(|(key, path)| Some((key, path?))).collect()
     }
 
-    /// Checks what no single value shows, and makes paths start at `base`.
+    /// Resolves relative paths from `base`, and makes the checks that parsing a single value cannot make.
     pub(super) fn settle(&mut self, base: &Path) -> Result<(), Mistake> {
         for (key, path) in self.paths() {
             // No shell expands `~` in a file, or after `--flag=`.

@@ -1,4 +1,4 @@
-//! The settings in force, as a config file with its secrets hidden.
+//! Prints the settings in force as a config file with its secrets hidden.
 
 use std::fmt;
 

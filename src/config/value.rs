@@ -1,4 +1,4 @@
-//! Values that read the same from a flag, a variable or the file.
+//! Parses sizes, durations, addresses and other values, which are written alike in a flag, a variable and the file.
 
 use std::{
     fmt,
@@ -15,7 +15,7 @@ use super::{
     upstream::Endpoint,
 };
 
-/// Gives a type that has `FromStr` its reading from the file, where a bare number needs no quotes.
+/// Implements `Deserialize` through `FromStr`. In the file, a bare number needs no quotes.
 macro_rules! from_text {
     ($($name:ty),*) => {$(
         impl<'de> Deserialize<'de> for $name {
@@ -42,7 +42,7 @@ from_text!(
     SpanSize
 );
 
-/// And a type that has `Display` its way back.
+/// Implements `Serialize` through `Display`.
 macro_rules! to_text {
     ($($name:ty),*) => {$(
         impl Serialize for $name {
@@ -60,7 +60,7 @@ impl<T: fmt::Display> Serialize for Parsed<T> {
     }
 }
 
-/// For a type that reads otherwise from JSON.
+/// Deserializes `T` through `FromStr`, for a type whose own `Deserialize` is missing or reads a JSON form instead.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Parsed<T>(pub T);
 
@@ -79,7 +79,7 @@ fn parse<'de, D: Deserializer<'de>, T: FromStr<Err: std::fmt::Display>>(from: D)
     text.trim().parse().map_err(de::Error::custom)
 }
 
-/// In any letter case.
+/// Returns the value of the word that matches `text`, ignoring letter case.
 pub fn one_of<T: Copy>(text: &str, words: &[(&str, T)]) -> Result<T, String> {
     let found = words.iter().find(|(word, _)| word.eq_ignore_ascii_case(text.trim()));
     let listed = || Vec::from_iter(words.iter().map(|(word, _)| *word)).join(", ");
@@ -132,7 +132,7 @@ impl FromStr for LogFormat {
 pub struct Period(pub Duration);
 
 impl Period {
-    /// Far below where adding it to a clock reading could overflow.
+    /// This limit is low enough that adding a period to a clock reading cannot overflow.
     const LONGEST: Duration = Duration::from_secs(100 * 365 * 86_400);
 
     pub fn or_seconds(period: Option<Self>, seconds: u64) -> Duration {
@@ -161,7 +161,7 @@ impl FromStr for Period {
 pub struct Size(pub u64);
 
 impl fmt::Display for Size {
-    /// Exactly, unlike `ByteSize`.
+    /// Prints the exact size, whereas `ByteSize` would round it.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let units = [("GiB", 1 << 30), ("GB", 1_000_000_000), ("MiB", 1 << 20), ("MB", 1_000_000), ("KiB", 1 << 10)];
         let (name, unit) = units.into_iter().find(|(_, unit)| self.0.is_multiple_of(*unit)).unwrap_or(("B", 1));
@@ -196,7 +196,7 @@ impl Default for SpanSize {
 impl FromStr for SpanSize {
     type Err = String;
 
-    /// Each span costs 32 KiB of zTOC, and a node holds a whole span in memory.
+    /// Spans cannot be smaller, because each costs 32 KiB of zTOC, or larger, because a node holds one in memory.
     fn from_str(text: &str) -> Result<Self, String> {
         match text.parse()? {
             Size(size) if (32 << 10..=1 << 30).contains(&size) => Ok(Self(size)),
