@@ -4,24 +4,24 @@ Description: An endpoint of soci-proxy in a fleet's VPC, under a private name
 Parameters:
   ServiceName:
     Type: String
-    Description: The output of service.yaml
+    Description: The ServiceName output of the service.yaml stack
     AllowedPattern: '.+\.vpce-svc-[0-9a-f]+'
   Vpc:
     Type: AWS::EC2::VPC::Id
   Subnets:
     Type: List<AWS::EC2::Subnet::Id>
-    Description: One in each zone that has nodes. The service must be in those zones.
+    Description: One subnet in each zone that has nodes. The service must also be in those zones.
   NodeCidr:
     Type: String
-    Description: Who may pull
+    Description: The address range that may pull
     AllowedPattern: '[0-9.]+/[0-9]+'
   Name:
     Type: String
-    Description: What nodes call the proxy; with TLS, the certificate's name
+    Description: The DNS name that nodes use for the proxy. With TLS, it must be the name in the certificate.
     Default: soci-proxy.internal
   Port:
     Type: Number
-    Description: 443 if the service has a certificate
+    Description: Use 443 if the service has a certificate, and 80 if it has none
     Default: 443
     AllowedValues: [80, 443]
 
@@ -57,5 +57,5 @@ Resources:
 
 Outputs:
   Proxy:
-    Description: For node-config --proxy, after https:// or http://
+    Description: The address to give node-config --proxy, after https:// or http://
     Value: !Sub ${Name}:${Port}

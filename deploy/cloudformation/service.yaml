@@ -10,11 +10,11 @@ Parameters:
     Type: AWS::EC2::VPC::Id
   VpcCidr:
     Type: String
-    Description: The range that holds the subnets
+    Description: The address range that holds the subnets. It can reach the admin port, which has no TLS.
     AllowedPattern: '[0-9.]+/[0-9]+'
   Subnets:
     Type: List<AWS::EC2::Subnet::Id>
-    Description: Private, one in each zone that has nodes, with a route to ECR, S3, SQS, Secrets Manager and CloudWatch Logs
+    Description: Private subnets, one in each zone that has nodes, with a route to ECR, S3, SQS, Secrets Manager and CloudWatch Logs
   Access:
     Type: String
     Description: open lets whoever has an endpoint pull with the proxy's role; passthrough checks each node's own credentials
@@ -33,7 +33,7 @@ Parameters:
     Default: "*"
   OtherUpstreams:
     Type: String
-    Description: Registries besides this account's ECR, with commas, such as docker.io,nvcr.io
+    Description: Registries besides this account's ECR, separated by commas, such as docker.io,nvcr.io
     Default: ""
   Consumers:
     Type: CommaDelimitedList
@@ -44,7 +44,7 @@ Parameters:
     MinValue: 2
   Size:
     Type: String
-    Description: Cores of each replica
+    Description: The number of cores for each replica
     Default: "8"
     AllowedValues: ["4", "8", "16"]
   Architecture:
@@ -72,7 +72,7 @@ Conditions:
 Resources:
   Bucket:
     Type: AWS::S3::Bucket
-    # Running containers depend on its records.
+    # The bucket outlives the stack, because running containers depend on its records.
     DeletionPolicy: Retain
     UpdateReplacePolicy: Retain
     Properties:
@@ -208,7 +208,7 @@ Resources:
       GroupDescription: The soci-proxy replicas
       VpcId: !Ref Vpc
       SecurityGroupIngress:
-        # Only the balancer, since what connects here is trusted to say who the client is.
+        # Only the load balancer may connect, because the proxy trusts the client address in the PROXY header.
         - { IpProtocol: tcp, FromPort: 5000, ToPort: 5000, SourceSecurityGroupId: !Ref BalancerGroup }
         - { IpProtocol: tcp, FromPort: 5001, ToPort: 5001, CidrIp: !Ref VpcCidr }
   Balancer:
@@ -228,7 +228,7 @@ Resources:
       TargetType: ip
       Protocol: TCP
       Port: 5000
-      # On the pull port: health checks carry the PROXY header too.
+      # Health checks use the pull port, because they carry a PROXY header too and the admin port accepts none.
       HealthCheckProtocol: HTTP
       HealthCheckPath: /v2/
       Matcher: { HttpCode: "200,401" }
@@ -317,16 +317,16 @@ Resources:
 
 Outputs:
   ServiceName:
-    Description: For endpoint.yaml
+    Description: The value for the ServiceName parameter of endpoint.yaml
     Value: !Sub com.amazonaws.vpce.${AWS::Region}.${EndpointService}
   Balancer:
-    Description: Where nodes in this VPC pull from
+    Description: The DNS name that nodes in this VPC pull from
     Value: !GetAtt Balancer.DNSName
   Cluster:
-    Description: Each of its tasks has the status page and the API on port 5001
+    Description: The ECS cluster. Each of its tasks serves the status page and the admin API on port 5001, without TLS.
     Value: !Ref Cluster
   AdminToken:
-    Description: The secret that opens them
+    Description: The secret that holds the token for the status page and the admin API
     Value: !Ref AdminToken
   Bucket:
     Value: !Ref Bucket

@@ -19,7 +19,7 @@ groups:
         expr: sum(increase(soci_proxy_cut_answers_total[10m])) > 0
         labels: { severity: critical }
         annotations:
-          summary: An answer broke off. In a lazy container that is an I/O error.
+          summary: A response was cut short. A lazy container that was reading it got an I/O error.
       - alert: SociProxyUpstreamFailing
         expr: |
           sum by (upstream) (rate(soci_proxy_upstream_requests_total{outcome=~"error|throttled"}[5m]))
@@ -33,7 +33,7 @@ groups:
         for: 5m
         labels: { severity: warning }
         annotations:
-          summary: "{{ $labels.upstream }} allows fewer than ten more pulls. Give the proxy a login there."
+          summary: "{{ $labels.upstream }} allows fewer than ten more pulls. Give the proxy credentials for it."
       - alert: SociProxyBucketFailing
         expr: |
           sum(rate(soci_proxy_bucket_requests_total{outcome="error"}[5m]))
@@ -46,7 +46,7 @@ groups:
         expr: sum(increase(soci_proxy_build_duration_seconds_count{outcome="failed"}[30m])) > 2
         labels: { severity: warning }
         annotations:
-          summary: Index builds fail, so nodes pull those images in full.
+          summary: Index builds are failing, so nodes pull those images in full.
       - alert: SociProxyNodesWaiting
         expr: sum(soci_proxy_waiting_nodes) > 0
         for: 10m

@@ -3,19 +3,19 @@ image:
   repository: ""
   # Left empty, it is the chart's appVersion.
   tag: ""
-  # sha256:…, which then decides in place of the tag.
+  # An image digest (sha256:…). If it is set, the tag is ignored.
   digest: ""
   pullSecrets: []
 
-# More than one needs a bucket.
+# More than one replica needs a bucket.
 replicas: 1
 # s3://NAME/PREFIX, and its region.
 bucket: ""
 region: ""
 
-# NAME or NAME=URL. Left empty, they are those of `config`, or else the well-known public registries.
+# Each entry is NAME or NAME=URL. Left empty, the upstreams are those in `config`, or else the well-known public registries.
 upstreams: []
-# open, passthrough or clients. It must be chosen once an upstream has credentials, as ECR does.
+# Who may pull: open, passthrough or clients. You must choose a mode once an upstream has credentials, as ECR does.
 access: ""
 # Further settings, as the text of a config file.
 config: ""
@@ -29,7 +29,8 @@ tls:
   secret: ""
 
 admin:
-  # A secret whose key `token` opens the API and the status page. Left empty, the chart makes one.
+  # A secret whose key `token` holds the token for the admin API and the status page. Left empty, the chart makes one.
+  # The admin port has no TLS, so the token crosses the cluster's network in clear.
   tokenSecret: ""
 
 nodes:
@@ -46,15 +47,15 @@ nodes:
   caKey: ca.crt
   # Allow pods' pull credentials to reach the proxy without TLS.
   plainHttp: false
-  # Take the taint soci-proxy/not-ready off each node once it is set up. Your node pool must put it on.
+  # Remove the taint soci-proxy/not-ready from each node once it is set up. Your node pool must add the taint.
   startupTaint: false
-  # If it is given, the image's snapshotter is installed only when it has one of these sums.
+  # If this list is not empty, the image's snapshotter is installed only if its SHA-256 is in the list.
   snapshotterSha256: []
   # The agent removes unused lazy images when the disk is fuller than this percentage.
   freeDiskAbove: 80
   # A node's setup is undone once it has had none of the DaemonSet's pods for this long.
   undoAfter: 2m
-  # The agent's metrics, on every interface of the node. The next port is taken too, on the node's loopback.
+  # The port for the agent's metrics, on every interface of the node. The next port is also used, on loopback.
   port: 5003
   # Further arguments, as node-config takes them.
   extraArgs: []
@@ -64,7 +65,7 @@ nodes:
     requests: { cpu: 10m, memory: 32Mi }
 
 cache:
-  # `volume` claims one for each replica. `emptyDir` uses the node's disk, and is lost with the pod.
+  # `volume` claims a persistent volume for each replica. `emptyDir` uses the node's disk, and is lost with the pod.
   # `auto` is a volume, unless the cluster has no default storage class and none is named here, as on a new EKS cluster.
   kind: auto
   # To enlarge a volume later, enlarge its claims first: the upgrade tells you how.
@@ -81,7 +82,7 @@ serviceAccount:
 service:
   # ClusterIP, NodePort or LoadBalancer.
   type: ClusterIP
-  # Nodes do not use the cluster's DNS, so they know the proxy by this address. Fix it, to know it beforehand.
+  # Nodes do not use the cluster's DNS, so they know the proxy by this address. Set it to choose it in advance.
   clusterIP: ""
   port: 5000
   # For NodePort and LoadBalancer. At 0, Kubernetes chooses one.
@@ -95,7 +96,7 @@ service:
 
 networkPolicy:
   enabled: true
-  # Who may pull. Narrow it to the nodes' subnets.
+  # The address ranges that may pull. Narrow them to the nodes' subnets.
   nodeCidrs: [10.0.0.0/8, 172.16.0.0/12, 192.168.0.0/16, 100.64.0.0/10, "fc00::/7"]
   # Namespaces that may reach the admin port, besides the release's own.
   adminNamespaces: [monitoring]
@@ -110,7 +111,7 @@ resources:
   requests: { cpu: "2", memory: 8Gi }
   limits: { memory: 8Gi }
 
-# Running containers read from these pods, so by default they avoid Spot and consolidation.
+# Running containers read from these pods, so by default they avoid Spot nodes and autoscalers' consolidation.
 allowSpot: false
 podAnnotations:
   karpenter.sh/do-not-disrupt: "true"

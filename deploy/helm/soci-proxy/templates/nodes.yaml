@@ -34,7 +34,7 @@ kind: ClusterRole
 metadata:
   name: {{ $name }}-{{ .Release.Namespace }}
 rules:
-  # For the label and the start-up taint.
+  # The pod sets its node's label and removes the start-up taint.
   - { apiGroups: [""], resources: [nodes], verbs: [get, patch] }
   - { apiGroups: [""], resources: [services], resourceNames: [{{ include "soci-proxy.name" . }}], verbs: [get] }
 ---
@@ -61,9 +61,9 @@ spec:
       serviceAccountName: {{ $name }}
       enableServiceLinks: false
       hostPID: true
-      # It must start before the network plugin does.
+      # The pod must start before the network plugin does.
       hostNetwork: true
-      # It finishes restarting the node's daemons before it ends.
+      # This gives the pod time to finish restarting the node's daemons before it exits.
       terminationGracePeriodSeconds: 180
       priorityClassName: {{ $nodes.priorityClassName | quote }}
       nodeSelector: {{ toJson $selector }}
@@ -117,7 +117,7 @@ spec:
           volumeMounts:
             - { name: ca, mountPath: /etc/soci-proxy/ca, readOnly: true }
       volumes:
-        # Only the CA: the secret's key stays with the proxy.
+        # Mount only the CA certificate, so that the private key stays with the proxy.
         - name: ca
           secret:
             secretName: {{ quote .Values.tls.secret }}

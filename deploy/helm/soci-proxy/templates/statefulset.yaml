@@ -9,7 +9,7 @@
 {{- end }}
 {{- $tolerations := .Values.tolerations }}
 {{- if .Values.nodes.startupTaint }}
-  {{- /* The taint waits for the proxy, which may have no other node to run on. */}}
+  {{- /* A node keeps the taint while it waits for the proxy, and the proxy may have no other node to run on. */}}
   {{- $tolerations = append $tolerations (dict "key" "soci-proxy/not-ready" "operator" "Exists") }}
 {{- end }}
 apiVersion: apps/v1
@@ -31,9 +31,9 @@ spec:
         {{- with .Values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
     spec:
       serviceAccountName: {{ include "soci-proxy.account" . | quote }}
-      # A service named soci-proxy would set SOCI_PROXY_* variables.
+      # Service links for a service named soci-proxy would set SOCI_PROXY_* variables, which the proxy reads.
       enableServiceLinks: false
-      # The preStop sleep, drain_timeout, and a margin.
+      # This covers the preStop sleep, drain_timeout and a margin.
       terminationGracePeriodSeconds: 45
       priorityClassName: {{ .Values.priorityClassName | quote }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
@@ -85,13 +85,13 @@ spec:
             httpGet: { path: /readyz, port: admin }
             periodSeconds: 2
             timeoutSeconds: 5
-          # Patient: a busy replica that is killed takes its answers with it.
+          # The liveness probe is lenient, because killing a busy replica breaks its responses in flight.
           livenessProbe:
             httpGet: { path: /healthz, port: admin }
             timeoutSeconds: 10
             failureThreshold: 6
           lifecycle:
-            # Until every node's kube-proxy has stopped sending it connections.
+            # Keep serving until every node's kube-proxy has stopped sending connections to this pod.
             preStop:
               sleep: { seconds: 10 }
           resources: {{ toJson .Values.resources }}
@@ -108,7 +108,8 @@ spec:
             {{- with .Values.volumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
       volumes:
         {{- if not $claim }}
-        # No sizeLimit, past which the pod would be evicted. The proxy keeps to cache.size itself.
+        # There is no sizeLimit, because a pod that exceeds one is evicted. The proxy evicts layer data itself to stay
+        # within cache.size.
         - { name: cache, emptyDir: {} }
         {{- end }}
         - name: config
