@@ -13,6 +13,7 @@ use std::{
     time::Duration,
 };
 
+use futures_util::{FutureExt, future::OptionFuture};
 use tokio::time::Instant;
 
 pub use self::peer::Peer;
@@ -23,9 +24,11 @@ use self::{
 };
 use crate::{
     config::{AccessMode, Config, Network},
+    indexes::Announcements,
+    manifests::Manifests,
     oci::{Digest, Object},
-    registry::Registry,
     store::Store,
+    tasks::Supervisor,
     upstream::{self, Credential, Remote},
 };
 
@@ -61,7 +64,7 @@ enum Identity {
     Holder(Credential, Fingerprint),
 }
 
-/// Leave to read one repository.
+/// Permission to read one repository.
 pub struct Pass {
     /// With the credentials that a miss is to be fetched with.
     pub remote: Remote,
@@ -79,8 +82,9 @@ enum Who {
 
 pub struct Access {
     /// Empty while the store cannot give them.
-    shared_keys: Arc<OnceLock<Keys>>,
+    region_keys: Arc<OnceLock<Keys>>,
     own_keys: Keys,
+    store: Arc<Store>,
     clients: Clients,
     passthrough: Arc<Passthrough>,
     token_ttl: Duration,
@@ -91,25 +95,35 @@ pub struct Access {
 }
 
 impl Access {
-    pub async fn new(config: &Config, registry: Arc<Registry>, store: Arc<Store>) -> Self {
+    pub fn new(
+        config: &Config,
+        announcements: Arc<Announcements>,
+        manifests: Arc<Manifests>,
+        store: Arc<Store>,
+    ) -> Self {
         let [has_passthrough, has_clients] =
             [AccessMode::Passthrough, AccessMode::Clients].map(|mode| config.has_mode(mode));
-        let shared_keys = Arc::<OnceLock<_>>::default();
-        if has_passthrough || has_clients {
-            let loading = tokio::spawn(load_keys(store.clone(), shared_keys.clone()));
-            let _ = tokio::time::timeout(KEYS_WAIT, loading).await;
-        }
         let networks: Option<Vec<_>> = config.upstreams.iter().map(|upstream| upstream.allow_from.clone()).collect();
         Self {
-            shared_keys,
+            region_keys: Arc::default(),
             own_keys: Keys::random(),
             clients: Clients::new(&config.clients),
-            passthrough: Passthrough::new(config, registry, store),
+            passthrough: Passthrough::new(config, announcements, manifests, store.clone()),
+            store,
             token_ttl: config.token_ttl,
             has_passthrough,
             has_clients,
             networks: networks.map(|networks| networks.concat()),
         }
+    }
+
+    /// Starts to load the region's secret, if any access mode needs it. The result waits a short time for that.
+    pub fn load_keys(&self, supervisor: &mut Supervisor) -> impl Future<Output = ()> + use<> {
+        let loading = (self.has_passthrough || self.has_clients).then(|| {
+            let shared = (self.store.clone(), self.region_keys.clone());
+            supervisor.restarting("the loading of the secret", shared, |(store, keys)| load_keys(store, keys))
+        });
+        tokio::time::timeout(KEYS_WAIT, OptionFuture::from(loading)).map(drop)
     }
 
     /// Whether this address may pull from any upstream at all.
@@ -118,7 +132,7 @@ impl Access {
     }
 
     fn keys(&self) -> &Keys {
-        self.shared_keys.get().unwrap_or(&self.own_keys)
+        self.region_keys.get().unwrap_or(&self.own_keys)
     }
 
     /// For the API's root, from which podman, skopeo and Docker learn whether to log in at all.

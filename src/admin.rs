@@ -2,8 +2,10 @@
 
 mod advice;
 mod api;
+mod extract;
 mod guard;
 mod page;
+mod problem;
 mod scrape;
 
 use std::sync::Arc;
@@ -11,18 +13,39 @@ use std::sync::Arc;
 use axum::{Router, extract::State, http::StatusCode, middleware, routing::get};
 use tokio::sync::watch;
 
-pub use self::api::{ImageRequest, Inspection};
-use crate::{cache::Cache, clock::Timestamp, config::Secret, registry::Registry, store::Store, upstream::Upstreams};
+pub use self::{api::Inspection, extract::ImageRequest};
+use crate::{
+    cache::Cache,
+    catalog::Catalog,
+    clock::Timestamp,
+    config::Secret,
+    indexer::Builds,
+    manifests::Images,
+    ops::{Actions, Reports, Warmer},
+    policy::Policy,
+    registry::Traffic,
+    store::Store,
+    tasks::Health,
+    upstream::Upstreams,
+};
 
 pub struct Admin {
-    pub registry: Arc<Registry>,
-    pub upstreams: Arc<Upstreams>,
+    pub actions: Actions,
+    pub builds: Builds,
     pub cache: Arc<Cache>,
+    pub catalog: Arc<Catalog>,
+    pub images: Arc<Images>,
+    pub policy: Arc<Policy>,
+    pub reports: Reports,
     pub store: Arc<Store>,
+    pub traffic: Arc<Traffic>,
+    pub upstreams: Arc<Upstreams>,
+    pub warmer: Arc<Warmer>,
     pub prometheus: prometheus::Registry,
     pub started: Timestamp,
     pub token: Option<Secret>,
     pub is_on_loopback: bool,
+    pub health: Health,
     pub draining: watch::Receiver<bool>,
 }
 
@@ -34,12 +57,24 @@ pub fn router(admin: Admin) -> Router {
         .nest("/api/v1", api::routes())
         .merge(page::routes())
         .route_layer(middleware::from_fn_with_state(admin.clone(), guard::guard))
-        .route("/healthz", get(async || "ok\n"))
+        .route("/healthz", get(alive))
         .route("/readyz", get(ready))
         .route("/metrics", get(scrape::metrics))
         .with_state(admin)
 }
 
-async fn ready(State(admin): State<Arc<Admin>>) -> (StatusCode, &'static str) {
-    if *admin.draining.borrow() { (StatusCode::SERVICE_UNAVAILABLE, "draining\n") } else { (StatusCode::OK, "ready\n") }
+type Check = Result<&'static str, (StatusCode, String)>;
+
+async fn alive(State(admin): State<Arc<Admin>>) -> Check {
+    match admin.health.failed_task() {
+        Some(task) => Err((StatusCode::SERVICE_UNAVAILABLE, format!("{task} has panicked\n"))),
+        None => Ok("ok\n"),
+    }
+}
+
+async fn ready(admin: State<Arc<Admin>>) -> Check {
+    if *admin.draining.borrow() {
+        return Err((StatusCode::SERVICE_UNAVAILABLE, "draining\n".into()));
+    }
+    alive(admin).await.and(Ok("ready\n"))
 }

@@ -9,46 +9,48 @@
 //! they arrive, but a read of the whole blob holds back the last chunk.
 
 mod blob;
+mod chunk;
 mod disk;
-mod favour;
 mod fill;
+mod hot;
+mod inventory;
 mod link;
 mod memory;
 mod pages;
 mod parts;
 mod reader;
+mod saturation;
 mod seal;
-mod share;
 mod slot;
+mod upload;
 
 use std::{sync::Arc, time::Duration};
 
-use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::{sync::Semaphore, time::Instant};
 
 use self::{
-    blob::{BlobId, Blobs},
+    blob::Blobs,
+    chunk::{CHUNK, Chunk},
     disk::Disk,
     link::Links,
     memory::Memory,
     pages::Pages,
 };
 pub use self::{
-    link::{Linked, Wanted, unless_unknown},
+    link::{RepoBlob, Wanted},
     reader::{Priority, Reader},
+    saturation::Saturation,
 };
 use crate::{
     config::Config,
+    fault::{Classify, Fault},
     flight::Flights,
-    store::{self, Store},
+    store::{self, BlobId, Parts, Store},
+    tasks::unblock,
     telemetry::metrics,
     upstream,
 };
-
-/// Small enough that a cold read waits for little else, large enough that bookkeeping is negligible.
-/// Part of the stored format.
-const CHUNK: u64 = 1 << 20;
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
@@ -62,18 +64,25 @@ pub enum Error {
     WrongChunk,
     #[error("the fetch was abandoned")]
     Abandoned,
-    #[error("too many layers are waiting to be indexed")]
-    Busy,
-    #[error("{0} is denied by the proxy's operator")]
-    Blocked(crate::oci::Digest),
 }
 
 impl Error {
     fn is_retryable(&self) -> bool {
         match self {
             Self::Upstream(error) => error.is_retryable(),
-            Self::WrongChunk | Self::Abandoned | Self::Busy | Self::Store(store::Error::Bucket(_)) => true,
-            Self::Store(_) | Self::WrongDigest | Self::Blocked(_) => false,
+            Self::WrongChunk | Self::Abandoned | Self::Store(store::Error::Bucket(_)) => true,
+            Self::Store(_) | Self::WrongDigest => false,
+        }
+    }
+}
+
+impl Classify for Error {
+    fn fault(&self) -> Fault {
+        match self {
+            Self::Upstream(error) => error.fault(),
+            Self::Store(error) => error.fault(),
+            Self::WrongDigest | Self::WrongChunk => Fault::WrongContent,
+            Self::Abandoned => Fault::Unavailable,
         }
     }
 }
@@ -93,20 +102,9 @@ impl Tier {
     }
 }
 
-#[derive(Clone)]
-struct Chunk {
-    bytes: Bytes,
-    checksum: blake3::Hash,
-}
-
-impl Chunk {
-    fn new(bytes: Bytes) -> Self {
-        Self { checksum: blake3::hash(&bytes), bytes }
-    }
-}
-
 pub struct Cache {
     store: Arc<Store>,
+    bucket: Option<Parts>,
     memory: Memory,
     pages: Pages,
     disk: Arc<Disk>,
@@ -127,6 +125,7 @@ impl Cache {
             memory: Memory::new(config.memory_size),
             pages: Pages::new(config.memory_size),
             disk: Disk::open(&config.cache_dir, config.cache_size, store.clone()),
+            bucket: store.parts(),
             store,
             blobs: Blobs::default(),
             links: Links::default(),
@@ -139,9 +138,9 @@ impl Cache {
         })
     }
 
-    /// Counts what the folder already holds and evicts to the limit, in the background. Pins must be known by then.
-    pub fn survey(&self) {
-        self.disk.survey();
+    /// Counts what the folder already holds and evicts down to the limit. The pins must be known by then.
+    pub async fn survey(self: Arc<Self>) {
+        unblock(move || self.disk.survey()).await;
     }
 
     /// The bytes that the memory and the disk hold, and may hold.
@@ -162,3 +161,6 @@ impl Cache {
 async fn blocking<T: Send + 'static>(call: impl FnOnce() -> T + Send + 'static) -> Result<T, Error> {
     tokio::task::spawn_blocking(call).await.map_err(|_| Error::Abandoned)
 }
+
+#[cfg(test)]
+mod tests;

@@ -3,7 +3,6 @@
 
 mod access;
 mod bucket;
-mod ecr;
 mod essential;
 mod file;
 mod pattern;
@@ -27,7 +26,6 @@ use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 pub use self::{
     access::{AccessMode, ClientConfig, Network},
     bucket::BucketUrl,
-    ecr::EcrHost,
     essential::is_essential,
     push::{PushRule, SociVersion},
     rule::{Redirect, Rule, Rules},
@@ -36,6 +34,7 @@ pub use self::{
     upstream::UpstreamConfig,
     value::{Address, LogFormat, Period, Size, SpanSize},
 };
+pub use crate::ecr::EcrHost;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -3,8 +3,6 @@
 //! An event only names a tag, which is then looked up, so neither order nor repetition matters. A message
 //! is deleted once its work is done; until then it is kept out of sight, and after a failure it comes back.
 
-mod push;
-
 use std::{sync::Arc, time::Duration};
 
 use aws_sdk_sqs::{
@@ -14,17 +12,19 @@ use aws_sdk_sqs::{
 use tokio::{sync::Semaphore, time::sleep};
 use tracing::{debug, info, warn};
 
-use self::push::Push;
 use crate::{
     aws,
-    cache::Error,
-    config::PushRule,
+    config::{PushRule, Rules},
+    ecr::Push,
+    fault::{Classify, Fault},
+    manifests::Images,
     oci::Reference,
-    registry::{Failure, Publication, Registry},
+    ops::{Error, Publication, Publisher, Warmer},
     soci,
     store::{Key, Store},
+    tasks,
     telemetry::Throttle,
-    upstream::{self, Remote, Upstreams},
+    upstream::{Remote, Upstreams},
 };
 
 const AT_ONCE: usize = 4;
@@ -37,18 +37,21 @@ const AFTER_A_FAILURE: Duration = Duration::from_secs(5);
 
 pub struct Events {
     pub queue: String,
-    pub rules: Vec<PushRule>,
-    pub registry: Arc<Registry>,
+    pub on_push: Vec<PushRule>,
+    pub rules: Rules,
+    pub images: Arc<Images>,
+    pub warmer: Arc<Warmer>,
+    pub publisher: Publisher,
     pub upstreams: Arc<Upstreams>,
     pub store: Arc<Store>,
 }
 
 impl Events {
-    pub async fn run(self) {
+    pub async fn run(self: Arc<Self>) {
         let patience = aws_config::timeout::TimeoutConfig::builder()
             .operation_attempt_timeout(Duration::from_secs(LONG_POLL as u64 + 10));
         let client = Client::new(&aws_config::from_env().timeout_config(patience.build()).load().await);
-        let (events, turns, complaints) = (Arc::new(self), Arc::new(Semaphore::new(AT_ONCE)), Throttle::default());
+        let (events, turns, complaints) = (self, Arc::new(Semaphore::new(AT_ONCE)), Throttle::default());
         while let Ok(turn) = turns.clone().acquire_owned().await {
             let request = client
                 .receive_message()
@@ -59,7 +62,7 @@ impl Events {
                 Ok(received) => {
                     let (events, client, message) =
                         (events.clone(), client.clone(), received.messages.into_iter().flatten().next());
-                    tokio::spawn(async move {
+                    tasks::start_job("the handling of a push", async move {
                         if let Some(message) = message {
                             events.take(&client, &message).await;
                         }
@@ -124,7 +127,7 @@ impl Events {
             Ok(None) => return Ok(()),
             Err(cause) => {
                 let key = Key::event(body);
-                self.store.remember(&key, body.to_owned().into()).await;
+                self.store.put_best_effort(&key, body.to_owned().into()).await;
                 warn!(cause, record = %key, "a malformed event was set aside");
                 return Ok(());
             }
@@ -134,17 +137,17 @@ impl Events {
             return Ok(());
         };
         let remote = Remote::new(upstream, push.repository);
-        let rule = self.rules.iter().find(|rule| rule.matches(remote.registry(), remote.repository(), &push.tag));
-        if rule.is_none() && !self.rules.is_empty() {
+        let rule = self.on_push.iter().find(|rule| rule.matches(remote.registry(), remote.repository(), &push.tag));
+        if rule.is_none() && !self.on_push.is_empty() {
             return Ok(());
         }
         let (tag, reference) = (&push.tag, Reference::Tag(push.tag.clone()));
         let work = async {
-            let source = self.registry.original(&remote, &reference).await?;
+            let source = self.images.original(&remote, &reference).await?;
             if soci::source_of(&source).is_some() {
                 return Ok(());
             }
-            self.registry.warm(&remote, &source, &[]).await?;
+            self.warmer.warm(&remote, &source, &[]).await?;
             info!(repository = %remote, %tag, digest = %source.digest, "warmed a pushed image");
             let Some(version) = rule.and_then(|rule| rule.publish) else { return Ok(()) };
             let options = Publication {
@@ -152,24 +155,20 @@ impl Events {
                 to: None,
                 tag: None,
                 platforms: Vec::new(),
-                prefetch: self.registry.rule(&remote).prefetch_variants,
+                prefetch: self.rules.of(remote.id()).prefetch_variants,
                 force: false,
                 dry_run: false,
             };
-            let published = self.registry.publish(&remote, &reference, &options, &drop).await?;
+            let published = self.publisher.publish(&remote, &reference, &options, &drop).await?;
             info!(repository = %remote, %tag, ?published, "published a pushed image's index");
             Ok(())
         };
         match work.await {
-            Err(
-                error @ (Failure::Refused(_)
-                | Failure::Cache(Error::Blocked(_) | Error::Upstream(upstream::Error::NotFound))),
-            ) => {
+            Err::<_, Error>(error) if matches!(error.fault(), Fault::Impossible | Fault::Denied | Fault::NotFound) => {
                 info!(repository = %remote, %tag, "passing over a push: {error}");
                 Ok(())
             }
-            Err(Failure::Cache(error)) => Err(error),
-            Ok(()) => Ok(()),
+            outcome => outcome,
         }
     }
 }

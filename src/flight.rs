@@ -5,7 +5,7 @@ use std::{collections::HashMap, hash::Hash, sync::Arc};
 use futures_util::future::{BoxFuture, FutureExt, Shared};
 use parking_lot::Mutex;
 
-use crate::telemetry::trace;
+use crate::{tasks, telemetry::trace};
 
 pub type Flight<V> = Shared<BoxFuture<'static, V>>;
 
@@ -31,12 +31,15 @@ impl<K: Clone + Eq + Hash + Send + 'static, V: Clone + Send + Sync + 'static> Fl
             flights.insert(key.clone(), flight.clone());
         }
         let landing = Landing { flights: self.0.clone(), key };
-        tokio::spawn(trace::inherit(async move {
-            let result = work.await;
-            // Before the result is sent, so that a caller who tries again starts afresh.
-            drop(landing);
-            let _ = send.send(result);
-        }));
+        tasks::start_job(
+            "shared work",
+            trace::inherit(async move {
+                let result = work.await;
+                // Before the result is sent, so that a caller who tries again starts afresh.
+                drop(landing);
+                let _ = send.send(result);
+            }),
+        );
         flight
     }
 }

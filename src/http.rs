@@ -1,147 +1,147 @@
-//! The pull half of the OCI distribution API: a connection becomes a typed request, and a result an answer.
+//! Serves the pull half of the OCI distribution API.
+//!
+//! A request passes through the tower layers that [`Api::into_service`] stacks. There is no axum router, because a
+//! repository's name holds slashes, which no route pattern can match in the middle of a path.
 
 mod blob;
 mod delivery;
 mod documents;
 mod error;
+mod layers;
 mod login;
 mod nodes;
 mod proxy_protocol;
+mod quota;
 mod range;
 mod route;
 pub mod server;
-mod shares;
 pub mod tls;
 mod unread;
 
 use std::{
     fmt::{Display, Write},
     sync::Arc,
-    time::{Duration, Instant},
 };
 
 use axum::{
-    body::{Body, HttpBody},
+    body::Body,
     http::{
-        HeaderName, HeaderValue, Method, Request, StatusCode,
-        header::{AUTHORIZATION, CONTENT_LENGTH, RANGE, USER_AGENT, VIA},
+        HeaderName, HeaderValue, Method, StatusCode,
+        header::{AUTHORIZATION, USER_AGENT, VIA},
         request::Parts,
     },
     response::Response,
 };
-use hyper::body::Incoming;
-use opentelemetry::KeyValue;
-use tracing::debug;
+use tower::{ServiceBuilder, service_fn};
 
-use self::{error::Refusal, route::Route, shares::Shares};
+use self::{
+    error::Refusal,
+    layers::{Quotas, around},
+    quota::Permit,
+    route::Route,
+    server::{Answers, Call},
+};
 use crate::{
     access::{Access, Pass, Peer},
     config::Limits,
+    indexes::{Asker, Nodes, Repair},
     oci::Object,
-    registry::{Asker, Registry},
+    registry::{Redirects, Registry},
     soci::Holdings,
-    telemetry::{
-        metrics::{METRICS, label},
-        trace,
-    },
     upstream::{self, Upstreams},
 };
-
-/// The snapshotter gives up on headers after 3 s, but asks again after a 503, by when the fill has gone on.
-const SNAPSHOTTER_PATIENCE: Duration = Duration::from_millis(2500);
-/// containerd waits 30 s, and hardly ever asks again.
-const OTHERS_PATIENCE: Duration = Duration::from_secs(28);
-
-const TOO_MANY: &str = "too many requests are under way, in all or from this address";
 
 const CONTENT_DIGEST: HeaderName = HeaderName::from_static("docker-content-digest");
 
 pub struct Api {
-    access: Access,
-    registry: Arc<Registry>,
-    upstreams: Arc<Upstreams>,
-    blob_answers: Arc<Shares>,
-    /// Mostly nodes that wait for an index. They leave half of the connections to running containers.
-    other_requests: Arc<Shares>,
+    pub access: Access,
+    pub nodes: Arc<Nodes>,
+    pub redirects: Arc<Redirects>,
+    pub registry: Registry,
+    pub repair: Arc<Repair>,
+    pub upstreams: Arc<Upstreams>,
 }
 
-/// Without a router: repository names hold slashes, which no route pattern can match in the middle of a path.
-impl server::Handler for Api {
-    async fn handle(self: Arc<Self>, peer: Arc<Peer>, request: Request<Incoming>) -> Response {
-        let (request, body) = request.into_parts();
-        let (began, kind) = (Instant::now(), route::kind(request.uri.path()));
-        let mut response = trace::request(kind, &request.headers, self.answer_in_time(&peer, &request, body)).await;
-        let status = KeyValue::new("status", i64::from(response.status().as_u16()));
-        METRICS.first_byte.record(began.elapsed().as_secs_f64(), &[label("kind", kind), status]);
-        if request.method == Method::HEAD {
-            let length = std::mem::take(response.body_mut()).size_hint().lower();
-            response.headers_mut().entry(CONTENT_LENGTH).or_insert(length.into());
-        }
-        response
-    }
+/// A request that has passed the access check.
+struct Admitted {
+    peer: Arc<Peer>,
+    request: Arc<Parts>,
+    task: Task,
+}
+
+#[expect(
+    clippy::large_enum_variant,
+    reason = "nearly every request is a pull, and a box would cost each an allocation"
+)]
+enum Task {
+    Pull(Route, Pass),
+    /// An agent's report, with its body.
+    Report(Body),
 }
 
 impl Api {
-    pub fn new(access: Access, registry: Arc<Registry>, upstreams: Arc<Upstreams>, limits: &Limits) -> Self {
-        let (blob_answers, other_requests) =
-            (Shares::new(limits.max_answers), Shares::new(limits.max_connections.div_ceil(2)));
-        Self { access, registry, upstreams, blob_answers, other_requests }
+    pub fn into_service(self, limits: &Limits) -> impl Answers + use<> {
+        let (api, quotas) = (Arc::new(self), Arc::new(Quotas::new(limits)));
+        ServiceBuilder::new()
+            .layer(around((), layers::observe))
+            .layer(around((), layers::time_out))
+            .layer(around(api.clone(), Self::admit))
+            .layer(around(quotas, layers::take_permit))
+            .service(service_fn(move |(admitted, permit)| api.clone().answer(admitted, permit)))
     }
 
-    async fn answer_in_time(&self, peer: &Peer, request: &Parts, body: Incoming) -> Response {
-        let patience = if is_snapshotter(request) { SNAPSHOTTER_PATIENCE } else { OTHERS_PATIENCE };
-        let answer = tokio::time::timeout(patience, self.answer(peer, request, body)).await;
-        let (method, path) = (&request.method, request.uri.path());
-        let response =
-            answer.unwrap_or_else(|_| Err(Refusal::late())).unwrap_or_else(|refusal| refusal.into_response(path));
-        let status = response.status().as_u16();
-        debug!(%method, ?path, range = ?request.headers.get(RANGE), status);
-        trace::describe(|| {
-            [
-                ("http.request.method", method.to_string()),
-                ("url.path", path.into()),
-                ("http.response.status_code", status.to_string()),
-            ]
-        });
-        response
-    }
-
-    async fn answer(&self, peer: &Peer, request: &Parts, body: Incoming) -> Result<Response, Refusal> {
+    /// Finds out what a request asks for, and whether its client may have that. It answers logins itself.
+    async fn admit(self: Arc<Self>, call: Call, next: impl Answers<Admitted, Refusal>) -> Result<Response, Refusal> {
+        let Call { peer, request, body } = call;
         if request.method == Method::CONNECT {
             return Err(Refusal::no_tunnels());
         }
         if request.headers.get_all(VIA).iter().any(|via| via == *upstream::VIA) {
             return Err(Refusal::looped());
         }
-        route::check_target(request, &self.upstreams)?;
+        route::check_target(&request, &self.upstreams)?;
         if request.uri.path() == login::PATH {
-            return Box::pin(login::token(&self.access, peer, request, Body::new(body))).await;
+            return Box::pin(login::token(&self.access, &peer, &request, Body::new(body))).await;
         }
-        if request.method == Method::PUT && request.uri.path() == Holdings::PATH {
-            return Box::pin(nodes::report(self, peer, request, Body::new(body))).await;
-        }
-        if request.method != Method::GET && request.method != Method::HEAD {
+        let task = if request.method == Method::PUT && request.uri.path() == Holdings::PATH {
+            nodes::admit(&self.access, &peer)?;
+            Task::Report(Body::new(body))
+        } else if request.method == Method::GET || request.method == Method::HEAD {
+            let authorization = request.headers.get(AUTHORIZATION).map(HeaderValue::as_bytes);
+            let Some(route) = Route::parse(&request, &self.upstreams)? else {
+                let greeted = self.access.greet(&peer, authorization).await;
+                return greeted
+                    .map(|()| documents::ping())
+                    .map_err(|error| login::refusal(error, &peer, &request, None));
+            };
+            let pass = self.access.admit(&peer, authorization, &route.remote, &route.object).await;
+            let pass =
+                pass.map_err(|error| login::refusal(error, &peer, &request, Some(&route)).about(&route.remote))?;
+            Task::Pull(route, pass)
+        } else {
             return Err(Refusal::read_only());
-        }
-        let authorization = request.headers.get(AUTHORIZATION).map(HeaderValue::as_bytes);
-        let Some(route) = Route::parse(request, &self.upstreams)? else {
-            self.access.greet(peer, authorization).await.map_err(|error| login::refusal(error, peer, request, None))?;
-            return Ok(documents::ping());
         };
-        let pass = self.access.admit(peer, authorization, &route.remote, &route.object).await;
-        let pass = pass.map_err(|error| login::refusal(error, peer, request, Some(&route)).about(&route.remote))?;
-        let mut response = self.serve(peer, &pass, &route, request).await;
-        // The fetch that was refused may have been shared, and made with another client's credentials.
+        next.answer(Admitted { peer, request, task }).await
+    }
+
+    async fn answer(self: Arc<Self>, admitted: Admitted, permit: Arc<Permit>) -> Result<Response, Refusal> {
+        let (route, pass) = match admitted.task {
+            Task::Report(body) => return Box::pin(nodes::report(&self.nodes, &admitted.request, body)).await,
+            Task::Pull(ref route, ref pass) => (route, pass),
+        };
+        let serve = || self.serve(&admitted.peer, pass, route, &admitted.request, &permit);
+        let mut response = serve().await;
+        // The fetch that the upstream refused may have been one that another client had started, with its credentials.
         if pass.remote.is_lent() && response.as_ref().is_err_and(|refusal| refusal.status == StatusCode::FORBIDDEN) {
-            response = Box::pin(self.serve(peer, &pass, &route, request)).await;
+            response = Box::pin(serve()).await;
         }
-        if let Some(digest) =
-            route.object.digest().filter(|_| response.as_ref().is_err_and(|refusal| refusal.may_be_mended))
-            && Box::pin(self.registry.mend(&pass.remote, digest))
+        if let Some(digest) = route.object.digest()
+            && response.as_ref().is_err_and(|refusal| refusal.may_be_repaired)
+            && Box::pin(self.repair.repair(&pass.remote, digest))
                 .await
-                .map_err(|error| Refusal::failed(error, &route.object))?
+                .map_err(|error| Refusal::failed(&error, &route.object))?
         {
-            response = Box::pin(self.serve(peer, &pass, &route, request)).await;
+            response = Box::pin(serve()).await;
         }
         let mut response = response.map_err(|refusal| refusal.about(&route.remote))?;
         if let Some(namespace) = route.parameter("ns").filter(|_| route.by_namespace) {
@@ -150,20 +150,26 @@ impl Api {
         Ok(response)
     }
 
-    async fn serve(&self, peer: &Peer, pass: &Pass, route: &Route<'_>, request: &Parts) -> Result<Response, Refusal> {
+    async fn serve(
+        &self,
+        peer: &Peer,
+        pass: &Pass,
+        route: &Route,
+        request: &Parts,
+        permit: &Arc<Permit>,
+    ) -> Result<Response, Refusal> {
         let (registry, remote) = (&self.registry, &pass.remote);
-        let failed = |error| Refusal::failed(error, &route.object);
         if let Object::Blob(digest) = route.object {
-            return blob::answer(self, remote, digest, peer, request).await;
+            return blob::answer(self, remote, digest, peer, request, permit).await;
         }
-        let _share = self.other_requests.take(peer.address).ok_or_else(|| Refusal::overloaded(TOO_MANY))?;
-        // Boxed, so that the future of every blob request is not as large as this.
+        // This future is large. Without the box, every blob request would carry it too.
         Box::pin(async {
             let (response, pulled) = match &route.object {
                 Object::Manifest(reference) => {
-                    let resolved = registry.manifest(remote, reference).await.map_err(failed)?;
+                    let resolved = registry.manifest(remote, reference).await;
+                    let resolved = resolved.map_err(|error| Refusal::failed(&error, &route.object))?;
                     if is_snapshotter(request) && request.method == Method::GET {
-                        registry.snapshotter_fetched(remote, &resolved.manifest);
+                        registry.traffic.snapshotter_fetched(remote.id(), &resolved.manifest);
                     }
                     (documents::manifest(&resolved), resolved.manifest.digest)
                 }
@@ -172,7 +178,7 @@ impl Api {
                         if is_snapshotter(request) { Asker::Snapshotter(nodes::sender(request)) } else { Asker::Other };
                     (documents::referrers(registry, remote, route, *subject, asker).await?, *subject)
                 }
-                _ => return documents::tags(registry, remote, route).await,
+                _ => return documents::tags(&registry.tags, remote, route).await,
             };
             self.access.pulled(peer, pass, &route.object, pulled).await;
             Ok(response)

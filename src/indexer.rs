@@ -1,59 +1,67 @@
-//! Decides which layers of an image get a zTOC, builds each once, keeps the verdicts, and learns what starts read.
+//! Decides which layers of an image get a zTOC, builds each zTOC once for the region, and stores the verdicts.
 
 mod explain;
 mod layer;
-mod learn;
-mod prefetch;
-mod profile;
 mod progress;
 mod queue;
-mod recut;
 
 use std::{collections::HashSet, sync::Arc};
 
 use futures_util::future::try_join_all;
 use tracing::{info, warn};
 
-pub use self::{explain::LayerState, prefetch::Learnt, progress::Progress};
-use self::{
+use self::queue::Queue;
+pub use self::{
+    explain::LayerState,
     layer::Verdict,
-    learn::Watches,
-    profile::{Profile, Shape},
-    progress::Builds,
-    queue::Queue,
+    progress::{Builds, Progress},
 };
 use crate::{
-    cache::{Cache, Error, Wanted},
+    cache::{self, Cache},
     config::{Config, Rule, Rules},
+    fault::{Classify, Fault},
     flight::Flights,
-    oci::{Descriptor, Digest, Image, ImageConfig, RegistryName},
-    soci::{Cuts, IndexedLayer, Layout},
+    manifests::config_of,
+    oci::{Descriptor, Digest, Image, RegistryName},
+    soci::{Cuts, IndexedLayer},
     store::Store,
     upstream::Remote,
 };
 
-/// Configs with a long build history reach a few hundred KiB.
-const MAX_CONFIG: u64 = 16 << 20;
-/// overlayfs stacks at most 500.
+/// overlayfs stacks at most 500 layers, so no image that can run has more than this.
 const MAX_LAYERS: usize = 1000;
-/// In layouts, at 16 bytes each: 2 TiB of files.
-const SPANS_HELD: u64 = 512 << 10;
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Cache(#[from] cache::Error),
+    #[error("too many layers are waiting to be indexed")]
+    QueueFull,
+    #[error("the thread that builds the zTOC could not start, or has panicked")]
+    Thread,
+}
+
+impl Classify for Error {
+    fn fault(&self) -> Fault {
+        match self {
+            Self::Cache(error) => error.fault(),
+            Self::QueueFull | Self::Thread => Fault::Unavailable,
+        }
+    }
+}
 
 pub struct Indexer {
     cache: Arc<Cache>,
     store: Arc<Store>,
     rules: Rules,
     queue: Arc<Queue>,
-    pub progress: Builds,
-    /// Why an image whose layers have zTOCs gets no index.
+    progress: Builds,
+    /// For an image that gets no index although its layers could have zTOCs, the reason.
     refusals: moka::sync::Cache<Digest, String>,
     builds: Flights<(RegistryName, Digest, Cuts), Result<Verdict, Error>>,
-    /// Layers left out for their media type. That is only a manifest's word, so it is no stored verdict.
-    mentioned: moka::sync::Cache<Digest, ()>,
-    watches: Watches,
-    profiles: moka::sync::Cache<(Remote, Digest), Arc<Profile>>,
-    /// By zTOC.
-    layouts: moka::sync::Cache<Digest, Arc<Layout>>,
+    /// The layers that were left out for their media type, and have been logged. Only a manifest states that type, and
+    /// another manifest may state another, so no verdict is stored.
+    logged: moka::sync::Cache<Digest, ()>,
 }
 
 impl Indexer {
@@ -66,14 +74,12 @@ impl Indexer {
             progress: Builds::default(),
             refusals: moka::sync::Cache::new(10_000),
             builds: Flights::default(),
-            mentioned: moka::sync::Cache::new(10_000),
-            watches: Watches::default(),
-            profiles: moka::sync::Cache::builder().max_capacity(1024).time_to_live(prefetch::PROFILE_HELD_FOR).build(),
-            layouts: moka::sync::Cache::builder()
-                .max_capacity(SPANS_HELD)
-                .weigher(|_, layout: &Arc<Layout>| 16 + layout.spans() as u32)
-                .build(),
+            logged: moka::sync::Cache::new(10_000),
         })
+    }
+
+    pub fn builds(&self) -> Builds {
+        self.progress.clone()
     }
 
     /// Notes that a node is waiting for this image, which moves its builds forward.
@@ -81,8 +87,8 @@ impl Indexer {
         self.queue.hurry(manifest);
     }
 
-    /// The image's zTOCs in layer order, stored but not yet announced. None of them is a lasting
-    /// answer; an error is not.
+    /// Returns the image's zTOCs in layer order. They are stored, but not yet announced. An empty list is final,
+    /// while an error may be retried.
     pub async fn index(
         self: &Arc<Self>,
         remote: &Remote,
@@ -97,19 +103,19 @@ impl Indexer {
         if image.layers.len() > MAX_LAYERS {
             return refuse("it has over 1,000 layers");
         }
-        let (rule, mut seen) = (self.rules.of(remote.registry(), remote.repository()), HashSet::new());
+        let (rule, mut seen) = (self.rules.of(remote.id()), HashSet::new());
         let chosen =
             image.layers.iter().filter(|layer| self.is_chosen(remote, &rule, layer) && seen.insert(layer.digest));
         let chosen: Vec<_> = chosen.collect();
         if chosen.is_empty() {
             return Ok(Vec::new());
         }
-        let diff_ids = self.config(remote, image).await?.map(|config| config.rootfs.diff_ids);
+        let diff_ids = config_of(&self.cache, remote, image).await?.map(|config| config.diff_ids);
         let Some(diff_ids) = diff_ids.filter(|diff_ids| diff_ids.len() == image.layers.len()) else {
             return refuse("its config does not give one diff ID for each layer");
         };
 
-        let _listed = self.queue.list(name, &chosen).ok_or(Error::Busy)?;
+        let _listed = self.queue.list(name, &chosen).ok_or(Error::QueueFull)?;
         let verdicts =
             try_join_all(chosen.iter().map(|layer| self.verdict(remote, layer.digest, rule.span_size.into()))).await?;
         let mut indexed = Vec::new();
@@ -133,21 +139,9 @@ impl Indexer {
         Ok(indexed)
     }
 
-    /// Builds those of its zTOCs again that have been lost, and gives `layer` the first of them.
-    pub async fn restore(self: &Arc<Self>, remote: &Remote, layer: &mut IndexedLayer) -> Result<(), Error> {
-        if let Shape::Cut(recut) | Shape::Probing(recut, _) = &self.profile(remote, layer.layer.digest).await?.shape {
-            self.verdict(remote, layer.layer.digest, recut.cuts.clone()).await?;
-        }
-        if let Verdict::Indexed(built) = self.verdict(remote, layer.layer.digest, layer.span_size.into()).await? {
-            (layer.ztoc, layer.ztoc_size) = (built.ztoc, built.ztoc_size);
-        }
-        Ok(())
-    }
-
     fn is_chosen(&self, remote: &Remote, rule: &Rule, layer: &Descriptor) -> bool {
         let Some((reason, _)) = explain::passed_over(rule, layer) else { return true };
-        if rule.index && layer.size >= rule.min_layer_size && self.mentioned.entry(layer.digest).or_default().is_fresh()
-        {
+        if rule.index && layer.size >= rule.min_layer_size && self.logged.entry(layer.digest).or_default().is_fresh() {
             info!(repository = %remote, layer = %layer.digest, "the layer is served without an index: {reason}");
         }
         false
@@ -155,14 +149,5 @@ impl Indexer {
 
     pub fn refusal_of(&self, image: &Digest) -> Option<String> {
         self.refusals.get(image)
-    }
-
-    /// `None` if it is malformed or too large.
-    pub async fn config(&self, remote: &Remote, image: &Image) -> Result<Option<ImageConfig>, Error> {
-        let config = self.cache.find(remote, image.config.digest, Wanted::From(0)).await?;
-        if config.size() > MAX_CONFIG {
-            return Ok(None);
-        }
-        Ok(serde_json::from_slice(&config.read_all().await?).ok())
     }
 }

@@ -1,7 +1,7 @@
 //! A pull-through registry proxy that builds SOCI indexes on first request.
 //!
-//! The product is the `soci-proxy` command; [`run`] is all of the Rust API. `docs/architecture.md`
-//! describes the modules, each of which imports only those listed after it here.
+//! The product is the `soci-proxy` command, and [`run`] is the whole Rust API. `docs/architecture.md` describes the
+//! modules. They are listed here in groups, and a module imports only from the groups after its own.
 
 mod cli;
 
@@ -12,14 +12,24 @@ mod events;
 mod http;
 
 mod access;
+mod services;
+
+mod ops;
 
 mod registry;
 
+mod indexes;
+
+mod learning;
+
+mod catalog;
 mod indexer;
+mod policy;
+
+mod manifests;
 
 mod cache;
 
-mod soci;
 mod store;
 mod upstream;
 
@@ -28,7 +38,14 @@ mod flight;
 
 mod aws;
 mod clock;
-mod oci;
+mod fault;
+mod lru;
+mod tasks;
 mod telemetry;
 
-pub use cli::run;
+use soci_proxy_formats::{ecr, oci, record, soci};
+
+pub use self::cli::run;
+
+#[cfg(test)]
+mod testing;

@@ -1,143 +1,131 @@
-//! What a tag, a manifest or a list of referrers is right now.
+//! The front for pulls. It applies the operators' policy, hands each request to the service that can answer it, and
+//! tells the catalog, the traffic counts and learning what nodes are doing.
 
-mod announcements;
-mod backlog;
-mod catalog;
-mod generations;
-mod images;
-mod manifests;
-mod mend;
-mod nodes;
-mod policy;
-mod publish;
 mod pulls;
 mod redirects;
-mod referrers;
-mod report;
-mod retention;
-mod tags;
 mod traffic;
-mod variants;
-mod warm;
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
-use parking_lot::RwLock;
-
-use self::{
-    announcements::Announcements, backlog::Backlog, catalog::Catalog, manifests::Manifests, mend::Mending,
-    nodes::Nodes, policy::Policy, pulls::Pulls, redirects::Redirects, referrers::Lookups, tags::Tags, traffic::Traffic,
-    variants::Variants, warm::Warming,
-};
 pub use self::{
-    catalog::Entry,
-    nodes::NodeId,
-    publish::Publication,
-    referrers::{Asker, Referrers},
-    report::{ImageReport, LayerReport},
-    retention::Retention,
-    tags::Resolved,
-    traffic::{CELLS, Starts},
-    warm::Failure,
+    pulls::Pulls,
+    redirects::Redirects,
+    traffic::{CELLS, Starts, Traffic},
 };
 use crate::{
-    cache::{Cache, Error, Linked, Wanted},
-    config::{Config, Rule, Rules},
-    indexer::Indexer,
+    cache::{self, Cache, RepoBlob, Wanted},
+    catalog::Catalog,
+    fault::{Classify, Fault},
+    indexes::{self, Asker, Indexes, Query, Referrers, Variants},
+    learning::Learning,
+    manifests::{self, Manifests, Resolved, Tags},
     oci::{Digest, Reference},
-    soci,
-    store::Store,
+    policy::{self, Policy},
+    soci, tasks,
     telemetry::trace,
     upstream::Remote,
 };
 
+/// Why a pull request could not be answered.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Cache(#[from] cache::Error),
+    #[error(transparent)]
+    Manifests(#[from] manifests::Error),
+    #[error(transparent)]
+    Indexes(#[from] indexes::Error),
+    #[error(transparent)]
+    Denied(#[from] policy::Denied),
+}
+
+impl Classify for Error {
+    fn fault(&self) -> Fault {
+        match self {
+            Self::Cache(error) => error.fault(),
+            Self::Manifests(error) => error.fault(),
+            Self::Indexes(error) => error.fault(),
+            Self::Denied(error) => error.fault(),
+        }
+    }
+}
+
 pub struct Registry {
-    cache: Arc<Cache>,
-    store: Arc<Store>,
-    pub indexer: Arc<Indexer>,
-    pub nodes: Nodes,
-    rules: Rules,
-    variants: Variants,
-    manifests: Manifests,
-    tags: Tags,
-    lookups: Lookups,
-    announcements: Announcements,
-    pulls: Pulls,
-    catalog: Catalog,
-    policy: RwLock<Arc<Policy>>,
-    /// Held from reading the policy until it is in force, so that an older one cannot overtake a newer.
-    policy_turn: tokio::sync::Mutex<()>,
-    redirects: Redirects,
-    warming: Warming,
-    backlog: Backlog,
-    traffic: Traffic,
-    mending: Mending,
+    pub cache: Arc<Cache>,
+    pub catalog: Arc<Catalog>,
+    pub indexes: Indexes,
+    pub learning: Arc<Learning>,
+    pub manifests: Arc<Manifests>,
+    pub policy: Arc<Policy>,
+    pub pulls: Pulls,
+    pub tags: Arc<Tags>,
+    pub traffic: Arc<Traffic>,
+    pub variants: Arc<Variants>,
 }
 
 impl Registry {
-    pub fn new(config: &Config, cache: Arc<Cache>, store: Arc<Store>) -> Arc<Self> {
-        Arc::new(Self {
-            indexer: Indexer::new(config, cache.clone(), store.clone()),
-            nodes: Nodes::new(store.clone()),
-            cache,
-            store,
-            rules: config.rules.clone(),
-            variants: Variants::new(config.tag_ttl),
-            manifests: Manifests::default(),
-            tags: Tags::new(config),
-            lookups: Lookups::default(),
-            announcements: Announcements::default(),
-            pulls: Pulls::default(),
-            catalog: Catalog::new(config.note_use_every()),
-            policy: RwLock::default(),
-            policy_turn: tokio::sync::Mutex::default(),
-            redirects: Redirects::new(config),
-            warming: Warming::default(),
-            backlog: generations::prefetch_backlog(config),
-            traffic: Traffic::default(),
-            mending: Mending::default(),
-        })
-    }
-
-    pub fn rule(&self, remote: &Remote) -> Rule {
-        self.rules.of(remote.registry(), remote.repository())
-    }
-
-    /// Downloads nothing else, unless a variant is asked for: a scanner asks for manifests by the thousand.
-    pub async fn manifest(self: &Arc<Self>, remote: &Remote, reference: &Reference) -> Result<Resolved, Error> {
+    /// This downloads nothing but the manifest, unless a variant is asked for, because scanners ask for manifests by the
+    /// thousand.
+    pub async fn manifest(&self, remote: &Remote, reference: &Reference) -> Result<Resolved, Error> {
         let resolved = match reference {
             Reference::Tag(tag) => match soci::tag_behind(tag) {
-                Some(behind) => self.resolve_variant(remote, tag, &behind).await?,
-                None => self.resolve(remote, tag).await?,
+                Some(behind) => self.variants.resolve(remote, tag, &behind).await?,
+                None => self.tags.resolve(remote, tag).await?,
             },
-            Reference::Digest(digest) => self.manifest_by_digest(remote, *digest).await?.into(),
+            Reference::Digest(digest) => self.manifests.get(remote, *digest).await?.into(),
         };
-        self.refuse_denied(remote, resolved.manifest.digest).await?;
+        self.policy.check_manifest(remote.id(), resolved.manifest.digest).await?;
         if soci::source_of(&resolved.manifest).is_some() {
-            self.note_use(remote, resolved.manifest.digest);
+            self.catalog.note_use(remote, resolved.manifest.digest);
         }
-        self.pulls.served(remote, &resolved.manifest);
+        self.pulls.served(remote.id(), &resolved.manifest);
         Ok(resolved)
     }
 
-    pub async fn blob(&self, remote: &Remote, digest: Digest, wanted: Wanted) -> Result<Linked, Error> {
-        self.refuse_digest(digest)?;
-        self.cache.find(remote, digest, wanted).await
+    pub async fn referrers(&self, remote: &Remote, query: Query<'_>) -> Result<Referrers, Error> {
+        self.policy.check_manifest(remote.id(), query.subject).await?;
+        if self.indexes.withholds_index(remote, query) {
+            return Ok(Referrers::Complete(Vec::new()));
+        }
+        if query.wants_index() {
+            self.catalog.note_use(remote, query.subject);
+        }
+        let found = self.indexes.referrers(remote, query).await?;
+        if let (Referrers::Complete(listed), Asker::Snapshotter(_), true) = (&found, query.asker, query.wants_index()) {
+            self.traffic.snapshotter_was_told(remote.id(), query.subject, listed, query.waited);
+        }
+        Ok(found)
     }
 
-    /// Reading a layer shows that its image is being pulled.
-    pub fn index_what_is_pulled(self: &Arc<Self>, remote: &Remote, layer: Digest) {
-        for image in self.pulls.shown_by(remote, &layer) {
-            tokio::spawn(trace::inherit(self.clone().index_unasked(remote.clone(), image)));
+    pub async fn blob(&self, remote: &Remote, digest: Digest, wanted: Wanted) -> Result<RepoBlob, Error> {
+        self.policy.check_digest(digest)?;
+        Ok(self.cache.find(remote, digest, wanted).await?)
+    }
+
+    /// A read of a layer shows that its image is being pulled, so this starts to index that image.
+    pub fn index_what_is_pulled(&self, remote: &Remote, layer: Digest) {
+        for image in self.pulls.shown_by(remote.id(), &layer) {
+            self.catalog.note_use(remote, image);
+            let build = self.indexes.lookups.clone().index_unasked(remote.clone(), image);
+            tasks::start_job("the indexing of a pulled image", trace::inherit(build));
+        }
+    }
+
+    /// Notes a request for one range of a blob, or for all of it.
+    pub fn observe(&self, remote: &Remote, digest: Digest, blob: &RepoBlob, range: Range<u64>, is_snapshotter: bool) {
+        if blob.is_generated() || range.is_empty() {
+            return;
+        }
+        if traffic::begins_full_pull(&range, blob.size()) {
+            if let Some(image) = self.pulls.led_by(remote.id(), &digest) {
+                self.traffic.pulled_in_full(remote.id(), image);
+            }
+        } else if is_snapshotter {
+            self.traffic.snapshotter_read(remote.id(), digest, blob.size(), &range);
+            self.learning.observe(remote, digest, blob, range);
         }
     }
 }
 
-/// An in-memory cache that drops what was used longest ago.
-fn recent<K, V>(capacity: u64) -> moka::sync::CacheBuilder<K, V, moka::sync::Cache<K, V>>
-where
-    K: Eq + std::hash::Hash + Send + Sync + 'static,
-    V: Clone + Send + Sync + 'static,
-{
-    moka::sync::Cache::builder().max_capacity(capacity).eviction_policy(moka::policy::EvictionPolicy::lru())
-}
+#[cfg(test)]
+mod tests;

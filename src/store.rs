@@ -5,14 +5,21 @@
 //!
 //! With a bucket, the folder is this replica's copy. A record that never changes is read from it first;
 //! one that may is read from the bucket, and from the folder when the bucket has no answer.
+//!
+//! A verb's name says what it does about a failure:
+//!
+//! - A plain verb, such as `put` or `update`, returns every failure.
+//! - `get_unless_damaged` treats a damaged record as absent. It is for records that can be made again.
+//! - `get_or_miss` logs any failure and reports a miss. It is for records that the upstream can give again.
+//! - A verb that ends in `_best_effort` logs any failure and carries on.
 
 mod breaker;
 mod bucket;
-pub mod envelope;
+mod error;
 mod folder;
-mod key;
 mod lease;
 mod objects;
+mod parts;
 mod upkeep;
 
 use std::{io, sync::Arc};
@@ -22,14 +29,20 @@ use serde::{Serialize, de::DeserializeOwned};
 use tokio::sync::Semaphore;
 use tracing::warn;
 
-use self::folder::Folder;
-pub use self::{
-    bucket::{Bucket, Condition, Download, Version},
-    key::{Key, Kind},
-    lease::nonce,
+use self::{
+    bucket::{Bucket, Version},
+    folder::Folder,
 };
-use crate::{clock::Timestamp, config::Config, telemetry::Throttle};
+pub use self::{
+    bucket::{Condition, Download},
+    error::{Error, unless_unknown},
+    lease::{Work, nonce},
+    parts::{BlobId, Listed, Parts, Piece},
+};
+pub use crate::record::{Key, Kind, Prefix};
+use crate::{config::Config, record::envelope, tasks, telemetry::Throttle};
 
+const RECORDS: &str = "records/";
 /// Records that can be updated at one time.
 const UPDATING: usize = 32;
 /// Of an update that keeps losing to other replicas.
@@ -37,33 +50,16 @@ const MAX_TRIES: u64 = 12;
 /// Records on their way to the bucket that nobody waits for. Further ones stay in the folder.
 const PENDING_UPLOADS: usize = 1024;
 
-#[derive(Clone, Debug, thiserror::Error)]
-pub enum Error {
-    #[error("the cache folder failed: {0}")]
-    Io(Arc<io::Error>),
-    #[error("the bucket cannot be used: {0}")]
-    Bucket(String),
-    #[error("a stored record is damaged")]
-    Damaged,
-    #[error("a stored record has format {0}, from a later version of soci-proxy")]
-    Newer(u8),
-}
-
-impl From<io::Error> for Error {
-    fn from(error: io::Error) -> Self {
-        Self::Io(Arc::new(error))
-    }
-}
-
-pub struct Entry {
-    pub path: String,
-    pub size: u64,
-    pub modified: Timestamp,
+/// What the status page shows of the bucket.
+pub struct BucketStatus {
+    pub url: String,
+    /// Why a call failed, if one has in the last minute.
+    pub failure: Option<String>,
 }
 
 pub struct Store {
     folder: Arc<Folder>,
-    pub bucket: Option<Arc<Bucket>>,
+    bucket: Option<Arc<Bucket>>,
     uploads: Arc<Semaphore>,
     updating: [tokio::sync::Mutex<()>; UPDATING],
     complaints: Throttle,
@@ -86,6 +82,17 @@ impl Store {
         self.folder.size()
     }
 
+    /// Whether other replicas use this store too.
+    pub fn has_bucket(&self) -> bool {
+        self.bucket.is_some()
+    }
+
+    pub fn bucket_status(&self) -> Option<BucketStatus> {
+        self.bucket
+            .as_ref()
+            .map(|bucket| BucketStatus { url: bucket.url.to_string(), failure: bucket.recent_failure() })
+    }
+
     fn bucket_for(&self, key: &Key) -> Option<&Arc<Bucket>> {
         self.bucket.as_ref().filter(|_| key.kind() != Kind::Local)
     }
@@ -99,13 +106,13 @@ impl Store {
         let own = self
             .in_folder(key, |folder, key| folder.read(key))
             .await
-            .and_then(|own| own.map(envelope::open).transpose());
+            .and_then(|own| Ok(own.map(envelope::open).transpose()?));
         let Some(bucket) = self.bucket_for(key).filter(|_| key.may_change() || !matches!(own, Ok(Some(_)))) else {
             return Ok((own?, None));
         };
         let own = own.ok().flatten();
-        match bucket.get(&key.in_bucket()).await {
-            Ok(Some((record, Version { etag, .. }))) => match envelope::open(record) {
+        match bucket.get(&in_bucket(key)).await {
+            Ok(Some((record, Version { etag, .. }))) => match envelope::open(record).map_err(Error::from) {
                 Ok(payload) => {
                     if own.as_ref() != Some(&payload) {
                         self.tolerate(key, self.write_own(key, payload.clone(), false).await);
@@ -125,11 +132,11 @@ impl Store {
     }
 
     /// For a record that can be made again: a damaged one counts as absent.
-    pub async fn find(&self, key: &Key) -> Result<Option<Bytes>, Error> {
+    pub async fn get_unless_damaged(&self, key: &Key) -> Result<Option<Bytes>, Error> {
         absent_if_damaged(self.get(key).await)
     }
 
-    pub async fn find_json<T: DeserializeOwned>(&self, key: &Key) -> Result<Option<T>, Error> {
+    pub async fn get_json_unless_damaged<T: DeserializeOwned>(&self, key: &Key) -> Result<Option<T>, Error> {
         absent_if_damaged(self.get_json(key).await)
     }
 
@@ -141,10 +148,10 @@ impl Store {
     async fn put_if(&self, key: &Key, payload: Bytes, condition: Condition<'_>) -> Result<bool, Error> {
         let Some(bucket) = self.bucket_for(key) else { return self.write_own(key, payload, true).await.map(|()| true) };
         if matches!(condition, Condition::Always) {
-            bucket.refuse_newer(&key.in_bucket()).await?;
+            bucket.refuse_newer(&in_bucket(key)).await?;
         }
         let is_written =
-            bucket.put(&key.in_bucket(), envelope::wrap(payload.clone()).concat(), condition).await?.is_some();
+            bucket.put(&in_bucket(key), envelope::wrap(payload.clone()).concat(), condition).await?.is_some();
         if is_written {
             self.tolerate(key, self.write_own(key, payload, false).await);
         }
@@ -154,7 +161,7 @@ impl Store {
     /// For a record that only other replicas need. Without a bucket it does nothing.
     pub async fn put_in_bucket(&self, key: &Key, payload: Bytes) -> Result<(), Error> {
         let Some(bucket) = self.bucket_for(key) else { return Ok(()) };
-        bucket.put(&key.in_bucket(), envelope::wrap(payload).concat(), Condition::Always).await.map(drop)
+        bucket.put(&in_bucket(key), envelope::wrap(payload).concat(), Condition::Always).await.map(drop)
     }
 
     pub async fn put_json(&self, key: &Key, value: &impl Serialize) -> Result<(), Error> {
@@ -167,7 +174,8 @@ impl Store {
         key: &Key,
         mut change: impl FnMut(&mut T),
     ) -> Result<T, Error> {
-        let _turn = self.updating[blake3::hash(key.as_str().as_bytes()).as_bytes()[0] as usize % UPDATING].lock().await;
+        let _turn =
+            self.updating[blake3::hash(key.to_string().as_bytes()).as_bytes()[0] as usize % UPDATING].lock().await;
         for nth in 0..MAX_TRIES {
             let (earlier, etag, is_damaged) = match self.read(key).await {
                 Err(Error::Damaged) => (None, None, true),
@@ -189,14 +197,14 @@ impl Store {
     }
 
     /// As [`Store::update`], but a failure is only logged, and the folder gets the change all the same.
-    pub async fn amend<T: Default + Serialize + DeserializeOwned>(
+    pub async fn update_best_effort<T: Default + Serialize + DeserializeOwned>(
         &self,
         key: &Key,
         change: impl Fn(&mut T),
     ) -> Option<T> {
         match self.update(key, &change).await {
             Err(Error::Bucket(_)) => {
-                let mut value = self.recall_json(key).await.unwrap_or_default();
+                let mut value = self.get_json_or_miss(key).await.unwrap_or_default();
                 change(&mut value);
                 self.tolerate(key, self.write_own(key, json(&value), false).await).map(|()| value)
             }
@@ -205,21 +213,21 @@ impl Store {
     }
 
     /// For a record that can be had again from the upstream: any failure is a logged miss.
-    pub async fn recall(&self, key: &Key) -> Option<Bytes> {
+    pub async fn get_or_miss(&self, key: &Key) -> Option<Bytes> {
         self.tolerate(key, self.get(key).await).flatten()
     }
 
-    pub async fn recall_json<T: DeserializeOwned>(&self, key: &Key) -> Option<T> {
+    pub async fn get_json_or_miss<T: DeserializeOwned>(&self, key: &Key) -> Option<T> {
         self.tolerate(key, self.get_json(key).await).flatten()
     }
 
     /// For a record that can be had again from the upstream: nothing waits for the bucket or for a sync,
     /// and a failure is only logged.
-    pub async fn remember(&self, key: &Key, payload: Bytes) {
+    pub async fn put_best_effort(&self, key: &Key, payload: Bytes) {
         self.tolerate(key, self.write_own(key, payload.clone(), false).await);
         if let (Some(bucket), Ok(turn)) = (self.bucket_for(key).cloned(), self.uploads.clone().try_acquire_owned()) {
-            let path = key.in_bucket();
-            tokio::spawn(async move {
+            let path = in_bucket(key);
+            tasks::start_job("the upload of a record", async move {
                 let _turn = turn;
                 bucket.refuse_newer(&path).await?;
                 bucket.put(&path, envelope::wrap(payload).concat(), Condition::Always).await
@@ -227,7 +235,7 @@ impl Store {
         }
     }
 
-    pub async fn forget(&self, key: &Key) {
+    pub async fn delete_best_effort(&self, key: &Key) {
         self.tolerate(key, self.delete(key).await);
     }
 
@@ -235,8 +243,8 @@ impl Store {
         let own = self.change_own(key, |folder, key| folder.remove(key)).await;
         match self.bucket_for(key) {
             Some(bucket) => {
-                bucket.refuse_newer(&key.in_bucket()).await?;
-                bucket.delete(&key.in_bucket()).await
+                bucket.refuse_newer(&in_bucket(key)).await?;
+                bucket.delete(&in_bucket(key)).await
             }
             None => own,
         }
@@ -277,6 +285,11 @@ impl Store {
         let (folder, key) = (self.folder.clone(), key.clone());
         Ok(tokio::task::spawn_blocking(move || call(&folder, &key)).await.map_err(io::Error::from)??)
     }
+}
+
+/// The path of a record, or of a group of records, in the bucket.
+fn in_bucket(key: &impl std::fmt::Display) -> String {
+    format!("{RECORDS}{key}")
 }
 
 pub fn json(value: &impl Serialize) -> Bytes {

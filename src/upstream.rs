@@ -37,7 +37,7 @@ use self::{
     token::Tokens,
 };
 pub use self::{
-    blob::{MAX_BLOB, Part},
+    blob::{BlobBody, MAX_BLOB},
     client::{PRODUCT, VIA},
     credential::Credential,
     error::Error,
@@ -48,7 +48,7 @@ pub use self::{
 };
 use crate::{
     config::UpstreamConfig,
-    oci::{ImageName, Reference, RegistryName},
+    oci::{ImageName, Reference, RegistryName, RepositoryId},
 };
 
 /// Clients choose the names that match a pattern. Past this many, those not in use are dropped.
@@ -139,6 +139,11 @@ impl Upstreams {
             made.retain(|_, upstream| upstream.config.name.exact().is_some() || Arc::strong_count(upstream) > 1);
         }
         Some(made.entry(name.clone()).or_insert(upstream).clone())
+    }
+
+    /// A repository that a stored record names, if its upstream is still configured.
+    pub fn remote(&self, repository: &RepositoryId) -> Option<Remote> {
+        Some(Remote::new(self.named(&repository.registry)?, repository.name.clone()))
     }
 
     /// An image as people name it. Its first part may also be an upstream whose name is a plain word.

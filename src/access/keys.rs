@@ -35,9 +35,9 @@ impl Keys {
     /// The region's, which is made by whoever asks first.
     pub async fn load(store: &Store) -> Result<Self, store::Error> {
         let first = |secret: &mut Option<[u8; 32]>| *secret = secret.or_else(|| Some(random()));
-        let secret = match store.update(&Key::secret(), first).await {
+        let secret = match store.update(&Key::Secret, first).await {
             Ok(secret) => secret,
-            Err(error) => Some(store.recall_json(&Key::secret()).await.ok_or(error)?),
+            Err(error) => Some(store.get_json_or_miss(&Key::Secret).await.ok_or(error)?),
         };
         Ok(secret.map_or_else(Self::random, |secret| Self::from_secret(&secret)))
     }

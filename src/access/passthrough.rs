@@ -14,8 +14,9 @@ use crate::{
     clock::Timestamp,
     config::Config,
     flight::{Flight, Flights},
-    oci::{Digest, Object, Reference},
-    registry::Registry,
+    indexes::Announcements,
+    manifests::Manifests,
+    oci::{Digest, Object, Reference, RepositoryId},
     store::{self, Key, Store},
     upstream::{Credential, Error, Remote},
 };
@@ -42,10 +43,11 @@ struct State {
     counted_at: Option<Instant>,
 }
 
-type Name = (Remote, Fingerprint);
+type Name = (RepositoryId, Fingerprint);
 
 pub struct Passthrough {
-    registry: Arc<Registry>,
+    announcements: Arc<Announcements>,
+    manifests: Arc<Manifests>,
     store: Arc<Store>,
     answer_ttl: Duration,
     grace: Duration,
@@ -58,9 +60,15 @@ pub struct Passthrough {
 }
 
 impl Passthrough {
-    pub fn new(config: &Config, registry: Arc<Registry>, store: Arc<Store>) -> Arc<Self> {
+    pub fn new(
+        config: &Config,
+        announcements: Arc<Announcements>,
+        manifests: Arc<Manifests>,
+        store: Arc<Store>,
+    ) -> Arc<Self> {
         Arc::new(Self {
-            registry,
+            announcements,
+            manifests,
             store,
             answer_ttl: config.access_ttl,
             grace: config.access_grace,
@@ -136,7 +144,7 @@ impl Passthrough {
     ) -> Flight<(Object, Result<(), Error>)> {
         let (this, standing, credential, object) =
             (self.clone(), standing.clone(), credential.cloned(), object.clone());
-        self.checks.join((standing.remote.clone(), standing.fingerprint), async move {
+        self.checks.join(standing.name(), async move {
             let answer = this.put_question(&standing, credential.as_ref(), &object).await;
             (object, answer)
         })
@@ -152,7 +160,7 @@ impl Passthrough {
         let mut related = Vec::new();
         for object in [Some(object.clone()), pulled.map(|digest| Object::Manifest(Reference::Digest(digest)))] {
             let Some(Object::Manifest(reference)) = object else { continue };
-            related.push(self.registry.source_of(&standing.remote, &reference).await.unwrap_or(reference));
+            related.push(self.manifests.source_of(standing.remote.id(), &reference).await.unwrap_or(reference));
         }
         let answer = standing.remote.admits(credential.cloned(), object, related).await;
         let is_due = {
@@ -208,7 +216,7 @@ impl Passthrough {
                 None if object.digest().is_some() && (can_wait || !is_fresh) => {}
                 _ => return Ok(false),
             }
-            let name = (standing.remote.clone(), standing.fingerprint);
+            let name = standing.name();
             let (began, was_whole) = self.counts.join(name, self.clone().count(standing.clone())).await;
             is_whole = (began >= asked_at).then_some(was_whole);
         }
@@ -220,12 +228,12 @@ impl Passthrough {
         tokio::time::sleep_until(last.map_or_else(Instant::now, |last| last + RECOUNT_AFTER)).await;
         let (began, grant) = (Instant::now(), self.reload(&standing).await);
         let images = standing.state.lock().grant.images.clone();
-        let (parts, failure) = self.registry.current_parts(&standing.remote, images).await;
-        let (state, is_whole) = (&mut *standing.state.lock(), grant.is_ok() && failure.is_none());
+        let reachable = self.announcements.reachable_now(standing.remote.id(), images).await;
+        let (state, is_whole) = (&mut *standing.state.lock(), grant.is_ok() && reachable.failure.is_none());
         if is_whole {
             state.cover.clear();
         }
-        state.cover.extend(parts);
+        state.cover.extend(reachable.digests);
         state.counted_at = Some(began);
         (began, is_whole)
     }
@@ -244,31 +252,37 @@ impl Passthrough {
     }
 
     async fn standing(&self, remote: &Remote, fingerprint: Fingerprint) -> Arc<Standing> {
-        let name = (remote.key(), fingerprint);
+        let name = (remote.id().clone(), fingerprint);
         if let Some(standing) = self.standings.get(&name) {
             return standing;
         }
-        let standing = Standing { remote: remote.key(), fingerprint, state: Mutex::default() };
+        let standing = Standing { remote: remote.as_proxy(), fingerprint, state: Mutex::default() };
         let _ = self.reload(&standing).await;
         self.standings.get_with(name, || Arc::new(standing))
     }
 
     async fn reload(&self, standing: &Standing) -> Result<(), store::Error> {
-        standing.adopt(self.store.find_json(&standing.key()).await?.unwrap_or_default());
+        standing.adopt(self.store.get_json_unless_damaged(&standing.key()).await?.unwrap_or_default());
         Ok(())
     }
 
     async fn save(&self, standing: &Standing) {
         let ours = standing.state.lock().grant.clone();
-        if let Some(stored) = self.store.amend(&standing.key(), |stored: &mut Grant| stored.merge(&ours)).await {
+        if let Some(stored) =
+            self.store.update_best_effort(&standing.key(), |stored: &mut Grant| stored.merge(&ours)).await
+        {
             standing.adopt(stored);
         }
     }
 }
 
 impl Standing {
+    fn name(&self) -> Name {
+        (self.remote.id().clone(), self.fingerprint)
+    }
+
     fn key(&self) -> Key {
-        Key::grant(self.remote.registry(), self.remote.repository(), &self.fingerprint)
+        Key::Grant(self.remote.id().clone(), self.fingerprint)
     }
 
     fn adopt(&self, stored: Grant) {

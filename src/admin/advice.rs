@@ -2,7 +2,7 @@
 
 use crate::{
     indexer::LayerState,
-    registry::{ImageReport, LayerReport},
+    ops::{ImageReport, LayerReport},
 };
 
 #[derive(Clone, Copy)]

@@ -14,7 +14,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 
-use super::{Admin, api::Problem};
+use super::{Admin, problem::Problem};
 use crate::upstream::Credential;
 
 pub async fn guard(State(admin): State<Arc<Admin>>, request: Request, next: Next) -> Result<Response, Problem> {

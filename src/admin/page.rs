@@ -44,13 +44,13 @@ fn frame(admin: &Admin, title: &str, is_live: bool, content: Markup) -> Response
                     span.quiet { (env!("CARGO_PKG_VERSION")) " on " (host_name()) ", started " (ago(admin.started)) }
                 }
                 main {
-                    @if admin.registry.policy().lazy_stopped {
+                    @if admin.policy.decisions().lazy_stopped {
                         p.notice.bad { strong { "New lazy starts are stopped" } " for the region. Existing mounts go on reading." }
                     }
                     (content)
                 }
                 footer.quiet {
-                    @if admin.store.bucket.is_some() {
+                    @if admin.store.has_bucket() {
                         "Images, indexes and lazy reads are the region's. Bytes, starts, maps, tiers and builds are those of the replica "
                         (host_name()) " alone, since its start."
                     } @else {

@@ -20,10 +20,10 @@ pub fn observe(admin: &Arc<Admin>) {
     metrics::observe(("soci_proxy.cache.limit", "By", "What a tier may hold"), "tier", move || {
         limit.use_of_tiers().map(|(tier, _, limit)| (tier, limit))
     });
-    let registry = admin.registry.clone();
+    let builds = admin.builds.clone();
     metrics::observe(("soci_proxy.builds", "", "Layers that are being built, or wait to be"), "state", move || {
         let mut counts = [("queued", 0), ("elsewhere", 0), ("building", 0)];
-        for build in registry.indexer.progress.all().values() {
+        for build in builds.all().values() {
             let state = match build.progress {
                 Progress::Queued => 0,
                 Progress::Elsewhere => 1,
@@ -37,9 +37,9 @@ pub fn observe(admin: &Arc<Admin>) {
     metrics::observe(("soci_proxy.tasks", "", "Connections, fills and other work"), "state", move || {
         [("alive", runtime.num_alive_tasks() as u64)]
     });
-    let registry = admin.registry.clone();
+    let policy = admin.policy.clone();
     metrics::observe(("soci_proxy.switch", "", "1 while an operator's switch is on"), "switch", move || {
-        [("lazy_stopped", registry.policy().lazy_stopped.into())]
+        [("lazy_stopped", policy.decisions().lazy_stopped.into())]
     });
 }
 

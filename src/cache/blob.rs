@@ -2,7 +2,6 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    ops::Range,
     sync::{
         Arc, Weak,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -12,53 +11,21 @@ use std::{
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{CHUNK, Cache, Error, blocking, disk::ChunkFile, parts::Claim, seal::Seal, slot::Slot};
-use crate::{
-    flight::Flights,
-    oci::{Digest, RegistryName},
-    store::Key,
-};
+use super::{Cache, Error, blocking, disk::ChunkFile, seal::Seal, slot::Slot};
+use crate::{flight::Flights, store::BlobId};
 
-/// The size is part of the identity, so that a wrong one, which only the seal reveals, spoils nothing else.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub struct BlobId {
-    pub upstream: RegistryName,
-    pub digest: Digest,
-    pub size: u64,
-}
-
-impl BlobId {
-    /// For a size that is only a manifest's word.
-    pub fn new(upstream: &RegistryName, digest: Digest, size: u64) -> Option<Self> {
-        (size <= crate::upstream::MAX_BLOB).then(|| Self { upstream: upstream.clone(), digest, size })
-    }
-
-    pub fn chunks(&self) -> usize {
-        self.size.div_ceil(CHUNK) as usize
-    }
-
-    pub fn bytes_of(&self, index: usize) -> Range<u64> {
-        let start = index as u64 * CHUNK;
-        start..self.size.min(start + CHUNK)
-    }
-
-    pub fn length_of(&self, index: usize) -> usize {
-        let bytes = self.bytes_of(index);
-        (bytes.end - bytes.start) as usize
-    }
-
-    pub fn seal_key(&self) -> Key {
-        Key::seal(&self.upstream, &self.digest, self.size)
-    }
-}
-
-pub fn chunk_at(offset: u64) -> usize {
-    (offset / CHUNK) as usize
+/// How the contest for a part that the bucket lacks has ended.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Claim {
+    /// Another replica has uploaded the part.
+    Arrived,
+    /// This replica must fetch the part.
+    Ours,
 }
 
 pub struct Blob {
     pub id: BlobId,
-    pub seal: Seal,
+    pub seal: Arc<Seal>,
     pub file: Arc<ChunkFile>,
     /// Chunks on their way. A slot leaves only after its chunk has entered a tier, so a chunk that is
     /// in neither, with this locked, needs fetching.
@@ -103,7 +70,7 @@ impl Cache {
             return Ok(blob);
         }
         let (disk, on_disk, key) = (self.disk.clone(), id.clone(), id.seal_key());
-        let (file, seal) = tokio::join!(blocking(move || disk.file(&on_disk)), self.store.recall(&key));
+        let (file, seal) = tokio::join!(blocking(move || disk.file(&on_disk)), self.store.get_or_miss(&key));
 
         let mut blobs = self.blobs.0.lock();
         if let Some(blob) = blobs.get(&id).and_then(live) {

@@ -11,7 +11,6 @@ use std::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
-    thread,
     time::Duration,
 };
 
@@ -20,10 +19,10 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tracing::warn;
 
 pub use self::file::ChunkFile;
-use super::{Chunk, blob::BlobId};
+use super::chunk::Chunk;
 use crate::{
     oci::{Digest, RegistryName},
-    store::Store,
+    store::{BlobId, Store},
     telemetry::{
         Throttle,
         metrics::{METRICS, label},
@@ -66,15 +65,13 @@ impl Disk {
         })
     }
 
-    pub fn survey(self: &Arc<Self>) {
-        let scanned = self.clone();
-        thread::spawn(move || {
-            let list = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-            let paths = list(&scanned.root).flat_map(|upstream| list(&upstream));
-            paths.filter_map(|path| file::blob_at(&path)).for_each(|id| drop(scanned.file(&id)));
-            scanned.store.count();
-            scanned.make_room(0);
-        });
+    /// Reads the table of every file in the folder, and then evicts down to the limit. It blocks.
+    pub fn survey(&self) {
+        let list = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+        let paths = list(&self.root).flat_map(|upstream| list(&upstream));
+        paths.filter_map(|path| file::blob_at(&path)).for_each(|id| drop(self.file(&id)));
+        self.store.count();
+        self.make_room(0);
     }
 
     /// With the store's, and its limit.

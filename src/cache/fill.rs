@@ -12,16 +12,18 @@ use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use futures_util::future::join_all;
 
 use super::{
-    CHUNK, Chunk, Error, Linked, Reader, Tier,
-    blob::chunk_at,
+    CHUNK, Chunk, Error, Reader, RepoBlob, Tier,
+    blob::Claim,
     blocking,
-    parts::{Claim, PART, Run},
+    chunk::chunk_at,
+    parts::{PART, Run},
     slot::{Ending, Slot},
 };
 use crate::{
-    store::{self, Bucket, Key},
+    store::{self, Key, Parts},
+    tasks,
     telemetry::{metrics::FETCHED, trace},
-    upstream::{self, Interest, Part, Urgency},
+    upstream::{self, BlobBody, Interest, Urgency},
 };
 
 pub type Slots = HashMap<usize, Arc<Slot>>;
@@ -32,14 +34,14 @@ pub fn pauses() -> ExponentialBackoff {
 }
 
 pub struct Fill {
-    linked: Linked,
+    source: RepoBlob,
     /// The slots that this fill answers for, and has not yet completed.
     owed: BTreeMap<usize, Arc<Slot>>,
     urgency: Urgency,
     error: Error,
 }
 
-impl Linked {
+impl RepoBlob {
     pub(super) fn is_missing(&self, slots: &Slots, index: usize) -> bool {
         !slots.contains_key(&index) && !self.blob.file.contains(index) && !self.cache.memory.contains(&self.blob, index)
     }
@@ -66,33 +68,33 @@ impl Linked {
 
 impl Fill {
     /// Every chunk of `run` must be missing.
-    pub fn start(linked: &Linked, slots: &mut Slots, run: Range<usize>, urgent: bool) -> Interest {
-        let fill = Self::new(linked.clone(), slots, run, urgent);
+    pub fn start(source: &RepoBlob, slots: &mut Slots, run: Range<usize>, urgent: bool) -> Interest {
+        let fill = Self::new(source.clone(), slots, run, urgent);
         let interest = fill.urgency.interest();
-        tokio::spawn(trace::child("cache.fill", fill.run(None)));
+        tasks::start_job("a fill", trace::child("cache.fill", fill.run(None)));
         interest
     }
 
     /// Makes use of an answer that was asked for before the blob's size was known.
-    pub fn adopt(linked: Linked, part: Part) {
-        let (blob, first) = (linked.blob.clone(), chunk_at(part.range.start));
+    pub fn adopt(source: RepoBlob, body: BlobBody) {
+        let (blob, first) = (source.blob.clone(), chunk_at(body.range.start));
         let mut slots = blob.slots.lock();
-        if !part.range.is_empty() && linked.is_missing(&slots, first) {
-            let fill = Self::new(linked, &mut slots, first..first + 1, true);
+        if !body.range.is_empty() && source.is_missing(&slots, first) {
+            let fill = Self::new(source, &mut slots, first..first + 1, true);
             // It may end before its reader has reached it.
             fill.owed.values().for_each(|slot| slot.mark_for_client());
-            tokio::spawn(trace::child("cache.fill", fill.run(Some(part))));
+            tasks::start_job("a fill", trace::child("cache.fill", fill.run(Some(body))));
         }
     }
 
-    fn new(linked: Linked, slots: &mut Slots, run: Range<usize>, urgent: bool) -> Self {
-        let mut fill = Self { linked, owed: BTreeMap::new(), urgency: Urgency::new(urgent), error: Error::Abandoned };
+    fn new(source: RepoBlob, slots: &mut Slots, run: Range<usize>, urgent: bool) -> Self {
+        let mut fill = Self { source, owed: BTreeMap::new(), urgency: Urgency::new(urgent), error: Error::Abandoned };
         run.for_each(|index| fill.claim(slots, index));
         fill
     }
 
     fn claim(&mut self, slots: &mut Slots, index: usize) {
-        let slot = Slot::new(self.linked.blob.id.length_of(index), self.urgency.clone());
+        let slot = Slot::new(self.source.blob.id.length_of(index), self.urgency.clone());
         slots.insert(index, slot.clone());
         self.owed.insert(index, slot);
     }
@@ -101,12 +103,12 @@ impl Fill {
     fn remaining(&mut self) -> Option<Range<u64>> {
         self.owed.retain(|_, slot| slot.arrived().is_some());
         let ((&first, slot), (&last, _)) = self.owed.first_key_value().zip(self.owed.last_key_value())?;
-        Some(first as u64 * CHUNK + slot.arrived().unwrap_or(0) as u64..self.linked.blob.id.bytes_of(last).end)
+        Some(first as u64 * CHUNK + slot.arrived().unwrap_or(0) as u64..self.source.blob.id.bytes_of(last).end)
     }
 
-    async fn run(mut self, mut opened: Option<Part>) {
+    async fn run(mut self, mut opened: Option<BlobBody>) {
         let (mut pauses, owed) = (pauses(), self.remaining().unwrap_or_default());
-        trace::describe(|| [("blob", self.linked.blob.id.digest.to_string()), ("range", format!("{owed:?}"))]);
+        trace::describe(|| [("blob", self.source.blob.id.digest.to_string()), ("range", format!("{owed:?}"))]);
         while let Some(range) = self.remaining() {
             let Err(error) = self.fetch(range.clone(), opened.take()).await else { continue };
             if self.remaining().is_some_and(|now| now.start >= range.start + CHUNK / 16) {
@@ -123,14 +125,14 @@ impl Fill {
         }
     }
 
-    async fn fetch(&mut self, range: Range<u64>, opened: Option<Part>) -> Result<(), Error> {
-        let Linked { cache, blob, generated, .. } = self.linked.clone();
+    async fn fetch(&mut self, range: Range<u64>, opened: Option<BlobBody>) -> Result<(), Error> {
+        let RepoBlob { cache, blob, generated, .. } = self.source.clone();
         if generated {
-            let key = Key::generated(&blob.id.upstream, &blob.id.digest);
+            let key = Key::Generated(blob.id.upstream.clone(), blob.id.digest);
             let chunk = range.start..blob.id.bytes_of(chunk_at(range.start)).end;
             return self.deliver(range.start, &cache.store.read_object(&key, chunk).await?, false).await;
         }
-        let Some(bucket) = self.linked.bucket().cloned().filter(|_| opened.is_none()) else {
+        let Some(bucket) = self.source.bucket().cloned().filter(|_| opened.is_none()) else {
             return self.fetch_from_upstream(range, opened).await;
         };
         let chunks =
@@ -148,13 +150,13 @@ impl Fill {
     }
 
     /// False if the upstream must be asked.
-    async fn fetch_from_bucket(&mut self, bucket: &Bucket, chunks: Range<usize>) -> Result<bool, store::Error> {
-        let (linked, part) = (self.linked.clone(), chunks.start / PART);
-        if linked.is_due_to_seek_seal() {
-            linked.learn_seal().await;
+    async fn fetch_from_bucket(&mut self, bucket: &Parts, chunks: Range<usize>) -> Result<bool, store::Error> {
+        let (source, part) = (self.source.clone(), chunks.start / PART);
+        if source.is_due_to_seek_seal() {
+            source.learn_seal().await;
         }
         for has_waited in [false, true] {
-            if linked.has_claimed(part) {
+            if source.has_claimed(part) {
                 break;
             }
             let is_bad = match self.read_run(bucket, chunks.clone()).await {
@@ -164,18 +166,18 @@ impl Fill {
                 Err(store::Error::Newer(_)) => break,
                 Err(error) => return Err(error),
             };
-            if has_waited || linked.claim(part, is_bad).await == Claim::Ours {
+            if has_waited || source.claim(part, is_bad).await == Claim::Ours {
                 break;
             }
         }
         Ok(false)
     }
 
-    async fn read_run(&mut self, bucket: &Bucket, chunks: Range<usize>) -> Result<bool, store::Error> {
-        let _turn = self.linked.cache.downloads.clone().acquire_owned().await;
-        let Some(mut run) = Run::open(bucket, &self.linked.blob.id, chunks).await? else { return Ok(false) };
+    async fn read_run(&mut self, bucket: &Parts, chunks: Range<usize>) -> Result<bool, store::Error> {
+        let _turn = self.source.cache.downloads.clone().acquire_owned().await;
+        let Some(mut run) = Run::open(bucket, &self.source.blob.id, chunks).await? else { return Ok(false) };
         while let Some((index, chunk)) = run.next().await? {
-            if !self.linked.blob.seal.admits(index, &chunk) {
+            if !self.source.blob.seal.admits(index, &chunk) {
                 return Err(store::Error::Damaged);
             }
             if let Some(slot) = self.owed.remove(&index).filter(|slot| slot.take_over()) {
@@ -185,8 +187,8 @@ impl Fill {
         Ok(true)
     }
 
-    async fn fetch_from_upstream(&mut self, range: Range<u64>, opened: Option<Part>) -> Result<(), Error> {
-        let Linked { blob, remote, .. } = self.linked.clone();
+    async fn fetch_from_upstream(&mut self, range: Range<u64>, opened: Option<BlobBody>) -> Result<(), Error> {
+        let RepoBlob { blob, remote, .. } = self.source.clone();
         // One pass over the whole blob serves every fill, if the upstream gives no less.
         let mut pass = None;
         if opened.is_none() && blob.ignores_ranges.load(Relaxed) {
@@ -197,40 +199,40 @@ impl Fill {
                 turn = blob.whole_pass.lock() => pass = Some(turn),
             }
         }
-        let mut part = match opened {
-            Some(part) => part,
+        let mut body = match opened {
+            Some(body) => body,
             None => tokio::select! {
                 biased;
                 () = self.urgency.called_off() => {
                     self.end(Ending::Missed);
                     return Ok(());
                 }
-                part = remote.blob(&blob.id.digest, range, Some(blob.id.size), &self.urgency) => part?,
+                body = remote.blob(&blob.id.digest, range, Some(blob.id.size), &self.urgency) => body?,
             },
         };
-        if part.size != blob.id.size {
-            if part.size > 0 && !part.ignored_range && !blob.seal.is_set() {
-                self.linked.discard().await;
+        if body.size != blob.id.size {
+            if body.size > 0 && !body.ignored_range && !blob.seal.is_set() {
+                self.source.discard().await;
             }
             return Err(upstream::Error::Unusable("it gave two sizes for one blob".into()).into());
         }
-        blob.ignores_ranges.store(part.ignored_range, Relaxed);
+        blob.ignores_ranges.store(body.ignored_range, Relaxed);
         let _pass = match pass {
-            None if part.ignored_range => match blob.whole_pass.try_lock() {
+            None if body.ignored_range => match blob.whole_pass.try_lock() {
                 Ok(turn) => Some(turn),
                 Err(_) => return Ok(()),
             },
-            pass => pass.filter(|_| part.ignored_range),
+            pass => pass.filter(|_| body.ignored_range),
         };
-        while let Some((offset, piece)) = part.next().await? {
-            self.deliver(offset, &piece, part.ignored_range).await?;
+        while let Some((offset, piece)) = body.next().await? {
+            self.deliver(offset, &piece, body.ignored_range).await?;
         }
         Ok(())
     }
 
     /// A pass over the whole blob also takes on the chunks that nobody has asked for yet.
     async fn deliver(&mut self, mut offset: u64, mut piece: &[u8], is_pass: bool) -> Result<(), Error> {
-        let blob = self.linked.blob.clone();
+        let blob = self.source.blob.clone();
         while !piece.is_empty() {
             if blob.is_discarded() {
                 return Err(Error::WrongDigest);
@@ -239,7 +241,7 @@ impl Fill {
             let (own, rest) = piece.split_at(piece.len().min(CHUNK as usize - within));
             let slot = {
                 let mut slots = blob.slots.lock();
-                if is_pass && within == 0 && self.linked.is_missing(&slots, index) {
+                if is_pass && within == 0 && self.source.is_missing(&slots, index) {
                     self.claim(&mut slots, index);
                 }
                 slots.get(&index).filter(|_| !blob.file.contains(index)).or(self.owed.get(&index)).cloned()
@@ -252,7 +254,7 @@ impl Fill {
                     index,
                     slot,
                     Chunk::new(bytes),
-                    if self.linked.generated { Tier::Disk } else { Tier::Upstream },
+                    if self.source.generated { Tier::Disk } else { Tier::Upstream },
                 )
                 .await;
             }
@@ -263,38 +265,38 @@ impl Fill {
 
     /// Waiters get the chunk before the disk does.
     async fn complete(&self, index: usize, slot: Arc<Slot>, chunk: Chunk, tier: Tier) {
-        let linked = self.linked.clone();
+        let source = self.source.clone();
         FETCHED[tier as usize].fetch_add(chunk.bytes.len() as u64, Relaxed);
-        if !linked.blob.seal.admits(index, &chunk) {
-            linked.blob.vacate(index, &slot);
-            return slot.end(Ending::Failed(Error::WrongChunk, linked.remote));
+        if !source.blob.seal.admits(index, &chunk) {
+            source.blob.vacate(index, &slot);
+            return slot.end(Ending::Failed(Error::WrongChunk, source.remote));
         }
-        let in_memory = linked.blob.is_for_client(&slot) || linked.generated;
+        let in_memory = source.blob.is_for_client(&slot) || source.generated;
         if in_memory {
-            linked.cache.memory.insert(&linked.blob, index, chunk.clone());
+            source.cache.memory.insert(&source.blob, index, chunk.clone());
         }
         slot.end(Ending::Done(chunk.clone(), tier));
-        if linked.generated {
-            return linked.blob.vacate(index, &slot);
+        if source.generated {
+            return source.blob.vacate(index, &slot);
         }
-        let turn = linked.cache.disk.turn_to_write().await;
-        tokio::spawn(async move {
-            let (Linked { cache, blob, .. }, written) = (linked.clone(), chunk.clone());
+        let turn = source.cache.disk.turn_to_write().await;
+        tasks::start_job("the write of a chunk", async move {
+            let (RepoBlob { cache, blob, .. }, written) = (source.clone(), chunk.clone());
             let write = move || turn.is_some() && !blob.is_discarded() && cache.disk.write(&blob.file, index, &written);
             let on_disk = blocking(write).await.unwrap_or(false);
             if !on_disk && !in_memory {
-                linked.cache.memory.insert(&linked.blob, index, chunk);
+                source.cache.memory.insert(&source.blob, index, chunk);
             }
-            linked.blob.vacate(index, &slot);
-            if on_disk && linked.blob.file.is_complete() {
-                Reader::seal(linked).await;
+            source.blob.vacate(index, &slot);
+            if on_disk && source.blob.file.is_complete() {
+                Reader::seal(source).await;
             }
         });
     }
 
     fn end(&self, ending: Ending) {
         for (&index, slot) in self.owed.iter().filter(|(_, slot)| slot.arrived().is_some()) {
-            self.linked.blob.vacate(index, slot);
+            self.source.blob.vacate(index, slot);
             slot.end(ending.clone());
         }
     }
@@ -302,6 +304,6 @@ impl Fill {
 
 impl Drop for Fill {
     fn drop(&mut self) {
-        self.end(Ending::Failed(self.error.clone(), self.linked.remote.clone()));
+        self.end(Ending::Failed(self.error.clone(), self.source.remote.clone()));
     }
 }

@@ -10,20 +10,17 @@ use std::{
 };
 
 use bytes::Bytes;
-use moka::policy::EvictionPolicy;
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
-use super::{
-    CHUNK, Cache, Error, Priority, Reader,
-    blob::{Blob, BlobId},
-    fill::Fill,
-};
+use super::{CHUNK, Cache, Error, Priority, Reader, blob::Blob, fill::Fill};
 use crate::{
     clock::Timestamp,
     flight::Flights,
-    oci::Digest,
-    store::{self, Key},
+    lru::{Lru, lru},
+    oci::{Digest, RepositoryId},
+    store::{self, BlobId, Key, unless_unknown},
+    tasks,
     upstream::{self, Remote, Urgency},
 };
 
@@ -47,16 +44,13 @@ struct Link {
 }
 
 pub struct Links {
-    known: moka::sync::Cache<(Remote, Digest), Link>,
-    lookups: Flights<(Remote, Digest), Result<Link, Error>>,
+    known: Lru<(RepositoryId, Digest), Link>,
+    lookups: Flights<(RepositoryId, Digest), Result<Link, Error>>,
 }
 
 impl Default for Links {
     fn default() -> Self {
-        let known = moka::sync::Cache::builder()
-            .max_capacity(MEMORY_FOR_LINKS)
-            .eviction_policy(EvictionPolicy::lru())
-            .weigher(|_, link: &Link| 1024 + 40 * link.blob.id.chunks() as u32);
+        let known = lru(MEMORY_FOR_LINKS).weigher(|_, link: &Link| 1024 + 40 * link.blob.id.chunks() as u32);
         Self { known: known.build(), lookups: Flights::default() }
     }
 }
@@ -70,14 +64,14 @@ pub enum Wanted {
 
 /// A blob, as one repository holds it.
 #[derive(Clone)]
-pub struct Linked {
+pub struct RepoBlob {
     pub(super) cache: Arc<Cache>,
     pub(super) blob: Arc<Blob>,
     pub(super) remote: Remote,
     pub(super) generated: bool,
 }
 
-impl Linked {
+impl RepoBlob {
     pub fn size(&self) -> u64 {
         self.blob.id.size
     }
@@ -112,8 +106,8 @@ impl Linked {
     /// A link's age is how retention knows when its blob was last read.
     async fn note_use(self) {
         let (key, record) = self.record();
-        self.cache.store.remember(&key, record).await;
-        self.share_later();
+        self.cache.store.put_best_effort(&key, record).await;
+        self.upload_later();
     }
 
     /// Forgets a blob that does not match its digest. Its size may be what was wrong, so the link goes too.
@@ -122,15 +116,15 @@ impl Linked {
             warn!(repository = %self.remote, blob = %self.blob.id.digest, "dropping a blob that does not match its digest");
         }
         if !self.generated {
-            self.cache.store.forget(&key(&self.remote, &self.blob.id.digest)).await;
+            self.cache.store.delete_best_effort(&key(&self.remote, &self.blob.id.digest)).await;
         }
         self.cache.discard(&self.blob).await;
     }
 }
 
 impl Cache {
-    pub async fn find(self: &Arc<Self>, remote: &Remote, digest: Digest, wanted: Wanted) -> Result<Linked, Error> {
-        let name = (remote.clone(), digest);
+    pub async fn find(self: &Arc<Self>, remote: &Remote, digest: Digest, wanted: Wanted) -> Result<RepoBlob, Error> {
+        let name = (remote.id().clone(), digest);
         let link = match self.links.known.get(&name) {
             Some(link) if !link.blob.is_discarded() => link,
             _ => self.links.lookups.join(name, Box::pin(self.clone().look_up(remote.clone(), digest, wanted))).await?,
@@ -139,88 +133,78 @@ impl Cache {
         let is_due =
             !link.generated && Timestamp(noted_at).age() > self.note_use_every && matches!(wanted, Wanted::From(_));
         if is_due && link.noted_at.compare_exchange(noted_at, Timestamp::now().0, Relaxed, Relaxed).is_ok() {
-            tokio::spawn(self.linked(remote.key(), link.clone()).note_use());
+            tasks::start_job("the note of a blob's use", self.repo_blob(remote.as_proxy(), link.clone()).note_use());
         }
-        let linked = self.linked(remote.clone(), link);
+        let source = self.repo_blob(remote.clone(), link);
         // Chunks that were copied before another replica sealed the blob may be wrong ones.
-        if linked.is_due_to_seek_seal() {
-            let linked = linked.clone();
-            tokio::spawn(async move { linked.learn_seal().await });
+        if source.is_due_to_seek_seal() {
+            let source = source.clone();
+            tasks::start_job("the search for a seal", async move { source.learn_seal().await });
         }
-        Ok(linked)
+        Ok(source)
     }
 
     /// Stores a blob of our own. No repository holds it until [`Cache::link_generated`].
     pub async fn put_generated(&self, remote: &Remote, digest: &Digest, pieces: Vec<Bytes>) -> Result<(), Error> {
-        Ok(self.store.put_object(&Key::generated(remote.registry(), digest), pieces).await?)
+        Ok(self.store.put_object(&Key::Generated(remote.registry().clone(), *digest), pieces).await?)
     }
 
     /// Removes the damaged copies of a blob of our own, which can then be made again.
     pub async fn drop_damaged(&self, remote: &Remote, digest: Digest) -> Result<(), Error> {
-        Ok(self.store.drop_damaged(&Key::generated(remote.registry(), &digest), digest).await?)
+        Ok(self.store.drop_damaged(&Key::Generated(remote.registry().clone(), digest), digest).await?)
     }
 
     pub async fn has_generated(&self, remote: &Remote, digest: &Digest, size: u64) -> Result<bool, Error> {
-        Ok(self.store.has_object(&Key::generated(remote.registry(), digest), size).await?)
+        Ok(self.store.has_object(&Key::Generated(remote.registry().clone(), *digest), size).await?)
     }
 
-    pub async fn share_generated(&self, remote: &Remote, digest: &Digest) -> Result<(), Error> {
-        let is_there = self.store.share(&Key::generated(remote.registry(), digest)).await?;
+    pub async fn copy_generated_to_bucket(&self, remote: &Remote, digest: &Digest) -> Result<(), Error> {
+        let is_there = self.store.copy_to_bucket(&Key::Generated(remote.registry().clone(), *digest)).await?;
         if is_there { Ok(()) } else { Err(store::Error::Damaged.into()) }
     }
 
     pub async fn link_generated(&self, remote: &Remote, digest: Digest, size: u64) -> Result<(), Error> {
-        self.share_generated(remote, &digest).await?;
+        self.copy_generated_to_bucket(remote, &digest).await?;
         self.store.put_json(&key(remote, &digest), &Record { size, generated: true }).await?;
-        self.links.known.invalidate(&(remote.clone(), digest));
+        self.links.known.invalidate(&(remote.id().clone(), digest));
         Ok(())
     }
 
-    fn linked(self: &Arc<Self>, remote: Remote, Link { blob, generated, .. }: Link) -> Linked {
-        Linked { cache: self.clone(), blob, remote, generated }
+    fn repo_blob(self: &Arc<Self>, remote: Remote, Link { blob, generated, .. }: Link) -> RepoBlob {
+        RepoBlob { cache: self.clone(), blob, remote, generated }
     }
 
     async fn look_up(self: Arc<Self>, remote: Remote, digest: Digest, wanted: Wanted) -> Result<Link, Error> {
         let key = key(&remote, &digest);
-        let (record, part) = match self.store.get_json(&key).await {
+        let (record, body) = match self.store.get_json(&key).await {
             Ok(Some(record)) => (record, None),
             stored => {
                 // It may be one of ours, which only the bucket knows.
-                let part =
-                    probe(&remote, &digest, wanted).await.map_err(|theirs| unless_unknown(theirs, stored.err()))?;
-                let record = Record { size: part.size, generated: false };
-                self.store.remember(&key, store::json(&record)).await;
-                (record, Some(part))
+                let body = fetch_first_bytes(&remote, &digest, wanted)
+                    .await
+                    .map_err(|theirs| unless_unknown(theirs, stored.err()))?;
+                let record = Record { size: body.size, generated: false };
+                self.store.put_best_effort(&key, store::json(&record)).await;
+                (record, Some(body))
             }
         };
         let blob = self.blob(BlobId { upstream: remote.registry().clone(), digest, size: record.size }).await?;
-        let noted_at = Arc::new(AtomicU64::new(if part.is_some() { Timestamp::now().0 } else { 0 }));
+        let noted_at = Arc::new(AtomicU64::new(if body.is_some() { Timestamp::now().0 } else { 0 }));
         let link = Link { blob, generated: record.generated, noted_at };
-        if let (Some(part), Wanted::From(_)) = (part, wanted) {
-            Fill::adopt(self.linked(remote.clone(), link.clone()), part);
+        if let (Some(body), Wanted::From(_)) = (body, wanted) {
+            Fill::adopt(self.repo_blob(remote.clone(), link.clone()), body);
         }
-        self.links.known.insert((remote.key(), digest), link.clone());
+        self.links.known.insert((remote.id().clone(), digest), link.clone());
         Ok(link)
     }
 }
 
-/// The upstream's error; but "not found" is not said while the store cannot tell.
-pub fn unless_unknown(theirs: Error, ours: Option<store::Error>) -> Error {
-    match (theirs, ours) {
-        (
-            Error::Upstream(upstream::Error::NotFound),
-            Some(ours @ (store::Error::Io(_) | store::Error::Bucket(_) | store::Error::Newer(_))),
-        ) => ours.into(),
-        (theirs, _) => theirs,
-    }
-}
-
 fn key(remote: &Remote, digest: &Digest) -> Key {
-    Key::link(remote.registry(), remote.repository(), digest)
+    Key::Link(remote.id().clone(), *digest)
 }
 
 /// Asks the upstream for a little of the blob, which shows that it is there and tells its size.
-async fn probe(remote: &Remote, digest: &Digest, wanted: Wanted) -> Result<upstream::Part, Error> {
+async fn fetch_first_bytes(remote: &Remote, digest: &Digest, wanted: Wanted) -> Result<upstream::BlobBody, Error> {
     let mut range = match wanted {
         Wanted::Size => 0..1,
         Wanted::From(offset) => offset / CHUNK * CHUNK..(offset / CHUNK * CHUNK).saturating_add(CHUNK),
@@ -228,8 +212,8 @@ async fn probe(remote: &Remote, digest: &Digest, wanted: Wanted) -> Result<upstr
     let mut pauses = super::fill::pauses();
     loop {
         match remote.blob(digest, range.clone(), None, &Urgency::new(true)).await {
-            Ok(part) if part.size == 0 && !digest.matches(b"") => return Err(Error::WrongDigest),
-            Ok(part) => return Ok(part),
+            Ok(body) if body.size == 0 && !digest.matches(b"") => return Err(Error::WrongDigest),
+            Ok(body) => return Ok(body),
             Err(upstream::Error::Rejected(_) | upstream::Error::Unusable(_)) if range.start > 0 => range = 0..CHUNK,
             Err(error) => match pauses.next() {
                 Some(pause) if error.is_retryable() => tokio::time::sleep(pause).await,

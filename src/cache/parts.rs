@@ -3,7 +3,7 @@
 //! A part's object is also its lease: whoever writes a short marker there first fetches the part from the
 //! upstream and uploads it, and the others wait for that, for a bounded time.
 
-use std::{ops::Range, sync::Arc, time::Duration};
+use std::{collections::HashMap, ops::Range, time::Duration};
 
 use bytes::Bytes;
 use tokio::{
@@ -11,8 +11,12 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use super::{CHUNK, Chunk, Error, Linked, blob::BlobId};
-use crate::store::{self, Bucket, Condition, Download, envelope};
+use super::{CHUNK, Chunk, Error, RepoBlob, blob::Claim};
+use crate::{
+    record::envelope,
+    store::{self, BlobId, Condition, Download, Parts, Piece},
+    tasks,
+};
 
 /// 8 MiB, which S3 serves best. Part of the stored format.
 pub const PART: usize = 8;
@@ -26,22 +30,9 @@ const UPLOAD_WAIT: Duration = Duration::from_secs(2);
 const HOLDER_WAIT: Duration = Duration::from_secs(5);
 const POLL: Range<Duration> = Duration::from_millis(40)..Duration::from_millis(250);
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Claim {
-    /// Another replica has uploaded it.
-    Arrived,
-    /// This replica must fetch it.
-    Ours,
-}
-
 impl BlobId {
-    /// The digest comes early, which spreads the load over S3's partitions.
-    pub fn parts_folder(&self) -> String {
-        format!("chunks/v1/{}/{}-{}/", self.upstream, self.digest.dashed(), self.size)
-    }
-
-    pub fn part_path(&self, part: usize) -> String {
-        format!("{}{part}", self.parts_folder())
+    pub fn parts(&self) -> usize {
+        self.chunks().div_ceil(PART)
     }
 
     pub fn chunks_of(&self, part: usize) -> Range<usize> {
@@ -54,6 +45,24 @@ impl BlobId {
     }
 }
 
+/// What the bucket has for one part.
+pub struct Stored {
+    pub object: store::Listed,
+    /// False for a marker, which only claims the part.
+    pub is_complete: bool,
+}
+
+/// Lists the parts of a blob for which the bucket has an object.
+pub async fn stored_parts(bucket: &Parts, id: &BlobId) -> Result<HashMap<usize, Stored>, Error> {
+    let describe = |object: store::Listed| match object.piece {
+        Piece::Part(part) if part < id.parts() => {
+            Some((part, Stored { is_complete: object.size == id.stored_size(id.chunks_of(part)), object }))
+        }
+        _ => None,
+    };
+    Ok(bucket.list(id).await?.into_iter().filter_map(describe).collect())
+}
+
 /// Chunks on their way from the bucket.
 pub struct Run {
     id: BlobId,
@@ -63,9 +72,9 @@ pub struct Run {
 
 impl Run {
     /// `chunks` lie in one part. `None` if that is not in the bucket.
-    pub async fn open(bucket: &Bucket, id: &BlobId, chunks: Range<usize>) -> Result<Option<Self>, store::Error> {
+    pub async fn open(bucket: &Parts, id: &BlobId, chunks: Range<usize>) -> Result<Option<Self>, store::Error> {
         let (part, start) = (chunks.start / PART, (chunks.start % PART) as u64 * (CHUNK + envelope::HEADER as u64));
-        let download = bucket.open(&id.part_path(part), Some(start..start + id.stored_size(chunks.clone()))).await?;
+        let download = bucket.open(id, part, start..start + id.stored_size(chunks.clone())).await?;
         let download = download.filter(|download| download.version.size == id.stored_size(id.chunks_of(part)));
         Ok(download.map(|download| Self { id: id.clone(), chunks, download }))
     }
@@ -82,9 +91,9 @@ impl Run {
     }
 }
 
-impl Linked {
-    pub(super) fn bucket(&self) -> Option<&Arc<Bucket>> {
-        self.cache.store.bucket.as_ref().filter(|_| !self.generated)
+impl RepoBlob {
+    pub(super) fn bucket(&self) -> Option<&Parts> {
+        self.cache.bucket.as_ref().filter(|_| !self.generated)
     }
 
     pub(super) fn has_claimed(&self, part: usize) -> bool {
@@ -102,7 +111,7 @@ impl Linked {
     async fn contend(self, part: usize, is_bad: bool) -> Claim {
         let Some(bucket) = self.bucket().cloned() else { return Claim::Ours };
         let (id, started) = (&self.blob.id, Instant::now());
-        let (path, mut holder, mut pause) = (id.part_path(part), None::<String>, POLL.start);
+        let (mut holder, mut pause) = (None::<String>, POLL.start);
         loop {
             let is_overdue = started.elapsed() > HOLDER_WAIT;
             if holder.is_none() || is_overdue {
@@ -110,17 +119,16 @@ impl Linked {
                 let condition = holder
                     .as_deref()
                     .map_or(if is_bad { Condition::Always } else { Condition::Absent }, Condition::Unchanged);
-                match bucket.put(&path, store::nonce().into_bytes(), condition).await {
-                    Ok(Some(_)) => {
-                        self.blob.claimed.lock().insert(part);
-                        tokio::spawn(self.upload_claimed(bucket, part, turn));
+                match bucket.put(id, part, store::nonce().into_bytes(), condition).await {
+                    Ok(true) => {
+                        tasks::start_job("the upload of a part", Claimed::new(self, part, turn).upload(bucket));
                         return Claim::Ours;
                     }
-                    Ok(None) if started.elapsed() < HOLDER_WAIT * 3 / 2 => {}
+                    Ok(false) if started.elapsed() < HOLDER_WAIT * 3 / 2 => {}
                     _ => return Claim::Ours,
                 }
             }
-            let seen = match bucket.head(&path).await {
+            let seen = match bucket.head(id, part).await {
                 Ok(Some(found)) if found.size == id.stored_size(id.chunks_of(part)) => return Claim::Arrived,
                 Ok(found) => found.map(|marker| marker.etag),
                 Err(_) => return Claim::Ours,
@@ -132,26 +140,45 @@ impl Linked {
         }
     }
 
-    async fn upload_claimed(self, bucket: Arc<Bucket>, part: usize, _turn: OwnedSemaphorePermit) {
-        if self.upload(&bucket, part).await.is_err() {
-            let _ = bucket.delete(&self.blob.id.part_path(part)).await;
-        }
-        self.blob.claimed.lock().remove(&part);
-    }
-
     /// The part must be claimed, or be here already.
-    pub(super) async fn upload(&self, bucket: &Bucket, part: usize) -> Result<(), Error> {
+    pub(super) async fn upload(&self, bucket: &Parts, part: usize) -> Result<(), Error> {
         let chunks = self.whole_chunks(self.blob.id.chunks_of(part)).await?;
         let framed: Vec<Bytes> =
             chunks.into_iter().flat_map(|chunk| [envelope::header(&chunk.checksum), chunk.bytes]).collect();
         let body = { framed }.concat();
-        bucket.put(&self.blob.id.part_path(part), body, Condition::Always).await?;
+        bucket.put(&self.blob.id, part, body, Condition::Always).await?;
         if self.blob.is_discarded() { Err(Error::WrongDigest) } else { Ok(()) }
     }
 }
 
+/// A part that this replica is fetching for the region. Dropping it ends the claim.
+struct Claimed {
+    source: RepoBlob,
+    part: usize,
+    _turn: OwnedSemaphorePermit,
+}
+
+impl Claimed {
+    fn new(source: RepoBlob, part: usize, turn: OwnedSemaphorePermit) -> Self {
+        source.blob.claimed.lock().insert(part);
+        Self { source, part, _turn: turn }
+    }
+
+    async fn upload(self, bucket: Parts) {
+        if self.source.upload(&bucket, self.part).await.is_err() {
+            let _ = bucket.delete(&self.source.blob.id, Piece::Part(self.part)).await;
+        }
+    }
+}
+
+impl Drop for Claimed {
+    fn drop(&mut self) {
+        self.source.blob.claimed.lock().remove(&self.part);
+    }
+}
+
 impl super::Cache {
-    async fn turn_to_upload(&self, bucket: &Bucket) -> Option<OwnedSemaphorePermit> {
+    async fn turn_to_upload(&self, bucket: &Parts) -> Option<OwnedSemaphorePermit> {
         let is_lagging = self.lagged_at.lock().is_some_and(|at| at.elapsed() < HOLDER_WAIT);
         if !bucket.takes_writes() || is_lagging {
             return self.uploads.clone().try_acquire_owned().ok().filter(|_| bucket.takes_writes());

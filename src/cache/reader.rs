@@ -13,11 +13,11 @@ use bytes::Bytes;
 use tokio::time::{Instant, sleep};
 
 use super::{
-    CHUNK, Chunk, Error, Linked, Tier,
-    blob::chunk_at,
+    CHUNK, Chunk, Error, RepoBlob, Tier,
+    chunk::chunk_at,
     fill::{Fill, Slots},
     parts::PART,
-    seal::{self, Absorbed},
+    seal::Absorbed,
     slot::{Ending, Progress, Slot},
 };
 use crate::{telemetry::metrics::SENT, upstream::Interest};
@@ -37,7 +37,7 @@ pub enum Priority {
 }
 
 pub struct Reader {
-    linked: Linked,
+    source: RepoBlob,
     /// What is still to be delivered.
     range: Range<u64>,
     priority: Priority,
@@ -64,10 +64,10 @@ enum Found {
     Whole(Chunk, Tier),
     Unchecked(Bytes),
     /// What was wanted of a chunk on disk, checked.
-    Part(Bytes),
+    Slice(Bytes),
 }
 
-impl Linked {
+impl RepoBlob {
     /// Those that are missing are fetched with as few requests as can be.
     pub(super) async fn whole_chunks(&self, indexes: Range<usize>) -> Result<Vec<Chunk>, Error> {
         let bytes = self.blob.id.bytes_of(indexes.start).start..self.blob.id.bytes_of(indexes.end - 1).end;
@@ -84,17 +84,17 @@ impl Linked {
 }
 
 impl Reader {
-    pub(super) fn new(linked: Linked, range: Range<u64>, priority: Priority) -> Self {
+    pub(super) fn new(source: RepoBlob, range: Range<u64>, priority: Priority) -> Self {
         let ahead = ReadAhead { window: FIRST_WINDOW, planned: 0, overran: false, interests: VecDeque::new() };
-        let seals = range == (0..linked.size());
-        Self { linked, range, priority, seals, unchecked: Vec::new(), ahead, first_tier: None, is_counted: false }
+        let seals = range == (0..source.size());
+        Self { source, range, priority, seals, unchecked: Vec::new(), ahead, first_tier: None, is_counted: false }
     }
 
     /// Seals a blob whose chunks came in ranges, by reading what has not been hashed yet.
-    pub(super) async fn seal(linked: Linked) {
-        let (from, size) = (linked.blob.seal.frontier().await as u64 * CHUNK, linked.size());
-        let mut reader = Self { seals: true, ..Self::new(linked, from.min(size)..size, Priority::Background) };
-        while !reader.linked.blob.seal.is_set() && matches!(reader.next().await, Ok(Some(_))) {}
+    pub(super) async fn seal(source: RepoBlob) {
+        let (from, size) = (source.blob.seal.frontier().await as u64 * CHUNK, source.size());
+        let mut reader = Self { seals: true, ..Self::new(source, from.min(size)..size, Priority::Background) };
+        while !reader.source.blob.seal.is_set() && matches!(reader.next().await, Ok(Some(_))) {}
     }
 
     /// What it delivers counts as sent to a client.
@@ -120,14 +120,14 @@ impl Reader {
             return Ok(None);
         }
         let index = chunk_at(self.range.start);
-        let bytes = self.linked.blob.id.bytes_of(index);
+        let bytes = self.source.blob.id.bytes_of(index);
         let wanted = (self.range.start - bytes.start) as usize..(self.range.end.min(bytes.end) - bytes.start) as usize;
         let (piece, tier) = match self.find(index, wanted.clone()).await? {
             Found::Unchecked(piece) => {
                 self.unchecked.push(piece.clone());
                 (piece, Tier::Upstream)
             }
-            Found::Part(piece) => (piece, Tier::Disk),
+            Found::Slice(piece) => (piece, Tier::Disk),
             Found::Whole(chunk, tier) => {
                 self.check(index, &chunk, wanted.start).await?;
                 (chunk.bytes.slice(wanted), tier)
@@ -146,18 +146,18 @@ impl Reader {
     async fn find(&mut self, index: usize, wanted: Range<usize>) -> Result<Found, Error> {
         let mut failing_since = None;
         loop {
-            let Linked { cache, blob, .. } = &self.linked;
+            let RepoBlob { cache, blob, .. } = &self.source;
             if blob.is_discarded() {
                 return Err(Error::WrongDigest);
             }
-            let takes_part = self.priority == Priority::Client && self.unchecked.is_empty();
+            let may_slice = self.priority == Priority::Client && self.unchecked.is_empty();
             let at_hand = cache.memory.get(blob, index).map(|chunk| Found::Whole(chunk, Tier::Memory));
             let at_hand =
-                at_hand.or_else(|| takes_part.then(|| cache.pages.read(blob, index, &wanted))?.map(Found::Part));
+                at_hand.or_else(|| may_slice.then(|| cache.pages.read(blob, index, &wanted))?.map(Found::Slice));
             if let Some(found) = at_hand {
                 blob.file.touch(index);
                 if self.ahead.planned > 0 {
-                    self.plan(&mut self.linked.blob.clone().slots.lock(), index);
+                    self.plan(&mut self.source.blob.clone().slots.lock(), index);
                 }
                 return Ok(found);
             }
@@ -170,19 +170,19 @@ impl Reader {
                 false => slot.ended().await,
             };
             let (error, is_own) = match ending {
-                Ending::Done(chunk, tier) if self.linked.blob.seal.admits(index, &chunk) => {
+                Ending::Done(chunk, tier) if self.source.blob.seal.admits(index, &chunk) => {
                     return Ok(Found::Whole(chunk, tier));
                 }
                 Ending::Done(..) => (Error::WrongChunk, false),
-                Ending::Failed(error, remote) => (error, remote.asks_like(&self.linked.remote)),
+                Ending::Failed(error, remote) => (error, remote.asks_like(&self.source.remote)),
                 Ending::Missed => continue,
             };
             self.ahead.planned = 0;
             let has_begun = self.first_tier.is_some() || self.priority == Priority::Background;
             // A copy of our own that is damaged stays so until it is made again.
-            let is_lasting = self.linked.generated && matches!(error, Error::WrongChunk);
-            let may_mend = !is_lasting && (!is_own || (has_begun && error.is_retryable()));
-            if !may_mend || failing_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
+            let is_lasting = self.source.generated && matches!(error, Error::WrongChunk);
+            let may_recover = !is_lasting && (!is_own || (has_begun && error.is_retryable()));
+            if !may_recover || failing_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
                 return Err(error);
             }
             sleep(PAUSE).await;
@@ -190,16 +190,16 @@ impl Reader {
     }
 
     fn may_stream(&self, index: usize) -> bool {
-        let blob = &self.linked.blob;
+        let blob = &self.source.blob;
         let held_back = self.seals && index + 1 == blob.id.chunks();
         self.priority == Priority::Client && !blob.seal.is_set() && !held_back
     }
 
     /// The slot that will deliver the chunk, or `None` if that has just reached memory.
     fn slot(&mut self, index: usize) -> Option<Arc<Slot>> {
-        let blob = self.linked.blob.clone();
+        let blob = self.source.blob.clone();
         let mut slots = blob.slots.lock();
-        if self.linked.is_missing(&slots, index) {
+        if self.source.is_missing(&slots, index) {
             if index < self.ahead.planned {
                 (self.ahead.window, self.ahead.planned, self.ahead.overran) = (self.ahead.window / 2, index, true);
             }
@@ -207,7 +207,7 @@ impl Reader {
             if !blob.file.contains(index) {
                 return None;
             }
-            self.linked.load(&mut slots, index);
+            self.source.load(&mut slots, index);
         }
         self.plan(&mut slots, index);
         let slot = slots.get(&index)?.clone();
@@ -237,8 +237,8 @@ impl Reader {
         // Aligned, so that no run spans two of the bucket's parts.
         let end_of_run = |from: usize| end.min((from / run + 1) * run);
         while next < end && end_of_run(next) <= horizon {
-            let missing = (next..end_of_run(next)).take_while(|&at| self.linked.is_missing(slots, at)).count();
-            let _started = (missing > 0).then(|| Fill::start(&self.linked, slots, next..next + missing, urgent));
+            let missing = (next..end_of_run(next)).take_while(|&at| self.source.is_missing(slots, at)).count();
+            let _started = (missing > 0).then(|| Fill::start(&self.source, slots, next..next + missing, urgent));
             let covered = next..next + missing.max(1);
             next = covered.end;
             for (at, slot) in covered.filter_map(|at| Some((at, slots.get(&at)?))) {
@@ -259,18 +259,18 @@ impl Reader {
         for piece in mem::take(&mut self.unchecked).iter().rev() {
             rest = rest.strip_suffix(&piece[..]).ok_or(Error::WrongChunk)?;
         }
-        let Linked { cache, blob, .. } = &self.linked;
+        let RepoBlob { cache, blob, .. } = &self.source;
         if !self.seals || blob.seal.is_set() {
             return if blob.seal.admits(index, chunk) { Ok(()) } else { Err(Error::WrongChunk) };
         }
-        match seal::absorb(blob, index, chunk).await? {
+        match blob.seal.absorb(index, chunk).await? {
             Absorbed::Consistent => {}
             Absorbed::Sealed(seal) => {
-                cache.store.remember(&blob.id.seal_key(), seal).await;
-                self.linked.share_later();
+                cache.store.put_best_effort(&blob.id.seal_key(), seal).await;
+                self.source.upload_later();
             }
             Absorbed::Wrong => {
-                self.linked.discard().await;
+                self.source.discard().await;
                 return Err(Error::WrongDigest);
             }
         }

@@ -6,14 +6,15 @@ use std::sync::{Arc, OnceLock};
 use bytes::Bytes;
 use tokio::sync::Mutex;
 
-use super::{
-    Chunk, Error,
-    blob::{Blob, BlobId},
-    blocking,
+use super::{Error, blocking, chunk::Chunk};
+use crate::{
+    oci::{Digest, Hasher},
+    store::BlobId,
 };
-use crate::oci::Hasher;
 
 pub struct Seal {
+    digest: Digest,
+    chunks: usize,
     checksums: OnceLock<Box<[blake3::Hash]>>,
     /// Shared by all readers of the whole blob, so that whoever is ahead hashes for the rest.
     frontier: Arc<Mutex<Frontier>>,
@@ -33,16 +34,21 @@ pub enum Absorbed {
 }
 
 impl Seal {
-    pub fn new(id: &BlobId, stored: Option<&[u8]>) -> Self {
+    pub fn new(id: &BlobId, stored: Option<&[u8]>) -> Arc<Self> {
         let frontier = Frontier { hasher: id.digest.hasher(), checksums: Vec::new() };
-        let seal = Self { checksums: OnceLock::new(), frontier: Arc::new(Mutex::new(frontier)) };
-        stored.inspect(|stored| seal.adopt(id, stored));
-        seal
+        let seal = Self {
+            digest: id.digest,
+            chunks: id.chunks(),
+            checksums: OnceLock::new(),
+            frontier: Arc::new(Mutex::new(frontier)),
+        };
+        stored.inspect(|stored| seal.adopt(stored));
+        Arc::new(seal)
     }
 
-    pub fn adopt(&self, id: &BlobId, stored: &[u8]) {
+    pub fn adopt(&self, stored: &[u8]) {
         if let (stored, []) = stored.as_chunks()
-            && stored.len() == id.chunks()
+            && stored.len() == self.chunks
         {
             let _ = self.checksums.set(stored.iter().copied().map(blake3::Hash::from).collect());
         }
@@ -60,30 +66,34 @@ impl Seal {
     pub async fn frontier(&self) -> usize {
         self.frontier.lock().await.checksums.len()
     }
-}
 
-/// Takes the next chunk of a reader that has given every earlier one, or that began at the frontier.
-pub async fn absorb(blob: &Arc<Blob>, index: usize, chunk: &Chunk) -> Result<Absorbed, Error> {
-    let mut frontier = blob.seal.frontier.clone().lock_owned().await;
-    if blob.seal.is_set() {
-        return if blob.seal.admits(index, chunk) { Ok(Absorbed::Consistent) } else { Err(Error::WrongChunk) };
-    }
-    if let Some(&earlier) = frontier.checksums.get(index) {
-        let failed_at_the_end = index + 1 == blob.id.chunks();
-        return Ok(if earlier != chunk.checksum || failed_at_the_end { Absorbed::Wrong } else { Absorbed::Consistent });
-    }
-    let (blob, chunk) = (blob.clone(), chunk.clone());
-    blocking(move || {
-        frontier.hasher.update(&chunk.bytes);
-        frontier.checksums.push(chunk.checksum);
-        if frontier.checksums.len() < blob.id.chunks() {
-            return Absorbed::Consistent;
+    /// Hashes the next chunk of a reader that has given every earlier chunk, or that began at the frontier.
+    pub async fn absorb(self: &Arc<Self>, index: usize, chunk: &Chunk) -> Result<Absorbed, Error> {
+        let mut frontier = self.frontier.clone().lock_owned().await;
+        if self.is_set() {
+            return if self.admits(index, chunk) { Ok(Absorbed::Consistent) } else { Err(Error::WrongChunk) };
         }
-        if frontier.hasher.clone().finish() != blob.id.digest {
-            return Absorbed::Wrong;
+        if let Some(&earlier) = frontier.checksums.get(index) {
+            let failed_at_the_end = index + 1 == self.chunks;
+            return Ok(if earlier != chunk.checksum || failed_at_the_end {
+                Absorbed::Wrong
+            } else {
+                Absorbed::Consistent
+            });
         }
-        let checksums = blob.seal.checksums.get_or_init(|| std::mem::take(&mut frontier.checksums).into());
-        Absorbed::Sealed(checksums.iter().flat_map(|checksum| *checksum.as_bytes()).collect())
-    })
-    .await
+        let (seal, chunk) = (self.clone(), chunk.clone());
+        blocking(move || {
+            frontier.hasher.update(&chunk.bytes);
+            frontier.checksums.push(chunk.checksum);
+            if frontier.checksums.len() < seal.chunks {
+                return Absorbed::Consistent;
+            }
+            if frontier.hasher.clone().finish() != seal.digest {
+                return Absorbed::Wrong;
+            }
+            let checksums = seal.checksums.get_or_init(|| std::mem::take(&mut frontier.checksums).into());
+            Absorbed::Sealed(checksums.iter().flat_map(|checksum| *checksum.as_bytes()).collect())
+        })
+        .await
+    }
 }

@@ -9,9 +9,10 @@ use tracing::warn;
 use super::listen::bind;
 use crate::{
     config::Limits,
-    http::server::Server,
+    http::server::{Server, routed},
     node::agent::{self, Agent, Settings},
     oci::RegistryName,
+    tasks::Supervisor,
     telemetry,
 };
 
@@ -39,9 +40,11 @@ pub fn run(Arguments { registry, settings, .. }: Arguments) -> Result<()> {
         let (mut terminate, listener) =
             (signal(SignalKind::terminate())?, bind(settings.agent_listen.0, "--agent-listen"));
         let agent = Agent::new(registry, settings)?;
+        let mut supervisor = Supervisor::default();
         match listener {
             Ok(listener) => {
-                drop(tokio::spawn(Server::new(agent.router(), None, Vec::new(), &LIMITS).serve(listener, pending())))
+                let server = Server::new(routed(agent.router()), None, Vec::new(), &LIMITS);
+                drop(supervisor.essential("the metrics listener", server.serve(listener, pending())));
             }
             Err(error) => warn!("the agent continues without metrics: {error:#}"),
         }

@@ -10,7 +10,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let config = arguments.load()?;
     super::block_on(async {
         Upstreams::new(&config.upstreams).await?;
-        anyhow::Ok(config.tls.as_ref().map(Tls::start).transpose()?)
+        anyhow::Ok(config.tls.as_ref().map(Tls::load).transpose()?)
     })??;
     Ok(write!(io::stdout(), "{config}")?)
 }

@@ -7,7 +7,7 @@ use anyhow::Result;
 use bytesize::ByteSize;
 
 use super::api::Api;
-use crate::registry::LayerReport;
+use crate::ops::LayerReport;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -65,8 +65,8 @@ pub fn run(Arguments { image, json, api }: &Arguments) -> Result<()> {
     Ok(write!(io::stdout(), "{}", if *json { serde_json::to_string_pretty(&inspection)? + "\n" } else { text })?)
 }
 
-fn percent(part: u64, whole: u64) -> u64 {
-    part.saturating_mul(100).checked_div(whole).unwrap_or(100)
+fn percent(some: u64, whole: u64) -> u64 {
+    some.saturating_mul(100).checked_div(whole).unwrap_or(100)
 }
 
 pub fn label(layer: &LayerReport) -> String {

@@ -4,17 +4,16 @@ use std::{
     io::{self, Write},
     ops::Range,
     path::{Path, PathBuf},
-    sync::Arc,
 };
 
 use anyhow::{Context, Error, Result, ensure};
 
 use crate::{
     admin::Inspection,
-    cache::Cache,
     config::{Config, Settings, Size, SociVersion, SpanSize, UpstreamConfig},
     oci::{Digest, ImageName, Platform, Tag},
-    registry::{Publication, Registry},
+    ops::Publication,
+    services::Services,
     store::Store,
     telemetry,
     upstream::Upstreams,
@@ -86,20 +85,21 @@ pub fn run(arguments: Arguments) -> Result<()> {
     telemetry::start_logs(config.log_level, false)?;
 
     let publish = async {
-        let (store, upstreams) = (Arc::new(Store::open(&config)?), Upstreams::new(&config.upstreams).await?);
-        let registry = Registry::new(&config, Cache::open(&config, store.clone()), store);
-        let (from, reference) = upstreams.locate(&image).map_err(Error::msg)?;
-        let to = to.map(|to| upstreams.locate(&to)).transpose().map_err(Error::msg)?.map(|(to, _)| to);
+        let services = Services::new(&config, Store::open(&config)?, Upstreams::new(&config.upstreams).await?);
+        let (from, reference) = services.upstreams.locate(&image).map_err(Error::msg)?;
+        let to = to.map(|to| services.upstreams.locate(&to)).transpose().map_err(Error::msg)?.map(|(to, _)| to);
         let options = Publication { version, to, tag, platforms, prefetch: profiles.is_some(), force, dry_run };
         if let Some(profiles) = profiles {
-            let source = registry.original(&from, &reference).await?;
-            let images = registry.inspect(&from, &source, &options.platforms).await?;
+            let source = services.images.original(&from, &reference).await?;
+            let images = services.reports().inspect(&from, &source, &options.platforms).await?;
             let is_known =
                 images.iter().flat_map(|image| &image.layers).any(|layer| profiles.contains_key(&layer.digest));
             ensure!(is_known, "--profile has nothing learnt of any layer of {image}");
-            registry.set_profiles(&from, profiles).await?;
+            for (layer, hot) in profiles {
+                services.learning.set_profile(from.id(), layer, hot).await?;
+            }
         }
-        let published = registry.publish(&from, &reference, &options, &|step| eprintln!("{step}")).await;
+        let published = services.publisher().publish(&from, &reference, &options, &|step| eprintln!("{step}")).await;
         published.map_err(|error| Error::new(error).context(format!("cannot publish {image}")))
     };
     // So that the folder is removed.

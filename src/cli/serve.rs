@@ -25,15 +25,22 @@ use crate::{
     clock::Timestamp,
     config::{AccessMode, Config, LogFormat, Settings},
     events::Events,
-    http::{Api, server::Server, tls::Tls},
-    registry::{Registry, Retention},
+    http::{
+        Api,
+        server::{Server, routed},
+        tls::Tls,
+    },
+    ops::Retention,
+    policy::Policy,
+    services::Services,
     store::Store,
+    tasks::Supervisor,
     telemetry::{self, Export},
     upstream::Upstreams,
 };
 
+/// The start waits this long for the operators' policy to be read.
 const POLICY_WAIT: Duration = Duration::from_secs(4);
-const JOIN_AGAIN_AFTER: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -67,77 +74,94 @@ async fn serve(config: &Config, prometheus: prometheus::Registry) -> Result<()> 
     let mut signalled = async || tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () };
     let pulls = bind(config.listen, "--listen")?;
     let operators = bind(config.admin_listen, "--admin-listen")?;
-    let store = Store::open(config);
-    let store = Arc::new(store.with_context(|| format!("cannot use the cache folder {}", config.cache_dir.display()))?);
-    let cache = Cache::open(config, store.clone());
-    let upstreams = Arc::new(Upstreams::new(&config.upstreams).await?);
-    let registry = Registry::new(config, cache.clone(), store.clone());
-    let (drain, mut draining) = watch::channel(false);
-    let (token, is_on_loopback) = (config.admin_token.clone(), config.admin_listen.ip().is_loopback());
+    let store =
+        Store::open(config).with_context(|| format!("cannot use the cache folder {}", config.cache_dir.display()))?;
+    let services = Services::new(config, store, Upstreams::new(&config.upstreams).await?);
+    let (mut supervisor, (drain, mut draining)) = (Supervisor::default(), watch::channel(false));
     let admin = Admin {
-        registry: registry.clone(),
-        upstreams: upstreams.clone(),
-        cache: cache.clone(),
-        store: store.clone(),
+        actions: services.actions(),
+        builds: services.indexer.builds(),
+        cache: services.cache.clone(),
+        catalog: services.catalog.clone(),
+        images: services.images.clone(),
+        policy: services.policy.clone(),
+        reports: services.reports(),
+        store: services.store.clone(),
+        traffic: services.traffic.clone(),
+        upstreams: services.upstreams.clone(),
+        warmer: services.warmer(),
         prometheus,
         started: Timestamp::now(),
-        token,
-        is_on_loopback,
+        token: config.admin_token.clone(),
+        is_on_loopback: config.admin_listen.ip().is_loopback(),
+        health: supervisor.health(),
         draining: draining.clone(),
     };
-    let (access, ()) = tokio::join!(
-        Access::new(config, registry.clone(), store.clone()),
-        start_upkeep(config, &registry, &upstreams, &store)
-    );
-    cache.survey();
-    let api = Api::new(access, registry, upstreams, &config.limits);
-    let tls = config.tls.as_ref().map(Tls::start).transpose()?;
+    let api = Api {
+        access: Access::new(config, services.announcements.clone(), services.manifests.clone(), services.store.clone()),
+        nodes: services.nodes.clone(),
+        redirects: services.redirects.clone(),
+        registry: services.registry(config),
+        repair: services.repair.clone(),
+        upstreams: services.upstreams.clone(),
+    };
+    tokio::join!(api.access.load_keys(&mut supervisor), start_upkeep(config, &services, &mut supervisor));
+    // The survey evicts, so it must wait for the pins, which come with the policy.
+    supervisor.restarting("the survey of the cache folder", services.cache.clone(), Cache::survey);
+    let tls = config.tls.as_ref().map(Tls::load).transpose()?;
+    if let Some(tls) = tls.clone() {
+        supervisor.restarting("the reloading of TLS certificates", tls, Tls::follow_files);
+    }
     let takes_credentials = config.has_mode(AccessMode::Passthrough) || config.has_mode(AccessMode::Clients);
     if takes_credentials && tls.is_none() && !config.listen.ip().is_loopback() {
         warn!(
             "clients' credentials cross the network in clear, unless a load balancer adds TLS: set tls_cert and tls_key"
         );
     }
-    let server = Server::new(api, tls, config.proxy_protocol_from.clone(), &config.limits);
+    let server = Server::new(api.into_service(&config.limits), tls, config.proxy_protocol_from.clone(), &config.limits);
     let (listen, admin_listen) = (pulls.local_addr()?, operators.local_addr()?);
     match config.log_format {
         LogFormat::Text => drop(io::stdout().write_all(greeting(config, listen, admin_listen).as_bytes())),
         LogFormat::Json => info!(%listen, %admin_listen, "serving"),
     }
 
-    tokio::spawn(Server::new(admin::router(admin), None, Vec::new(), &config.limits).serve(operators, pending()));
-    let serving = tokio::spawn(server.serve(pulls, async move { drop(draining.changed().await) }));
+    let admin = Server::new(routed(admin::router(admin)), None, Vec::new(), &config.limits);
+    supervisor.essential("the admin listener", admin.serve(operators, pending()));
+    let serving =
+        supervisor.essential("the pull listener", server.serve(pulls, async move { drop(draining.changed().await) }));
     signalled().await;
     info!("draining");
     drain.send_replace(true);
     tokio::select! {
-        () = async { drop(serving.await); cache.flush().await } => {}
+        () = async { drop(serving.await); services.cache.flush().await } => {}
         () = sleep(config.drain_timeout) => warn!("closing connections that are still busy"),
         () = signalled() => {}
     }
     Ok(())
 }
 
-/// Returns once the operators' policy is in force, or the bucket has had its chance to give it.
-async fn start_upkeep(config: &Config, registry: &Arc<Registry>, upstreams: &Arc<Upstreams>, store: &Arc<Store>) {
-    if let Some(bucket) = store.bucket.clone() {
-        let store = store.clone();
-        tokio::spawn(async move {
-            bucket.check().await;
-            while store.join_bucket().await.is_err() {
-                sleep(JOIN_AGAIN_AFTER).await;
-            }
-        });
-    }
+/// Starts the background tasks. Returns once the operators' policy is in force, or the bucket has taken too long to give it.
+async fn start_upkeep(config: &Config, services: &Services, supervisor: &mut Supervisor) {
+    supervisor
+        .restarting("the check of the bucket", services.store.clone(), async |store| store.prepare_bucket().await);
     if let Some(queue) = config.queue.clone() {
-        let (rules, registry, upstreams, store) =
-            (config.on_push.clone(), registry.clone(), upstreams.clone(), store.clone());
-        tokio::spawn(Events { queue, rules, registry, upstreams, store }.run());
+        let events = Events {
+            queue,
+            on_push: config.on_push.clone(),
+            rules: config.rules.clone(),
+            images: services.images.clone(),
+            warmer: services.warmer(),
+            publisher: services.publisher(),
+            upstreams: services.upstreams.clone(),
+            store: services.store.clone(),
+        };
+        supervisor.restarting("the reader of push events", Arc::new(events), Events::run);
     }
-    tokio::spawn(Retention::new(config, registry.clone(), upstreams.clone()).run());
-    tokio::spawn(registry.clone().follow_policy());
-    let registry = registry.clone();
-    let _ = timeout(POLICY_WAIT, tokio::spawn(async move { registry.read_policy().await })).await;
+    supervisor.restarting("retention", services.retention(config), Retention::run);
+    supervisor.restarting("the reader of the policy", services.policy.clone(), Policy::follow);
+    let read = supervisor
+        .restarting("the first read of the policy", services.policy.clone(), async |policy| policy.read().await);
+    let _ = timeout(POLICY_WAIT, read).await;
 }
 
 fn greeting(config: &Config, pulls: SocketAddr, operators: SocketAddr) -> String {

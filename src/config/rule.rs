@@ -9,7 +9,7 @@ use super::{
     pattern::RepositoryPattern,
     value::{Parsed, Period, Size, SpanSize, one_of},
 };
-use crate::oci::{Platform, RegistryName, Repository};
+use crate::oci::{Platform, RepositoryId};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -82,10 +82,11 @@ impl Rules {
             .any(|when| when != Redirect::Never)
     }
 
-    pub fn of(&self, upstream: &RegistryName, repository: &Repository) -> Rule {
-        let matches =
-            |rule: &&RuleConfig| rule.repositories.iter().any(|pattern| pattern.matches(upstream, repository));
-        let otherwise = Rule { index: !is_essential(repository), ..self.otherwise.clone() };
+    pub fn of(&self, repository: &RepositoryId) -> Rule {
+        let matches = |rule: &&RuleConfig| {
+            rule.repositories.iter().any(|pattern| pattern.matches(&repository.registry, &repository.name))
+        };
+        let otherwise = Rule { index: !is_essential(&repository.name), ..self.otherwise.clone() };
         self.rules.iter().rev().filter(matches).fold(otherwise, |later, rule| Rule {
             index: rule.index.unwrap_or(later.index),
             platforms: rule

@@ -67,7 +67,7 @@ impl UpstreamConfig {
     pub(super) fn has_credentials(&self) -> bool {
         let may_be_ecr = match self.name.exact() {
             Some(name) => self.ecr(name).is_some(),
-            None => self.aws != Some(false) && EcrHost::may_be_among(&self.name),
+            None => self.aws != Some(false) && EcrHost::may_be_among(&self.name.to_string()),
         };
         may_be_ecr
             || self.password.as_ref().or(self.identity_token.as_ref()).is_some()
@@ -99,7 +99,7 @@ impl UpstreamConfig {
         let is_ecr = self
             .name
             .exact()
-            .map_or(EcrHost::may_be_among(&self.name), |name| EcrHost::recognise(name.as_str()).is_some());
+            .map_or(EcrHost::may_be_among(&self.name.to_string()), |name| EcrHost::recognise(name.as_str()).is_some());
         Mistake::unless(is_ecr || self.aws != Some(true), "aws", "the name is not that of an ECR registry")?;
         Mistake::unless(is_ecr || self.role_arn.is_none(), "role_arn", "the name is not that of an ECR registry")?;
         let is_arn = self.role_arn.as_ref().is_none_or(|arn| arn.starts_with("arn:") && arn.contains(":role/"));

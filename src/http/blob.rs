@@ -18,16 +18,16 @@ use axum::{
 };
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use oci_spec::distribution::ErrorCode;
 use tracing::warn;
 
-use super::{
-    Api, CONTENT_DIGEST, TOO_MANY, error::Refusal, is_snapshotter, range::Ranges, shares::Share, text, unread::Held,
-};
+use super::{Api, CONTENT_DIGEST, error::Refusal, is_snapshotter, quota::Permit, range::Ranges, text, unread::Held};
 use crate::{
     access::Peer,
-    cache::{self, Linked, Priority, Reader, Wanted},
+    cache::{self, Priority, Reader, RepoBlob, Wanted},
+    indexes::Repair,
     oci::{Digest, Object},
-    registry::Registry,
+    tasks,
     telemetry::{metrics::METRICS, trace},
     upstream::Remote,
 };
@@ -36,24 +36,23 @@ const TIER: HeaderName = HeaderName::from_static("soci-proxy-tier");
 const OCTETS: &str = "application/octet-stream";
 
 pub async fn answer(
-    Api { registry, blob_answers, .. }: &Api,
+    Api { registry, redirects, repair, .. }: &Api,
     remote: &Remote,
     digest: Digest,
     peer: &Peer,
     request: &Parts,
+    permit: &Arc<Permit>,
 ) -> Result<Response, Refusal> {
-    let failed = |error| Refusal::failed(error, &Object::Blob(digest));
-    // Each piece holds it: the last is written after the body has ended.
-    let share = Arc::new(blob_answers.take(peer.address).ok_or_else(|| Refusal::overloaded(TOO_MANY))?);
+    let object = Object::Blob(digest);
     let is_head = request.method == Method::HEAD;
     let ranges = Ranges::parse(request.headers.get(RANGE).filter(|_| !is_head));
     if matches!(ranges, Ranges::TooMany) {
         // On a 400, and on nothing else, podman asks again with fewer.
-        return Err(Refusal::new(StatusCode::BAD_REQUEST, "SIZE_INVALID", "a request may have 1,024 ranges"));
+        return Err(Refusal::new(StatusCode::BAD_REQUEST, ErrorCode::SizeInvalid, "a request may have 1,024 ranges"));
     }
     let wanted = ranges.start().filter(|_| !is_head).map_or(Wanted::Size, Wanted::From);
-    let blob = registry.blob(remote, digest, wanted).await.map_err(failed)?;
-    if matches!(wanted, Wanted::From(_)) && !blob_answers.is_pressed() {
+    let blob = registry.blob(remote, digest, wanted).await.map_err(|error| Refusal::failed(&error, &object))?;
+    if matches!(wanted, Wanted::From(_)) && !permit.is_under_load() {
         registry.index_what_is_pulled(remote, digest);
     }
     let size = blob.size();
@@ -63,9 +62,9 @@ pub async fn answer(
         registry.observe(remote, digest, &blob, first.clone(), is_snapshotter(request));
     }
 
-    if !is_head && ranges.len() < 2 && registry.wants_to_redirect(remote, &blob) {
+    if !is_head && ranges.len() < 2 && redirects.are_wanted(remote.id(), &blob) {
         // The snapshotter asks for these two bytes when it needs a URL to keep.
-        let url = Box::pin(registry.signed_url(remote, digest, &blob, first == (0..2))).await;
+        let url = Box::pin(redirects.signed_url(remote, digest, &blob, first == (0..2))).await;
         // Plain HTTP would be a step down, or would come back here as a forward request.
         let takes_plain = !peer.is_tls && request.uri.scheme().is_none();
         if let Some(url) = url.filter(|url| takes_plain || url.starts_with("https:")) {
@@ -86,23 +85,25 @@ pub async fn answer(
     }
 
     let mut reader = blob.clone().read(first.clone(), Priority::Client).counted();
-    let piece = reader.next().await.map_err(failed)?.unwrap_or_default();
+    let piece = reader.next().await.map_err(|error| Refusal::failed(&error, &object))?.unwrap_or_default();
     headers.extend(reader.tier().map(|tier| (TIER, HeaderValue::from_static(tier.name()))));
     if ranges.len() == 1 {
         headers.insert(CONTENT_RANGE, text(content_range(&first, size)));
     }
-    let ours = blob.is_generated().then(|| (registry.clone(), remote.clone()));
+    let ours = blob.is_generated().then(|| (repair.clone(), remote.clone()));
+    // Each piece holds the permit, because the last piece is still being written when the body has ended.
+    let permit = permit.clone();
     *response.body_mut() = if ranges.len() > 1 {
-        // A blob cannot hold its own digest, so this is in none of its parts.
+        // A blob cannot hold its own digest, so this is in none of its ranges.
         let boundary = digest.dashed()["sha256-".len()..][..64].to_owned();
         headers.insert(CONTENT_TYPE, text(format_args!("multipart/byteranges; boundary={boundary}")));
-        let (length, parts) = multipart(&boundary, blob, &ranges, pieces(Some(piece), reader));
+        let (length, sections) = multipart(&boundary, blob, &ranges, pieces(Some(piece), reader));
         headers.insert(CONTENT_LENGTH, length.into());
-        body(digest, ours, share, parts)
+        body(digest, ours, permit, sections)
     } else if reader.is_done() {
-        Held::piece(piece, share).into()
+        Held::piece(piece, permit).into()
     } else {
-        body(digest, ours, share, pieces(Some(piece), reader))
+        body(digest, ours, permit, pieces(Some(piece), reader))
     };
     if !ranges.is_empty() {
         *response.status_mut() = StatusCode::PARTIAL_CONTENT;
@@ -117,14 +118,14 @@ fn pieces(first: Option<Bytes>, reader: Reader) -> impl Pieces {
     stream::iter(first.map(Ok)).chain(reader.into_stream())
 }
 
-/// A blob that is `ours` is mended if it fails, for the client's next try.
-fn body(blob: Digest, ours: Option<(Arc<Registry>, Remote)>, share: Arc<Share>, pieces: impl Pieces) -> Body {
-    let pieces = pieces.map_ok(move |piece| Held::piece(piece, share.clone()));
+/// A blob that is `ours` is repaired if it fails, for the client's next try.
+fn body(blob: Digest, ours: Option<(Arc<Repair>, Remote)>, permit: Arc<Permit>, pieces: impl Pieces) -> Body {
+    let pieces = pieces.map_ok(move |piece| Held::piece(piece, permit.clone()));
     Body::from_stream(trace::inherit(pieces.inspect_err(move |error| {
         METRICS.cut_answers.add(1, &[]);
         warn!(%blob, %error, "cutting an answer short");
-        if let Some((registry, remote)) = ours.clone() {
-            tokio::spawn(async move { registry.mend(&remote, blob).await });
+        if let Some((repair, remote)) = ours.clone() {
+            tasks::start_job("the repair of an index", async move { repair.repair(&remote, blob).await });
         }
     })))
 }
@@ -134,16 +135,17 @@ fn content_range(range: &Range<u64>, size: u64) -> impl Display {
 }
 
 /// `first` is the content of the first range.
-fn multipart(boundary: &str, blob: Linked, ranges: &[Range<u64>], first: impl Pieces) -> (u64, impl Pieces) {
+fn multipart(boundary: &str, blob: RepoBlob, ranges: &[Range<u64>], first: impl Pieces) -> (u64, impl Pieces) {
     let literal = |text: String| (text.len() as u64, stream::iter([Ok(text.into())]).boxed());
-    let (mut first, mut parts) = (Some(first.boxed()), Vec::new());
+    let (mut first, mut sections) = (Some(first.boxed()), Vec::new());
     for range in ranges {
         let (gap, place) = (if first.is_some() { "" } else { "\r\n" }, content_range(range, blob.size()));
-        parts.push(literal(format!("{gap}--{boundary}\r\nContent-Type: {OCTETS}\r\nContent-Range: {place}\r\n\r\n")));
+        sections
+            .push(literal(format!("{gap}--{boundary}\r\nContent-Type: {OCTETS}\r\nContent-Range: {place}\r\n\r\n")));
         let later = || pieces(None, blob.clone().read(range.clone(), Priority::Client).counted()).boxed();
-        parts.push((range.end - range.start, first.take().unwrap_or_else(later)));
+        sections.push((range.end - range.start, first.take().unwrap_or_else(later)));
     }
-    parts.push(literal(format!("\r\n--{boundary}--\r\n")));
-    let (lengths, parts): (Vec<_>, Vec<_>) = parts.into_iter().unzip();
-    (lengths.iter().sum(), stream::iter(parts).flatten())
+    sections.push(literal(format!("\r\n--{boundary}--\r\n")));
+    let (lengths, sections): (Vec<_>, Vec<_>) = sections.into_iter().unzip();
+    (lengths.iter().sum(), stream::iter(sections).flatten())
 }

@@ -1,6 +1,6 @@
 //! The answers that are JSON.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use axum::{
     http::header::{CONTENT_SECURITY_POLICY, CONTENT_TYPE, LINK, WARNING},
@@ -10,8 +10,10 @@ use serde_json::json;
 
 use super::{CONTENT_DIGEST, error::Refusal, route::Route, text};
 use crate::{
-    oci::{Digest, media_type},
-    registry::{Asker, Referrers, Registry, Resolved},
+    indexes::{Asker, Query, Referrers},
+    manifests::{Resolved, Tags},
+    oci::{Digest, Manifest, media_type},
+    registry::Registry,
     upstream::{PRODUCT, Remote},
 };
 
@@ -38,19 +40,19 @@ pub fn manifest(Resolved { manifest, warning }: &Resolved) -> Response {
     (headers, warning, manifest.bytes.clone()).into_response()
 }
 
-pub async fn tags(registry: &Arc<Registry>, remote: &Remote, route: &Route<'_>) -> Result<Response, Refusal> {
+pub async fn tags(tags: &Tags, remote: &Remote, route: &Route) -> Result<Response, Refusal> {
     let count = number(route, "n")?.map_or(usize::MAX, |count| count as usize);
-    let page = registry.tags(remote, route.parameter("last").as_deref(), count).await;
-    let (tags, more) = page.map_err(|error| Refusal::failed(error, &route.object))?;
+    let page = tags.list(remote, route.parameter("last").as_deref(), count).await;
+    let (tags, more) = page.map_err(|error| Refusal::failed(&error, &route.object))?;
     let link = tags.last().filter(|_| more).map(|last| [(LINK, route.next_page("last", last))]);
-    let body = json!({ "name": route.name, "tags": tags }).to_string();
+    let body = json!({ "name": route.name(), "tags": tags }).to_string();
     Ok(([(CONTENT_TYPE, "application/json")], link, body).into_response())
 }
 
 pub async fn referrers(
-    registry: &Arc<Registry>,
+    registry: &Registry,
     remote: &Remote,
-    route: &Route<'_>,
+    route: &Route,
     subject: Digest,
     asker: Asker,
 ) -> Result<Response, Refusal> {
@@ -58,18 +60,19 @@ pub async fn referrers(
     let artifact_type = route.parameter("artifactType").map(|wanted| wanted.replace(' ', "+"));
     // The client carries this, so that its wait is bounded across restarts and replicas.
     let waited = Duration::from_millis(number(route, "waited")?.unwrap_or(0));
-    let found = registry.referrers(remote, subject, artifact_type.as_deref(), waited, asker).await;
-    let (manifests, link) = match found.map_err(|error| Refusal::failed(error, &route.object))? {
+    let found =
+        registry.referrers(remote, Query { subject, artifact_type: artifact_type.as_deref(), waited, asker }).await;
+    let (manifests, link) = match found.map_err(|error| Refusal::failed(&error, &route.object))? {
         Referrers::Complete(manifests) => (manifests, None),
         Referrers::Building { waited } => {
             (Vec::new(), Some([(LINK, route.next_page("waited", &waited.as_millis().to_string()))]))
         }
     };
     let filtered = artifact_type.map(|_| [("oci-filters-applied", "artifactType")]);
-    let body = json!({ "schemaVersion": 2, "mediaType": media_type::OCI_INDEX, "manifests": manifests }).to_string();
+    let body = Manifest::list_of(&manifests).bytes;
     Ok(([(CONTENT_TYPE, media_type::OCI_INDEX)], filtered, link, body).into_response())
 }
 
-fn number(route: &Route<'_>, name: &str) -> Result<Option<u64>, Refusal> {
+fn number(route: &Route, name: &str) -> Result<Option<u64>, Refusal> {
     route.parameter(name).map(|value| value.parse().map_err(|_| Refusal::invalid_parameter(name))).transpose()
 }

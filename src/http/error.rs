@@ -10,40 +10,45 @@ use axum::{
     },
     response::{IntoResponse, Response},
 };
+use oci_spec::distribution::ErrorCode;
 use serde_json::json;
 use tracing::warn;
 
 use super::text;
 use crate::{
-    cache,
+    fault::{Classify, Fault},
     oci::{Object, RegistryName},
-    store,
     telemetry::trace,
     upstream::{self, Remote},
 };
 
 pub struct Refusal {
     pub status: StatusCode,
-    code: &'static str,
+    /// `None` is written as `UNAVAILABLE`, which is Docker's code: the spec has none for a failure of the server.
+    code: Option<ErrorCode>,
     message: String,
     header: Option<Box<(HeaderName, HeaderValue)>>,
     upstream: Option<RegistryName>,
     /// Not under overload, which a line for each refusal would add to.
     is_logged: bool,
     /// If it was one of our own, it has been lost or damaged.
-    pub may_be_mended: bool,
+    pub may_be_repaired: bool,
 }
 
 impl Refusal {
-    pub fn new(status: StatusCode, code: &'static str, message: impl Display) -> Self {
+    pub fn new(status: StatusCode, code: ErrorCode, message: impl Display) -> Self {
+        Self { code: Some(code), ..Self::server_error(status, message) }
+    }
+
+    fn server_error(status: StatusCode, message: impl Display) -> Self {
         Self {
             status,
-            code,
+            code: None,
             message: message.to_string(),
             header: None,
             upstream: None,
             is_logged: true,
-            may_be_mended: false,
+            may_be_repaired: false,
         }
     }
 
@@ -57,57 +62,65 @@ impl Refusal {
 
     pub fn read_only() -> Self {
         let message = "this proxy only serves pulls: push to the registry itself";
-        Self::new(StatusCode::METHOD_NOT_ALLOWED, "UNSUPPORTED", message).with(ALLOW, "GET, HEAD")
+        Self::new(StatusCode::METHOD_NOT_ALLOWED, ErrorCode::Unsupported, message).with(ALLOW, "GET, HEAD")
     }
 
     pub fn no_such_route() -> Self {
-        Self::new(StatusCode::NOT_FOUND, "UNSUPPORTED", "this path is not part of the registry pull API")
+        Self::new(StatusCode::NOT_FOUND, ErrorCode::Unsupported, "this path is not part of the registry pull API")
     }
 
     pub fn invalid_name(cause: impl Display) -> Self {
-        Self::new(StatusCode::BAD_REQUEST, "NAME_INVALID", cause)
+        Self::new(StatusCode::BAD_REQUEST, ErrorCode::NameInvalid, cause)
     }
 
     pub fn invalid_digest(cause: impl Display) -> Self {
-        Self::new(StatusCode::BAD_REQUEST, "DIGEST_INVALID", cause)
+        Self::new(StatusCode::BAD_REQUEST, ErrorCode::DigestInvalid, cause)
     }
 
     /// The spec has no code for this, and its conformance suite expects a 404.
     pub fn invalid_tag(cause: impl Display) -> Self {
-        Self::new(StatusCode::NOT_FOUND, "MANIFEST_UNKNOWN", cause)
+        Self::new(StatusCode::NOT_FOUND, ErrorCode::ManifestUnknown, cause)
     }
 
     pub fn invalid_parameter(name: &str) -> Self {
-        Self::new(StatusCode::BAD_REQUEST, "UNSUPPORTED", format_args!("the parameter {name} must be a whole number"))
+        Self::new(
+            StatusCode::BAD_REQUEST,
+            ErrorCode::Unsupported,
+            format_args!("the parameter {name} must be a whole number"),
+        )
     }
 
     pub fn invalid_range(cause: impl Display, size: u64) -> Self {
-        Self::new(StatusCode::RANGE_NOT_SATISFIABLE, "SIZE_INVALID", format_args!("{cause}; the blob has {size} bytes"))
-            .with(CONTENT_RANGE, format_args!("bytes */{size}"))
+        Self::new(
+            StatusCode::RANGE_NOT_SATISFIABLE,
+            ErrorCode::SizeInvalid,
+            format_args!("{cause}; the blob has {size} bytes"),
+        )
+        .with(CONTENT_RANGE, format_args!("bytes */{size}"))
     }
 
     pub fn unknown_upstream(name: &str) -> Self {
         let message = format!("{name:?} is not an upstream of this proxy: add it with --upstream");
-        Self::new(StatusCode::NOT_FOUND, "NAME_UNKNOWN", message)
+        Self::new(StatusCode::NOT_FOUND, ErrorCode::NameUnknown, message)
     }
 
     pub fn not_forwarded(host: &str) -> Self {
         Self::new(
             StatusCode::FORBIDDEN,
-            "DENIED",
+            ErrorCode::Denied,
             format_args!("{host:?} is not an upstream of this proxy, which forwards nothing else"),
         )
     }
 
     pub fn no_tunnels() -> Self {
         let message = "this proxy opens no tunnels: name it in HTTP_PROXY, not in HTTPS_PROXY";
-        Self::new(StatusCode::METHOD_NOT_ALLOWED, "UNSUPPORTED", message).with(ALLOW, "GET, HEAD")
+        Self::new(StatusCode::METHOD_NOT_ALLOWED, ErrorCode::Unsupported, message).with(ALLOW, "GET, HEAD")
     }
 
     pub fn looped() -> Self {
         let message =
             "the upstream's name leads back to this proxy: resolve it otherwise here, or give the upstream a url";
-        Self::new(StatusCode::LOOP_DETECTED, "UNAVAILABLE", message)
+        Self::server_error(StatusCode::LOOP_DETECTED, message)
     }
 
     pub fn overloaded(cause: &str) -> Self {
@@ -120,30 +133,28 @@ impl Refusal {
 
     /// Never a 429, which containerd repeats without a pause. `Retry-After: 0` would crash the snapshotter.
     fn unavailable(cause: impl Display) -> Self {
-        Self::new(StatusCode::SERVICE_UNAVAILABLE, "UNAVAILABLE", cause).with(RETRY_AFTER, 1)
+        Self::server_error(StatusCode::SERVICE_UNAVAILABLE, cause).with(RETRY_AFTER, 1)
     }
 
-    pub fn failed(error: cache::Error, object: &Object) -> Self {
+    /// The answer to a request for `object` that a service could not fulfil.
+    pub fn failed(error: &impl Classify, object: &Object) -> Self {
         let unknown = match object {
-            Object::Manifest(_) => "MANIFEST_UNKNOWN",
-            Object::Blob(_) => "BLOB_UNKNOWN",
-            Object::Tags | Object::Referrers(_) => "NAME_UNKNOWN",
+            Object::Manifest(_) => ErrorCode::ManifestUnknown,
+            Object::Blob(_) => ErrorCode::BlobUnknown,
+            Object::Tags | Object::Referrers(_) => ErrorCode::NameUnknown,
         };
-        use cache::Error::{Abandoned, Blocked, Busy, Store, Upstream, WrongChunk, WrongDigest};
-        use upstream::Error::{Denied, NoLogin, NotFound, Rejected, Unavailable, Unusable};
-        let may_be_mended = matches!(
-            error,
-            Upstream(NotFound) | WrongDigest | WrongChunk | Store(store::Error::Io(_) | store::Error::Damaged)
-        );
-        let refusal = match error {
-            Upstream(NotFound) => Self::new(StatusCode::NOT_FOUND, unknown, error),
-            Upstream(Denied(_) | NoLogin(_)) | Blocked(_) => Self::new(StatusCode::FORBIDDEN, "DENIED", error),
-            Upstream(Unusable(_) | Rejected(_)) | WrongDigest | WrongChunk => {
-                Self::new(StatusCode::BAD_GATEWAY, "UNAVAILABLE", error)
+        let refusal = match error.fault() {
+            Fault::NotFound => Self::new(StatusCode::NOT_FOUND, unknown, error),
+            Fault::NoAccess | Fault::Denied | Fault::Impossible => {
+                Self::new(StatusCode::FORBIDDEN, ErrorCode::Denied, error)
             }
-            Upstream(Unavailable(_)) | Store(_) | Abandoned | Busy => Self::unavailable(error),
+            Fault::BadAnswer | Fault::WrongContent => Self::server_error(StatusCode::BAD_GATEWAY, error),
+            Fault::Damaged | Fault::Unavailable => Self::unavailable(error),
         };
-        Self { may_be_mended, ..refusal }
+        Self {
+            may_be_repaired: matches!(error.fault(), Fault::NotFound | Fault::WrongContent | Fault::Damaged),
+            ..refusal
+        }
     }
 
     pub fn into_response(self, path: &str) -> Response {
@@ -159,7 +170,8 @@ impl Refusal {
         if self.status.is_server_error() {
             trace::fail(&self.message);
         }
-        let body = json!({ "errors": [{ "code": self.code, "message": self.message }] }).to_string();
+        let code = self.code.map_or(json!("UNAVAILABLE"), |code| json!(code));
+        let body = json!({ "errors": [{ "code": code, "message": self.message }] }).to_string();
         let headers =
             [(CONTENT_TYPE, "application/json"), (X_CONTENT_TYPE_OPTIONS, "nosniff"), (SERVER, upstream::PRODUCT)];
         let mut response = (self.status, headers, body).into_response();

@@ -11,6 +11,7 @@ use axum::{
     },
     response::{IntoResponse, Response},
 };
+use oci_spec::distribution::ErrorCode;
 use serde_json::json;
 
 use super::{
@@ -35,7 +36,8 @@ pub async fn token(access: &Access, peer: &Peer, request: &Parts, body: Body) ->
                 .and_then(|(_, pair)| Credential::from_base64(pair))
         }
         Method::POST => {
-            let too_long = |_| Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, "UNSUPPORTED", "the form is over 64 KiB");
+            let too_long =
+                |_| Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, ErrorCode::Unsupported, "the form is over 64 KiB");
             let form = to_bytes(body, MAX_FORM).await.map_err(too_long)?;
             let field = |name| form_urlencoded::parse(&form).find(|(key, _)| key == name).map(|(_, value)| value);
             match (field("refresh_token"), field("password")) {
@@ -55,14 +57,14 @@ pub async fn token(access: &Access, peer: &Peer, request: &Parts, body: Body) ->
 }
 
 /// Credentials that the upstream refuses get a 401 too, on which the snapshotter looks for newer ones.
-pub fn refusal(error: Error, peer: &Peer, request: &Parts, route: Option<&Route<'_>>) -> Refusal {
+pub fn refusal(error: Error, peer: &Peer, request: &Parts, route: Option<&Route>) -> Refusal {
     // containerd drops a token only if the challenge names an error.
     let problem = match (&error, route) {
         (Error::Unidentified, _) => "",
         (Error::BadToken, _) => r#",error="invalid_token""#,
         (Error::UnknownClient | Error::Upstream(upstream::Error::Denied(_)), _) => r#",error="insufficient_scope""#,
-        (Error::Upstream(error), Some(route)) => return Refusal::failed(error.clone().into(), &route.object),
-        _ => return Refusal::new(StatusCode::FORBIDDEN, "DENIED", error),
+        (Error::Upstream(error), Some(route)) => return Refusal::failed(error, &route.object),
+        _ => return Refusal::new(StatusCode::FORBIDDEN, ErrorCode::Denied, error),
     };
     let is_tls = match request.uri.scheme_str() {
         Some(scheme) if request.version < axum::http::Version::HTTP_2 => scheme == "https",
@@ -70,13 +72,17 @@ pub fn refusal(error: Error, peer: &Peer, request: &Parts, route: Option<&Route<
     };
     let host = route::host(request).and_then(|host| Authority::try_from(host).ok());
     let Some(host) = host else {
-        return Refusal::new(StatusCode::BAD_REQUEST, "UNSUPPORTED", "the Host header is missing or malformed");
+        return Refusal::new(
+            StatusCode::BAD_REQUEST,
+            ErrorCode::Unsupported,
+            "the Host header is missing or malformed",
+        );
     };
     let (scheme, scope) = (
         if is_tls { "https" } else { "http" },
-        route.map(|route| format!(r#",scope="repository:{}:pull""#, route.name)),
+        route.map(|route| format!(r#",scope="repository:{}:pull""#, route.name())),
     );
     let challenge =
         format!(r#"Bearer realm="{scheme}://{host}{PATH}",service="soci-proxy"{}{problem}"#, scope.unwrap_or_default());
-    Refusal::new(StatusCode::UNAUTHORIZED, "UNAUTHORIZED", error).with(WWW_AUTHENTICATE, challenge)
+    Refusal::new(StatusCode::UNAUTHORIZED, ErrorCode::Unauthorized, error).with(WWW_AUTHENTICATE, challenge)
 }

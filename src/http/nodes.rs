@@ -5,11 +5,12 @@ use axum::{
     http::{StatusCode, header::PROXY_AUTHORIZATION, request::Parts},
     response::{IntoResponse, Response},
 };
+use oci_spec::distribution::ErrorCode;
 
-use super::{Api, TOO_MANY, error::Refusal};
+use super::error::Refusal;
 use crate::{
-    access::{self, Peer},
-    registry::NodeId,
+    access::{self, Access, Peer},
+    indexes::{NodeId, Nodes},
     soci::Holdings,
 };
 
@@ -21,19 +22,21 @@ pub fn sender(request: &Parts) -> Option<NodeId> {
     request.headers.get(PROXY_AUTHORIZATION).map(|key| NodeId::of(key.as_bytes()))
 }
 
-pub async fn report(api: &Api, peer: &Peer, request: &Parts, body: Body) -> Result<Response, Refusal> {
-    let invalid = |cause: &str| Refusal::new(StatusCode::BAD_REQUEST, "UNSUPPORTED", cause);
-    if !api.access.admits_address(peer) {
-        return Err(Refusal::new(StatusCode::FORBIDDEN, "DENIED", access::Error::Address));
-    }
-    let _share = api.other_requests.take(peer.address).ok_or_else(|| Refusal::overloaded(TOO_MANY))?;
+/// A report needs no login, so any address that may pull may send one.
+pub fn admit(access: &Access, peer: &Peer) -> Result<(), Refusal> {
+    let refusal = || Refusal::new(StatusCode::FORBIDDEN, ErrorCode::Denied, access::Error::Address);
+    access.admits_address(peer).then_some(()).ok_or_else(refusal)
+}
+
+pub async fn report(nodes: &Nodes, request: &Parts, body: Body) -> Result<Response, Refusal> {
+    let invalid = |cause: &str| Refusal::new(StatusCode::BAD_REQUEST, ErrorCode::Unsupported, cause);
     let node = sender(request).ok_or_else(|| invalid("a report needs the node's key in Proxy-Authorization"))?;
     let holdings =
         to_bytes(body, MAX_REPORT).await.ok().and_then(|json| serde_json::from_slice::<Holdings>(&json).ok());
     let holdings = holdings.filter(|holdings| holdings.chains.len() <= Holdings::MAX_CHAINS);
     let holdings =
         holdings.ok_or_else(|| invalid("a report is a JSON object with a revision and at most 4,096 chains"))?;
-    match api.registry.nodes.receive(node, holdings).await {
+    match nodes.receive(node, holdings).await {
         true => Ok(StatusCode::NO_CONTENT.into_response()),
         false => Err(Refusal::overloaded("the bucket cannot take the report just now")),
     }

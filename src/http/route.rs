@@ -10,18 +10,16 @@ use crate::{
     upstream::{Remote, Upstream, Upstreams},
 };
 
-pub struct Route<'a> {
+pub struct Route {
     pub remote: Remote,
     pub object: Object,
-    /// The repository as the client wrote it, with any upstream prefix.
-    pub name: &'a str,
     pub by_namespace: bool,
-    uri: &'a Uri,
+    request: Arc<Parts>,
 }
 
-impl<'a> Route<'a> {
+impl Route {
     /// `None` for the API's root.
-    pub fn parse(request: &'a Parts, upstreams: &Upstreams) -> Result<Option<Self>, Refusal> {
+    pub fn parse(request: &Arc<Parts>, upstreams: &Upstreams) -> Result<Option<Self>, Refusal> {
         let uri = &request.uri;
         let parsed = parse_path(uri.path()).map_err(|invalid| match invalid {
             InvalidPath::NoRoute => Refusal::no_such_route(),
@@ -32,19 +30,24 @@ impl<'a> Route<'a> {
         let (upstream, repository, by_namespace) =
             choose(upstreams, name, parameter(uri, "ns").as_deref(), host(request))?;
         let remote = Remote::new(upstream, repository.parse().map_err(Refusal::invalid_name)?);
-        Ok(Some(Self { remote, object, name, by_namespace, uri }))
+        Ok(Some(Self { remote, object, by_namespace, request: request.clone() }))
     }
 
-    pub fn parameter(&self, key: &str) -> Option<Cow<'a, str>> {
-        parameter(self.uri, key)
+    /// The repository as the client wrote it, with any upstream prefix.
+    pub fn name(&self) -> &str {
+        parse_path(self.request.uri.path()).ok().flatten().map_or("", |(name, _)| name)
+    }
+
+    pub fn parameter(&self, key: &str) -> Option<Cow<'_, str>> {
+        parameter(&self.request.uri, key)
     }
 
     /// A `Link` to this same URL, with one parameter set.
     pub fn next_page(&self, key: &str, value: &str) -> String {
-        let kept = form_urlencoded::parse(self.uri.query().unwrap_or_default().as_bytes());
+        let kept = form_urlencoded::parse(self.request.uri.query().unwrap_or_default().as_bytes());
         let mut query = form_urlencoded::Serializer::new(String::new());
         query.extend_pairs(kept.filter(|(other, _)| other != key)).append_pair(key, value);
-        format!("<{}?{}>; rel=\"next\"", self.uri.path(), query.finish())
+        format!("<{}?{}>; rel=\"next\"", self.request.uri.path(), query.finish())
     }
 }
 
@@ -93,7 +96,7 @@ fn choose<'a>(
         // `ns` then names this proxy, reached through a mirror entry.
         (_, Some((upstream, rest))) => Ok((upstream, rest, false)),
         (Some(Err(unknown)), None) => Err(Refusal::unknown_upstream(unknown)),
-        // As in an image's name, a first part with a dot or a port is a host. Sending it on to the
+        // As in an image's name, a first component with a dot or a port is a host. Sending it on to the
         // first upstream could fetch a stranger's image.
         (None, None) => match split {
             Some((host, _)) if host.contains(['.', ':']) && host.parse::<RegistryName>().is_ok() => {

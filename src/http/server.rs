@@ -13,8 +13,8 @@ use std::{
     time::Duration,
 };
 
-use axum::{Router, response::Response};
-use futures_util::FutureExt;
+use axum::{Router, http::request::Parts, response::Response};
+use futures_util::{FutureExt, TryFutureExt};
 use hyper::{Request, Version, body::Incoming, service::service_fn};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
@@ -30,13 +30,14 @@ use tokio::{
     sync::{Semaphore, watch},
     time::{Instant, sleep, timeout_at},
 };
-use tower::ServiceExt;
+use tower::{Service, ServiceExt, util::Oneshot};
 use tracing::warn;
 
-use super::{delivery, error::Refusal, proxy_protocol, shares::Shares, tls::Tls, unread::Unread};
+use super::{delivery, error::Refusal, proxy_protocol, quota::Quota, tls::Tls, unread::Unread};
 use crate::{
     access::Peer,
     config::{Limits, Network},
+    tasks,
     telemetry::Throttle,
 };
 
@@ -52,44 +53,59 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 /// Told when the server drains, which lasts until all of these are dropped.
 type Watcher = watch::Receiver<()>;
 
-pub trait Handler: Send + Sync + 'static {
-    fn handle(self: Arc<Self>, peer: Arc<Peer>, request: Request<Incoming>) -> impl Future<Output = Response> + Send;
+/// One request, and the client that sent it.
+pub struct Call {
+    pub peer: Arc<Peer>,
+    pub request: Arc<Parts>,
+    pub body: Incoming,
 }
 
-impl Handler for Router {
-    async fn handle(self: Arc<Self>, _: Arc<Peer>, request: Request<Incoming>) -> Response {
-        let Ok(response) = Router::clone(&self).oneshot(request).await;
-        response
+/// A tower service that gives HTTP responses, and that connections on any thread can use.
+pub trait Answers<R = Call, E = Infallible>:
+    Service<R, Response = Response, Error = E, Future: Send + 'static> + Clone + Send + Sync + 'static
+{
+    fn answer(self, request: R) -> Oneshot<Self, R> {
+        self.oneshot(request)
     }
 }
 
-pub struct Server<H> {
-    handler: Arc<H>,
+impl<S, R, E> Answers<R, E> for S where
+    S: Service<R, Response = Response, Error = E, Future: Send + 'static> + Clone + Send + Sync + 'static
+{
+}
+
+/// Lets a [`Server`] serve an axum router.
+pub fn routed(router: Router) -> impl Answers {
+    router.map_request(|call: Call| Request::from_parts(Arc::unwrap_or_clone(call.request), call.body))
+}
+
+pub struct Server<S> {
+    service: S,
     tls: Option<Arc<Tls>>,
     balancers: Vec<Network>,
     protocols: auto::Builder<TokioExecutor>,
     complaints: Throttle,
     patience: Duration,
-    connections: Arc<Shares>,
+    connections: Arc<Quota>,
     turned_away: Semaphore,
 }
 
-impl<H: Handler> Server<H> {
+impl<S: Answers> Server<S> {
     /// Connections from `balancers` start with a PROXY protocol header.
-    pub fn new(handler: H, tls: Option<Arc<Tls>>, balancers: Vec<Network>, limits: &Limits) -> Arc<Self> {
+    pub fn new(service: S, tls: Option<Arc<Tls>>, balancers: Vec<Network>, limits: &Limits) -> Arc<Self> {
         let (mut protocols, patience) = (auto::Builder::new(TokioExecutor::new()), limits.client_timeout);
         protocols.http1().timer(TokioTimer::new()).header_read_timeout(patience);
         protocols.http2().timer(TokioTimer::new()).keep_alive_interval(patience);
         // The rest are for the disk, the bucket and the upstreams.
         let descriptors = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |most| most as usize / 4 * 3);
         Arc::new(Self {
-            handler: Arc::new(handler),
+            service,
             tls,
             balancers,
             protocols,
             complaints: Throttle::default(),
             patience,
-            connections: Shares::new(limits.max_connections.min(descriptors)),
+            connections: Quota::new(limits.max_connections.min(descriptors)),
             turned_away: Semaphore::new(MAX_TURNED_AWAY),
         })
     }
@@ -104,7 +120,10 @@ impl<H: Handler> Server<H> {
             };
             match accepted {
                 Ok((socket, from)) => {
-                    drop(tokio::spawn(self.clone().connection(socket, from.ip(), connections.subscribe())))
+                    tasks::start_job(
+                        "a connection",
+                        self.clone().connection(socket, from.ip(), connections.subscribe()),
+                    );
                 }
                 Err(error) => {
                     if self.complaints.allows() {
@@ -141,13 +160,13 @@ impl<H: Handler> Server<H> {
         if Network::any_holds(&self.balancers, from) {
             timeout_at(deadline, proxy_protocol::read(&mut socket, &mut peer)).await??;
         }
-        let share = self.connections.take(peer.address);
-        let _place = share
+        let permit = self.connections.take(peer.address);
+        let _place = permit
             .is_none()
             .then(|| self.turned_away.try_acquire())
             .transpose()
             .map_err(|_| io::Error::other(TOO_MANY))?;
-        let is_welcome = share.is_some();
+        let is_welcome = permit.is_some();
         let talk = async {
             match &self.tls {
                 Some(tls) => {
@@ -168,18 +187,23 @@ impl<H: Handler> Server<H> {
         is_welcome: bool,
         mut watcher: Watcher,
     ) {
-        let (handler, peer, has_spoken) = (self.handler.clone(), Arc::new(peer), AtomicBool::new(false));
+        let (peer, has_spoken) = (Arc::new(peer), AtomicBool::new(false));
         let unread = Unread::default();
         let service = service_fn(|request: Request<Incoming>| {
             has_spoken.store(true, Relaxed);
             let unread = (request.version() == Version::HTTP_2).then(|| unread.clone());
+            let (request, body) = request.into_parts();
             match is_welcome {
-                true => handler.clone().handle(peer.clone(), request).left_future(),
-                false => ready(Refusal::overloaded(TOO_MANY).into_response("")).right_future(),
+                true => self
+                    .service
+                    .clone()
+                    .answer(Call { peer: peer.clone(), request: request.into(), body })
+                    .left_future(),
+                false => ready(Ok(Refusal::overloaded(TOO_MANY).into_response(""))).right_future(),
             }
-            .map(|response| match unread {
-                Some(unread) => Ok::<_, Infallible>(response.map(|body| unread.track(body))),
-                None => Ok(response),
+            .map_ok(|response| match unread {
+                Some(unread) => response.map(|body| unread.track(body)),
+                None => response,
             })
         });
         // hyper's own timer starts only once it knows the version of HTTP.

@@ -1,9 +1,9 @@
 //! The listener's TLS. Its files are read again every few seconds; new ones serve new connections, and
 //! ones that do not load, as in the middle of a renewal, leave the last in place.
 
-use std::{fs, io, path::Path, sync::Arc, thread, time::Duration};
+use std::{fs, io, path::Path, sync::Arc, time::Duration};
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use tokio::net::TcpStream;
 use tokio_rustls::{
     TlsAcceptor,
@@ -23,6 +23,7 @@ use x509_parser::{extensions::GeneralName, parse_x509_certificate};
 use crate::{
     access::Peer,
     config::{Certificate, TlsConfig},
+    tasks::unblock,
 };
 
 const RELOAD_EVERY: Duration = Duration::from_secs(2);
@@ -35,33 +36,42 @@ fn wrong(path: &Path, cause: impl std::fmt::Display) -> Error {
     Error(format!("{}: {cause}", path.display()))
 }
 
-pub struct Tls(RwLock<Arc<ServerConfig>>);
+pub struct Tls {
+    config: TlsConfig,
+    /// The contents of the files when they were last read.
+    files: Mutex<Vec<Option<Vec<u8>>>>,
+    loaded: RwLock<Arc<ServerConfig>>,
+}
 
 impl Tls {
-    pub fn start(config: &TlsConfig) -> Result<Arc<Self>, Error> {
-        let (config, mut files) = (config.clone(), contents(config));
-        let tls = Arc::new(Self(RwLock::new(load(&config)?)));
-        let watched = Arc::downgrade(&tls);
-        thread::spawn(move || {
-            while let Some(tls) = watched.upgrade() {
-                thread::sleep(RELOAD_EVERY);
-                if std::mem::replace(&mut files, contents(&config)) == files {
-                    continue;
-                }
-                match load(&config) {
-                    Ok(loaded) => {
-                        *tls.0.write() = loaded;
-                        info!("loaded new TLS certificates");
-                    }
-                    Err(error) => warn!(%error, "keeping the last TLS certificates"),
-                }
+    pub fn load(config: &TlsConfig) -> Result<Arc<Self>, Error> {
+        Ok(Arc::new(Self { files: contents(config).into(), loaded: load(config)?.into(), config: config.clone() }))
+    }
+
+    pub async fn follow_files(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(RELOAD_EVERY).await;
+            let tls = self.clone();
+            unblock(move || tls.reload()).await;
+        }
+    }
+
+    fn reload(&self) {
+        let files = contents(&self.config);
+        if std::mem::replace(&mut *self.files.lock(), files.clone()) == files {
+            return;
+        }
+        match load(&self.config) {
+            Ok(loaded) => {
+                *self.loaded.write() = loaded;
+                info!("loaded new TLS certificates");
             }
-        });
-        Ok(tls)
+            Err(error) => warn!(%error, "keeping the last TLS certificates"),
+        }
     }
 
     pub async fn accept(&self, socket: TcpStream, peer: &mut Peer) -> io::Result<TlsStream<TcpStream>> {
-        let acceptor = TlsAcceptor::from(self.0.read().clone());
+        let acceptor = TlsAcceptor::from(self.loaded.read().clone());
         let stream = acceptor.accept(socket).await?;
         let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
         (peer.is_tls, peer.certificate) = (true, certificate.and_then(names).unwrap_or_default());

@@ -2,9 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Indexer, layer::Verdict, progress::Progress};
+use super::{Error, Indexer, layer::Verdict, progress::Progress};
 use crate::{
-    cache::Error,
     config::Rule,
     oci::Descriptor,
     soci::{self, Unindexable},
@@ -70,13 +69,13 @@ pub(super) fn passed_over(rule: &Rule, layer: &Descriptor) -> Option<(String, &'
 
 impl Indexer {
     pub async fn state_of(&self, remote: &Remote, layer: &Descriptor) -> Result<LayerState, Error> {
-        let rule = self.rules.of(remote.registry(), remote.repository());
+        let rule = self.rules.of(remote.id());
         Ok(match (passed_over(&rule, layer), self.progress.of(&layer.digest)) {
             (Some((reason, remedy)), _) => LayerState::Unindexed { reason, remedy: remedy.into() },
             (_, Some(Progress::Queued)) => LayerState::Queued,
             (_, Some(Progress::Elsewhere)) => LayerState::Elsewhere,
             (_, Some(Progress::Building(done))) => LayerState::Building { done },
-            (None, None) => match self.recall(remote, layer.digest, &rule.span_size.into()).await? {
+            (None, None) => match self.stored_verdict(remote, layer.digest, &rule.span_size.into()).await? {
                 Some(Verdict::Indexed(_)) => LayerState::Indexed,
                 Some(Verdict::Refused(reason)) => {
                     let remedy = if reason == Unindexable::Zstd.to_string() { USE_GZIP } else { REBUILD };

@@ -15,15 +15,15 @@ use tokio::{
 use tracing::info;
 
 use super::{
-    Indexer,
+    Error, Indexer,
     progress::{Progress, Tracker},
     queue::Turn,
 };
 use crate::{
-    cache::{Error, Linked, Priority, Wanted},
-    oci::Digest,
+    cache::{self, Priority, RepoBlob, Wanted},
+    oci::{Digest, RegistryName},
     soci::{self, Builder, Cuts, Unindexable, Ztoc},
-    store::{self, Key},
+    store::{self, Key, Work},
     telemetry::{
         metrics::{METRICS, label},
         trace,
@@ -58,21 +58,30 @@ pub struct Built {
 }
 
 impl Indexer {
-    pub(super) async fn verdict(
-        self: &Arc<Self>,
-        remote: &Remote,
-        digest: Digest,
-        cuts: Cuts,
-    ) -> Result<Verdict, Error> {
+    /// Returns the layer's verdict for these cuts, and builds its zTOC first if there is none.
+    pub async fn verdict(self: &Arc<Self>, remote: &Remote, digest: Digest, cuts: Cuts) -> Result<Verdict, Error> {
         // Even for a stored verdict: a zTOC shows file names and content, so this repository must hold the layer.
         let layer = self.cache.find(remote, digest, Wanted::Size).await?;
-        let work = self.clone().recall_or_build(remote.clone(), digest, layer, cuts.clone());
+        let work = self.clone().stored_or_built(remote.clone(), digest, layer, cuts.clone());
         self.builds.join((remote.registry().clone(), digest, cuts), work).await
     }
 
+    /// Returns the digest of the layer's zTOC for these cuts, if one has been built. It starts no build.
+    pub async fn built_ztoc(&self, registry: &RegistryName, layer: Digest, cuts: &Cuts) -> Option<Digest> {
+        match self.store.get_json_or_miss(&key(registry, layer, cuts)).await? {
+            Verdict::Indexed(built) => Some(built.ztoc),
+            Verdict::Refused(_) => None,
+        }
+    }
+
     /// A stored verdict, unless its zTOC has been lost.
-    pub(super) async fn recall(&self, remote: &Remote, digest: Digest, cuts: &Cuts) -> Result<Option<Verdict>, Error> {
-        Ok(match self.store.recall_json(&key(remote, &digest, cuts)).await {
+    pub(super) async fn stored_verdict(
+        &self,
+        remote: &Remote,
+        digest: Digest,
+        cuts: &Cuts,
+    ) -> Result<Option<Verdict>, Error> {
+        Ok(match self.store.get_json_or_miss(&key(remote.registry(), digest, cuts)).await {
             Some(Verdict::Indexed(built))
                 if !self.cache.has_generated(remote, &built.ztoc, built.ztoc_size).await? =>
             {
@@ -83,25 +92,25 @@ impl Indexer {
     }
 
     /// Builds it once the region's lease on the layer is ours, unless its holder finishes first.
-    async fn recall_or_build(
+    async fn stored_or_built(
         self: Arc<Self>,
         remote: Remote,
         digest: Digest,
-        layer: Linked,
+        layer: RepoBlob,
         cuts: Cuts,
     ) -> Result<Verdict, Error> {
-        let mut contender = self.store.contend(key(&remote, &digest, &cuts).as_str());
+        let mut contender = self.store.contend(Work::Build(&key(remote.registry(), digest, &cuts)));
         let progress = self.progress.start(remote.to_string(), digest, layer.size());
         loop {
-            if let Some(verdict) = self.recall(&remote, digest, &cuts).await? {
+            if let Some(verdict) = self.stored_verdict(&remote, digest, &cuts).await? {
                 return Ok(verdict);
             }
             let turn = self.queue.turn(digest, layer.size()).await;
-            if self.store.bucket.is_some() {
+            if self.store.has_bucket() {
                 sleep(HEAD_START * turn.others_running() as u32).await;
             }
             if let Some(_lease) = contender.try_to_hold().await {
-                return match self.recall(&remote, digest, &cuts).await? {
+                return match self.stored_verdict(&remote, digest, &cuts).await? {
                     Some(verdict) => Ok(verdict),
                     None => {
                         let (build, started) =
@@ -127,7 +136,7 @@ impl Indexer {
         &self,
         remote: &Remote,
         digest: Digest,
-        layer: Linked,
+        layer: RepoBlob,
         cuts: Cuts,
         (turn, progress): (Turn, &Tracker),
     ) -> Result<Verdict, Error> {
@@ -136,7 +145,7 @@ impl Indexer {
         let verdict = match build(layer.clone(), cuts.clone(), turn, progress).await? {
             Ok(Ztoc { pieces, digest: ztoc, size: ztoc_size, diff_id, uses_xattrs, entries, layout }) => {
                 self.cache.put_generated(remote, &ztoc, pieces).await?;
-                self.store.remember(&Key::layout(remote.registry(), &ztoc), store::json(&layout)).await;
+                self.store.put_best_effort(&Key::Layout(remote.registry().clone(), ztoc), store::json(&layout)).await;
                 let done = if cuts.is_uniform() { "indexed a layer" } else { "cut a layer to its profile" };
                 let seconds = format_args!("{:.1}", started.elapsed().as_secs_f32());
                 info!(repository = %remote, layer = %digest, bytes = layer_size, entries, spans = layout.spans(), seconds, "{done}");
@@ -148,29 +157,29 @@ impl Indexer {
             }
         };
         // Other replicas take a verdict to mean that all of it is there for them.
-        let (key, record) = (key(remote, &digest, &cuts), store::json(&verdict));
-        let shared = async {
+        let (key, record) = (key(remote.registry(), digest, &cuts), store::json(&verdict));
+        let copied = async {
             if let Verdict::Indexed(built) = &verdict {
-                self.cache.share_generated(remote, &built.ztoc).await?;
+                self.cache.copy_generated_to_bucket(remote, &built.ztoc).await?;
             }
-            layer.share_records().await?;
-            Ok::<_, Error>(self.store.put(&key, record.clone()).await?)
+            layer.copy_records_to_bucket().await?;
+            Ok::<_, cache::Error>(self.store.put(&key, record.clone()).await?)
         };
-        if shared.await.is_err() {
-            self.store.remember(&key, record).await;
+        if copied.await.is_err() {
+            self.store.put_best_effort(&key, record).await;
         }
         Ok(verdict)
     }
 }
 
-pub(super) fn key(remote: &Remote, layer: &Digest, cuts: &Cuts) -> Key {
+fn key(registry: &RegistryName, layer: Digest, cuts: &Cuts) -> Key {
     let name =
         if cuts.is_uniform() { cuts.span_size.to_string() } else { blake3::hash(&store::json(cuts)).to_string() };
-    Key::verdict(remote.registry(), layer, soci::REVISION, &name)
+    Key::verdict(registry, layer, soci::REVISION, &name)
 }
 
 async fn build(
-    layer: Linked,
+    layer: RepoBlob,
     cuts: Cuts,
     mut turn: Turn,
     progress: &Tracker,
@@ -188,7 +197,7 @@ async fn build(
         drop(chunks);
         let _ = report.send(builder.finish());
     };
-    thread::Builder::new().name("indexer".into()).spawn(work).map_err(|_| Error::Abandoned)?;
+    thread::Builder::new().name("indexer".into()).spawn(work).map_err(|_| Error::Thread)?;
 
     // To the end even if the builder has given up: only the digest shows that the damage is the layer's own.
     let (size, mut done) = (layer.size(), 0);
@@ -203,5 +212,5 @@ async fn build(
         }
     }
     drop(feed);
-    outcome.await.map_err(|_| Error::Abandoned)
+    outcome.await.map_err(|_| Error::Thread)
 }

@@ -185,9 +185,9 @@ async fn proxy_answers(plan: &Plan) {
     }
 }
 
-async fn open_ready_port(port: u16) -> Result<tokio::task::JoinHandle<()>, Error> {
+async fn open_ready_port(port: u16) -> Result<tokio::task::JoinHandle<Option<()>>, Error> {
     let listener = TcpListener::bind(("127.0.0.1", port))
         .await
         .map_err(|cause| format!("cannot listen on port {port}: {cause}"))?;
-    Ok(tokio::spawn(async move { while listener.accept().await.is_ok() {} }))
+    Ok(crate::tasks::start_job("the readiness port", async move { while listener.accept().await.is_ok() {} }))
 }

@@ -10,11 +10,10 @@ use std::{
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::recent;
 use crate::{
-    oci::{Digest, Image, Manifest},
+    lru::{Lru, lru},
+    oci::{Digest, Image, Manifest, RepositoryId},
     soci,
-    upstream::Remote,
 };
 
 const CANDIDATE_LASTS: Duration = Duration::from_secs(600);
@@ -24,26 +23,26 @@ const REPOSITORIES: u64 = 1024;
 struct Candidate {
     manifest: Digest,
     layers: HashSet<Digest>,
-    /// The image that it is, or is a variant of, and its largest layer.
+    /// The original image, which differs from `manifest` for a variant, and the image's largest layer.
     source: (Digest, Option<Digest>),
     served_at: Instant,
-    /// It stays a candidate all the same: else its layers would point to the images that share them.
+    /// A reported image stays a candidate. Otherwise reads of its layers would be put down to other images that have them.
     reported: bool,
 }
 
-pub struct Pulls(moka::sync::Cache<Remote, Arc<Mutex<VecDeque<Candidate>>>>);
+pub struct Pulls(Lru<RepositoryId, Arc<Mutex<VecDeque<Candidate>>>>);
 
 impl Default for Pulls {
     fn default() -> Self {
-        Self(recent(REPOSITORIES).build())
+        Self(lru(REPOSITORIES).build())
     }
 }
 
 impl Pulls {
-    pub fn served(&self, remote: &Remote, manifest: &Manifest) {
+    pub fn served(&self, repository: &RepositoryId, manifest: &Manifest) {
         let Some(image) = manifest.image().filter(Image::is_runnable) else { return };
         let largest = image.layers.iter().max_by_key(|layer| (soci::is_indexable(&layer.media_type), layer.size));
-        let candidates = self.0.get_with(remote.key(), Arc::default);
+        let candidates = self.0.get_with(repository.clone(), Arc::default);
         let mut candidates = candidates.lock();
         candidates.retain(|other| other.manifest != manifest.digest);
         candidates.push_front(Candidate {
@@ -51,16 +50,16 @@ impl Pulls {
             layers: image.layers.iter().map(|layer| layer.digest).collect(),
             source: (soci::source_of(manifest).unwrap_or(manifest.digest), largest.map(|layer| layer.digest)),
             served_at: Instant::now(),
-            // One that names its own v2 index needs none of ours.
+            // An image that names its own v2 index needs no index of ours.
             reported: image.annotations.contains_key(soci::INDEX_ANNOTATION),
         });
         candidates.truncate(CANDIDATES_A_REPOSITORY);
     }
 
-    /// The image served last whose largest layer this is. A node that downloads that one has not started lazily.
-    pub fn led_by(&self, remote: &Remote, layer: &Digest) -> Option<Digest> {
+    /// Returns the latest image whose largest layer this is. A node that downloads that layer has not started lazily.
+    pub fn led_by(&self, repository: &RepositoryId, layer: &Digest) -> Option<Digest> {
         self.0
-            .get(remote)?
+            .get(repository)?
             .lock()
             .iter()
             .map(|candidate| candidate.source)
@@ -68,9 +67,10 @@ impl Pulls {
             .map(|(image, _)| image)
     }
 
-    /// The images, each reported once, whose layers are wanted whichever candidate is being pulled.
-    pub fn shown_by(&self, remote: &Remote, layer: &Digest) -> Vec<Digest> {
-        let Some(candidates) = self.0.get(remote) else { return Vec::new() };
+    /// Returns the images that a read of `layer` makes worth indexing, each only once. An image qualifies if every
+    /// candidate that has this layer also has all of the image's layers, so that no build is wasted.
+    pub fn shown_by(&self, repository: &RepositoryId, layer: &Digest) -> Vec<Digest> {
+        let Some(candidates) = self.0.get(repository) else { return Vec::new() };
         let mut candidates = candidates.lock();
         if candidates.iter().all(|candidate| candidate.reported) {
             return Vec::new();

@@ -1,79 +1,62 @@
-//! Signed URLs, at which nodes fetch layers without passing through us.
+//! Decides when a node fetches a layer from a signed URL and not from us, and finds that URL.
 
-use std::{sync::atomic::Ordering::Relaxed, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use parking_lot::Mutex;
-use tokio::time::Instant;
-
-use super::{Registry, recent};
 use crate::{
-    cache::Linked,
-    config::{Config, Redirect},
+    cache::{RepoBlob, Saturation},
+    config::{Config, Redirect, Rules},
     flight::Flights,
-    oci::Digest,
-    telemetry::metrics::SENT,
+    lru::{Lru, lru},
+    oci::{Digest, RepositoryId},
     upstream::{self, Remote},
 };
 
-/// An upstream's URL does not say when it stops working, so it is tried again this often.
+/// An upstream's URL does not say when it expires, so it is tested again after this time.
 const URL_REUSED_FOR: Duration = Duration::from_secs(10);
-const RATE_OVER: Duration = Duration::from_millis(500);
-/// A config is not worth another round trip.
+/// A smaller blob, such as a config, is not worth the client's extra round trip.
 const SMALLEST: u64 = 1 << 20;
 
 pub struct Redirects {
+    rules: Rules,
+    /// False if no rule ever redirects, which spares every blob request the matching of rules.
     is_possible: bool,
+    saturation: Arc<Saturation>,
     lasts: Duration,
-    urls: moka::sync::Cache<(Remote, Digest), Option<String>>,
-    lookups: Flights<(Remote, Digest), Option<String>>,
-    saturated_at: f64,
-    /// When it began, the bytes that had been sent by then, and whether the last one had too many.
-    window: Mutex<(Instant, u64, bool)>,
+    urls: Lru<(RepositoryId, Digest), Option<String>>,
+    lookups: Flights<(RepositoryId, Digest), Option<String>>,
 }
 
 impl Redirects {
-    pub fn new(config: &Config) -> Self {
-        Self {
+    pub fn new(config: &Config, saturation: Arc<Saturation>) -> Arc<Self> {
+        Arc::new(Self {
+            rules: config.rules.clone(),
             is_possible: config.rules.may_redirect(),
+            saturation,
             lasts: config.redirect_ttl,
-            urls: recent(10_000).time_to_live(URL_REUSED_FOR.min(config.redirect_ttl / 4)).build(),
+            urls: lru(10_000).time_to_live(URL_REUSED_FOR.min(config.redirect_ttl / 4)).build(),
             lookups: Flights::default(),
-            saturated_at: config.saturated_at as f64,
-            window: Mutex::new((Instant::now(), 0, false)),
-        }
+        })
     }
 
-    pub fn is_saturated(&self) -> bool {
-        let (since, before, was_saturated) = &mut *self.window.lock();
-        let sent: u64 = SENT.iter().map(|tier| tier.load(Relaxed)).sum();
-        let is_over = (sent - *before) as f64 > self.saturated_at * since.elapsed().max(RATE_OVER).as_secs_f64();
-        if since.elapsed() > RATE_OVER {
-            (*since, *before, *was_saturated) = (Instant::now(), sent, is_over);
-        }
-        *was_saturated || is_over
-    }
-}
-
-impl Registry {
-    pub fn wants_to_redirect(&self, remote: &Remote, blob: &Linked) -> bool {
-        self.redirects.is_possible
+    pub fn are_wanted(&self, repository: &RepositoryId, blob: &RepoBlob) -> bool {
+        self.is_possible
             && !blob.is_generated()
             && blob.size() >= SMALLEST
-            && match self.rule(remote).redirect {
+            && match self.rules.of(repository).redirect {
                 Redirect::Never => false,
-                Redirect::Saturated => self.redirects.is_saturated(),
+                Redirect::Saturated => self.saturation.is_saturated(),
                 Redirect::Always => true,
             }
     }
 
-    /// The upstream's, or else the bucket's. `afresh` is for a node whose last one may just have expired.
-    pub async fn signed_url(&self, remote: &Remote, digest: Digest, blob: &Linked, afresh: bool) -> Option<String> {
-        let (name, redirects) = ((remote.key(), digest), &self.redirects);
-        if let Some(url) = redirects.urls.get(&name).filter(|_| !afresh) {
+    /// Returns the upstream's signed URL, or else the bucket's. Set `afresh` for a node whose URL may just have expired.
+    pub async fn signed_url(&self, remote: &Remote, digest: Digest, blob: &RepoBlob, afresh: bool) -> Option<String> {
+        let name = (remote.id().clone(), digest);
+        if let Some(url) = self.urls.get(&name).filter(|_| !afresh) {
             return url;
         }
-        let (from, blob, urls, lasts) = (remote.clone(), blob.clone(), redirects.urls.clone(), redirects.lasts);
-        let lookup = redirects.lookups.join(name.clone(), async move {
+        let (from, blob, urls, lasts) = (remote.clone(), blob.clone(), self.urls.clone(), self.lasts);
+        let lookup = self.lookups.join(name.clone(), async move {
             let url = match from.briefly(from.signed_url(&digest)).await {
                 Ok(Some(url)) => Some(url),
                 Ok(None) | Err::<_, upstream::Error>(_) => blob.bucket_url(lasts).await,

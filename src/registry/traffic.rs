@@ -1,5 +1,7 @@
-//! What nodes have done with each image. Counts and maps are this replica's, since its start; that a layer
-//! is being read lazily is on record for the region.
+//! Counts what nodes have done with each image.
+//!
+//! The counts and the maps of reads belong to this replica, and begin when it starts. Only the note that a layer is being
+//! read lazily is stored for the whole region.
 
 use std::{
     collections::HashMap,
@@ -13,30 +15,31 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{Registry, catalog::Entry, recent};
 use crate::{
-    cache::Linked,
+    catalog::Entry,
     clock::Timestamp,
-    oci::{Digest, Manifest, Referrer},
+    lru::{Lru, lru},
+    oci::{Digest, Manifest, Referrer, RepositoryId},
     soci,
-    store::{self, Key},
+    store::{self, Key, Prefix, Store},
+    tasks,
     telemetry::metrics::{METRICS, label},
-    upstream::Remote,
 };
 
-/// Of a layer's map.
+/// The status page draws a layer as this many cells of equal size.
 pub const CELLS: u64 = 120;
 const MAX_REMEMBERED: u64 = 20_000;
 const NOTE_READING_EVERY: Duration = Duration::from_secs(60);
-/// A full pull asks for the whole layer or for parts of 16 MB, at round offsets.
-const SMALLEST_PART: u64 = 8 << 20;
+/// A full pull asks for the whole layer, or for ranges of about 16 MB at round offsets. A span is smaller than this.
+const SMALLEST_FULL_PULL_RANGE: u64 = 8 << 20;
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Starts {
     pub lazy: u64,
     pub full: u64,
-    /// Nodes that waited for an index in vain, and those that were told at once that there is none.
+    /// The nodes that waited for an index and got none.
     pub gave_up: u64,
+    /// The nodes that were told at once that there is no index.
     pub told_none: u64,
 }
 
@@ -46,92 +49,97 @@ struct Reads {
 }
 
 pub struct Traffic {
-    starts: moka::sync::Cache<(Remote, Digest), Starts>,
-    reads: moka::sync::Cache<(Remote, Digest), Arc<Reads>>,
+    store: Arc<Store>,
+    starts: Lru<(RepositoryId, Digest), Starts>,
+    reads: Lru<(RepositoryId, Digest), Arc<Reads>>,
 }
 
-impl Default for Traffic {
-    fn default() -> Self {
-        Self { starts: recent(MAX_REMEMBERED).build(), reads: recent(MAX_REMEMBERED).build() }
-    }
+/// Whether a request for this range of a layer is the first request of a full pull.
+pub fn begins_full_pull(range: &Range<u64>, size: u64) -> bool {
+    range.start == 0 && range.end >= size.min(SMALLEST_FULL_PULL_RANGE)
 }
 
 impl Traffic {
-    fn count(&self, remote: &Remote, image: Digest, mode: Option<&'static str>, count: impl FnOnce(&mut Starts)) {
-        mode.into_iter().for_each(|mode| METRICS.starts.add(1, &[label("mode", mode)]));
-        self.starts.entry((remote.key(), image)).and_upsert_with(|earlier| {
-            let mut starts = earlier.map(moka::Entry::into_value).unwrap_or_default();
-            count(&mut starts);
-            starts
-        });
+    pub fn new(store: Arc<Store>) -> Arc<Self> {
+        Arc::new(Self { store, starts: lru(MAX_REMEMBERED).build(), reads: lru(MAX_REMEMBERED).build() })
     }
-}
 
-impl Registry {
-    /// Notes a request for one range of a blob, or for all of it.
-    pub fn observe(&self, remote: &Remote, digest: Digest, blob: &Linked, range: Range<u64>, is_snapshotter: bool) {
-        if blob.is_generated() || range.is_empty() {
+    pub(super) fn pulled_in_full(&self, repository: &RepositoryId, image: Digest) {
+        self.count(repository, image, Some("full"), |starts| starts.full += 1);
+    }
+
+    /// Notes a lazy read, unless the range looks like one of the snapshotter's parallel full pull.
+    pub(super) fn snapshotter_read(&self, repository: &RepositoryId, layer: Digest, size: u64, range: &Range<u64>) {
+        let is_round = [1 << 20, 1_000_000].iter().any(|unit| range.start.is_multiple_of(*unit));
+        if is_round && range.end - range.start >= SMALLEST_FULL_PULL_RANGE {
             return;
         }
-        if range.start == 0 && range.end >= blob.size().min(SMALLEST_PART) {
-            if let Some(image) = self.pulls.led_by(remote, &digest) {
-                self.traffic.count(remote, image, Some("full"), |starts| starts.full += 1);
-            }
-        } else if is_snapshotter {
-            let is_round = [1 << 20, 1_000_000].iter().any(|unit| range.start.is_multiple_of(*unit));
-            if range.end - range.start < SMALLEST_PART || !is_round {
-                self.note_reading(remote, digest, blob.size(), &range);
-            }
-            self.indexer.observe(remote, digest, blob, range);
-        }
-    }
-
-    fn note_reading(&self, remote: &Remote, layer: Digest, size: u64, range: &Range<u64>) {
         let new = || Arc::new(Reads { cells: [const { AtomicBool::new(false) }; _], noted_at: AtomicU64::new(0) });
-        let reads = self.traffic.reads.get_with((remote.key(), layer), new);
+        let reads = self.reads.get_with((repository.clone(), layer), new);
         let [first, last] = [range.start, range.end - 1].map(|offset| (offset * CELLS / size) as usize);
         reads.cells[first..=last].iter().for_each(|cell| cell.store(true, Relaxed));
         let is_due = |last| (Timestamp(last).age() > NOTE_READING_EVERY).then(|| Timestamp::now().0);
         if reads.noted_at.fetch_update(Relaxed, Relaxed, is_due).is_ok() {
-            let (store, key) = (self.store.clone(), Key::reading(remote.registry(), remote.repository(), &layer));
-            tokio::spawn(async move { store.remember(&key, store::json(&())).await });
+            let (store, key) = (self.store.clone(), Key::Reading(repository.clone(), layer));
+            tasks::start_job(
+                "the note of a lazy read",
+                async move { store.put_best_effort(&key, store::json(&())).await },
+            );
         }
     }
 
-    /// A snapshotter fetches an image's manifest to see whether that names a v2 index.
-    pub fn snapshotter_fetched(&self, remote: &Remote, manifest: &Manifest) {
+    /// Counts a lazy start if the manifest names a v2 index. A snapshotter fetches the manifest to look for one.
+    pub fn snapshotter_fetched(&self, repository: &RepositoryId, manifest: &Manifest) {
         if manifest.image().is_some_and(|image| image.annotations.contains_key(soci::INDEX_ANNOTATION)) {
             let image = soci::source_of(manifest).unwrap_or(manifest.digest);
-            self.traffic.count(remote, image, Some("lazy"), |starts| starts.lazy += 1);
+            self.count(repository, image, Some("lazy"), |starts| starts.lazy += 1);
         }
     }
 
-    pub(super) fn snapshotter_was_told(&self, remote: &Remote, image: Digest, listed: &[Referrer], waited: Duration) {
+    pub(super) fn snapshotter_was_told(
+        &self,
+        repository: &RepositoryId,
+        image: Digest,
+        listed: &[Referrer],
+        waited: Duration,
+    ) {
         let is_lazy = listed.iter().any(|referrer| referrer.is_of_type(soci::INDEX_V1));
-        self.traffic.count(remote, image, is_lazy.then_some("lazy"), |starts| match (is_lazy, waited.is_zero()) {
+        self.count(repository, image, is_lazy.then_some("lazy"), |starts| match (is_lazy, waited.is_zero()) {
             (true, _) => starts.lazy += 1,
             (false, true) => starts.told_none += 1,
             (false, false) => starts.gave_up += 1,
         });
     }
 
-    pub fn starts(&self, remote: &Remote, image: Digest) -> Starts {
-        self.traffic.starts.get(&(remote.key(), image)).unwrap_or_default()
+    pub fn starts(&self, repository: &RepositoryId, image: Digest) -> Starts {
+        self.starts.get(&(repository.clone(), image)).unwrap_or_default()
     }
 
-    /// For each cell of the layer, whether a node has read from it lazily. Empty if none has read at all.
-    pub fn map_of_reads(&self, remote: &Remote, layer: Digest) -> Vec<bool> {
-        let reads = self.traffic.reads.get(&(remote.key(), layer));
+    /// Says for each cell of the layer whether a node has read from it lazily. It is empty if no node has read the layer.
+    pub fn map_of_reads(&self, repository: &RepositoryId, layer: Digest) -> Vec<bool> {
+        let reads = self.reads.get(&(repository.clone(), layer));
         reads.iter().flat_map(|reads| &reads.cells).map(|cell| cell.load(Relaxed)).collect()
     }
 
-    /// When a node last read one of each image's layers lazily, through any replica, to within a minute.
+    /// Says for each image when a node last read one of its layers lazily, through any replica, to within a minute.
     pub async fn read_lazily_at(&self, entries: &[Entry]) -> Result<Vec<Option<Timestamp>>, store::Error> {
-        let listed = self.store.list(&Key::readings()).await?;
-        let read_at: HashMap<_, _> = listed.iter().map(|(key, at)| (key.as_str(), *at)).collect();
-        let of = |entry: &Entry, layer| {
-            read_at.get(Key::reading(&entry.upstream, &entry.repository, layer).as_str()).copied()
-        };
-        Ok(entries.iter().map(|entry| entry.layers.iter().filter_map(|layer| of(entry, layer)).max()).collect())
+        let read_at: HashMap<_, _> = self.store.list(&Prefix::Readings).await?.into_iter().collect();
+        let of = |entry: &Entry, layer| read_at.get(&Key::Reading(entry.repository_id(), layer)).copied();
+        Ok(entries.iter().map(|entry| entry.layers.iter().filter_map(|&layer| of(entry, layer)).max()).collect())
+    }
+
+    fn count(
+        &self,
+        repository: &RepositoryId,
+        image: Digest,
+        mode: Option<&'static str>,
+        count: impl FnOnce(&mut Starts),
+    ) {
+        mode.into_iter().for_each(|mode| METRICS.starts.add(1, &[label("mode", mode)]));
+        self.starts.entry((repository.clone(), image)).and_upsert_with(|earlier| {
+            let mut starts = earlier.map(moka::Entry::into_value).unwrap_or_default();
+            count(&mut starts);
+            starts
+        });
     }
 }

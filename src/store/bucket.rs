@@ -20,11 +20,12 @@ use tokio::{
 };
 use tracing::warn;
 
-use super::{Entry, Error, breaker::Breaker, envelope};
+use super::{Error, breaker::Breaker};
 use crate::{
     aws,
     clock::Timestamp,
     config::BucketUrl,
+    record::envelope,
     telemetry::{
         Throttle,
         metrics::{METRICS, label},
@@ -50,6 +51,13 @@ pub enum Condition<'a> {
 pub struct Version {
     pub size: u64,
     pub etag: String,
+}
+
+/// An object in a listing.
+pub struct Entry {
+    pub path: String,
+    pub size: u64,
+    pub modified: Timestamp,
 }
 
 pub struct Download {
@@ -140,7 +148,7 @@ impl Bucket {
     {
         let breaker = if written.is_some() { &self.writes } else { &self.reads };
         if breaker.is_open() {
-            return Err(Error::Bucket("it has just failed".into()));
+            return Err(Error::Bucket("S3 calls are paused after two failures in a row".into()));
         }
         let patience = PATIENCE + Duration::from_secs(written.unwrap_or(0) / SLOWEST_WRITE);
         let answer = match timeout(patience, trace::child("bucket.request", Box::pin(call))).await {
@@ -209,7 +217,7 @@ impl Bucket {
     /// Fails if a later version has written the object.
     pub async fn refuse_newer(&self, path: &str) -> Result<(), Error> {
         match self.open(path, Some(0..envelope::HEADER as u64)).await? {
-            Some(mut start) => envelope::refuse_newer(&start.take(envelope::HEADER + 1).await?),
+            Some(mut start) => Ok(envelope::refuse_newer(&start.take(envelope::HEADER + 1).await?)?),
             None => Ok(()),
         }
     }

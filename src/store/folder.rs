@@ -7,20 +7,21 @@ use std::{
     os::unix::fs::{DirBuilderExt, FileExt, MetadataExt},
     path::{Path, PathBuf},
     sync::{
-        Arc,
+        Arc, Once,
         atomic::{AtomicI64, Ordering::Relaxed},
     },
 };
 
 use bytes::Bytes;
 
-use super::{Error, Key, envelope};
-use crate::clock::Timestamp;
+use super::{Error, Key, Prefix};
+use crate::{clock::Timestamp, record::envelope};
 
 pub struct Folder {
     records: PathBuf,
     unfinished: PathBuf,
     size: AtomicI64,
+    counted: Once,
     _lock: File,
 }
 
@@ -35,11 +36,11 @@ impl Folder {
         })?;
         let (records, unfinished) = (cache_dir.join("records"), cache_dir.join("records/_unfinished"));
         let _ = fs::remove_dir_all(&unfinished);
-        Ok(Arc::new(Self { records, unfinished, size: AtomicI64::new(0), _lock: lock }))
+        Ok(Arc::new(Self { records, unfinished, size: AtomicI64::new(0), counted: Once::new(), _lock: lock }))
     }
 
     pub fn count(&self) {
-        self.size.fetch_add(size_under(&self.records), Relaxed);
+        self.counted.call_once_force(|_| _ = self.size.fetch_add(size_under(&self.records), Relaxed));
     }
 
     /// An estimate: low while the first count runs, and high by what was written during it.
@@ -48,7 +49,7 @@ impl Folder {
     }
 
     pub fn path(&self, key: &Key) -> PathBuf {
-        self.records.join(key.as_str())
+        self.records.join(key.to_string())
     }
 
     pub fn read(&self, key: &Key) -> io::Result<Option<Bytes>> {
@@ -67,7 +68,7 @@ impl Folder {
 
     /// Fails if a later version has written the file.
     pub fn refuse_newer(&self, key: &Key) -> Result<(), Error> {
-        self.read_range(key, 0..envelope::HEADER as u64).map_or(Ok(()), |start| envelope::refuse_newer(&start))
+        self.read_range(key, 0..envelope::HEADER as u64).map_or(Ok(()), |start| Ok(envelope::refuse_newer(&start)?))
     }
 
     pub fn write(&self, key: &Key, pieces: &[Bytes], sync: bool) -> io::Result<()> {
@@ -87,8 +88,8 @@ impl Folder {
         if sync { File::open(parent)?.sync_all() } else { Ok(()) }
     }
 
-    pub fn list(&self, under: &Key) -> io::Result<Vec<(Key, Timestamp)>> {
-        let (mut found, mut folders) = (Vec::new(), vec![self.path(under)]);
+    pub fn list(&self, under: &Prefix) -> io::Result<Vec<(Key, Timestamp)>> {
+        let (mut found, mut folders) = (Vec::new(), vec![self.records.join(under.to_string())]);
         while let Some(folder) = folders.pop() {
             for entry in if_present(fs::read_dir(folder))?.into_iter().flatten() {
                 let (path, Some(file)) = entry.and_then(|entry| Ok((entry.path(), if_present(entry.metadata())?)))?

@@ -12,7 +12,8 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-use super::{Bucket, Condition, Store};
+use super::{BlobId, Bucket, Condition, Key, Piece, Store};
+use crate::tasks;
 
 const RENEW_EVERY: Duration = Duration::from_secs(2);
 const DEAD_AFTER: Duration = Duration::from_secs(10);
@@ -33,8 +34,23 @@ pub struct Contender {
     seen: Option<(String, Instant)>,
 }
 
+/// Work that one replica should do for the whole region.
+pub enum Work<'a> {
+    /// A round of retention.
+    Retention,
+    /// The build that will write this verdict.
+    Build(&'a Key),
+    /// The upload of a blob as one object.
+    WholeCopy(&'a BlobId),
+}
+
 impl Store {
-    pub fn contend(&self, name: &str) -> Contender {
+    pub fn contend(&self, work: Work<'_>) -> Contender {
+        let name = match work {
+            Work::Retention => "_retention".into(),
+            Work::Build(verdict) => verdict.to_string(),
+            Work::WholeCopy(blob) => blob.path(Piece::Whole),
+        };
         Contender { bucket: self.bucket.clone(), path: format!("leases/{name}"), seen: None }
     }
 }
@@ -56,7 +72,7 @@ impl Contender {
         };
         let Ok(won) = bucket.put(&self.path, nonce().into_bytes(), condition).await else { return Some(Lease(None)) };
         let (held, dropped) = oneshot::channel();
-        tokio::spawn(keep(bucket, self.path.clone(), won?, dropped));
+        tasks::start_job("the renewal of a lease", keep(bucket, self.path.clone(), won?, dropped));
         Some(Lease(Some(held)))
     }
 }

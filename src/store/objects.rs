@@ -5,7 +5,7 @@ use std::{io, ops::Range};
 use aws_sdk_s3::primitives::ByteStream;
 use bytes::Bytes;
 
-use super::{Condition, Error, Key, Store};
+use super::{Condition, Error, Key, Store, in_bucket};
 use crate::oci::Digest;
 
 impl Store {
@@ -13,7 +13,7 @@ impl Store {
     pub async fn put_object(&self, key: &Key, pieces: Vec<Bytes>) -> Result<(), Error> {
         let own = pieces.clone();
         match (self.in_folder(key, move |folder, key| folder.write(key, &own, true)).await, &self.bucket) {
-            (Err(_), Some(bucket)) => bucket.put(&key.in_bucket(), pieces.concat(), Condition::Always).await.map(drop),
+            (Err(_), Some(bucket)) => bucket.put(&in_bucket(key), pieces.concat(), Condition::Always).await.map(drop),
             (written, _) => written,
         }
     }
@@ -25,7 +25,7 @@ impl Store {
     pub async fn has_object(&self, key: &Key, size: u64) -> Result<bool, Error> {
         match (self.own_size(key).await, &self.bucket) {
             (Ok(Some(own)), _) if own == size => Ok(true),
-            (_, Some(bucket)) => Ok(bucket.head(&key.in_bucket()).await?.is_some_and(|found| found.size == size)),
+            (_, Some(bucket)) => Ok(bucket.head(&in_bucket(key)).await?.is_some_and(|found| found.size == size)),
             (own, None) => own.map(|_| false),
         }
     }
@@ -33,11 +33,11 @@ impl Store {
     pub async fn read_object(&self, key: &Key, range: Range<u64>) -> Result<Bytes, Error> {
         let (wanted, length) = (range.clone(), (range.end - range.start) as usize);
         let own = self.in_folder(key, |folder, key| folder.read_range(key, wanted)).await;
-        // A file that is too short must fail, so that it is mended.
+        // A file that is too short must fail, so that it is repaired.
         let is_short = matches!(&own, Err(Error::Io(error)) if error.kind() == io::ErrorKind::UnexpectedEof);
         let (Err(_), Some(bucket), false) = (&own, &self.bucket, is_short) else { return own };
         let missing = || Error::from(io::Error::from(io::ErrorKind::NotFound));
-        let bytes = bucket.open(&key.in_bucket(), Some(range)).await?.ok_or_else(missing)?.take(length).await?;
+        let bytes = bucket.open(&in_bucket(key), Some(range)).await?.ok_or_else(missing)?.take(length).await?;
         if bytes.len() == length { Ok(bytes) } else { Err(Error::Damaged) }
     }
 
@@ -49,26 +49,26 @@ impl Store {
         })
         .await?;
         let Some(bucket) = &self.bucket else { return Ok(()) };
-        let Some(mut download) = bucket.open(&key.in_bucket(), None).await? else { return Ok(()) };
+        let Some(mut download) = bucket.open(&in_bucket(key), None).await? else { return Ok(()) };
         let mut hasher = digest.hasher();
         while let Some(piece) = Some(download.take(1 << 20).await?).filter(|piece| !piece.is_empty()) {
             hasher.update(&piece);
         }
-        if hasher.finish() == digest { Ok(()) } else { bucket.delete(&key.in_bucket()).await }
+        if hasher.finish() == digest { Ok(()) } else { bucket.delete(&in_bucket(key)).await }
     }
 
     /// Makes sure that every replica can read a record or an object that never changes. False if nobody has it.
-    pub async fn share(&self, key: &Key) -> Result<bool, Error> {
+    pub async fn copy_to_bucket(&self, key: &Key) -> Result<bool, Error> {
         let own = self.own_size(key).await.ok().flatten();
         let Some(bucket) = &self.bucket else { return Ok(own.is_some()) };
-        let theirs = bucket.head(&key.in_bucket()).await?.map(|found| found.size);
+        let theirs = bucket.head(&in_bucket(key)).await?.map(|found| found.size);
         // Of two copies that differ in size, the shorter has been cut off.
         if own > theirs {
             if theirs.is_some() {
-                bucket.refuse_newer(&key.in_bucket()).await?;
+                bucket.refuse_newer(&in_bucket(key)).await?;
             }
             let file = ByteStream::from_path(self.folder.path(key)).await.map_err(io::Error::other)?;
-            bucket.put(&key.in_bucket(), file, Condition::Always).await?;
+            bucket.put(&in_bucket(key), file, Condition::Always).await?;
         }
         Ok(own.or(theirs).is_some())
     }

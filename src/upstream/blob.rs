@@ -31,7 +31,7 @@ impl Default for Locations {
 }
 
 /// An answer whose headers have arrived.
-pub struct Part {
+pub struct BlobBody {
     /// Of the whole blob.
     pub size: u64,
     /// What is still to come: at first the range asked for, or all of the blob.
@@ -41,7 +41,7 @@ pub struct Part {
     _permit: OwnedSemaphorePermit,
 }
 
-impl Part {
+impl BlobBody {
     /// The next piece and its offset.
     pub async fn next(&mut self) -> Result<Option<(u64, Bytes)>, Error> {
         let offset = self.range.start;
@@ -65,7 +65,7 @@ impl Remote {
         range: Range<u64>,
         size: Option<u64>,
         urgency: &Urgency,
-    ) -> Result<Part, Error> {
+    ) -> Result<BlobBody, Error> {
         let permit = self.upstream.permits.for_blob(urgency).await;
         let wanted = HeaderValue::try_from(format!("bytes={}-{}", range.start, range.end - 1)).expect("it is ASCII");
         let mut response = self.ask_for_blob(digest, &HeaderMap::from_iter([(RANGE, wanted)])).await?;
@@ -97,14 +97,14 @@ impl Remote {
         if size > MAX_BLOB {
             return Err(Error::unusable("the blob is over 1 TiB"));
         }
-        Ok(Part { size, range, ignored_range, response, _permit: permit })
+        Ok(BlobBody { size, range, ignored_range, response, _permit: permit })
     }
 
     /// Where the upstream sends requests for a blob, if that has just served a range to a stranger.
     pub async fn signed_url(&self, digest: &Digest) -> Result<Option<String>, Error> {
         let headers = HeaderMap::from_iter([(RANGE, HeaderValue::from_static("bytes=0-0"))]);
         self.ask_for_blob(digest, &headers).await?;
-        let Some(location) = self.upstream.locations.0.get(&(self.repository.clone(), *digest)) else {
+        let Some(location) = self.upstream.locations.0.get(&(self.repository().clone(), *digest)) else {
             return Ok(None);
         };
         let tried = self.dispatch(self.upstream.client.get(location.clone()).headers(headers), None).await?;
@@ -129,7 +129,7 @@ impl Remote {
     }
 
     async fn ask_for_blob(&self, digest: &Digest, headers: &HeaderMap) -> Result<Response, Error> {
-        let (locations, key) = (&self.upstream.locations.0, (self.repository.clone(), *digest));
+        let (locations, key) = (&self.upstream.locations.0, (self.repository().clone(), *digest));
         // A signed URL shows nothing about what a client may read.
         if let Some(location) = locations.get(&key).filter(|_| !matches!(self.asker, Asker::Only(_))) {
             match self.send(&Method::GET, location, headers).await {

@@ -2,6 +2,8 @@ use std::{error::Error as _, iter};
 
 use reqwest::StatusCode;
 
+use crate::fault::{Classify, Fault};
+
 /// No variant holds a URL, which may be signed, or text that the upstream wrote.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
@@ -41,6 +43,17 @@ impl Error {
             401 | 403 => Self::Denied(status),
             408 | 429 | 500.. => Self::Unavailable(format!("status {status}")),
             _ => Self::Rejected(status),
+        }
+    }
+}
+
+impl Classify for Error {
+    fn fault(&self) -> Fault {
+        match self {
+            Self::NotFound => Fault::NotFound,
+            Self::Denied(_) | Self::NoLogin(_) => Fault::NoAccess,
+            Self::Unavailable(_) => Fault::Unavailable,
+            Self::Unusable(_) | Self::Rejected(_) => Fault::BadAnswer,
         }
     }
 }

@@ -21,7 +21,7 @@ impl Pusher {
     pub fn new(remote: &Remote) -> Result<Self, Error> {
         let uploader =
             remote.upstream.dialler.client(remote.upstream.guard.clone(), true).map_err(Error::Unavailable)?;
-        Ok(Self(Remote { uploader: Some(uploader), ..remote.key() }))
+        Ok(Self(remote.for_pushing(uploader)))
     }
 
     /// For reading the repository with the same token, which some registries need before it exists.

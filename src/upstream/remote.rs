@@ -1,6 +1,7 @@
+//! One repository of one upstream, together with the credentials to ask it with.
+
 use std::{
     fmt,
-    hash::{Hash, Hasher},
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
@@ -10,18 +11,19 @@ use url::Url;
 use super::{Credential, Error, Upstream, Urgency};
 use crate::{
     config::UpstreamConfig,
-    oci::{Object, Reference, RegistryName, Repository},
+    oci::{Object, Reference, RegistryName, Repository, RepositoryId},
 };
 
 /// Above a first request to a far registry, with its TLS handshakes and token; within the snapshotter's 3 s.
 const PATIENCE: Duration = Duration::from_secs(2);
 const PATIENCE_WHEN_AILING: Duration = Duration::from_millis(100);
 
-/// Equal to another for the same repository, whoever asks: what is cached does not depend on that.
+/// It may carry a client's credential, so it implements neither `Eq` nor `Hash`, and cannot be the key of a cache.
+/// Caches and flights use [`Remote::id`].
 #[derive(Clone)]
 pub struct Remote {
     pub(super) upstream: Arc<Upstream>,
-    pub(super) repository: Repository,
+    id: RepositoryId,
     pub(super) asker: Asker,
     /// Set for a push, which needs a wider token too.
     pub(super) uploader: Option<reqwest::Client>,
@@ -39,16 +41,25 @@ pub(super) enum Asker {
 
 impl Remote {
     pub fn new(upstream: Arc<Upstream>, repository: Repository) -> Self {
-        Self { repository: upstream.name.canonical(repository), upstream, asker: Asker::Proxy, uploader: None }
+        let id = RepositoryId { registry: upstream.name.clone(), name: upstream.name.canonical(repository) };
+        Self { id, upstream, asker: Asker::Proxy, uploader: None }
     }
 
     pub fn on_behalf_of(&self, client: &Credential) -> Self {
         Self { asker: Asker::ClientThenProxy(client.clone()), ..self.clone() }
     }
 
-    /// Without any client's credential, for keeping beyond the work that it was lent for.
-    pub fn key(&self) -> Self {
-        Self::new(self.upstream.clone(), self.repository.clone())
+    /// The same repository with the proxy's own credentials, for work that no client has asked for.
+    pub fn as_proxy(&self) -> Self {
+        Self { asker: Asker::Proxy, uploader: None, ..self.clone() }
+    }
+
+    pub(super) fn for_pushing(&self, uploader: reqwest::Client) -> Self {
+        Self { uploader: Some(uploader), ..self.as_proxy() }
+    }
+
+    pub fn id(&self) -> &RepositoryId {
+        &self.id
     }
 
     /// Whether it carries a client's credential.
@@ -58,15 +69,15 @@ impl Remote {
 
     /// Whether a refusal of one would be a refusal of the other.
     pub fn asks_like(&self, other: &Self) -> bool {
-        self == other && self.asker == other.asker
+        self.id == other.id && self.asker == other.asker
     }
 
     pub fn registry(&self) -> &RegistryName {
-        &self.upstream.name
+        &self.id.registry
     }
 
     pub fn repository(&self) -> &Repository {
-        &self.repository
+        &self.id.name
     }
 
     /// Our own credential for the registry, from whichever source its config names.
@@ -136,27 +147,13 @@ impl Remote {
 
     pub(super) fn url(&self, kind: &str, last: impl fmt::Display) -> Url {
         let mut url = self.upstream.api.clone();
-        url.set_path(&format!("{}{}/{kind}/{last}", url.path(), self.repository));
+        url.set_path(&format!("{}{}/{kind}/{last}", url.path(), self.id.name));
         url
-    }
-}
-
-impl PartialEq for Remote {
-    fn eq(&self, other: &Self) -> bool {
-        (self.registry(), self.repository()) == (other.registry(), other.repository())
-    }
-}
-
-impl Eq for Remote {}
-
-impl Hash for Remote {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        (self.registry(), self.repository()).hash(state);
     }
 }
 
 impl fmt::Display for Remote {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.registry(), self.repository)
+        self.id.fmt(f)
     }
 }

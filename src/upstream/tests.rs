@@ -44,12 +44,12 @@ fn v1() -> Reference {
 }
 
 async fn read(remote: &Remote, layer: &Layer) -> Result<(), Error> {
-    let mut part = remote.blob(&layer.digest.parse().unwrap(), 1000..2000, None, &Urgency::new(true)).await?;
-    let (range, mut bytes) = (part.range.clone(), Vec::new());
-    while let Some((_, piece)) = part.next().await? {
+    let mut body = remote.blob(&layer.digest.parse().unwrap(), 1000..2000, None, &Urgency::new(true)).await?;
+    let (range, mut bytes) = (body.range.clone(), Vec::new());
+    while let Some((_, piece)) = body.next().await? {
         bytes.extend(piece);
     }
-    assert!(range.start <= 1000 && range.end >= 2000 && part.size == layer.bytes.len() as u64);
+    assert!(range.start <= 1000 && range.end >= 2000 && body.size == layer.bytes.len() as u64);
     assert!(bytes == layer.bytes[range.start as usize..range.end as usize]);
     Ok(())
 }

@@ -62,7 +62,7 @@ impl Remote {
             return Ok(challenge.and(credential).map(Credential::basic));
         };
         let (audience, tokens) = (
-            (url.origin(), self.repository.clone(), credential.map(Credential::id), self.uploader.is_some()),
+            (url.origin(), self.repository().clone(), credential.map(Credential::id), self.uploader.is_some()),
             &self.upstream.tokens,
         );
         if let Some(token) = tokens.held.get(&audience)
@@ -81,7 +81,7 @@ impl Remote {
     }
 
     async fn request_token(&self, realm: &Realm, credential: Option<&Credential>) -> Result<Token, Error> {
-        let (upstream, mut parameters) = (&self.upstream, realm.parameters(&self.repository, self.uploader.is_some()));
+        let (upstream, mut parameters) = (&self.upstream, realm.parameters(self.repository(), self.uploader.is_some()));
         let is_trusted = upstream.guard.trusts_realm(&realm.url, &upstream.config.token_hosts);
         if credential.is_some() && !is_trusted && upstream.tokens.complaints.allows() {
             let host = realm.url.host_str();

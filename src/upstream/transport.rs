@@ -91,7 +91,7 @@ impl Remote {
             let request = client.request(message.method.clone(), url.clone()).headers(headers);
             self.dispatch(message.body.into_iter().fold(request, |request, body| request.body(body())), credential)
         };
-        let place = (url.origin(), self.repository.clone());
+        let place = (url.origin(), self.repository().clone());
         let known = challenges.get(&place);
         let first = self.authorization(url, known.as_ref(), credential, None).await?;
         let mut response = send(first.clone()).await?;

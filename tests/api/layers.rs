@@ -10,11 +10,16 @@ fn imports_follow_the_order_of_the_design() {
         Vec::from_iter(group.lines().filter_map(|line| Some(line.strip_prefix("mod ")?.strip_suffix(';')?.to_owned())))
     };
     let groups = Vec::from_iter(listing.split("\n\n").map(names).filter(|group| !group.is_empty()));
-    let rank = |name: &str| groups.iter().position(|group| group.iter().any(|own| own == name));
+    let formats = ["ecr", "oci", "record", "soci"];
+    let rank = |name: &str| {
+        let listed = groups.iter().position(|group| group.iter().any(|own| own == name));
+        listed.or(formats.contains(&name).then_some(groups.len()))
+    };
     let mut imports = 0;
     for file in rig::files(&source).iter().filter(|file| file.extension().is_some_and(|ending| ending == "rs")) {
         let own = file.strip_prefix(&source).unwrap().iter().next().unwrap().to_str().unwrap().trim_end_matches(".rs");
-        let Some(own_rank) = rank(own) else { continue };
+        // Unit tests build their service with all the others.
+        let Some(own_rank) = rank(own).filter(|_| own != "testing" && !file.ends_with("tests.rs")) else { continue };
         for used in
             fs::read_to_string(file).unwrap().split("crate::").skip(1).flat_map(first_names).filter(|used| *used != own)
         {
@@ -23,6 +28,17 @@ fn imports_follow_the_order_of_the_design() {
         }
     }
     assert!(imports > 200, "{imports}");
+}
+
+#[test]
+fn the_lower_files_of_the_cache_import_no_file_above_them() {
+    let order = ["chunk", "seal", "disk", "slot", "blob", "parts"];
+    for (nth, own) in order.iter().enumerate() {
+        let source = fs::read_to_string(format!("{}/src/cache/{own}.rs", env!("CARGO_MANIFEST_DIR"))).unwrap();
+        for used in source.split("super::").skip(1).flat_map(first_names) {
+            assert!(!order[nth..].contains(&used), "{own} imports {used}");
+        }
+    }
 }
 
 /// `a` and `d`, of `{a::{b, c}, d};`.

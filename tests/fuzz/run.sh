@@ -13,7 +13,7 @@ printf %s "/v2/docker.io/a/b/blobs/$digest" >"$corpus/path/blob"
 printf %s /v2/host:5000/a/manifests/v1 >"$corpus/path/tag"
 printf %s "ghcr.io/a/b:v1@$digest" >"$corpus/path/name"
 for format in v7 ustar gnu pax; do
-    tar --create --blocking-factor=1 --format=$format clippy.toml tests/fuzz/src/oci >"$corpus/tar/$format"
+    tar --create --blocking-factor=1 --format=$format clippy.toml tests/fuzz/src >"$corpus/tar/$format"
 done
 tar --create --blocking-factor=1 --transform "s/^/$digest$digest/" clippy.toml >"$corpus/tar/long"
 python3 - "$corpus/gzip" <<'PYTHON'
@@ -26,7 +26,7 @@ PYTHON
 find tests/fixtures -type f -size -4k | while read -r file; do
     cp "$file" "$corpus/record/${file##*/}"
     tail -n +2 "$file" | grep -a -o '{"[cs].*' >"$corpus/record/${file##*/}.json" || true
-    printf %s "${file##*/folder/}" >"$corpus/record/${file##*/}.name"
+    printf %s "${file##*/records/}" >"$corpus/record/${file##*/}.name"
 done
 printf %s '{"source":"aws.ecr","account":"123456789012","region":"us-east-1","detail":
 {"action-type":"PUSH","result":"SUCCESS","repository-name":"a/b","image-tag":"v1"}}' >"$corpus/event/push"

@@ -62,6 +62,22 @@ fn real_layers() {
     }
 }
 
+/// The inflater has the sizes of a release here, and the layers are large enough to reach its helpers.
+#[test]
+fn real_layers_inflated_in_parallel() {
+    for (name, threads) in [("base", "2"), ("numpy", "8")] {
+        let (layer, folder) = (installed(&format!("layers/{name}.tar.gz")), rig::scratch());
+        let ztoc = folder.path().join("ztoc");
+        let stats =
+            output(Command::new(BINARY).args(["ztoc", "--stats", "--threads", threads, "-o"]).arg(&ztoc).arg(&layer));
+        let confirmed = stats.lines().find_map(|line| line.strip_prefix("confirmed")?.split_whitespace().next());
+        let by_helpers = confirmed.unwrap().parse::<f64>().unwrap() * 1e6 / layer.metadata().unwrap().len() as f64;
+        assert!(by_helpers > 0.5, "{name}: {stats}");
+        let mut reference = Command::new(installed("bin/reference"));
+        output(reference.args(["compare", "gzip", "4194304"]).arg(&layer).arg(&ztoc).env("TZ", "UTC"));
+    }
+}
+
 #[test]
 fn awkward_entries() {
     let file = || Header::new("file", b'0');

@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use axum::{
-    extract::{RawQuery, State},
+    extract::State,
     http::StatusCode,
     response::{IntoResponse, Response},
 };
@@ -9,27 +9,28 @@ use maud::{Markup, html};
 
 use super::{Admin, class, figure, frame, size};
 use crate::{
-    admin::{advice::advise, api::values},
-    indexer::Learnt,
+    admin::{advice::advise, extract::ImageQuery},
+    learning::Learnt,
     oci::Reference,
-    registry::{CELLS, LayerReport},
+    ops::LayerReport,
+    registry::CELLS,
     upstream::Remote,
 };
 
-pub async fn page(State(admin): State<Arc<Admin>>, RawQuery(query): RawQuery) -> Response {
-    let name = values(&query, "name").pop().unwrap_or_default();
+pub async fn page(State(admin): State<Arc<Admin>>, ImageQuery(request): ImageQuery) -> Response {
+    let name = request.image;
     let problem = |status: StatusCode, cause: String| {
         (status, frame(&admin, "Image", false, html! { h1 { (name) } p.notice.bad { (cause) } })).into_response()
     };
     let Ok((remote, Reference::Digest(digest))) = admin.upstreams.locate(&name) else {
         return problem(StatusCode::NOT_FOUND, "This is not the name and digest of an image of an upstream.".into());
     };
-    let (entry, image) = match admin.registry.look_up(&remote, digest).await {
+    let (entry, image) = match admin.reports.look_up(&remote, digest).await {
         Ok(Some(found)) => found,
         Ok(None) => return problem(StatusCode::NOT_FOUND, "No node has pulled this image through the proxy.".into()),
         Err(error) => return problem(StatusCode::SERVICE_UNAVAILABLE, error.to_string()),
     };
-    let (advice, mut layers) = (advise(&image, admin.registry.policy().lazy_stopped), Vec::new());
+    let (advice, mut layers) = (advise(&image, admin.policy.decisions().lazy_stopped), Vec::new());
     for layer in &image.layers {
         layers.push(row(&admin, &remote, layer).await);
     }
@@ -61,7 +62,7 @@ pub async fn page(State(admin): State<Arc<Admin>>, RawQuery(query): RawQuery) ->
 
 async fn row(admin: &Admin, remote: &Remote, layer: &LayerReport) -> Markup {
     let cached = admin.cache.map_of(remote.registry(), layer.digest, layer.size, CELLS).await;
-    let read = admin.registry.map_of_reads(remote, layer.digest);
+    let read = admin.traffic.map_of_reads(remote.id(), layer.digest);
     html! { tr {
         td.fixed { code { (layer.digest.short()) } }
         td.number { (size(layer.size)) }

@@ -6,12 +6,12 @@ use maud::{Markup, html};
 use super::{Admin, ago, figure, frame, size};
 use crate::{
     cache::Tier,
+    catalog::Entry,
     clock::Timestamp,
     indexer::Progress,
-    registry::{Entry, Starts},
+    registry::Starts,
     store,
     telemetry::metrics::{FETCHED, SENT, TIERS},
-    upstream::Remote,
 };
 
 const IMAGES: usize = 100;
@@ -19,7 +19,7 @@ const IMAGES: usize = 100;
 struct Row(Entry, Starts, Option<Timestamp>);
 
 pub async fn page(State(admin): State<Arc<Admin>>) -> Response {
-    let (rows, builds) = (rows(&admin).await, admin.registry.indexer.progress.all());
+    let (rows, builds) = (rows(&admin).await, admin.builds.all());
     let [sent, fetched] = [&SENT, &FETCHED].map(|tiers| tiers.each_ref().map(|tier| tier.load(Relaxed)));
     let (all_sent, from_upstream) = (sent.iter().sum::<u64>(), fetched[Tier::Upstream as usize]);
     let starts = rows.iter().flatten().map(|Row(entry, starts, _)| (starts.lazy, starts.full, entry.size));
@@ -63,17 +63,10 @@ pub async fn page(State(admin): State<Arc<Admin>>) -> Response {
 }
 
 async fn rows(admin: &Admin) -> Result<Vec<Row>, store::Error> {
-    let entries = admin.registry.entries(IMAGES).await?;
-    let read_at = admin.registry.read_lazily_at(&entries).await?;
-    let starts = |entry: &Entry| {
-        let remote = Remote::new(admin.upstreams.named(&entry.upstream)?, entry.repository.clone());
-        Some(admin.registry.starts(&remote, entry.digest))
-    };
-    Ok(entries
-        .iter()
-        .zip(read_at)
-        .map(|(entry, at)| Row(entry.clone(), starts(entry).unwrap_or_default(), at))
-        .collect())
+    let entries = admin.catalog.latest(IMAGES).await?;
+    let read_at = admin.traffic.read_lazily_at(&entries).await?;
+    let starts = |entry: &Entry| admin.traffic.starts(&entry.repository_id(), entry.digest);
+    Ok(entries.iter().zip(read_at).map(|(entry, at)| Row(entry.clone(), starts(entry), at)).collect())
 }
 
 fn images(rows: &[Row]) -> Markup {
@@ -131,11 +124,11 @@ fn tiers(admin: &Admin, sent: [u64; 4]) -> Markup {
                 tr {
                     td.capital { (tier) }
                     td.number { (size(sent[nth])) }
-                    td.wide { @match (held.get(nth), admin.store.bucket.as_ref().filter(|_| nth == Tier::Bucket as usize)) {
+                    td.wide { @match (held.get(nth), admin.store.bucket_status().filter(|_| nth == Tier::Bucket as usize)) {
                         (Some(&(_, used, limit)), _) => { progress value=(used) max=(limit) {} span.quiet { (size(used)) " of " (size(limit)) } },
                         (_, Some(bucket)) => {
                             span.quiet { (bucket.url) }
-                            @if let Some(cause) = bucket.recent_failure() { " " span.tag.bad { "Failing" } " " (cause) }
+                            @if let Some(cause) = bucket.failure { " " span.tag.bad { "Failing" } " " (cause) }
                         },
                         _ => {},
                     } }

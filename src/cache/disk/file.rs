@@ -19,13 +19,13 @@ use rustix::{
     io::{ReadWriteFlags, pread, preadv2},
 };
 
-use crate::cache::{Chunk, blob::BlobId};
+use crate::{cache::chunk::Chunk, store::BlobId};
 
 const PAGE: u64 = 4096;
 const CHECKSUM: usize = blake3::OUT_LEN;
 const ABSENT: u64 = 0;
-/// A favoured chunk counts as used this much later: a week, in microseconds.
-const FAVOUR: u64 = 7 * 86_400_000_000;
+/// A hot chunk counts as used this much later: a week, in microseconds.
+const HOT_BONUS: u64 = 7 * 86_400_000_000;
 
 pub struct ChunkFile {
     pub path: PathBuf,
@@ -34,19 +34,17 @@ pub struct ChunkFile {
     used_at: Box<[AtomicU64]>,
     /// How many chunks are present. Held while that changes; a read needs no lock, as it is checked.
     present: Mutex<usize>,
-    favoured: Mutex<BTreeSet<usize>>,
+    hot: Mutex<BTreeSet<usize>>,
 }
 
 pub fn blob_at(path: &Path) -> Option<BlobId> {
-    let upstream = path.parent()?.file_name()?.to_str()?.parse().ok()?;
-    let (digest, size) = path.file_name()?.to_str()?.rsplit_once('-')?;
-    let size = size.parse().ok().filter(|&size| size <= crate::upstream::MAX_BLOB)?;
-    Some(BlobId { upstream, digest: digest.replace('-', ":").parse().ok()?, size })
+    let id = BlobId::from_names(path.parent()?.file_name()?.to_str()?, path.file_name()?.to_str()?);
+    id.filter(|id| id.size <= crate::upstream::MAX_BLOB)
 }
 
 impl ChunkFile {
     pub fn open(root: &Path, id: BlobId) -> Self {
-        let path = root.join(format!("{}/{}-{}", id.upstream, id.digest.dashed(), id.size));
+        let path = root.join(id.to_string());
         let mut table = vec![[0; CHECKSUM]; id.chunks()];
         let written_at = File::open(&path).and_then(|file| {
             file.read_exact_at(table.as_flattened_mut(), 0)?;
@@ -55,7 +53,7 @@ impl ChunkFile {
         let written_at = written_at.map_or(ABSENT, |time| microseconds(time.min(SystemTime::now())));
         let used_at = table.iter().map(|checksum| if *checksum == [0; CHECKSUM] { ABSENT } else { written_at });
         let present = Mutex::new(used_at.clone().filter(|&time| time != ABSENT).count());
-        Self { path, id, used_at: used_at.map(AtomicU64::new).collect(), present, favoured: Mutex::default() }
+        Self { path, id, used_at: used_at.map(AtomicU64::new).collect(), present, hot: Mutex::default() }
     }
 
     pub fn contains(&self, index: usize) -> bool {
@@ -73,14 +71,14 @@ impl ChunkFile {
 
     /// Those present. The lowest rank is evicted first.
     pub fn ranked(&self) -> Vec<(usize, u64)> {
-        let favoured = self.favoured.lock();
-        self.chunks().map(|(index, used_at)| (index, used_at + FAVOUR * u64::from(favoured.contains(&index)))).collect()
+        let hot = self.hot.lock();
+        self.chunks().map(|(index, used_at)| (index, used_at + HOT_BONUS * u64::from(hot.contains(&index)))).collect()
     }
 
-    /// Whether that is a change.
-    pub fn favour(&self, chunks: BTreeSet<usize>) -> bool {
-        let mut favoured = self.favoured.lock();
-        std::mem::replace(&mut *favoured, chunks) != *favoured
+    /// Replaces the set of hot chunks, and returns whether it has changed.
+    pub fn mark_hot(&self, chunks: BTreeSet<usize>) -> bool {
+        let mut hot = self.hot.lock();
+        std::mem::replace(&mut *hot, chunks) != *hot
     }
 
     /// Whole pages, and one for the table, which errs on the safe side.

@@ -24,22 +24,22 @@ impl Bucket {
         Ok(signed.map_err(|error| Error::Bucket(aws::describe(&error)))?.uri().into())
     }
 
-    /// At most 10,000 parts, all but the last of 5 MiB or more. The object appears only if all of them arrive.
-    pub async fn put_in_parts<E: From<Error>>(
+    /// Uploads up to 10,000 pieces, each but the last of 5 MiB or more. The object appears only if all of them arrive.
+    pub async fn put_multipart<E: From<Error>>(
         &self,
         path: &str,
-        parts: impl Stream<Item = Result<Bytes, E>>,
+        pieces: impl Stream<Item = Result<Bytes, E>>,
     ) -> Result<(), E> {
         let (client, name, key) = (self.client().await, &self.url.name, self.key(path));
         let start = client.create_multipart_upload().bucket(name).key(&key);
         let start = start.set_server_side_encryption(self.encryption()).set_ssekms_key_id(self.kms_key.clone());
         let id = self.call("s3:PutObject", Some(0), start.send()).await?.map_err(lost)?.upload_id.unwrap_or_default();
         let uploaded = async {
-            let (mut parts, mut done, mut total) = (std::pin::pin!(parts), Vec::new(), 0);
-            while let Some(part) = parts.next().await.transpose()? {
-                let (number, size) = (done.len() as i32 + 1, part.len() as u64);
+            let (mut pieces, mut done, mut total) = (std::pin::pin!(pieces), Vec::new(), 0);
+            while let Some(piece) = pieces.next().await.transpose()? {
+                let (number, size) = (done.len() as i32 + 1, piece.len() as u64);
                 let request =
-                    client.upload_part().bucket(name).key(&key).upload_id(&id).part_number(number).body(part.into());
+                    client.upload_part().bucket(name).key(&key).upload_id(&id).part_number(number).body(piece.into());
                 let sent = self
                     .call("s3:PutObject", Some(size), request.customize().disable_payload_signing().send())
                     .await?
@@ -47,9 +47,8 @@ impl Bucket {
                 done.push(CompletedPart::builder().part_number(number).set_e_tag(sent.e_tag).build());
                 total += size;
             }
-            let parts = CompletedMultipartUpload::builder().set_parts(Some(done)).build();
-            let finish =
-                client.complete_multipart_upload().bucket(name).key(&key).upload_id(&id).multipart_upload(parts);
+            let all = CompletedMultipartUpload::builder().set_parts(Some(done)).build();
+            let finish = client.complete_multipart_upload().bucket(name).key(&key).upload_id(&id).multipart_upload(all);
             Ok(self.call("s3:PutObject", Some(total / 50), finish.send()).await?.map(drop).map_err(lost)?)
         };
         let uploaded = uploaded.await;

@@ -1,41 +1,20 @@
-//! What must hold for any input. The other modules are links to the proxy's own source, which keeps its API
-//! private, and the AWS SDK out of this build.
-#![cfg(not(test))]
-#![allow(dead_code, unused_imports, clippy::duplicate_mod)]
-
-mod ecr;
-mod envelope;
-mod key;
-mod oci;
-mod pattern;
-mod push;
-mod soci;
-mod tar;
-
-mod config {
-    pub use crate::ecr::EcrHost;
-}
+//! The properties that the parsers of `soci-proxy-formats` must have for any input.
 
 use std::{
     io::{BufRead, BufReader, Write},
+    path::{Component, Path},
     process::{ChildStdin, ChildStdout, Command, Stdio},
     sync::LazyLock,
 };
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-
-use self::{
-    key::Key,
-    oci::{Digest, ImageName, Manifest, Object, Reference, Repository},
-    soci::{Builder, Unindexable},
+use soci_proxy_formats::{
+    ecr::{EcrHost, Push},
+    oci::{self, Digest, ImageName, Manifest, Object, Reference, RepositoryId},
+    record::{Key, envelope},
+    soci::{self, Builder, tar},
 };
-
-/// Stands in for the store's.
-enum Error {
-    Damaged,
-    Newer(u8),
-}
 
 pub fn path(input: &[u8]) {
     let Ok(text) = str::from_utf8(input) else { return };
@@ -43,17 +22,16 @@ pub fn path(input: &[u8]) {
         assert!(name.to_string().parse::<ImageName>().is_ok_and(|again| again == name), "{name}");
     }
     let Ok(Some((name, object))) = oci::parse_path(text) else { return };
-    let Some((Ok(upstream), Ok(repository))) =
-        name.split_once('/').map(|(first, rest)| (first.parse(), rest.parse::<Repository>()))
-    else {
+    let Some((Ok(registry), Ok(name))) = name.split_once('/').map(|(first, rest)| (first.parse(), rest.parse())) else {
         return;
     };
+    let repository = RepositoryId { registry, name };
     let key = match (&object, object.digest()) {
-        (Object::Manifest(Reference::Tag(tag)), _) => Key::tag(&upstream, &repository, tag),
-        (_, Some(digest)) => Key::link(&upstream, &repository, &digest),
+        (Object::Manifest(Reference::Tag(tag)), _) => Key::Tag(repository, tag.clone()),
+        (_, Some(digest)) => Key::Link(repository, digest),
         _ => return,
     };
-    assert!(Key::from_path(key.as_str()).is_some() && key.is_collectable(), "{key}");
+    assert!(Key::from_path(&key.to_string()).is_some_and(|listed| listed.is_collectable()), "{key}");
 }
 
 /// Whatever we accept, Go reads the same. `REFERENCE` names the rig's program.
@@ -105,12 +83,11 @@ pub fn record(input: &[u8]) {
     if let Ok(payload) = envelope::open(bytes.clone()) {
         assert_eq!(envelope::wrap(payload).concat(), input);
     }
-    if let Some(key) = str::from_utf8(input).ok().and_then(Key::from_bucket) {
-        assert!(
-            std::path::Path::new(key.as_str()).components().all(|part| matches!(part, std::path::Component::Normal(_)))
-        );
-        let _ = (key.kind(), key.subject());
+    if let Some(key) = str::from_utf8(input).ok().and_then(Key::from_path) {
+        assert_eq!(key.to_string().as_bytes(), input);
+        assert!(Path::new(&key.to_string()).components().all(|name| matches!(name, Component::Normal(_))));
     }
+    let _ = oci::ImageConfig::parse(input);
     if let Some(manifest) = Manifest::new(Digest::of(input), "", bytes) {
         let converted = soci::Converted::new(&manifest, oci::Platform::linux("amd64"), &[]);
         assert_eq!(soci::source_of(&soci::variant(&manifest, &[converted], true)), Some(manifest.digest));
@@ -119,7 +96,7 @@ pub fn record(input: &[u8]) {
 }
 
 pub fn event(input: &[u8]) {
-    if let Ok(Some(push)) = push::Push::parse(&String::from_utf8_lossy(input)) {
-        assert!(push.registries.iter().all(|name| config::EcrHost::recognise(name.as_str()).is_some()));
+    if let Ok(Some(push)) = Push::parse(&String::from_utf8_lossy(input)) {
+        assert!(push.registries.iter().all(|name| EcrHost::recognise(name.as_str()).is_some()));
     }
 }

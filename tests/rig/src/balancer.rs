@@ -30,6 +30,10 @@ impl Balancer {
                 let mut targets = targets.lock();
                 let first = targets.len().min(1);
                 targets.rotate_left(first);
+                #[expect(
+                    clippy::disallowed_methods,
+                    reason = "the balancer owns the runtime, and ends it when it is dropped"
+                )]
                 tokio::spawn(relay(client, targets.clone(), frozen.clone()));
             }
         });

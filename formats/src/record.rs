@@ -1,0 +1,6 @@
+//! The keys under which the store keeps its records, and the envelope that frames them. Both are released formats.
+
+pub mod envelope;
+mod key;
+
+pub use self::key::{Key, Kind, Prefix};

@@ -1,0 +1,75 @@
+//! SOCI's formats. This module builds a zTOC from a layer's bytes, and the index that lists an image's zTOCs. It has no
+//! I/O and no async code. The output depends only on the layer and its [`Cuts`], never on how the input was split into
+//! pieces or on the number of threads.
+//!
+//! When a file is read, the snapshotter parses its tar header again with Go's `archive/tar`. If the result differs from
+//! the zTOC, the read fails, long after the pull succeeded. So anything that the snapshotter might interpret
+//! differently from this module makes the layer [`Unindexable`], and the node downloads that layer whole.
+
+mod buffers;
+mod builder;
+mod cuts;
+mod decoder;
+mod guess;
+mod gzip;
+mod holdings;
+mod index;
+mod inflate;
+mod layout;
+mod parallel;
+mod plain;
+mod pool;
+mod prefetch;
+mod stage;
+pub mod tar;
+mod usage;
+mod variant;
+mod window;
+mod ztoc;
+
+pub use builder::Builder;
+pub use cuts::Cuts;
+pub use holdings::{Holdings, ShortChain};
+pub use index::{
+    EMPTY_CONFIG, INDEX_ANNOTATION, INDEX_V1, IndexedLayer, covered_layers, index, indexed_layers, is_indexable,
+    is_ours, layer_of, referrer, without_layers,
+};
+pub use layout::Layout;
+pub use prefetch::Prefetch;
+pub use usage::{Usage, thread_time};
+pub use variant::{Converted, source_of, tag_behind, variant, variant_tag};
+pub use ztoc::Ztoc;
+
+/// This number is in the key of every stored verdict. Raise it when a change to the code would alter any layer's zTOC
+/// or verdict.
+pub const REVISION: u32 = 1;
+
+/// The build tool name that is written into zTOCs and indexes. It has no version number, so that their digests stay the
+/// same across releases.
+const TOOL: &str = "soci-proxy";
+
+/// Why a layer cannot be indexed. The reason lies in the layer's content, so a retry would give the same verdict.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Unindexable {
+    #[error("it is compressed with zstd, which SOCI cannot load lazily")]
+    Zstd,
+    #[error("its gzip stream is damaged near byte {0}")]
+    Gzip(u64),
+    #[error("it is not a valid tar archive: {cause}, near byte {offset} of the archive")]
+    Tar { offset: u64, cause: &'static str },
+    #[error("SOCI cannot describe the entry \"{}\": {cause}", name[..name.len().min(200)].escape_ascii())]
+    Entry { name: Vec<u8>, cause: &'static str },
+    #[error("its last file ends the archive on the edge of a span, where the snapshotter cannot read it")]
+    EndsOnSpanEdge,
+    #[error("it is empty")]
+    Empty,
+    #[error("its zTOC would be larger than 1 GiB")]
+    TooLarge,
+    #[error("it expands over 200 times, so it is quicker to download than to index")]
+    Expands,
+    #[error("it has over three million entries")]
+    TooManyEntries,
+}
+
+#[cfg(test)]
+mod tests;

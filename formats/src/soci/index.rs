@@ -1,0 +1,151 @@
+//! Reads and writes SOCI indexes. The snapshotter decodes an index, encodes it again with Go, and stores the result
+//! under the original digest. So our bytes must match Go's exactly: the keys must be in Go's order, and there must be
+//! no field that Go would drop. Every string in an index is a digest, a number or a media type from a fixed list, so
+//! none needs Go's escaping rules.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use oci_spec::image::MediaType;
+use serde::{Deserialize, Serialize};
+
+use super::{Prefetch, TOOL};
+use crate::oci::{Descriptor, Digest, Image, Manifest, Referrer, media_type};
+
+pub const INDEX_V1: &str = "application/vnd.amazon.soci.index.v1+json";
+pub const INDEX_V2: &str = "application/vnd.amazon.soci.index.v2+json";
+/// The annotation on an image manifest that holds the digest of the image's v2 index.
+pub const INDEX_ANNOTATION: &str = "com.amazon.soci.index-digest";
+pub const EMPTY_CONFIG: &[u8] = b"{}";
+
+const LAYER_DIGEST: &str = "com.amazon.soci.image-layer-digest";
+const LAYER_MEDIA_TYPE: &str = "com.amazon.soci.image-layer-mediaType";
+const SPAN_SIZE: &str = "com.amazon.soci.span-size";
+const BUILD_TOOL: &str = "com.amazon.soci.build-tool-identifier";
+const NO_XATTRS: &str = "com.amazon.soci.disable-xattrs";
+const ZTOC: &str = "application/octet-stream";
+const PREFETCH: &str = "application/vnd.amazon.soci.prefetch.v1+json";
+
+#[derive(Clone)]
+pub struct IndexedLayer {
+    pub layer: Descriptor,
+    pub ztoc: Digest,
+    pub ztoc_size: u64,
+    pub span_size: u64,
+    pub uses_xattrs: bool,
+    pub prefetch: Option<Prefetch>,
+}
+
+/// Whether a layer of this media type may be indexable. This rules out zstd, encrypted and foreign layers without
+/// downloading them.
+pub fn is_indexable(layer_media_type: &str) -> bool {
+    // oci-spec does not know Docker's name for a plain tar.
+    layer_media_type == "application/vnd.docker.image.rootfs.diff.tar"
+        || [MediaType::ImageLayer, MediaType::ImageLayerGzip].iter().any(|kind| media_type::is(layer_media_type, kind))
+}
+
+/// Returns the layers for which an index has a zTOC. The index may come from the proxy or from another tool.
+pub fn covered_layers(index: &Image) -> BTreeSet<Digest> {
+    let ztocs = index.layers.iter().filter(|entry| entry.media_type == ZTOC);
+    ztocs.filter_map(layer_of).collect()
+}
+
+pub fn is_ours(index: &Image) -> bool {
+    index.annotations.get(BUILD_TOOL).is_some_and(|tool| tool == TOOL)
+}
+
+/// Recovers the layers from which the proxy built one of its own indexes. In the result, each layer's size is 0 and its
+/// `prefetch` is `None`.
+pub fn indexed_layers(index: &Image) -> Vec<IndexedLayer> {
+    let layer = |ztoc: &Descriptor| {
+        let said = |key| ztoc.annotations.get(key);
+        Some(IndexedLayer {
+            layer: Descriptor::new(said(LAYER_MEDIA_TYPE)?, said(LAYER_DIGEST)?.parse().ok()?, 0),
+            ztoc: ztoc.digest,
+            ztoc_size: ztoc.size,
+            span_size: said(SPAN_SIZE)?.parse().ok()?,
+            uses_xattrs: said(NO_XATTRS).is_none(),
+            prefetch: None,
+        })
+    };
+    index.layers.iter().filter(|entry| entry.media_type == ZTOC).filter_map(layer).collect()
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Index {
+    schema_version: u32,
+    media_type: String,
+    config: Descriptor,
+    layers: Vec<Descriptor>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    subject: Option<Descriptor>,
+    annotations: BTreeMap<String, String>,
+}
+
+impl Index {
+    fn encode(&self) -> Manifest {
+        Manifest::encode(&self.media_type, self)
+    }
+}
+
+/// Returns a copy of an index without the zTOCs and prefetch artifacts of `layers`. The index may come from the proxy
+/// or from another tool. Returns `None` if there is nothing to remove, or if decoding and encoding the index does not
+/// reproduce its original bytes.
+pub fn without_layers(whole: &Manifest, layers: &BTreeSet<Digest>) -> Option<Manifest> {
+    let mut index =
+        serde_json::from_slice::<Index>(&whole.bytes).ok().filter(|read| read.encode().bytes == whole.bytes)?;
+    let entries = index.layers.len();
+    index.layers.retain(|entry| layer_of(entry).is_none_or(|layer| !layers.contains(&layer)));
+    (index.layers.len() < entries).then(|| index.encode())
+}
+
+/// The layer that a zTOC or a prefetch artifact belongs to.
+pub fn layer_of(entry: &Descriptor) -> Option<Digest> {
+    entry.annotations.get(LAYER_DIGEST)?.parse().ok()
+}
+
+/// Builds a v1 index if `subject` is given, and a v2 index otherwise. A v1 index points to its image through the
+/// `subject` field. A v2 index has no such field, because the image points to the index.
+pub fn index(subject: Option<&Manifest>, layers: &[IndexedLayer]) -> Manifest {
+    let kind = if subject.is_some() { INDEX_V1 } else { INDEX_V2 };
+    let index = Index {
+        schema_version: 2,
+        media_type: media_type::OCI_MANIFEST.into(),
+        config: Descriptor::new(kind, Digest::of(EMPTY_CONFIG), EMPTY_CONFIG.len() as u64),
+        layers: layers
+            .iter()
+            .map(IndexedLayer::descriptor)
+            .chain(layers.iter().filter_map(IndexedLayer::prefetch_descriptor))
+            .collect(),
+        subject: subject.map(Manifest::descriptor),
+        annotations: [(BUILD_TOOL.into(), TOOL.into())].into(),
+    };
+    index.encode()
+}
+
+/// Returns the entry that lists a v1 index among its image's referrers.
+pub fn referrer(index: &Manifest) -> Referrer {
+    let annotations = index.image().map(|index| index.annotations).unwrap_or_default();
+    Referrer::new(&Descriptor { annotations, ..index.descriptor() }, INDEX_V1)
+}
+
+impl IndexedLayer {
+    fn prefetch_descriptor(&self) -> Option<Descriptor> {
+        let artifact = &self.prefetch.as_ref()?.artifact;
+        let annotations = [(LAYER_DIGEST.into(), self.layer.digest.to_string())].into();
+        Some(Descriptor { annotations, ..Descriptor::new(PREFETCH, Digest::of(artifact), artifact.len() as u64) })
+    }
+
+    fn descriptor(&self) -> Descriptor {
+        let mut ztoc = Descriptor::new(ZTOC, self.ztoc, self.ztoc_size);
+        ztoc.annotations.extend([
+            (LAYER_DIGEST.into(), self.layer.digest.to_string()),
+            (LAYER_MEDIA_TYPE.into(), self.layer.media_type.clone()),
+            (SPAN_SIZE.into(), self.span_size.to_string()),
+        ]);
+        if !self.uses_xattrs {
+            ztoc.annotations.insert(NO_XATTRS.into(), "true".into());
+        }
+        ztoc
+    }
+}

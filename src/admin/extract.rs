@@ -1,0 +1,97 @@
+//! The axum extractors that turn the admin listener's requests into checked values.
+
+use std::{str::FromStr, time::Duration};
+
+use axum::{
+    body::Bytes,
+    extract::{FromRequest, FromRequestParts, Query, Request},
+    http::request::Parts,
+};
+use serde::{Deserialize, Serialize};
+
+use super::problem::Problem;
+use crate::{
+    config::Period,
+    oci::{Digest, Platform, Reference},
+    upstream::{Remote, Upstreams},
+};
+
+const LISTED_BY_DEFAULT: usize = 1000;
+
+/// The JSON body that names an image.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ImageRequest {
+    pub image: String,
+    pub platforms: Vec<String>,
+    /// `deny` and `allow` take this in place of `image`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub digest: Option<Digest>,
+}
+
+impl ImageRequest {
+    pub fn locate(&self, upstreams: &Upstreams) -> Result<(Remote, Reference, Vec<Platform>), Problem> {
+        let (remote, reference) = upstreams.locate(&self.image).map_err(Problem::invalid)?;
+        let platforms = self.platforms.iter().map(|platform| platform.parse()).collect::<Result<_, _>>();
+        Ok((remote, reference, platforms.map_err(Problem::invalid)?))
+    }
+}
+
+/// axum's `Json` would insist on a content type, which `curl -d` and the released commands do not send.
+impl<S: Send + Sync> FromRequest<S> for ImageRequest {
+    type Rejection = Problem;
+
+    async fn from_request(request: Request, state: &S) -> Result<Self, Problem> {
+        let body = Bytes::from_request(request, state).await.map_err(|why| Problem(why.status(), why.body_text()))?;
+        serde_json::from_slice(&body)
+            .map_err(|error| Problem::invalid(format_args!("the body is not a request: {error}")))
+    }
+}
+
+/// A query's parameters. They are kept as pairs because a name may repeat, which a derived struct would refuse.
+struct Parameters(Vec<(String, String)>);
+
+impl Parameters {
+    fn of(request: &Parts) -> Result<Self, Problem> {
+        Query::try_from_uri(&request.uri).map(|Query(pairs)| Self(pairs)).map_err(Problem::invalid)
+    }
+
+    fn all(&self, name: &str) -> Vec<String> {
+        self.0.iter().filter(|(key, _)| key == name).map(|(_, value)| value.clone()).collect()
+    }
+
+    fn last<T: FromStr>(&self, name: &str) -> Result<Option<T>, T::Err> {
+        self.all(name).pop().map(|value| value.parse()).transpose()
+    }
+}
+
+/// The image that the parameters `name` and `platform` name.
+pub struct ImageQuery(pub ImageRequest);
+
+impl<S: Sync> FromRequestParts<S> for ImageQuery {
+    type Rejection = Problem;
+
+    async fn from_request_parts(request: &mut Parts, _: &S) -> Result<Self, Problem> {
+        let query = Parameters::of(request)?;
+        let (image, platforms) = (query.all("name").pop().unwrap_or_default(), query.all("platform"));
+        Ok(Self(ImageRequest { image, platforms, digest: None }))
+    }
+}
+
+/// Which of the catalog's images to list.
+pub struct ImageFilter {
+    pub limit: usize,
+    /// If this is set, only images that were read lazily within this time are listed.
+    pub lazy_within: Option<Duration>,
+}
+
+impl<S: Sync> FromRequestParts<S> for ImageFilter {
+    type Rejection = Problem;
+
+    async fn from_request_parts(request: &mut Parts, _: &S) -> Result<Self, Problem> {
+        let query = Parameters::of(request)?;
+        let limit = query.last("limit").map_err(|_| Problem::invalid("limit must be a whole number"))?;
+        let lazy_within = query.last::<Period>("lazy_within").map_err(Problem::invalid)?;
+        Ok(Self { limit: limit.unwrap_or(LISTED_BY_DEFAULT), lazy_within: lazy_within.map(|period| period.0) })
+    }
+}

@@ -1,0 +1,135 @@
+//! Keeps the region's copy of a blob complete: its parts, its link and its seal, and a bare copy for redirects.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use tokio::time::Instant;
+
+use super::{
+    Error, Priority, RepoBlob,
+    parts::{Stored, stored_parts},
+};
+use crate::{
+    store::{Parts, Work},
+    tasks,
+};
+
+/// About what a reader has in flight.
+const AT_ONCE: usize = 4;
+const SEEK_SEAL_EVERY: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Effort {
+    /// Only what this replica holds.
+    Local,
+    /// Whatever is missing is fetched.
+    Complete,
+}
+
+impl RepoBlob {
+    /// Uploads, in the background, the parts that this replica holds and the bucket lacks.
+    pub(super) fn upload_later(&self) {
+        let source = self.clone();
+        tasks::start_job("the upload of a blob", async move { source.update_bucket(Effort::Local).await });
+    }
+
+    /// Uploads the parts that the bucket lacks, and renews those that are old.
+    async fn update_bucket(&self, effort: Effort) -> Result<(), Error> {
+        let Some(bucket) = self.bucket() else { return Ok(()) };
+        let (id, stored) = (&self.blob.id, &stored_parts(bucket, &self.blob.id).await?);
+        let one = |part: usize| async move {
+            let is_here = id
+                .chunks_of(part)
+                .all(|index| self.blob.file.contains(index) || self.cache.memory.contains(&self.blob, index));
+            match stored.get(&part) {
+                Some(Stored { object, is_complete: true }) if object.modified.age() > self.cache.renew_after => {
+                    Ok(bucket.renew(object).await?)
+                }
+                Some(Stored { is_complete: true, .. }) => Ok(()),
+                Some(marker) if effort == Effort::Local && marker.object.modified.age().as_secs() < 60 => Ok(()),
+                _ if is_here || effort == Effort::Complete => self.upload(bucket, part).await,
+                _ => Ok(()),
+            }
+        };
+        stream::iter(0..id.parts()).map(one).buffer_unordered(AT_ONCE).try_collect().await
+    }
+
+    /// Returns once the blob is checked and any replica can serve it without the upstream.
+    pub async fn warm(&self) -> Result<(), Error> {
+        let is_placed = async || match self.bucket() {
+            Some(bucket) => Ok::<_, Error>(
+                stored_parts(bucket, &self.blob.id).await?.values().filter(|part| part.is_complete).count()
+                    == self.blob.id.parts(),
+            ),
+            None => Ok(self.blob.file.is_complete()),
+        };
+        self.learn_seal().await;
+        if self.size() > 0 && (!self.blob.seal.is_set() || !is_placed().await?) {
+            let mut reader = self.clone().read(0..self.size(), Priority::Background);
+            while reader.next().await?.is_some() {}
+            self.cache.disk.flush().await;
+        }
+        self.update_bucket(Effort::Complete).await?;
+        self.copy_records_to_bucket().await
+    }
+
+    /// Its link and its seal.
+    pub async fn copy_records_to_bucket(&self) -> Result<(), Error> {
+        if self.bucket().is_some() {
+            self.put_link().await?;
+            self.cache.store.copy_to_bucket(&self.blob.id.seal_key()).await?;
+        }
+        Ok(())
+    }
+
+    /// True at most once in a while.
+    pub(super) fn is_due_to_seek_seal(&self) -> bool {
+        if self.blob.seal.is_set() || self.bucket().is_none() {
+            return false;
+        }
+        let mut sought_at = self.blob.seal_sought_at.lock();
+        let is_due = sought_at.elapsed() > SEEK_SEAL_EVERY;
+        if is_due {
+            *sought_at = Instant::now();
+        }
+        is_due
+    }
+
+    /// Takes the seal that another replica may have made.
+    pub(super) async fn learn_seal(&self) {
+        if !self.blob.seal.is_set()
+            && self.bucket().is_some()
+            && let Some(stored) = self.cache.store.get_or_miss(&self.blob.id.seal_key()).await
+        {
+            self.blob.seal.adopt(&stored);
+        }
+    }
+
+    /// A signed URL of a bare copy in the bucket. If there is none yet, it is made for the next time.
+    pub async fn bucket_url(&self, lasts: Duration) -> Option<String> {
+        let (bucket, id) = (self.bucket()?, &self.blob.id);
+        let found = bucket.find_whole(id).await.ok()?;
+        if found.as_ref().is_none_or(|copy| copy.modified.age() > self.cache.renew_after) {
+            drop(self.cache.copies.join(id.clone(), self.clone().copy_whole(bucket.clone())));
+        }
+        bucket.sign_whole(&found?.blob, lasts).await.ok()
+    }
+
+    async fn copy_whole(self, bucket: Parts) {
+        let (id, size) = (&self.blob.id, self.size());
+        let Some(_lease) = self.cache.store.contend(Work::WholeCopy(id)).try_to_hold().await else { return };
+        // S3 takes an object in at most 10,000 pieces.
+        let length = (size / 9000).max(16 << 20) as usize;
+        let pieces = stream::try_unfold(self.clone().read(0..size, Priority::Background), |mut reader| async move {
+            let mut piece = Vec::new();
+            while piece.len() < length
+                && let Some(bytes) = reader.next().await?
+            {
+                piece.extend_from_slice(&bytes);
+            }
+            Ok::<_, Error>((!piece.is_empty()).then(|| (Bytes::from(piece), reader)))
+        });
+        let _ = bucket.put_whole(id, pieces).await;
+    }
+}

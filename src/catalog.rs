@@ -1,0 +1,141 @@
+//! Records which images nodes use, with one entry for each repository and platform.
+//!
+//! Retention, repair and the status page all start from these entries. A request for a manifest alone makes no entry,
+//! because scanners ask for manifests by the thousand.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    clock::Timestamp,
+    config::Config,
+    lru::{Lru, lru},
+    manifests::{Manifests, Tags},
+    oci::{Digest, Image, RegistryName, Repository, RepositoryId, Tag},
+    soci,
+    store::{self, Key, Prefix, Store},
+    tasks,
+    upstream::Remote,
+};
+
+const MAX_REMEMBERED: u64 = 50_000;
+const TAGS_AN_IMAGE: usize = 8;
+const READS_AT_ONCE: usize = 16;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Entry {
+    pub upstream: RegistryName,
+    pub repository: Repository,
+    pub digest: Digest,
+    /// The tags by which the image was asked for, with the latest last.
+    pub tags: Vec<Tag>,
+    pub layers: Vec<Digest>,
+    pub size: u64,
+    pub variants: BTreeSet<Digest>,
+    pub asked_at: Timestamp,
+}
+
+impl Entry {
+    pub fn repository_id(&self) -> RepositoryId {
+        RepositoryId::new(&self.upstream, &self.repository)
+    }
+
+    /// The image's own manifest and those of its variants, from which everything else that it needs can be reached.
+    pub fn roots(&self) -> Vec<Digest> {
+        self.variants.iter().copied().chain([self.digest]).collect()
+    }
+}
+
+pub struct Catalog {
+    manifests: Arc<Manifests>,
+    tags: Arc<Tags>,
+    store: Arc<Store>,
+    /// The manifests whose use has been recorded so recently that it need not be recorded again.
+    noted: Lru<(RepositoryId, Digest), ()>,
+}
+
+impl Catalog {
+    pub fn new(config: &Config, manifests: Arc<Manifests>, tags: Arc<Tags>, store: Arc<Store>) -> Arc<Self> {
+        Arc::new(Self {
+            manifests,
+            tags,
+            store,
+            noted: lru(MAX_REMEMBERED).time_to_live(config.note_use_every()).build(),
+        })
+    }
+
+    /// Records in the background that an image is in use. A variant's manifest stands for the images that it is made from.
+    pub fn note_use(self: &Arc<Self>, remote: &Remote, manifest: Digest) {
+        if !self.noted.entry((remote.id().clone(), manifest)).or_default().is_fresh() {
+            return;
+        }
+        let (catalog, remote) = (self.clone(), remote.clone());
+        tasks::start_job("the note of an image's use", async move {
+            let Ok(manifest) = catalog.manifests.get(&remote, manifest).await else { return };
+            for digest in manifest.family() {
+                let Some(held) = catalog.manifests.stored_or_miss(remote.id(), digest).await else { continue };
+                let source = soci::source_of(&held).or(Some(digest).filter(|&own| own == manifest.digest));
+                if let Some(image) = source.filter(|_| held.image().is_some()) {
+                    let _ = catalog.update(remote.id(), image, None).await;
+                }
+            }
+        });
+    }
+
+    /// Marks the image as asked for now, and adds `variant` to its entry. It does nothing for an artifact.
+    pub async fn update(
+        &self,
+        repository: &RepositoryId,
+        digest: Digest,
+        variant: Option<Digest>,
+    ) -> Result<(), store::Error> {
+        let image = self.manifests.stored(repository, digest).await?.and_then(|manifest| manifest.image());
+        let Some(image) = image.filter(Image::is_runnable) else { return Ok(()) };
+        let tag = self.tags.last_tag_of(repository, digest);
+        let change = |entry: &mut Option<Entry>| {
+            let (mut tags, mut variants) =
+                entry.take().map(|earlier| (earlier.tags, earlier.variants)).unwrap_or_default();
+            tags.retain(|other| Some(other) != tag.as_ref());
+            tags.extend(tag.clone());
+            variants.extend(variant);
+            *entry = Some(Entry {
+                upstream: repository.registry.clone(),
+                repository: repository.name.clone(),
+                digest,
+                tags: tags.split_off(tags.len().saturating_sub(TAGS_AN_IMAGE)),
+                layers: image.layers.iter().map(|layer| layer.digest).collect(),
+                size: image.layers.iter().fold(0, |sum, layer| layer.size.saturating_add(sum)),
+                variants,
+                asked_at: Timestamp::now(),
+            });
+        };
+        self.store.update(&Key::Image(repository.clone(), digest), change).await.map(drop)
+    }
+
+    pub async fn entry(&self, repository: &RepositoryId, image: Digest) -> Option<Entry> {
+        self.store.get_json_or_miss(&Key::Image(repository.clone(), image)).await
+    }
+
+    /// Returns up to `most` entries, starting with the one that was asked for last.
+    pub async fn latest(&self, most: usize) -> Result<Vec<Entry>, store::Error> {
+        self.read(self.store.list(&Prefix::Images).await?, most).await
+    }
+
+    /// Like [`Catalog::latest`], for one repository. It includes entries that the bucket has lost and the folder still has.
+    pub async fn latest_of(&self, repository: &RepositoryId, most: usize) -> Result<Vec<Entry>, store::Error> {
+        self.read(self.store.list_everywhere(&Prefix::ImagesOf(repository.clone())).await?, most).await
+    }
+
+    async fn read(&self, mut listed: Vec<(Key, Timestamp)>, most: usize) -> Result<Vec<Entry>, store::Error> {
+        listed.sort_by_key(|(_, written_at)| std::cmp::Reverse(*written_at));
+        let read = |(key, _): (Key, _)| async move { self.store.get_json_unless_damaged(&key).await };
+        let entries: Vec<Option<Entry>> =
+            stream::iter(listed).take(most).map(read).buffered(READS_AT_ONCE).try_collect().await?;
+        Ok(entries.into_iter().flatten().collect())
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,121 @@
+//! The tower layers that every pull request passes through: tracing and metrics, the time-out, and the quotas.
+
+use std::{
+    convert::Infallible,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use axum::{
+    body::HttpBody,
+    http::{
+        Method,
+        header::{CONTENT_LENGTH, RANGE},
+    },
+    response::Response,
+};
+use opentelemetry::KeyValue;
+use tower::{Layer, service_fn};
+use tracing::debug;
+
+use super::{
+    Admitted, Task,
+    error::Refusal,
+    is_snapshotter,
+    quota::{Permit, Quota},
+    route,
+    server::{Answers, Call},
+};
+use crate::{
+    config::Limits,
+    oci::Object,
+    telemetry::{
+        metrics::{METRICS, label},
+        trace,
+    },
+};
+
+/// The snapshotter gives up on headers after 3 s. It asks again after a 503, and the fill has gone on meanwhile.
+const SNAPSHOTTER_PATIENCE: Duration = Duration::from_millis(2500);
+/// containerd waits 30 s for headers, and hardly ever asks again.
+const OTHERS_PATIENCE: Duration = Duration::from_secs(28);
+
+/// Makes a layer of an async function that takes its state, the request and the next service. axum's `from_fn` does the
+/// same, but it boxes every future and takes only HTTP requests.
+pub fn around<T, S, R, E, F, A>(state: T, middleware: F) -> impl Layer<S, Service: Answers<R, E>>
+where
+    T: Clone + Send + Sync + 'static,
+    S: Clone + Send + Sync + 'static,
+    R: Send + 'static,
+    F: Fn(T, R, S) -> A + Copy + Send + Sync + 'static,
+    A: Future<Output = Result<Response, E>> + Send + 'static,
+{
+    tower::layer::layer_fn(move |next: S| {
+        // One `Arc` around both makes the service cheap to clone for each request.
+        let shared = Arc::new((state.clone(), next));
+        service_fn(move |request| middleware(shared.0.clone(), request, shared.1.clone()))
+    })
+}
+
+/// Opens the request's span, turns a refusal into its answer, and records the time to the first byte.
+pub async fn observe((): (), call: Call, next: impl Answers<Call, Refusal>) -> Result<Response, Infallible> {
+    let (began, request) = (Instant::now(), call.request.clone());
+    let (method, path) = (&request.method, request.uri.path());
+    let kind = route::kind(path);
+    let answer = async {
+        let response = next.answer(call).await.unwrap_or_else(|refusal| refusal.into_response(path));
+        let status = response.status().as_u16();
+        debug!(%method, ?path, range = ?request.headers.get(RANGE), status);
+        trace::describe(|| {
+            [
+                ("http.request.method", method.to_string()),
+                ("url.path", path.into()),
+                ("http.response.status_code", status.to_string()),
+            ]
+        });
+        response
+    };
+    let mut response = trace::request(kind, &request.headers, answer).await;
+    let status = KeyValue::new("status", i64::from(response.status().as_u16()));
+    METRICS.first_byte.record(began.elapsed().as_secs_f64(), &[label("kind", kind), status]);
+    if method == Method::HEAD {
+        let length = std::mem::take(response.body_mut()).size_hint().lower();
+        response.headers_mut().entry(CONTENT_LENGTH).or_insert(length.into());
+    }
+    Ok(response)
+}
+
+/// Answers 503 shortly before the client would give up. tower's own `Timeout` has one limit for all clients.
+pub async fn time_out((): (), call: Call, next: impl Answers<Call, Refusal>) -> Result<Response, Refusal> {
+    let patience = if is_snapshotter(&call.request) { SNAPSHOTTER_PATIENCE } else { OTHERS_PATIENCE };
+    tokio::time::timeout(patience, next.answer(call)).await.unwrap_or_else(|_| Err(Refusal::late()))
+}
+
+pub struct Quotas {
+    blob_answers: Arc<Quota>,
+    /// These are mostly nodes that wait for an index. They leave half of the connections to running containers.
+    other_requests: Arc<Quota>,
+}
+
+impl Quotas {
+    pub fn new(limits: &Limits) -> Self {
+        Self {
+            blob_answers: Quota::new(limits.max_answers),
+            other_requests: Quota::new(limits.max_connections.div_ceil(2)),
+        }
+    }
+}
+
+/// Refuses a request whose address has used up its quota. The permit is passed on, since a blob's body must hold it.
+pub async fn take_permit(
+    quotas: Arc<Quotas>,
+    admitted: Admitted,
+    next: impl Answers<(Admitted, Arc<Permit>), Refusal>,
+) -> Result<Response, Refusal> {
+    let is_blob = matches!(&admitted.task, Task::Pull(route, _) if matches!(route.object, Object::Blob(_)));
+    let quota = if is_blob { &quotas.blob_answers } else { &quotas.other_requests };
+    match quota.take(admitted.peer.address) {
+        Some(permit) => next.answer((admitted, permit.into())).await,
+        None => Err(Refusal::overloaded("too many requests are under way, in all or from this address")),
+    }
+}

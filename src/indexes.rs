@@ -1,0 +1,143 @@
+//! Decides which SOCI index each node gets, and keeps every index that was announced fetchable.
+//!
+//! - `announcements` records the v1 indexes that nodes have been told of.
+//! - `referrers` finds an image's index: the upstream's own, or else one that it has built.
+//! - `generations` adds what has been learnt since, and `nodes` leaves out the layers that a node already holds.
+//! - `variants` makes the v2 images that `-soci` tags name.
+//! - `repair` generates again what was announced and then lost.
+
+mod announcements;
+mod backlog;
+mod generations;
+mod nodes;
+mod reachable;
+mod referrers;
+mod repair;
+mod variants;
+
+use std::{sync::Arc, time::Duration};
+
+pub use self::{
+    announcements::Announcements,
+    generations::Generations,
+    nodes::{NodeId, Nodes},
+    referrers::{Lookups, Referrers},
+    repair::Repair,
+    variants::{Converter, Variants},
+};
+use crate::{
+    cache,
+    config::{Rules, is_essential},
+    fault::{Classify, Fault},
+    indexer, learning, manifests,
+    oci::{Digest, Referrer},
+    policy::{self, Policy},
+    soci::INDEX_V1,
+    store,
+    upstream::{self, Remote},
+};
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Upstream(#[from] upstream::Error),
+    #[error(transparent)]
+    Store(#[from] store::Error),
+    #[error(transparent)]
+    Cache(#[from] cache::Error),
+    #[error(transparent)]
+    Manifests(#[from] manifests::Error),
+    #[error(transparent)]
+    Indexer(#[from] indexer::Error),
+    #[error(transparent)]
+    Learning(#[from] learning::Error),
+    #[error(transparent)]
+    Denied(#[from] policy::Denied),
+}
+
+impl Classify for Error {
+    fn fault(&self) -> Fault {
+        match self {
+            Self::Upstream(error) => error.fault(),
+            Self::Store(error) => error.fault(),
+            Self::Cache(error) => error.fault(),
+            Self::Manifests(error) => error.fault(),
+            Self::Indexer(error) => error.fault(),
+            Self::Learning(error) => error.fault(),
+            Self::Denied(error) => error.fault(),
+        }
+    }
+}
+
+/// One request for a manifest's referrers.
+#[derive(Clone, Copy)]
+pub struct Query<'a> {
+    pub subject: Digest,
+    pub artifact_type: Option<&'a str>,
+    /// The time that this client has already spent on earlier, empty pages.
+    pub waited: Duration,
+    pub asker: Asker,
+}
+
+#[derive(Clone, Copy)]
+pub enum Asker {
+    /// A snapshotter names its node only if the node has an agent.
+    Snapshotter(Option<NodeId>),
+    Other,
+}
+
+impl Query<'_> {
+    pub fn wants_index(&self) -> bool {
+        self.artifact_type == Some(INDEX_V1)
+    }
+}
+
+pub struct Indexes {
+    pub lookups: Arc<Lookups>,
+    pub generations: Arc<Generations>,
+    pub nodes: Arc<Nodes>,
+    pub policy: Arc<Policy>,
+    pub rules: Rules,
+}
+
+impl Indexes {
+    /// Whether this query is to be told that there is no index, whatever has been announced.
+    pub fn withholds_index(&self, remote: &Remote, query: Query<'_>) -> bool {
+        // A snapshotter without a key may be asking about layers that it has mounted, so it is told of earlier indexes.
+        let must_pull_in_full = matches!(query.asker, Asker::Snapshotter(Some(_)))
+            && is_essential(remote.repository())
+            && !self.rules.of(remote.id()).index;
+        query.wants_index() && (self.policy.decisions().lazy_stopped || must_pull_in_full)
+    }
+
+    /// Lists the referrers. A snapshotter takes the first index in the list, so that is the one chosen for its node.
+    pub async fn referrers(&self, remote: &Remote, query: Query<'_>) -> Result<Referrers, Error> {
+        let mut found = self.lookups.find(remote, query).await?;
+        if let (Referrers::Complete(listed), Asker::Snapshotter(node), true) =
+            (&mut found, query.asker, query.wants_index())
+            && let Some(chosen) = self.choose(remote, query.subject, listed, node).await
+        {
+            listed.retain(|other| *other != chosen);
+            listed.insert(0, chosen);
+        }
+        Ok(found)
+    }
+
+    async fn choose(
+        &self,
+        remote: &Remote,
+        image: Digest,
+        listed: &[Referrer],
+        node: Option<NodeId>,
+    ) -> Option<Referrer> {
+        if let Some(node) = node
+            && let Some(shortened) = self.nodes.index_for(node, remote, image, listed).await
+        {
+            return Some(shortened);
+        }
+        self.generations.instead_of_newest(remote, image).await
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,180 @@
+//! Records the SOCI indexes that nodes have been told of.
+//!
+//! A snapshotter that restarts asks for each image's index again, and cannot start if a layer that it had mounted has no
+//! zTOC in the new answer. So an index is stored before it is announced, and it stays listed until retention deletes its
+//! image. It gives up the first place in the list only to an index that covers all its layers.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use futures_util::future::try_join_all;
+use serde::{Deserialize, Serialize};
+
+use super::Error;
+use crate::{
+    cache::{self, Cache, Wanted},
+    flight::Flights,
+    lru::{Lru, lru},
+    manifests::Manifests,
+    oci::{Digest, Manifest, Referrer, RepositoryId},
+    soci::{self, IndexedLayer},
+    store::{self, Key, Store},
+    upstream::Remote,
+};
+
+const MAX_HELD: u64 = 4096;
+/// After this time a history is read from the store again. Another replica may have added to it, or retention may have
+/// deleted it.
+const HELD_FOR: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Announced {
+    pub referrer: Referrer,
+    layers: BTreeSet<Digest>,
+    /// The compressed bytes that the index makes a node prefetch. It is `None` for an upstream's index.
+    #[serde(default)]
+    pub prefetch: Option<u64>,
+    /// A probe is given to one node, and is never first in the history.
+    #[serde(default)]
+    pub is_probe: bool,
+}
+
+impl Announced {
+    /// Whether this is our own index with the uniform zTOCs and no prefetch.
+    pub fn is_plain(&self) -> bool {
+        self.prefetch == Some(0) && !self.is_probe
+    }
+}
+
+/// Every index that was announced for one image. The one that nodes take is first.
+pub type History = Arc<[Announced]>;
+
+pub struct Announcements {
+    store: Arc<Store>,
+    cache: Arc<Cache>,
+    pub(super) manifests: Arc<Manifests>,
+    /// An empty history is never held here, because it could overwrite an announcement that was made while it was read.
+    held: Lru<(RepositoryId, Digest), History>,
+    probes: Flights<(RepositoryId, Digest), Result<(), Error>>,
+}
+
+impl Announcements {
+    pub fn new(store: Arc<Store>, cache: Arc<Cache>, manifests: Arc<Manifests>) -> Arc<Self> {
+        let held = lru(MAX_HELD).time_to_live(HELD_FOR).build();
+        Arc::new(Self { store, cache, manifests, held, probes: Flights::default() })
+    }
+
+    pub async fn history(&self, repository: &RepositoryId, image: Digest) -> Result<History, store::Error> {
+        let name = (repository.clone(), image);
+        if let Some(history) = self.held.get(&name) {
+            return Ok(history);
+        }
+        Ok(match self.store.get_json(&Key::Announcements(repository.clone(), image)).await? {
+            Some(history) => self.held.get_with(name, || history),
+            None => History::default(),
+        })
+    }
+
+    /// Makes the next call of [`Announcements::history`] read the store.
+    pub(super) fn reread(&self, repository: &RepositoryId, image: Digest) {
+        self.held.invalidate(&(repository.clone(), image));
+    }
+
+    /// Makes every blob that an index of these layers names fetchable from the repository, through any replica.
+    pub async fn link_blobs(&self, remote: &Remote, layers: &[IndexedLayer]) -> Result<(), cache::Error> {
+        let artifacts = layers.iter().filter_map(|layer| Some(layer.prefetch.as_ref()?.artifact.clone()));
+        let small = try_join_all(artifacts.chain([soci::EMPTY_CONFIG.into()]).map(async |bytes| {
+            let (digest, size) = (Digest::of(&bytes), bytes.len() as u64);
+            self.cache.put_generated(remote, &digest, vec![bytes]).await.map(|()| (digest, size))
+        }));
+        let blobs = layers.iter().map(|layer| (layer.ztoc, layer.ztoc_size)).chain(small.await?).collect::<Vec<_>>();
+        try_join_all(blobs.into_iter().map(|(digest, size)| self.cache.link_generated(remote, digest, size))).await?;
+        let layers = layers.iter().map(async |layer| {
+            self.store.copy_to_bucket(&Key::Layout(remote.registry().clone(), layer.ztoc)).await?;
+            self.cache.find(remote, layer.layer.digest, Wanted::Size).await?.copy_records_to_bucket().await
+        });
+        try_join_all(layers).await.map(drop)
+    }
+
+    /// Makes the blobs of an index fetchable, and stores a manifest that it needs.
+    async fn prepare(&self, remote: &Remote, layers: &[IndexedLayer], manifest: &Manifest) -> Result<(), Error> {
+        let keep = async { Ok(self.manifests.keep(remote.id(), manifest).await?) };
+        tokio::try_join!(self.link_blobs(remote, layers), keep)?;
+        Ok(())
+    }
+
+    pub(super) async fn announce_ours(
+        &self,
+        remote: &Remote,
+        image: &Manifest,
+        layers: &[IndexedLayer],
+    ) -> Result<History, Error> {
+        self.prepare(remote, layers, image).await?;
+        let index = soci::index(Some(image), layers);
+        let prefetch = layers.iter().filter_map(|layer| Some(layer.prefetch.as_ref()?.compressed)).sum();
+        self.announce(remote.id(), image.digest, &[], (soci::referrer(&index), Some(prefetch)), &index).await
+    }
+
+    /// Adds a probe to the end of the history. The work goes on if its caller stops waiting.
+    pub(super) async fn announce_probe(
+        self: &Arc<Self>,
+        remote: &Remote,
+        image: Manifest,
+        layers: &[IndexedLayer],
+        history: &History,
+    ) -> Result<Referrer, Error> {
+        let (index, layers) = (soci::index(Some(&image), layers), layers.to_vec());
+        let (referrer, covered) = (soci::referrer(&index), layers.iter().map(|layer| layer.layer.digest).collect());
+        if history.iter().any(|known| known.referrer == referrer) {
+            return Ok(referrer);
+        }
+        let probe = Announced { referrer: referrer.clone(), layers: covered, prefetch: Some(0), is_probe: true };
+        let (this, from, name) = (self.clone(), remote.clone(), (remote.id().clone(), index.digest));
+        let announce = async move {
+            this.prepare(&from, &layers, &index).await?;
+            let add = |history: &mut Vec<Announced>| {
+                if !history.is_empty() && history.iter().all(|known| known.referrer != probe.referrer) {
+                    history.push(probe.clone());
+                }
+            };
+            this.store.update(&Key::Announcements(from.id().clone(), image.digest), add).await?;
+            this.reread(from.id(), image.digest);
+            Ok(())
+        };
+        self.probes.join(name, announce).await.map(|()| referrer)
+    }
+
+    /// Puts `index` first in the history, unless it lacks a layer that the present first one covers. An index of ours
+    /// may return to the first place after it has lost it, but an upstream's index may not.
+    pub(super) async fn announce(
+        &self,
+        repository: &RepositoryId,
+        image: Digest,
+        earlier: &[Announced],
+        (referrer, prefetch): (Referrer, Option<u64>),
+        index: &Manifest,
+    ) -> Result<History, Error> {
+        let layers = index.image().map(|index| soci::covered_layers(&index)).unwrap_or_default();
+        let is_other = |known: &Announced| known.referrer.digest() != Some(index.digest);
+        let may_lead = |history: &[Announced]| {
+            history.first().is_none_or(|first| {
+                first.layers.is_subset(&layers) && (prefetch.is_some() || history.iter().all(is_other))
+            })
+        };
+        if layers.is_empty() || !may_lead(earlier) {
+            return Ok(earlier.into());
+        }
+        self.manifests.keep(repository, index).await?;
+        let lead = |history: &mut Vec<Announced>| {
+            if may_lead(history) {
+                history.retain(is_other);
+                history.insert(
+                    0,
+                    Announced { referrer: referrer.clone(), layers: layers.clone(), prefetch, is_probe: false },
+                );
+            }
+        };
+        let history: History = self.store.update(&Key::Announcements(repository.clone(), image), lead).await?.into();
+        self.held.insert((repository.clone(), image), history.clone());
+        Ok(history)
+    }
+}

@@ -1,0 +1,119 @@
+//! Takes the reports of nodes' agents, and makes the index that leaves out the layers which a node already holds.
+//!
+//! A snapshotter gets a random key each time it starts, and sends it with every request. Its agent reports under the
+//! same key. A report therefore affects nobody else, and needs no login. After a restart the key is new, so the
+//! snapshotter gets whole indexes again, which cover every layer that it had mounted.
+
+use std::{sync::Arc, time::Duration};
+
+use serde::{Deserialize, Serialize};
+use tokio::time::timeout;
+
+use super::{Error, backlog::Backlog};
+use crate::{
+    cache::Cache,
+    clock::Timestamp,
+    lru::{Lru, lru},
+    manifests::{Manifests, config_of},
+    oci::{Digest, Referrer},
+    soci::{self, Holdings},
+    store::{self, Key, Store},
+    upstream::Remote,
+};
+
+/// An agent has its report stored again every ten minutes. One that has died must not mislead us for long.
+const REPORT_LASTS: Duration = Duration::from_secs(30 * 60);
+/// This is enough for about 20,000 nodes that hold 100 layers each.
+const MEMORY_FOR_REPORTS: u64 = 32 << 20;
+/// Anyone who can pull can report, so writes to the bucket are limited. 10,000 nodes at rest need 17 a second.
+const WRITES_A_SECOND: f64 = 20.0;
+/// This lets 2,000 nodes report a new image at once.
+const WRITE_BURST: Duration = Duration::from_secs(100);
+/// Reading a report may take this long, and so may making an index from it. Otherwise the node gets the whole index.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// The hash of a snapshotter's key.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct NodeId(blake3::Hash);
+
+impl NodeId {
+    pub fn of(key: &[u8]) -> Self {
+        Self(blake3::hash(key))
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Report {
+    received_at: Timestamp,
+    holdings: Holdings,
+}
+
+/// Reports are kept in memory and in the bucket. They are too short-lived for the cache folder.
+pub struct Nodes {
+    store: Arc<Store>,
+    cache: Arc<Cache>,
+    manifests: Arc<Manifests>,
+    reports: Lru<NodeId, Arc<Report>>,
+    writes: Backlog,
+}
+
+impl Nodes {
+    pub fn new(store: Arc<Store>, cache: Arc<Cache>, manifests: Arc<Manifests>) -> Arc<Self> {
+        let size = |_: &_, report: &Arc<Report>| 256 + 12 * report.holdings.chains.len() as u32;
+        let reports = lru(MEMORY_FOR_REPORTS).weigher(size).time_to_live(REPORT_LASTS).build();
+        Arc::new(Self { store, cache, manifests, reports, writes: Backlog::new(WRITES_A_SECOND, WRITE_BURST) })
+    }
+
+    /// Returns false if the bucket could not take the report just now, so that the agent must send it again.
+    pub async fn receive(&self, node: NodeId, holdings: Holdings) -> bool {
+        if self.reports.get(&node).is_some_and(|known| known.holdings == holdings) {
+            return true;
+        }
+        let report = Report { received_at: Timestamp::now(), holdings };
+        let is_stored = !self.store.has_bucket()
+            || (self.writes.admits(1)
+                && self.store.put_in_bucket(&Key::Node(node.0), store::json(&report)).await.is_ok());
+        if is_stored {
+            self.reports.insert(node, report.into());
+        }
+        is_stored
+    }
+
+    /// Reads the newest report, which another replica may have received.
+    async fn holdings(&self, node: NodeId) -> Option<Holdings> {
+        let stored = timeout(PATIENCE, self.store.get_json_or_miss(&Key::Node(node.0))).await.ok().flatten();
+        let reports = self.reports.get(&node).into_iter().chain(stored.map(Arc::new));
+        let newest = reports.max_by_key(|report: &Arc<Report>| report.received_at)?;
+        (newest.received_at.age() < REPORT_LASTS).then(|| newest.holdings.clone())
+    }
+
+    /// Returns the first index of `listed` without the layers that this node holds, or `None` if it holds none of them.
+    pub(super) async fn index_for(
+        &self,
+        node: NodeId,
+        remote: &Remote,
+        image: Digest,
+        listed: &[Referrer],
+    ) -> Option<Referrer> {
+        let whole = listed.first()?.digest()?;
+        let holdings = self.holdings(node).await.filter(|holdings| !holdings.chains.is_empty())?;
+        timeout(PATIENCE, self.leave_out(remote, image, whole, &holdings)).await.ok()?.ok()?
+    }
+
+    async fn leave_out(
+        &self,
+        remote: &Remote,
+        image: Digest,
+        whole: Digest,
+        holdings: &Holdings,
+    ) -> Result<Option<Referrer>, Error> {
+        let (image, whole) = tokio::try_join!(self.manifests.get(remote, image), self.manifests.get(remote, whole))?;
+        let Some(image) = image.image() else { return Ok(None) };
+        let diff_ids = config_of(&self.cache, remote, &image).await?.map(|config| config.diff_ids);
+        let held = holdings.among(&image.layers, &diff_ids.unwrap_or_default());
+        let Some(index) = soci::without_layers(&whole, &held) else { return Ok(None) };
+        // No history lists this index, so no other node gets it. The node that asked may fetch it from any replica.
+        self.manifests.keep(remote.id(), &index).await?;
+        Ok(Some(soci::referrer(&index)))
+    }
+}

@@ -1,0 +1,245 @@
+//! Lists a manifest's referrers: first the SOCI indexes that we have announced, and then the upstream's own referrers.
+//! A request for the index of an image that has none starts its build.
+//!
+//! The snapshotter asks once for each image and keeps the answer, even an empty one. It waits only 3 s for a page, but
+//! follows any number of empty pages, so it gets those while the index is being built.
+
+use std::{collections::HashSet, sync::Arc, time::Duration};
+
+use tokio::time::timeout;
+use tracing::{info, warn};
+
+use super::{
+    Announcements, Error, Generations, Query,
+    announcements::{Announced, History},
+};
+use crate::{
+    config::Rules,
+    flight::{Flight, Flights},
+    indexer::{self, Indexer},
+    lru::{Lru, lru},
+    manifests::{self, Manifests, Tags},
+    oci::{Digest, Image, Referrer, RepositoryId, Tag},
+    soci::INDEX_V1,
+    store,
+    telemetry::metrics::Waiting,
+    upstream::{self, Remote},
+};
+
+const PAGE_WAIT: Duration = Duration::from_secs(2);
+/// When an index has been announced already, a slow upstream may delay a node by no more than this.
+const UPSTREAM_WAIT: Duration = Duration::from_secs(1);
+/// For this long after a build has failed, nodes are told at once that there is no index.
+const REBUILD_AFTER: Duration = Duration::from_secs(30);
+const MAX_REMEMBERED: u64 = 10_000;
+
+pub enum Referrers {
+    Complete(Vec<Referrer>),
+    /// The index is being built. The client is to ask again, and to say that it has waited this long.
+    Building {
+        waited: Duration,
+    },
+}
+
+type Subject = (RepositoryId, Digest);
+type Listing = Result<Vec<Referrer>, Error>;
+
+pub struct Lookups {
+    announcements: Arc<Announcements>,
+    generations: Arc<Generations>,
+    indexer: Arc<Indexer>,
+    manifests: Arc<Manifests>,
+    tags: Arc<Tags>,
+    rules: Rules,
+    upstream_listings: Flights<Subject, Listing>,
+    searches: Flights<Subject, Listing>,
+    unindexable: Lru<Subject, ()>,
+    failed: Lru<Subject, Error>,
+}
+
+impl Lookups {
+    pub fn new(
+        announcements: Arc<Announcements>,
+        generations: Arc<Generations>,
+        indexer: Arc<Indexer>,
+        manifests: Arc<Manifests>,
+        tags: Arc<Tags>,
+        rules: Rules,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            announcements,
+            generations,
+            indexer,
+            manifests,
+            tags,
+            rules,
+            upstream_listings: Flights::default(),
+            searches: Flights::default(),
+            unindexable: lru(MAX_REMEMBERED).build(),
+            failed: lru(MAX_REMEMBERED).time_to_live(REBUILD_AFTER).build(),
+        })
+    }
+
+    /// Says why the image's build failed, if it did so a moment ago.
+    pub fn failure_of(&self, repository: &RepositoryId, image: Digest) -> Option<String> {
+        self.failed.get(&(repository.clone(), image)).map(|error| error.to_string())
+    }
+
+    pub(super) async fn find(self: &Arc<Self>, remote: &Remote, query: Query<'_>) -> Result<Referrers, Error> {
+        let Query { subject, waited, .. } = query;
+        if query.wants_index() {
+            let search = self.search(remote, subject);
+            let history = self.announcements.history(remote.id(), subject).await.unwrap_or_default();
+            if !history.is_empty() {
+                let fresh = timeout(UPSTREAM_WAIT, remote.briefly(search)).await.ok().and_then(Result::ok);
+                return Ok(Referrers::Complete(fresh.unwrap_or_else(|| merge(&history, Vec::new(), None))));
+            }
+            let wait = PAGE_WAIT.min(self.rules.of(remote.id()).index_wait.saturating_sub(waited));
+            if !wait.is_zero() {
+                self.indexer.hurry(subject);
+                let _waiting = Waiting::begin();
+                return match timeout(wait, search).await {
+                    Ok(found) => found.map(Referrers::Complete),
+                    Err(_) => Ok(Referrers::Building { waited: waited + wait }),
+                };
+            }
+        }
+        let listed = self.upstream_referrers(remote, subject).await?;
+        let history = match self.announcements.history(remote.id(), subject).await {
+            // A failure of our store must not stop a client that is looking for signatures.
+            Err(_) if !query.wants_index() => History::default(),
+            history => history?,
+        };
+        Ok(Referrers::Complete(merge(&history, listed, query.artifact_type)))
+    }
+
+    /// Starts the build for an image that a node is pulling in full, so that the next node can start it lazily.
+    pub async fn index_unasked(self: Arc<Self>, remote: Remote, image: Digest) {
+        let has_index = self.announcements.history(remote.id(), image).await.is_ok_and(|history| !history.is_empty());
+        if !has_index && self.is_worth_building(&(remote.id().clone(), image)) {
+            drop(self.search(&remote, image));
+        }
+    }
+
+    /// Returns once the image has an index or is known to get none. It tries again even if a build has just failed.
+    pub async fn index_now(self: &Arc<Self>, remote: &Remote, image: Digest) -> Result<(), Error> {
+        let subject = (remote.id().clone(), image);
+        self.failed.invalidate(&subject);
+        let listed = self.search(remote, image).await?;
+        self.failed.get(&subject).filter(|_| listed.is_empty()).map_or(Ok(()), Err)
+    }
+
+    fn is_worth_building(&self, subject: &Subject) -> bool {
+        // A queue that was too full for warming may still have room for a node that waits.
+        let may_try =
+            self.failed.get(subject).is_none_or(|error| matches!(error, Error::Indexer(indexer::Error::QueueFull)));
+        may_try && !self.unindexable.contains_key(subject)
+    }
+
+    fn search(self: &Arc<Self>, remote: &Remote, image: Digest) -> Flight<Listing> {
+        self.searches.join((remote.id().clone(), image), self.clone().adopt_or_build(remote.clone(), image))
+    }
+
+    /// Lists the image's SOCI indexes, once it has the upstream's own or ours, or is known to get none.
+    async fn adopt_or_build(self: Arc<Self>, remote: Remote, image: Digest) -> Listing {
+        let mut history = match self.announcements.history(remote.id(), image).await {
+            // Nothing is lost with a damaged history, since the same layers give the same index again.
+            Err(store::Error::Damaged) => History::default(),
+            recorded => recorded?,
+        };
+        let listed = self.upstream_referrers(&remote, image).await;
+        if let Some(theirs) = listed.iter().flatten().find(|referrer| referrer.is_of_type(INDEX_V1)) {
+            history = self.adopt(&remote, image, history, theirs).await?;
+        }
+        // When an upstream stops listing its index, it may delete the zTOCs too, so we build our own.
+        let is_withdrawn = history.first().is_some_and(|first| first.prefetch.is_none())
+            && listed.as_ref().is_ok_and(|listed| listed.iter().all(|other| !other.is_of_type(INDEX_V1)));
+        if history.is_empty() || is_withdrawn {
+            history = Some(self.build(&remote, image).await).filter(|built| !built.is_empty()).unwrap_or(history);
+        }
+        if !history.is_empty() {
+            let history = self.generations.announce_newest(&remote, image, history.clone()).await.unwrap_or(history);
+            return Ok(merge(&history, listed.unwrap_or_default(), Some(INDEX_V1)));
+        }
+        // The list is empty only if both the store and the upstream say so. Another replica may have announced an index
+        // while our own build was failing.
+        let history = self.announcements.history(remote.id(), image).await?;
+        Ok(merge(&history, if history.is_empty() { listed? } else { listed.unwrap_or_default() }, Some(INDEX_V1)))
+    }
+
+    /// Announces an index that the upstream lists.
+    async fn adopt(
+        &self,
+        remote: &Remote,
+        image: Digest,
+        history: History,
+        theirs: &Referrer,
+    ) -> Result<History, Error> {
+        let is_new = |digest: &Digest| history.iter().all(|known| known.referrer.digest() != Some(*digest));
+        let Some(digest) = theirs.digest().filter(is_new) else { return Ok(history) };
+        match self.manifests.get(remote, digest).await {
+            Ok(index) => {
+                self.announcements.announce(remote.id(), image, &history, (theirs.clone(), None), &index).await
+            }
+            // The tag that lists referrers can still name an index that has been deleted.
+            Err(manifests::Error::Upstream(upstream::Error::NotFound)) => Ok(history),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Builds and announces our index. The history is empty if the build fails, or if the image can have no index.
+    async fn build(&self, remote: &Remote, image: Digest) -> History {
+        let subject = (remote.id().clone(), image);
+        if !self.is_worth_building(&subject) {
+            return History::default();
+        }
+        let built = async {
+            let manifest = match self.manifests.get(remote, image).await {
+                Err(manifests::Error::Upstream(upstream::Error::NotFound | upstream::Error::Denied(_))) => {
+                    return Ok(History::default());
+                }
+                manifest => manifest?,
+            };
+            let layers = match manifest.image().filter(Image::is_runnable) {
+                Some(parsed) => self.indexer.index(remote, image, &parsed).await?,
+                None => Vec::new(),
+            };
+            if layers.is_empty() {
+                self.unindexable.insert(subject.clone(), ());
+                return Ok(History::default());
+            }
+            let history = self.announcements.announce_ours(remote, &manifest, &layers).await?;
+            info!(repository = %remote, manifest = %image, layers = layers.len(), "the image has a SOCI index");
+            Ok(history)
+        };
+        built.await.unwrap_or_else(|error: Error| {
+            warn!(repository = %remote, manifest = %image, %error, "the index build failed; nodes pull in full for now");
+            self.failed.insert(subject.clone(), error);
+            History::default()
+        })
+    }
+
+    /// Asks the upstream's referrers API, or reads the `sha256-<hex>` tag if the upstream has no such API.
+    fn upstream_referrers(&self, remote: &Remote, subject: Digest) -> Flight<Listing> {
+        let (tags, from) = (self.tags.clone(), remote.clone());
+        self.upstream_listings.join((remote.id().clone(), subject), async move {
+            if let Some(listed) = from.referrers(&subject).await? {
+                return Ok(listed);
+            }
+            match tags.resolve(&from, &Tag::for_referrers_of(&subject)).await {
+                Ok(list) => Ok(list.manifest.children()),
+                Err(manifests::Error::Upstream(upstream::Error::NotFound)) => Ok(Vec::new()),
+                Err(error) => Err(error.into()),
+            }
+        })
+    }
+}
+
+/// Lists what we announced before what the upstream lists, each digest once, and only of the wanted type.
+fn merge(history: &[Announced], listed: Vec<Referrer>, artifact_type: Option<&str>) -> Vec<Referrer> {
+    let mut seen = HashSet::new();
+    let all = history.iter().map(|announced| announced.referrer.clone()).chain(listed);
+    all.filter(|referrer| artifact_type.is_none_or(|wanted| referrer.is_of_type(wanted)))
+        .filter(|referrer| referrer.digest().is_none_or(|digest| seen.insert(digest)))
+        .collect()
+}

@@ -1,0 +1,126 @@
+//! Generates again what we have announced and then lost. An index and its blobs depend only on the layers and on the
+//! stored recipe, so they come out with the same digests.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use futures_util::future::try_join_all;
+use tracing::warn;
+
+use super::{Announcements, Error};
+use crate::{
+    cache::Cache,
+    catalog::Catalog,
+    flight::Flights,
+    indexer::Indexer,
+    learning::Learning,
+    lru::{Lru, lru},
+    manifests::Manifests,
+    oci::{Digest, Platform, RepositoryId},
+    soci::{self, Converted},
+    upstream::Remote,
+};
+
+/// Only this many of a repository's latest images are searched for a lost digest. An older image becomes one of them
+/// when it is asked for again.
+const IMAGES: usize = 100;
+/// A repository's generated digests are remembered this long, so that requests for digests that never existed are cheap.
+const LISTING_HELD_FOR: Duration = Duration::from_secs(5);
+
+/// An image, and every digest that can be reached from it.
+struct Owner {
+    image: Digest,
+    reachable: HashSet<Digest>,
+}
+
+/// Maps each digest that we have generated in a repository to its image.
+type Generated = Arc<HashMap<Digest, Arc<Owner>>>;
+
+pub struct Repair {
+    announcements: Arc<Announcements>,
+    catalog: Arc<Catalog>,
+    indexer: Arc<Indexer>,
+    learning: Arc<Learning>,
+    manifests: Arc<Manifests>,
+    cache: Arc<Cache>,
+    generated: Lru<RepositoryId, Generated>,
+    listings: Flights<RepositoryId, Result<Generated, Error>>,
+    repairs: Flights<(RepositoryId, Digest), Result<(), Error>>,
+}
+
+impl Repair {
+    pub fn new(
+        announcements: Arc<Announcements>,
+        catalog: Arc<Catalog>,
+        indexer: Arc<Indexer>,
+        learning: Arc<Learning>,
+        manifests: Arc<Manifests>,
+        cache: Arc<Cache>,
+    ) -> Arc<Self> {
+        let (generated, listings, repairs) =
+            (lru(256).time_to_live(LISTING_HELD_FOR).build(), Flights::default(), Flights::default());
+        Arc::new(Self { announcements, catalog, indexer, learning, manifests, cache, generated, listings, repairs })
+    }
+
+    /// Call this for a manifest or a blob that could not be served. It returns true if the digest is one of ours and has
+    /// been generated again, so that serving it is worth another try.
+    pub async fn repair(self: &Arc<Self>, remote: &Remote, digest: Digest) -> Result<bool, Error> {
+        let generated = match self.generated.get(remote.id()) {
+            Some(generated) => generated,
+            None => self.listings.join(remote.id().clone(), self.clone().list_generated(remote.id().clone())).await?,
+        };
+        let Some(owner) = generated.get(&digest).cloned() else { return Ok(false) };
+        let (this, from) = (self.clone(), remote.clone());
+        let repair = async move {
+            warn!(repository = %from, %digest, "repairing an index whose manifest or blob was lost or damaged");
+            this.cache.drop_damaged(&from, digest).await?;
+            this.generate_again(&from, &owner).await
+        };
+        self.repairs.join((remote.id().clone(), digest), repair).await.map(|()| true)
+    }
+
+    async fn list_generated(self: Arc<Self>, repository: RepositoryId) -> Result<Generated, Error> {
+        let mut generated = HashMap::new();
+        for entry in self.catalog.latest_of(&repository, IMAGES).await? {
+            let reachable = self.announcements.reachable(&repository, entry.roots()).await.if_complete()?;
+            let image = self.manifests.stored(&repository, entry.digest).await?.and_then(|manifest| manifest.image());
+            let config = image.map(|image| image.config.digest);
+            let upstreams = HashSet::from_iter(config.into_iter().chain(entry.layers).chain([entry.digest]));
+            let owner = Arc::new(Owner { image: entry.digest, reachable });
+            generated.extend(owner.reachable.difference(&upstreams).map(|&digest| (digest, owner.clone())));
+        }
+        Ok(self.generated.get_with(repository, || generated.into()))
+    }
+
+    async fn generate_again(&self, remote: &Remote, owner: &Owner) -> Result<(), Error> {
+        let manifest = self.manifests.get(remote, owner.image).await?;
+        let mut layers = Vec::new();
+        // An index that is still stored shows the settings that it was made with, which may have changed since.
+        for &digest in &owner.reachable {
+            let index = self.manifests.stored_or_miss(remote.id(), digest).await.and_then(|manifest| manifest.image());
+            if let Some(index) = index.filter(|index| layers.is_empty() && soci::is_ours(index)) {
+                layers = soci::indexed_layers(&index);
+            }
+        }
+        if let Some(image) = manifest.image().filter(|_| layers.is_empty()) {
+            self.indexer.hurry(owner.image);
+            layers = self.indexer.index(remote, owner.image, &image).await?;
+        }
+        try_join_all(layers.iter_mut().map(|layer| self.learning.restore(remote, layer))).await?;
+        for prefetches in [false, true] {
+            if prefetches {
+                self.learning.add_prefetch(remote.id(), &mut layers).await?;
+            }
+            self.announcements.link_blobs(remote, &layers).await?;
+            // The platform does not matter here, because only a variant's list of platforms names it.
+            let v2 = Converted::new(&manifest, Platform::linux(""), &layers);
+            for made in [soci::index(Some(&manifest), &layers), v2.index, v2.image] {
+                self.manifests.keep(remote.id(), &made).await?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,80 @@
+use std::fs;
+
+use super::*;
+use crate::{
+    cache::Wanted,
+    oci::Manifest,
+    soci::{self, Holdings},
+    store::Key,
+    testing::{Bench, digest},
+};
+
+async fn covered(bench: &Bench, index: Digest) -> Vec<Digest> {
+    let index = bench.manifests.get(&bench.remote, index).await.unwrap();
+    soci::covered_layers(&index.image().unwrap()).into_iter().collect()
+}
+
+#[test]
+fn an_index_gives_up_first_place_only_to_one_that_covers_all_its_layers() {
+    Bench::with("", async |bench| {
+        bench.push("v1", &[1, 2]);
+        let image = bench.pull("v1").await;
+        let layers = bench.indexer.index(&bench.remote, image.digest, &image.image().unwrap()).await.unwrap();
+        let announce = async |layers| {
+            let history = bench.announcements.announce_ours(&bench.remote, &image, layers).await.unwrap();
+            Vec::from_iter(history.iter().map(|known| known.referrer.digest().unwrap()))
+        };
+        let [lower, both] = [&layers[..1], &layers].map(|layers| soci::index(Some(&image), layers).digest);
+        assert_eq!(announce(&layers[..1]).await, [lower]);
+        assert_eq!(announce(&layers[1..]).await, [lower]);
+        assert_eq!(announce(&layers).await, [both, lower]);
+        assert_eq!(announce(&layers[..1]).await, [both, lower]);
+    });
+}
+
+#[test]
+fn a_learnt_generation_comes_first_unless_its_prefetch_could_not_be_sent_in_time() {
+    for (saturated_at, is_learnt) in [("1GB", true), ("1kB", false)] {
+        Bench::with(&format!("saturated_at = '{saturated_at}'"), async |bench| {
+            let layer = digest(&bench.push("v1", &[1]).layers[0].digest);
+            let image = bench.pull("v1").await.digest;
+            let plain = bench.indexes_of(image, Asker::Other).await[0];
+            bench.learning.set_profile(bench.remote.id(), layer, vec![0..10, 20..30]).await.unwrap();
+            bench.lookups.index_now(&bench.remote, image).await.unwrap();
+            let listed = bench.indexes_of(image, Asker::Snapshotter(None)).await;
+            assert_eq!((listed.len(), listed[0] != plain), (2, is_learnt));
+        });
+    }
+}
+
+#[test]
+fn only_the_node_that_holds_a_layer_gets_an_index_without_it() {
+    Bench::with("", async |bench| {
+        let pushed = bench.push("v1", &[1, 2]);
+        let (image, [holder, other]) = (bench.pull("v1").await.digest, [b"a", b"b"].map(|key| NodeId::of(key)));
+        let chains = [digest(&pushed.layers[0].diff_id).into()].into();
+        assert!(bench.nodes.receive(holder, Holdings { revision: 1, chains }).await);
+        let shortened = bench.indexes_of(image, Asker::Snapshotter(Some(holder))).await[0];
+        assert_eq!(covered(bench, shortened).await, [digest(&pushed.layers[1].digest)]);
+        let listed = bench.indexes_of(image, Asker::Snapshotter(Some(other))).await;
+        assert_eq!((listed.len(), covered(bench, listed[0]).await.len()), (1, 2));
+    });
+}
+
+#[test]
+fn a_lost_ztoc_is_generated_again_but_no_blob_of_the_upstream_is() {
+    Bench::with("", async |bench| {
+        let layer = digest(&bench.push("v1", &[1]).layers[0].digest);
+        let (remote, image) = (&bench.remote, bench.pull("v1").await.digest);
+        let index: Manifest =
+            bench.manifests.get(remote, bench.indexes_of(image, Asker::Other).await[0]).await.unwrap();
+        bench.catalog.update(remote.id(), image, None).await.unwrap();
+        let ztoc = index.image().unwrap().layers[0].digest;
+        let key = Key::Generated(remote.registry().clone(), ztoc);
+        fs::remove_file(bench.config.cache_dir.join(format!("records/{key}"))).unwrap();
+        assert!(bench.repair.repair(remote, ztoc).await.unwrap());
+        let bytes = bench.cache.find(remote, ztoc, Wanted::From(0)).await.unwrap().read_all().await.unwrap();
+        assert!(ztoc.matches(&bytes));
+        assert!(!bench.repair.repair(remote, layer).await.unwrap());
+    });
+}

@@ -1,0 +1,106 @@
+//! Makes and records an image's v2 variant. A variant is recorded once everything that it names is stored, and then
+//! stays that image's variant. Variants with prefetch, which a rule can ask for, are made beside it.
+
+use std::sync::Arc;
+
+use futures_util::future::try_join_all;
+use tracing::info;
+
+use crate::{
+    catalog::Catalog,
+    config::Rules,
+    indexer::Indexer,
+    indexes::{Announcements, Error},
+    learning::Learning,
+    manifests::{Images, Manifests, PlatformImage},
+    oci::{Digest, Manifest, RepositoryId},
+    soci::{self, Converted},
+    store::{Key, Store},
+    upstream::Remote,
+};
+
+pub struct Converter {
+    pub announcements: Arc<Announcements>,
+    pub catalog: Arc<Catalog>,
+    pub images: Arc<Images>,
+    pub indexer: Arc<Indexer>,
+    pub learning: Arc<Learning>,
+    pub manifests: Arc<Manifests>,
+    pub rules: Rules,
+    pub store: Arc<Store>,
+}
+
+impl Converter {
+    /// Notes that a client is waiting for the variant of `source`, which moves its builds forward.
+    pub(super) fn hurry(&self, source: &Manifest) {
+        source.family().for_each(|image| self.indexer.hurry(image));
+    }
+
+    pub(super) async fn recorded(&self, repository: &RepositoryId, source: Digest) -> Result<Option<Manifest>, Error> {
+        let Some(digest) = self.store.get_json_unless_damaged(&self.key(repository, source)).await? else {
+            return Ok(None);
+        };
+        Ok(self.manifests.stored(repository, digest).await?)
+    }
+
+    /// Returns the recorded variant, which is made first if there is none. `None` means that the image can have none.
+    pub(super) async fn plain_variant(&self, remote: &Remote, source: &Manifest) -> Result<Option<Manifest>, Error> {
+        if let Some(variant) = self.recorded(remote.id(), source.digest).await? {
+            return Ok(Some(variant));
+        }
+        let variant = match self.convert(remote, source, false).await? {
+            Some(variant) if variant.digest != source.digest => variant,
+            unconverted => return Ok(unconverted),
+        };
+        // A replica with other settings may have recorded its variant first.
+        let key = self.key(remote.id(), source.digest);
+        let unless_recorded = |recorded: &mut Option<Digest>| *recorded = recorded.or(Some(variant.digest));
+        if self.store.update(&key, unless_recorded).await? != Some(variant.digest) {
+            match self.recorded(remote.id(), source.digest).await? {
+                Some(theirs) => return Ok(Some(theirs)),
+                None => self.store.put_json(&key, &variant.digest).await?,
+            }
+        }
+        info!(repository = %remote, manifest = %source.digest, variant = %variant.digest, "the image has a SOCI v2 variant");
+        Ok(Some(variant))
+    }
+
+    /// Stores a variant and everything that it names. An image that is v2 already is its own variant.
+    pub(super) async fn convert(
+        &self,
+        remote: &Remote,
+        source: &Manifest,
+        prefetches: bool,
+    ) -> Result<Option<Manifest>, Error> {
+        let (images, id) = (self.images.of(remote, source, &[]).await?, remote.id());
+        if !images.is_empty() && images.iter().all(|one| one.image.annotations.contains_key(soci::INDEX_ANNOTATION)) {
+            return Ok(Some(source.clone()));
+        }
+        let converted = try_join_all(images.into_iter().map(async |PlatformImage { manifest, image, platform }| {
+            let mut layers = self.indexer.index(remote, manifest.digest, &image).await?;
+            if layers.is_empty() {
+                return Ok::<_, Error>(None);
+            }
+            if prefetches {
+                self.learning.add_prefetch(remote.id(), &mut layers).await?;
+            }
+            let converted = Converted::new(&manifest, platform, &layers);
+            self.announcements.link_blobs(remote, &layers).await?;
+            tokio::try_join!(self.manifests.keep(id, &converted.index), self.manifests.keep(id, &converted.image))?;
+            Ok(Some(converted))
+        }));
+        let converted: Option<Vec<_>> = converted.await?.into_iter().collect();
+        let Some(converted) = converted.filter(|all| !all.is_empty()) else { return Ok(None) };
+        let variant = soci::variant(source, &converted, false);
+        tokio::try_join!(self.manifests.keep(id, &variant), self.manifests.keep(id, source))?;
+        try_join_all(converted.iter().map(|one| self.catalog.update(remote.id(), one.source, Some(variant.digest))))
+            .await?;
+        Ok(Some(variant))
+    }
+
+    fn key(&self, repository: &RepositoryId, source: Digest) -> Key {
+        let mut platforms = self.rules.of(repository).platforms.unwrap_or_default();
+        platforms.sort();
+        Key::variant(repository, source, &platforms)
+    }
+}

@@ -1,0 +1,81 @@
+//! Does what operators ask for: warming, publishing, reports, the admin API's actions, and retention.
+
+mod actions;
+mod publish;
+mod report;
+mod retention;
+mod warm;
+
+pub use self::{
+    actions::{Action, Actions, Target},
+    publish::{Publication, Publisher},
+    report::{ImageReport, LayerReport, Reports},
+    retention::Retention,
+    warm::Warmer,
+};
+use crate::{
+    cache,
+    fault::{Classify, Fault},
+    indexer, indexes, learning,
+    manifests::{self, Images, PlatformImage},
+    oci::{Manifest, Platform},
+    policy, store,
+    upstream::{self, Remote},
+};
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    /// The request cannot be carried out, for the reason given. Trying again would change nothing.
+    #[error("{0}")]
+    Refused(String),
+    #[error(transparent)]
+    Upstream(#[from] upstream::Error),
+    #[error(transparent)]
+    Store(#[from] store::Error),
+    #[error(transparent)]
+    Cache(#[from] cache::Error),
+    #[error(transparent)]
+    Manifests(#[from] manifests::Error),
+    #[error(transparent)]
+    Indexer(#[from] indexer::Error),
+    #[error(transparent)]
+    Learning(#[from] learning::Error),
+    #[error(transparent)]
+    Indexes(#[from] indexes::Error),
+    #[error(transparent)]
+    Denied(#[from] policy::Denied),
+}
+
+impl Classify for Error {
+    fn fault(&self) -> Fault {
+        match self {
+            Self::Refused(_) => Fault::Impossible,
+            Self::Upstream(error) => error.fault(),
+            Self::Store(error) => error.fault(),
+            Self::Cache(error) => error.fault(),
+            Self::Manifests(error) => error.fault(),
+            Self::Indexer(error) => error.fault(),
+            Self::Learning(error) => error.fault(),
+            Self::Indexes(error) => error.fault(),
+            Self::Denied(error) => error.fault(),
+        }
+    }
+}
+
+/// Returns the images of `source` for `platforms`. It fails if one of the platforms has no image, or if there is none.
+async fn required_images(
+    images: &Images,
+    remote: &Remote,
+    source: &Manifest,
+    platforms: &[Platform],
+) -> Result<Vec<PlatformImage>, Error> {
+    let images = images.of(remote, source, platforms).await?;
+    match platforms.iter().find(|wanted| !images.iter().any(|image| wanted.includes(&image.platform))) {
+        Some(missing) => Err(Error::Refused(format!("it has no image for {missing}"))),
+        None if images.is_empty() => Err(Error::Refused("it has no image for the configured platforms".into())),
+        None => Ok(images),
+    }
+}
+
+#[cfg(test)]
+mod tests;

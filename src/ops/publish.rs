@@ -1,0 +1,142 @@
+//! Pushes an image's index to a registry, for nodes that cannot use the proxy.
+//!
+//! The tags that would be moved are checked before any work begins, and are moved last.
+
+mod push;
+
+use std::sync::Arc;
+
+use futures_util::future::try_join_all;
+
+use self::push::Push;
+use super::{Error, required_images};
+use crate::{
+    cache::Cache,
+    config::SociVersion,
+    indexer::Indexer,
+    indexes::Announcements,
+    learning::Learning,
+    manifests::{Images, Manifests, PlatformImage},
+    oci::{Platform, Reference, Tag},
+    policy::Policy,
+    soci::{self, Converted},
+    upstream::{Pusher, Remote},
+};
+
+pub struct Publication {
+    pub version: SociVersion,
+    /// Another repository, to which the image is copied too.
+    pub to: Option<Remote>,
+    /// The tag of a v2 image, in place of `<tag>-soci`.
+    pub tag: Option<Tag>,
+    pub platforms: Vec<Platform>,
+    /// Whether the index includes the prefetch that has been learnt.
+    pub prefetch: bool,
+    pub force: bool,
+    pub dry_run: bool,
+}
+
+pub struct Publisher {
+    pub announcements: Arc<Announcements>,
+    pub cache: Arc<Cache>,
+    pub images: Arc<Images>,
+    pub indexer: Arc<Indexer>,
+    pub learning: Arc<Learning>,
+    pub manifests: Arc<Manifests>,
+    pub policy: Arc<Policy>,
+}
+
+impl Publisher {
+    /// Returns the names of what was published, as `repository@digest`, for signing. `report` is told of each step.
+    pub async fn publish(
+        &self,
+        from: &Remote,
+        reference: &Reference,
+        options: &Publication,
+        report: &(dyn Fn(String) + Sync),
+    ) -> Result<Vec<String>, Error> {
+        let (target, source) = (options.to.as_ref().unwrap_or(from), self.images.original(from, reference).await?);
+        let (cache, manifests, is_copy) = (&self.cache, &self.manifests, target.id() != from.id());
+        let push = Push { cache, manifests, from, to: Pusher::new(target)?, dry_run: options.dry_run, report };
+        let own_tag = if let Reference::Tag(tag) = reference { Some(tag) } else { None };
+        let v2_tag = options.tag.clone().or_else(|| soci::variant_tag(own_tag?));
+        let refused = |cause: &str| Err(Error::Refused(cause.into()));
+        let earlier = match &v2_tag {
+            None if options.version == SociVersion::V2 => {
+                return refused("a v2 image needs a tag: give one with --tag");
+            }
+            Some(tag) => push.current(tag).await?,
+            None => None,
+        };
+        let made_from = earlier.as_ref().and_then(soci::source_of);
+        let copied_tag = own_tag.filter(|_| is_copy);
+        let mut taken =
+            v2_tag.as_ref().filter(|_| options.version == SociVersion::V2 && earlier.is_some() && made_from.is_none());
+        if let Some(tag) = copied_tag
+            && push
+                .current(tag)
+                .await?
+                .is_some_and(|other| other.digest != source.digest && Some(other.digest) != made_from)
+        {
+            taken = Some(tag);
+        }
+        if let Some(tag) = taken.filter(|_| !options.force) {
+            return refused(&format!("{target}:{tag} exists, and soci-proxy did not make it: --force moves it"));
+        }
+
+        let images = required_images(&self.images, from, &source, &options.platforms).await?;
+        if images.iter().any(|one| one.image.annotations.contains_key(soci::INDEX_ANNOTATION)) {
+            return refused("it is a SOCI v2 image already");
+        }
+        let indexing = try_join_all(images.iter().map(async |PlatformImage { manifest, image, platform }| {
+            self.policy.check_manifest(from.id(), manifest.digest).await?;
+            let mut layers = self.indexer.index(from, manifest.digest, image).await?;
+            if layers.is_empty() {
+                let why = self
+                    .indexer
+                    .refusal_of(&manifest.digest)
+                    .unwrap_or("no layer is both large enough and gzip or plain tar".into());
+                return Err(Error::Refused(format!("its image for {platform} gets no index: {why}")));
+            }
+            if options.prefetch {
+                self.learning.add_prefetch(from.id(), &mut layers).await?;
+            }
+            self.announcements.link_blobs(from, &layers).await?;
+            Ok((manifest, platform, layers))
+        }));
+        // Indexing and copying run together, so that a layer is often fetched only once for both.
+        let (indexed, ()) =
+            tokio::try_join!(indexing, async { if is_copy { push.image(&source).await } else { Ok(()) } })?;
+
+        let mut published = Vec::new();
+        match v2_tag.filter(|_| options.version == SociVersion::V2) {
+            Some(tag) => {
+                let converted: Vec<_> = indexed
+                    .iter()
+                    .map(|(manifest, platform, layers)| Converted::new(manifest, (*platform).clone(), layers))
+                    .collect();
+                for Converted { index, image, .. } in &converted {
+                    push.with_blobs(index).await?;
+                    push.manifest(None, image).await?;
+                }
+                let variant = soci::variant(&source, &converted, true);
+                if earlier.is_none_or(|earlier| earlier.digest != variant.digest) {
+                    push.manifest(Some(&tag), &variant).await?;
+                }
+                published.push(variant.digest);
+            }
+            None => {
+                for (manifest, _, layers) in &indexed {
+                    let index = soci::index(Some(manifest), layers);
+                    push.with_blobs(&index).await?;
+                    push.list_as_referrer(&index, manifest.digest).await?;
+                    published.push(index.digest);
+                }
+            }
+        }
+        if let Some(tag) = copied_tag {
+            push.manifest(Some(tag), &source).await?;
+        }
+        Ok(published.iter().map(|digest| format!("{target}@{digest}")).collect())
+    }
+}

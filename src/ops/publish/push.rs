@@ -1,0 +1,121 @@
+//! The uploads of one publication. Each manifest is pushed after everything that it names.
+
+use std::sync::Arc;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+
+use crate::{
+    cache::{Cache, Priority, Wanted},
+    manifests::Manifests,
+    oci::{Descriptor, Digest, Manifest, Reference, Tag, media_type},
+    ops::Error,
+    soci,
+    upstream::{self, Pusher, Remote},
+};
+
+const UPLOADS_AT_ONCE: usize = 4;
+const TRIES: usize = 3;
+/// An image index may list further indexes, so their total needs a limit.
+const MAX_MANIFESTS: usize = 1000;
+
+pub struct Push<'a> {
+    pub cache: &'a Arc<Cache>,
+    pub manifests: &'a Arc<Manifests>,
+    pub from: &'a Remote,
+    pub to: Pusher,
+    pub dry_run: bool,
+    pub report: &'a (dyn Fn(String) + Sync),
+}
+
+impl Push<'_> {
+    /// Reports a step, and returns whether it is really to be done.
+    fn step(&self, what: String) -> bool {
+        (self.report)(format!("{} {what}", if self.dry_run { "Would push" } else { "Pushing" }));
+        !self.dry_run
+    }
+
+    /// Returns the manifest that the tag names in the target repository now.
+    pub async fn current(&self, tag: &Tag) -> Result<Option<Manifest>, upstream::Error> {
+        match self.to.remote().manifest(&Reference::Tag(tag.clone())).await {
+            Err(upstream::Error::NotFound) => Ok(None),
+            found => found.map(Some),
+        }
+    }
+
+    pub async fn manifest(&self, tag: Option<&Tag>, manifest: &Manifest) -> Result<(), Error> {
+        let reference = tag.cloned().map_or(Reference::Digest(manifest.digest), Reference::Tag);
+        if self.step(format!("the manifest {reference} to {}", self.to)) {
+            self.to.put_manifest(&reference, manifest).await?;
+        }
+        Ok(())
+    }
+
+    /// Copies an image with all its platforms.
+    pub async fn image(&self, source: &Manifest) -> Result<(), Error> {
+        let (mut manifests, mut next) = (vec![source.clone()], 0);
+        while let Some(list) = manifests.get(next) {
+            for digest in list.child_digests() {
+                if manifests.len() == MAX_MANIFESTS {
+                    return Err(Error::Refused(format!("it has over {MAX_MANIFESTS} manifests")));
+                }
+                manifests.push(self.manifests.get(self.from, digest).await?);
+            }
+            next += 1;
+        }
+        for manifest in manifests.iter().rev() {
+            self.with_blobs(manifest).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn with_blobs(&self, manifest: &Manifest) -> Result<(), Error> {
+        let is_ours =
+            |blob: &&Descriptor| !blob.media_type.contains("foreign") && !blob.media_type.contains("nondistributable");
+        let blobs: Vec<_> =
+            manifest.image().iter().flat_map(|image| image.blobs().filter(is_ours)).map(|blob| blob.digest).collect();
+        stream::iter(blobs)
+            .map(|digest| self.blob(digest))
+            .buffer_unordered(UPLOADS_AT_ONCE)
+            .try_collect::<()>()
+            .await?;
+        self.manifest(None, manifest).await
+    }
+
+    async fn blob(&self, digest: Digest) -> Result<(), Error> {
+        if self.to.has_blob(&digest).await? {
+            return Ok(());
+        }
+        let blob = self.cache.find(self.from, digest, Wanted::Size).await?;
+        if !self.step(format!("the blob {digest} ({})", bytesize::ByteSize(blob.size()))) {
+            return Ok(());
+        }
+        let body = || reqwest::Body::wrap_stream(blob.clone().read(0..blob.size(), Priority::Background).into_stream());
+        let mut outcome = self.to.put_blob(&digest, blob.size(), &body).await;
+        for _ in 1..TRIES {
+            if outcome.as_ref().is_err_and(upstream::Error::is_retryable) {
+                tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+                outcome = self.to.put_blob(&digest, blob.size(), &body).await;
+            }
+        }
+        Ok(outcome?)
+    }
+
+    /// Adds the index to the `sha256-<hex>` tag, if the registry has no referrers API. It goes first in that list,
+    /// because the snapshotter takes the first entry.
+    pub async fn list_as_referrer(&self, index: &Manifest, subject: Digest) -> Result<(), Error> {
+        if self.to.remote().referrers(&subject).await?.is_some() {
+            return Ok(());
+        }
+        let tag = Tag::for_referrers_of(&subject);
+        let earlier = self.current(&tag).await?;
+        if earlier.as_ref().is_some_and(|earlier| earlier.media_type != media_type::OCI_INDEX) {
+            return Err(Error::Refused(format!("{}:{tag} is not a list of referrers", self.to)));
+        }
+        let mut listed = earlier.as_ref().map(Manifest::children).unwrap_or_default();
+        if listed.iter().any(|other| other.digest() == Some(index.digest)) {
+            return Ok(());
+        }
+        listed.insert(0, soci::referrer(index));
+        self.manifest(Some(&tag), &Manifest::list_of(&listed)).await
+    }
+}

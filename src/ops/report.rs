@@ -1,0 +1,121 @@
+//! Tells operators what is cached, indexed and learnt of an image.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use futures_util::{StreamExt, TryFutureExt, TryStreamExt, stream};
+use serde::{Deserialize, Serialize};
+
+use super::{Error, required_images};
+use crate::{
+    cache::Cache,
+    catalog::{Catalog, Entry},
+    indexer::{Indexer, LayerState},
+    indexes::{Announcements, Lookups},
+    learning::{Learning, Learnt},
+    manifests::{Images, Manifests, PlatformImage},
+    oci::{Descriptor, Digest, Image, Manifest, Platform},
+    policy::Policy,
+    registry::{Starts, Traffic},
+    soci,
+    upstream::Remote,
+};
+
+const LAYERS_AT_ONCE: usize = 16;
+
+#[derive(Serialize, Deserialize)]
+pub struct ImageReport {
+    pub platform: String,
+    pub digest: Digest,
+    pub index: Option<Digest>,
+    /// Why the image gets no index, if the cause is not in a single layer.
+    pub refusal: Option<String>,
+    /// Why its last build failed, if that was a moment ago.
+    pub failure: Option<String>,
+    pub pinned: bool,
+    pub denied: bool,
+    pub asked_at: Option<String>,
+    /// The starts that went through the replica that answers.
+    pub starts: Starts,
+    pub annotations: BTreeMap<String, String>,
+    pub layers: Vec<LayerReport>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct LayerReport {
+    pub digest: Digest,
+    pub size: u64,
+    /// The bytes on the disk of the replica that answers.
+    pub on_disk: u64,
+    pub in_bucket: Option<u64>,
+    pub profile: Option<Learnt>,
+    #[serde(flatten)]
+    pub state: LayerState,
+}
+
+pub struct Reports {
+    pub announcements: Arc<Announcements>,
+    pub cache: Arc<Cache>,
+    pub catalog: Arc<Catalog>,
+    pub images: Arc<Images>,
+    pub indexer: Arc<Indexer>,
+    pub learning: Arc<Learning>,
+    pub lookups: Arc<Lookups>,
+    pub manifests: Arc<Manifests>,
+    pub policy: Arc<Policy>,
+    pub traffic: Arc<Traffic>,
+}
+
+impl Reports {
+    /// Reports on the image for each platform. It may fetch manifests and a config, but never a layer.
+    pub async fn inspect(
+        &self,
+        remote: &Remote,
+        source: &Manifest,
+        platforms: &[Platform],
+    ) -> Result<Vec<ImageReport>, Error> {
+        let mut reports = Vec::new();
+        for PlatformImage { manifest, image, platform } in
+            required_images(&self.images, remote, source, platforms).await?
+        {
+            let report = self.report(remote, manifest.digest, image).await?;
+            reports.push(ImageReport { platform: platform.to_string(), ..report });
+        }
+        Ok(reports)
+    }
+
+    /// Reports on an image of the catalog, without asking its upstream. The report's platform is empty.
+    pub async fn look_up(&self, remote: &Remote, digest: Digest) -> Result<Option<(Entry, ImageReport)>, Error> {
+        let image = self.manifests.stored(remote.id(), digest).await?.and_then(|manifest| manifest.image());
+        let Some((entry, image)) = self.catalog.entry(remote.id(), digest).await.zip(image) else { return Ok(None) };
+        Ok(Some((entry, self.report(remote, digest, image).await?)))
+    }
+
+    async fn report(&self, remote: &Remote, digest: Digest, image: Image) -> Result<ImageReport, Error> {
+        let (id, layers) = (remote.id(), stream::iter(image.layers).map(|layer| self.report_layer(remote, layer)));
+        let own_index = image.annotations.get(soci::INDEX_ANNOTATION).and_then(|index| index.parse().ok());
+        let history = self.announcements.history(id, digest).await?;
+        Ok(ImageReport {
+            platform: String::new(),
+            digest,
+            index: history.first().and_then(|first| first.referrer.digest()).or(own_index),
+            refusal: self.indexer.refusal_of(&digest),
+            failure: self.lookups.failure_of(id, digest),
+            pinned: self.policy.decisions().is_pinned(id, &digest),
+            denied: self.policy.check_manifest(id, digest).await.is_err(),
+            asked_at: self.catalog.entry(id, digest).await.map(|entry| entry.asked_at.to_string()),
+            starts: self.traffic.starts(id, digest),
+            annotations: image.annotations,
+            layers: layers.buffered(LAYERS_AT_ONCE).try_collect().await?,
+        })
+    }
+
+    async fn report_layer(&self, remote: &Remote, layer: Descriptor) -> Result<LayerReport, Error> {
+        let Descriptor { digest, size, .. } = layer;
+        let (held, state, profile) = tokio::try_join!(
+            self.cache.held(remote.registry(), digest, size).err_into::<Error>(),
+            self.indexer.state_of(remote, &layer).err_into(),
+            self.learning.learnt(remote.id(), digest).err_into()
+        )?;
+        Ok(LayerReport { digest, size, on_disk: held.on_disk, in_bucket: held.in_bucket, profile, state })
+    }
+}

@@ -1,0 +1,182 @@
+//! Deletes what belongs to images that nobody uses, and renews what is pinned.
+//!
+//! An image is in use while it is asked for or pinned. It is also in use while nodes read one of its layers that no such
+//! image has, since a container may run for longer than the retention period.
+//!
+//! An unused image's announcements are deleted first, which withdraws its index. The blobs and manifests that they name
+//! are deleted a margin later. A node therefore finds either a whole index or none, and in that case it is built again.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use tracing::{info, warn};
+
+use super::Error;
+use crate::{
+    cache::{Cache, Wanted},
+    catalog::{Catalog, Entry},
+    clock::Timestamp,
+    config::Config,
+    indexes::Announcements,
+    manifests::Manifests,
+    oci::{Digest, RegistryName},
+    policy::Policy,
+    soci,
+    store::{Key, Kind, Listed, Prefix, Store, Work},
+    upstream::Upstreams,
+};
+
+const LONGEST_MARGIN: Duration = Duration::from_secs(86_400);
+const FIRST_ROUND_AFTER: Duration = Duration::from_secs(600);
+
+type Subject = (RegistryName, Digest);
+
+pub struct Retention {
+    pub announcements: Arc<Announcements>,
+    pub cache: Arc<Cache>,
+    pub catalog: Arc<Catalog>,
+    pub manifests: Arc<Manifests>,
+    pub policy: Arc<Policy>,
+    pub store: Arc<Store>,
+    pub upstreams: Arc<Upstreams>,
+    pub periods: Periods,
+}
+
+pub struct Periods {
+    /// The time between two rounds. Use is recorded up to this much late.
+    round: Duration,
+    /// An image that was not used for this long loses its index.
+    unused: Duration,
+    /// Records that expire by age, such as tags and grants, are kept this long. Those have lifetimes of their own.
+    expiry: Duration,
+}
+
+impl From<&Config> for Periods {
+    fn from(config: &Config) -> Self {
+        let (round, expiry) =
+            (config.note_use_every(), config.retention.max(config.stale_ttl).max(config.access_grace));
+        Self { round, unused: config.retention + round, expiry }
+    }
+}
+
+impl Retention {
+    pub async fn run(self: Arc<Self>) {
+        let mut contender = self.store.contend(Work::Retention);
+        tokio::time::sleep(self.periods.round.min(FIRST_ROUND_AFTER)).await;
+        loop {
+            let round = async {
+                if let Some(_lease) = contender.try_to_hold().await {
+                    self.renew_pins().await;
+                    self.collect().await?;
+                }
+                Ok::<_, Error>(self.store.trim_copies(self.periods.unused).await?)
+            };
+            if let Err(error) = round.await {
+                warn!(%error, "nothing more is collected until the next round");
+            }
+            tokio::time::sleep(self.periods.round).await;
+        }
+    }
+
+    async fn renew_pins(&self) {
+        for pin in &self.policy.decisions().pins {
+            let Some(remote) = self.upstreams.remote(&pin.repository_id()) else { continue };
+            for &(digest, _) in &pin.blobs {
+                if let Err(error) = async { self.cache.find(&remote, digest, Wanted::Size).await?.warm().await }.await {
+                    warn!(repository = %remote, blob = %digest, %error, "a pinned blob could not be renewed");
+                }
+            }
+        }
+    }
+
+    pub(super) async fn collect(&self) -> Result<(), Error> {
+        let records = self.store.list(&Prefix::All).await?;
+        // A link is written again when its blob is read, so its age says when that last happened.
+        let mut read_at = HashMap::new();
+        let links = records.iter().filter(|(key, _)| matches!(key, Key::Link(..)));
+        for (blob, at) in links.filter_map(|(key, at)| Some((key.subject()?, *at))) {
+            read_at.entry(blob).and_modify(|last: &mut Timestamp| *last = at.max(*last)).or_insert(at);
+        }
+        let bucket = self.store.parts();
+        let objects = match &bucket {
+            Some(bucket) => bucket.list_all().await?,
+            None => Vec::new(),
+        };
+        // The listings take long. The catalog is read after them, so that an image which has come back meanwhile is seen.
+        let entries = self.catalog.latest(usize::MAX).await?;
+        let (unused_for, with_margin) =
+            (self.periods.unused, self.periods.unused + self.periods.unused.min(LONGEST_MARGIN));
+        let announced = self.in_use(&entries, &read_at, unused_for).await?;
+        let kept = self.in_use(&entries, &read_at, with_margin).await?;
+        let is_unused = |key: &Key, at: Timestamp| {
+            let (live, period) = match key.kind() {
+                Kind::Announcement => (&announced, unused_for),
+                Kind::Fact | Kind::Image => (&kept, with_margin),
+                kind => return kind == Kind::Expiring && at.age() > self.periods.expiry,
+            };
+            // This replica cannot judge the records of an upstream that only other replicas have in their config.
+            let is_foreign = |upstream| {
+                self.upstreams.named(upstream).is_none()
+                    && entries.iter().any(|entry| entry.upstream == *upstream && entry.asked_at.age() < period)
+            };
+            at.age() > period
+                && key.subject().as_ref().is_some_and(|subject| !live.contains(subject) && !is_foreign(&subject.0))
+        };
+        let mut unused: Vec<_> = records.iter().filter(|(key, at)| is_unused(key, *at)).map(|(key, _)| key).collect();
+        unused.sort_by_key(|key| (key.kind() != Kind::Announcement, key.kind() == Kind::Image));
+        for key in &unused {
+            self.store.delete(key).await?;
+        }
+        let is_orphan = |object: &&Listed| {
+            let blob = (object.blob.upstream.clone(), object.blob.digest);
+            object.modified.age() > with_margin
+                && !kept.contains(&blob)
+                && read_at.get(&blob).is_none_or(|at| at.age() > with_margin)
+        };
+        let orphans: Vec<_> = objects.iter().filter(is_orphan).collect();
+        for (bucket, object) in bucket.iter().cycle().zip(&orphans) {
+            bucket.delete(&object.blob, object.piece).await?;
+        }
+        if !unused.is_empty() || !orphans.is_empty() {
+            info!(records = unused.len(), parts = orphans.len(), "collected what nobody uses");
+        }
+        Ok(())
+    }
+
+    /// Returns everything that belongs to an image which was in use within `period`.
+    async fn in_use(
+        &self,
+        entries: &[Entry],
+        read_at: &HashMap<Subject, Timestamp>,
+        period: Duration,
+    ) -> Result<HashSet<Subject>, Error> {
+        let decisions = self.policy.decisions();
+        let layers =
+            |entry: &Entry| entry.layers.iter().map(|&layer| (entry.upstream.clone(), layer)).collect::<Vec<_>>();
+        let is_asked_for = |entry: &&Entry| {
+            entry.asked_at.age() < period || decisions.is_pinned(&entry.repository_id(), &entry.digest)
+        };
+        let explained: HashSet<_> = entries.iter().filter(is_asked_for).flat_map(layers).collect();
+        let is_read = |layer: &_| !explained.contains(layer) && read_at.get(layer).is_some_and(|at| at.age() < period);
+        let used = entries.iter().filter(|entry| is_asked_for(entry) || layers(entry).iter().any(is_read));
+        let pinned = decisions.pins.iter().map(|pin| (pin.repository_id(), pin.manifests.clone()));
+        let roots: Vec<_> = used.map(|entry| (entry.repository_id(), entry.roots())).chain(pinned).collect();
+
+        let mut in_use = HashSet::new();
+        for (repository, manifests) in roots {
+            if self.upstreams.named(&repository.registry).is_none() {
+                continue;
+            }
+            let mut digests = Vec::new();
+            for &digest in &manifests {
+                digests.extend(self.manifests.stored(&repository, digest).await?.as_ref().and_then(soci::source_of));
+            }
+            digests.extend(self.announcements.reachable(&repository, manifests).await.if_complete()?);
+            in_use.extend(digests.into_iter().map(|digest| (repository.registry.clone(), digest)));
+        }
+        Ok(in_use)
+    }
+}

@@ -1,0 +1,64 @@
+use std::time::Duration;
+
+use super::*;
+use crate::testing::{Bench, digest, tag};
+
+async fn warm(bench: &Bench, name: &str) -> Manifest {
+    let source = bench.pull(name).await;
+    bench.warmer().warm(&bench.remote, &source, &[]).await.unwrap();
+    source
+}
+
+async fn perform(bench: &Bench, action: Action, name: &str) {
+    bench.actions().perform(action, &Target::Image(bench.remote.clone(), tag(name))).await.unwrap();
+}
+
+#[test]
+fn pinning_a_tag_again_moves_its_pin() {
+    Bench::with("", async |bench| {
+        for seed in [1, 2] {
+            let image = digest(&bench.push("v1", &[seed]).manifest.digest);
+            perform(bench, Action::Pin, "v1").await;
+            assert_eq!(Vec::from_iter(bench.policy.decisions().pins.iter().map(|pin| pin.manifests[0])), [image]);
+        }
+    });
+}
+
+#[test]
+fn a_purge_spares_the_layers_that_another_pin_holds() {
+    Bench::with("", async |bench| {
+        bench.push("kept", &[1]);
+        bench.push("purged", &[1, 2]);
+        let source = warm(bench, "purged").await;
+        perform(bench, Action::Pin, "kept").await;
+        perform(bench, Action::Purge, "purged").await;
+        let reports = bench.reports().inspect(&bench.remote, &source, &[]).await.unwrap();
+        assert_eq!(Vec::from_iter(reports[0].layers.iter().map(|layer| layer.on_disk > 0)), [true, false]);
+        assert!(reports[0].index.is_some());
+    });
+}
+
+#[test]
+fn warming_for_a_platform_that_the_image_lacks_is_refused_for_good() {
+    Bench::with("", async |bench| {
+        bench.push("v1", &[1]);
+        let warmed = bench.warmer().warm(&bench.remote, &bench.pull("v1").await, &[Platform::linux("s390x")]).await;
+        assert_eq!(warmed.unwrap_err().fault(), Fault::Impossible);
+    });
+}
+
+#[test]
+fn retention_withdraws_the_index_of_an_unused_image_but_not_of_a_pinned_one() {
+    Bench::with("retention = '1s'", async |bench| {
+        bench.push("unused", &[1]);
+        bench.push("pinned", &[2]);
+        let images = [warm(bench, "unused").await, warm(bench, "pinned").await];
+        perform(bench, Action::Pin, "pinned").await;
+        tokio::time::sleep(Duration::from_millis(1500)).await;
+        bench.retention(&bench.config).collect().await.unwrap();
+        for (image, is_kept) in images.iter().zip([false, true]) {
+            let key = store::Key::Announcements(bench.remote.id().clone(), image.digest);
+            assert_eq!(bench.store.get_unless_damaged(&key).await.unwrap().is_some(), is_kept);
+        }
+    });
+}

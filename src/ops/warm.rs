@@ -1,0 +1,95 @@
+//! Fetches and indexes an image before its first pull.
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::{StreamExt, TryStreamExt, future::try_join_all, stream};
+
+use super::{Error, required_images};
+use crate::{
+    cache::{Cache, Wanted},
+    catalog::Catalog,
+    flight::Flights,
+    indexes::Lookups,
+    lru::{Lru, lru},
+    manifests::{Images, Manifests, PlatformImage},
+    oci::{Descriptor, Digest, Manifest, Platform, RepositoryId},
+    policy::Policy,
+    store::Store,
+    upstream::Remote,
+};
+
+const BLOBS_AT_ONCE: usize = 4;
+/// An outcome is kept this long for its caller to ask again.
+const OUTCOME_KEPT: Duration = Duration::from_secs(30);
+
+type Job = (RepositoryId, Digest, Vec<Platform>);
+
+pub struct Warmer {
+    pub cache: Arc<Cache>,
+    pub catalog: Arc<Catalog>,
+    pub images: Arc<Images>,
+    pub lookups: Arc<Lookups>,
+    pub manifests: Arc<Manifests>,
+    pub policy: Arc<Policy>,
+    pub store: Arc<Store>,
+    pub jobs: Jobs,
+}
+
+/// The warming that callers poll for.
+pub struct Jobs {
+    running: Flights<Job, ()>,
+    outcomes: Lru<Job, Result<(), Error>>,
+}
+
+impl Default for Jobs {
+    fn default() -> Self {
+        Self { running: Flights::default(), outcomes: lru(10_000).time_to_live(OUTCOME_KEPT).build() }
+    }
+}
+
+impl Warmer {
+    /// Starts warming, or joins it if it is under way. Returns the outcome if there is one within `patience`.
+    pub async fn poll(
+        self: &Arc<Self>,
+        remote: &Remote,
+        source: &Manifest,
+        platforms: &[Platform],
+        patience: Duration,
+    ) -> Option<Result<(), Error>> {
+        let job = (remote.id().clone(), source.digest, platforms.to_vec());
+        if !self.jobs.outcomes.contains_key(&job) {
+            let (warmer, own, remote, source) = (self.clone(), job.clone(), remote.clone(), source.clone());
+            let work = self.jobs.running.join(job.clone(), async move {
+                let outcome = warmer.warm(&remote, &source, &own.2).await;
+                warmer.jobs.outcomes.insert(own, outcome);
+            });
+            let _ = tokio::time::timeout(patience, work).await;
+        }
+        self.jobs.outcomes.remove(&job)
+    }
+
+    /// Returns once every replica can serve the image and its index without the upstream.
+    pub async fn warm(&self, remote: &Remote, source: &Manifest, platforms: &[Platform]) -> Result<(), Error> {
+        let (images, id) = (required_images(&self.images, remote, source, platforms).await?, remote.id());
+        try_join_all(images.iter().map(async |PlatformImage { manifest, .. }| {
+            self.policy.check_manifest(id, manifest.digest).await?;
+            tokio::try_join!(self.manifests.keep(id, source), self.manifests.keep(id, manifest))?;
+            self.catalog.update(id, manifest.digest, None).await?;
+            Ok::<_, Error>(self.lookups.index_now(remote, manifest.digest).await?)
+        }))
+        .await?;
+        let blobs: Vec<Descriptor> = images.iter().flat_map(|one| one.image.blobs()).cloned().collect();
+        let warm =
+            |blob: Descriptor| async move { self.cache.find(remote, blob.digest, Wanted::Size).await?.warm().await };
+        stream::iter(blobs.clone()).map(warm).buffer_unordered(BLOBS_AT_ONCE).try_collect::<()>().await?;
+        self.store.flush().await;
+        for blob in blobs.iter().filter(|_| !self.store.has_bucket()) {
+            if self.cache.on_disk(remote.registry(), blob.digest, blob.size).await < blob.size {
+                return Err(Error::Refused(
+                    "the cache folder cannot hold all of it: raise cache_size, or free the disk".into(),
+                ));
+            }
+        }
+        Ok(())
+    }
+}

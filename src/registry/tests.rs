@@ -1,0 +1,43 @@
+use super::*;
+use crate::testing::{Bench, MIB, digest};
+
+#[test]
+fn a_read_of_a_layer_points_only_to_images_whose_layers_are_certainly_wanted() {
+    Bench::with("", async |bench| {
+        let [base, own] = [0, 1].map(|nth| digest(&bench.push("a", &[1, 2]).layers[nth].digest));
+        bench.push("b", &[1, 3]);
+        let (image, _) = (bench.pull("a").await.digest, bench.pull("b").await);
+        let shown = |layer| bench.registry.pulls.shown_by(bench.remote.id(), &layer);
+        assert_eq!([base, own, own].map(shown), [vec![], vec![image], vec![]]);
+    });
+}
+
+#[test]
+fn a_full_pull_is_counted_once_and_is_no_lazy_read() {
+    Bench::with("", async |bench| {
+        let pushed = rig::Image::new(&[rig::Layer::new(rig::media_type::TAR, rig::noise(1, 20 * MIB), b"")]);
+        bench.origin.push("app", "v1", &pushed);
+        let (id, image, layer) = (bench.remote.id(), bench.pull("v1").await.digest, digest(&pushed.layers[0].digest));
+        let blob = bench.registry.blob(&bench.remote, layer, Wanted::Size).await.unwrap();
+        let read = |range| {
+            bench.registry.observe(&bench.remote, layer, &blob, range, true);
+            let cells = bench.traffic.map_of_reads(id, layer).into_iter().filter(|&is_read| is_read).count();
+            (bench.traffic.starts(id, image).full, cells)
+        };
+        assert_eq!([0..10 << 20, 10 << 20..20 << 20, 0..2].map(read), [(1, 0), (1, 0), (1, 1)]);
+    });
+}
+
+#[test]
+fn stopping_lazy_starts_hides_an_index_without_withdrawing_it() {
+    Bench::with("", async |bench| {
+        bench.push("v1", &[1]);
+        let image = bench.pull("v1").await.digest;
+        let announced = bench.indexes_of(image, Asker::Snapshotter(None)).await;
+        for (is_stopped, listed) in [(true, &[][..]), (false, &announced[..1])] {
+            bench.policy.change(|own| own.lazy_stopped = is_stopped).await.unwrap();
+            assert_eq!(bench.indexes_of(image, Asker::Snapshotter(None)).await, listed);
+        }
+        assert_eq!(bench.traffic.starts(bench.remote.id(), image).lazy, 2);
+    });
+}

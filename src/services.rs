@@ -1,0 +1,127 @@
+//! Builds the services and hands each one the others that it uses. It has no rules of its own.
+
+use std::sync::Arc;
+
+use crate::{
+    cache::{Cache, Saturation},
+    catalog::Catalog,
+    config::Config,
+    indexer::Indexer,
+    indexes::{Announcements, Converter, Generations, Indexes, Lookups, Nodes, Repair, Variants},
+    learning::Learning,
+    manifests::{Images, Manifests, Tags},
+    ops::{Actions, Publisher, Reports, Retention, Warmer},
+    policy::Policy,
+    registry::{Pulls, Redirects, Registry, Traffic},
+    store::Store,
+    upstream::Upstreams,
+};
+
+/// The services that keep state, of which a process has one each. The methods build those that only use them.
+pub struct Services {
+    pub store: Arc<Store>,
+    pub upstreams: Arc<Upstreams>,
+    pub cache: Arc<Cache>,
+    pub manifests: Arc<Manifests>,
+    pub tags: Arc<Tags>,
+    pub images: Arc<Images>,
+    pub catalog: Arc<Catalog>,
+    pub policy: Arc<Policy>,
+    pub indexer: Arc<Indexer>,
+    pub learning: Arc<Learning>,
+    pub announcements: Arc<Announcements>,
+    pub generations: Arc<Generations>,
+    pub lookups: Arc<Lookups>,
+    pub nodes: Arc<Nodes>,
+    pub repair: Arc<Repair>,
+    pub redirects: Arc<Redirects>,
+    pub traffic: Arc<Traffic>,
+}
+
+/// Builds a struct whose fields are clones of the services with the same names, beside any fields that follow.
+macro_rules! wire {
+    ($services:ident => $kind:ident { $($field:ident),* $(; $($rest:tt)*)? }) => {
+        $kind { $($field: $services.$field.clone(),)* $($($rest)*)? }
+    };
+}
+
+impl Services {
+    pub fn new(config: &Config, store: Store, upstreams: Upstreams) -> Self {
+        let (store, upstreams, rules) = (Arc::new(store), Arc::new(upstreams), config.rules.clone());
+        let (cache, saturation) = (Cache::open(config, store.clone()), Arc::new(Saturation::new(config.saturated_at)));
+        let manifests = Manifests::new(store.clone());
+        let tags = Tags::new(config, manifests.clone(), store.clone());
+        let catalog = Catalog::new(config, manifests.clone(), tags.clone(), store.clone());
+        let indexer = Indexer::new(config, cache.clone(), store.clone());
+        let learning = Learning::new(config, indexer.clone(), store.clone());
+        let announcements = Announcements::new(store.clone(), cache.clone(), manifests.clone());
+        let generations =
+            Generations::new(config, announcements.clone(), manifests.clone(), learning.clone(), saturation.clone());
+        Self {
+            images: Images::new(manifests.clone(), tags.clone(), cache.clone(), rules.clone()),
+            policy: Policy::new(store.clone(), cache.clone(), manifests.clone()),
+            lookups: Lookups::new(
+                announcements.clone(),
+                generations.clone(),
+                indexer.clone(),
+                manifests.clone(),
+                tags.clone(),
+                rules,
+            ),
+            nodes: Nodes::new(store.clone(), cache.clone(), manifests.clone()),
+            repair: Repair::new(
+                announcements.clone(),
+                catalog.clone(),
+                indexer.clone(),
+                learning.clone(),
+                manifests.clone(),
+                cache.clone(),
+            ),
+            redirects: Redirects::new(config, saturation),
+            traffic: Traffic::new(store.clone()),
+            store,
+            upstreams,
+            cache,
+            manifests,
+            tags,
+            catalog,
+            indexer,
+            learning,
+            announcements,
+            generations,
+        }
+    }
+
+    pub fn registry(&self, config: &Config) -> Registry {
+        let rules = || config.rules.clone();
+        let converter = wire!(self => Converter { announcements, catalog, images, indexer, learning, manifests, store; rules: rules() });
+        let variants = Variants::new(config, converter, self.tags.clone(), self.policy.clone());
+        let indexes = wire!(self => Indexes { lookups, generations, nodes, policy; rules: rules() });
+        let pulls = Pulls::default();
+        wire!(self => Registry { cache, catalog, learning, manifests, policy, tags, traffic; indexes, pulls, variants })
+    }
+
+    pub fn actions(&self) -> Actions {
+        wire!(self => Actions { cache, images, learning, manifests, policy })
+    }
+
+    pub fn publisher(&self) -> Publisher {
+        wire!(self => Publisher { announcements, cache, images, indexer, learning, manifests, policy })
+    }
+
+    pub fn reports(&self) -> Reports {
+        wire!(self => Reports {
+            announcements, cache, catalog, images, indexer, learning, lookups, manifests, policy, traffic
+        })
+    }
+
+    pub fn retention(&self, config: &Config) -> Arc<Retention> {
+        let periods = config.into();
+        wire!(self => Retention { announcements, cache, catalog, manifests, policy, store, upstreams; periods }).into()
+    }
+
+    pub fn warmer(&self) -> Arc<Warmer> {
+        let jobs = Default::default();
+        wire!(self => Warmer { cache, catalog, images, lookups, manifests, policy, store; jobs }).into()
+    }
+}

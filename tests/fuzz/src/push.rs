@@ -1,1 +1,0 @@
-../../../src/events/push.rs

@@ -1,1 +1,0 @@
-../../../src/soci/tar.rs
