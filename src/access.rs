@@ -1,5 +1,5 @@
-//! Who may read what. Every request is judged here first, so a cache hit grants nothing that a miss
-//! would not, and indexes and zTOCs, which live in their image's repository, are guarded with it.
+//! Decides who may read what. Every request is checked here first, so a cache hit grants nothing that a miss would not.
+//! Indexes and zTOCs live in their image's repository, so the same check covers them.
 
 mod audit;
 mod clients;
@@ -32,10 +32,11 @@ use crate::{
     upstream::{self, Credential, Remote},
 };
 
-/// How long a connection's `Authorization` header is not looked at again. A withdrawn token lags by this.
+/// How long a connection's `Authorization` header is trusted without a new check. A withdrawn token keeps working for
+/// up to this long.
 const HEADER_TRUSTED_FOR: Duration = Duration::from_secs(5);
 
-/// The start waits this long for the secret, and then again between tries.
+/// How long startup waits for the region's secret, and also the pause between attempts to load it.
 const KEYS_WAIT: Duration = Duration::from_secs(2);
 
 #[derive(Debug, thiserror::Error)]
@@ -54,25 +55,25 @@ pub enum Error {
     Upstream(#[from] upstream::Error),
 }
 
-/// What an `Authorization` header shows.
+/// The identity that an `Authorization` header establishes.
 #[derive(Clone)]
 enum Identity {
-    /// It has been challenged, and has no credentials.
+    /// The client has answered a challenge, but has no credentials.
     Anonymous,
     Client(Arc<Client>),
-    /// Only an upstream can tell what it is worth.
+    /// The client holds a credential that only an upstream can verify.
     Holder(Credential, Fingerprint),
 }
 
 /// Permission to read one repository.
 pub struct Pass {
-    /// With the credentials that a miss is to be fetched with.
+    /// The repository, with the credentials to use for fetching on a cache miss.
     pub remote: Remote,
     who: Who,
     standing: Option<Arc<Standing>>,
 }
 
-/// For the audit log.
+/// Who made a request, as the audit log names them.
 #[derive(Clone)]
 enum Who {
     Anonymous,
@@ -81,7 +82,7 @@ enum Who {
 }
 
 pub struct Access {
-    /// Empty while the store cannot give them.
+    /// The keys that all replicas in the region share. This is empty until the secret has been read from the store.
     region_keys: Arc<OnceLock<Keys>>,
     own_keys: Keys,
     store: Arc<Store>,
@@ -90,7 +91,7 @@ pub struct Access {
     token_ttl: Duration,
     has_passthrough: bool,
     has_clients: bool,
-    /// The addresses that may pull from some upstream. `None` is all.
+    /// The networks that may pull from at least one upstream. `None` means that every address may.
     networks: Option<Vec<Network>>,
 }
 
@@ -117,7 +118,8 @@ impl Access {
         }
     }
 
-    /// Starts to load the region's secret, if any access mode needs it. The result waits a short time for that.
+    /// Starts to load the region's secret, if any access mode needs it. The returned future waits up to `KEYS_WAIT` for
+    /// the load to finish.
     pub fn load_keys(&self, supervisor: &mut Supervisor) -> impl Future<Output = ()> + use<> {
         let loading = (self.has_passthrough || self.has_clients).then(|| {
             let shared = (self.store.clone(), self.region_keys.clone());
@@ -135,7 +137,7 @@ impl Access {
         self.region_keys.get().unwrap_or(&self.own_keys)
     }
 
-    /// For the API's root, from which podman, skopeo and Docker learn whether to log in at all.
+    /// Checks a request for the API's root, from which podman, skopeo and Docker learn whether they need to log in.
     pub async fn greet(&self, peer: &Peer, header: Option<&[u8]>) -> Result<(), Error> {
         if !self.has_passthrough && !self.has_clients {
             return Ok(());
@@ -147,7 +149,7 @@ impl Access {
         }
     }
 
-    /// A token that stands for `credential`. It grants nothing of itself.
+    /// Issues a token that stands for `credential`. The token grants nothing by itself.
     pub async fn token(&self, peer: &Peer, credential: Option<Credential>) -> Result<String, Error> {
         if let Some(credential) = credential.as_ref().filter(|_| self.has_clients && !self.has_passthrough)
             && self.clients.by_credential(credential).await.or_else(|| self.clients.by_certificate(peer)).is_none()
@@ -173,13 +175,13 @@ impl Access {
             }
             AccessMode::Open => Ok(()),
             AccessMode::Clients => self.admit_client(peer, header, &mut pass).await,
-            // Boxed, so that an open proxy's requests do not carry its large future.
+            // The future is large. It is boxed so that requests in the `open` mode do not carry it.
             AccessMode::Passthrough => Box::pin(self.admit_holder(peer, header, object, &mut pass)).await,
         };
         verdict.inspect_err(|error| audit::refused(peer, &pass, object, error)).map(|()| pass)
     }
 
-    /// Notes that the image or artifact `manifest`, asked for as `object`, was served.
+    /// Records that the image or artifact `manifest` was served in answer to a request for `object`.
     pub async fn pulled(&self, peer: &Peer, pass: &Pass, object: &Object, manifest: Digest) {
         if let Some(standing) = &pass.standing {
             self.passthrough.record(standing, manifest).await;
@@ -190,7 +192,7 @@ impl Access {
     }
 
     async fn admit_client(&self, peer: &Peer, header: Option<&[u8]>, pass: &mut Pass) -> Result<(), Error> {
-        // A node that is known by its certificate sends its pods' credentials too, if asked.
+        // A node that is identified by its certificate also sends its pods' credentials, if it is challenged.
         let client = match (self.identify(peer, header).await, self.clients.by_certificate(peer)) {
             (Ok(Some(Identity::Client(client))), _) | (_, Some(client)) => client,
             (Ok(Some(Identity::Holder(_, fingerprint))), None) => {
@@ -213,7 +215,7 @@ impl Access {
         pass: &mut Pass,
     ) -> Result<(), Error> {
         let (identity, mut refusal) = (self.identify(peer, header).await?, None);
-        // A named client's password is for us, and goes no further.
+        // A named client's password is meant for the proxy, and is never sent to an upstream.
         if let Some(Identity::Holder(credential, fingerprint)) = &identity {
             pass.who = Who::Holder(*fingerprint);
             match self.passthrough.admit(pass, Some(credential), *fingerprint, object).await {
@@ -223,13 +225,14 @@ impl Access {
         }
         match self.passthrough.admit(pass, None, self.keys().fingerprint(None), object).await {
             Ok(()) => Ok(()),
-            // Whatever the upstream tells a stranger, this client may have credentials that it has not sent yet.
+            // Whatever the upstream told an anonymous request, this client may have credentials that it has not sent
+            // yet.
             Err(_) if identity.is_none() => Err(Error::Unidentified),
             Err(error) => Err(refusal.unwrap_or(error).into()),
         }
     }
 
-    /// `None` without a header.
+    /// Identifies the client from its `Authorization` header. Returns `None` if there is no header.
     async fn identify(&self, peer: &Peer, header: Option<&[u8]>) -> Result<Option<Identity>, Error> {
         let Some(header) = header else { return Ok(None) };
         if let Some(identity) = peer.recall(header) {

@@ -1,4 +1,4 @@
-//! The operator's listener.
+//! The admin listener, which serves the JSON API, the status pages, health checks and metrics.
 
 mod advice;
 mod api;
@@ -49,7 +49,8 @@ pub struct Admin {
     pub draining: watch::Receiver<bool>,
 }
 
-/// Neither health check asks an upstream or the bucket: without them the proxy still serves its cache.
+/// Builds the admin routes. Neither health check contacts an upstream or the bucket, because the proxy can still serve
+/// its cache without them.
 pub fn router(admin: Admin) -> Router {
     let admin = Arc::new(admin);
     scrape::observe(&admin);

@@ -1,3 +1,5 @@
+//! The command line: defines the subcommands and runs the chosen one.
+
 mod agent;
 mod api;
 mod check_config;
@@ -32,7 +34,7 @@ enum Command {
     CheckConfig(Box<serve::Arguments>),
     /// Fetch and index images ahead of their first pull, and wait until the whole region can serve them
     Warm(warm::Arguments),
-    /// Tell what is cached and indexed of an image
+    /// Show how much of an image is cached and indexed
     Inspect(inspect::Arguments),
     /// Push an image's index to its registry, for nodes that cannot use the proxy
     Publish(publish::Arguments),
@@ -40,7 +42,7 @@ enum Command {
     NodeConfig(Box<node_config::Arguments>),
     /// Look after this node's lazy images. The units that `node-config` writes run it
     Agent(agent::Arguments),
-    /// Set up the node that this pod runs on, and keep it so. The Helm chart's DaemonSet runs it
+    /// Set up the node that this pod runs on, and keep it set up. The Helm chart's DaemonSet runs it
     NodeSetup(Box<node_setup::Arguments>),
     /// Say whether an image would start lazily on this node, and if not, what to change
     Doctor(doctor::Arguments),
@@ -79,7 +81,8 @@ pub fn run() -> ExitCode {
     })
 }
 
-/// Tasks that are still running then are dropped: fills and builds start afresh from the chunks that they left.
+/// Runs `work` on a new runtime. Tasks that are still running when it ends are dropped. That is safe, because fills and
+/// builds restart from the chunks that they have stored.
 fn block_on<T>(work: impl Future<Output = T>) -> std::io::Result<T> {
     // Blocking threads only wait for a disk. The default of 512 would be 1 GiB of stacks.
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().max_blocking_threads(128).build()?;
@@ -88,7 +91,7 @@ fn block_on<T>(work: impl Future<Output = T>) -> std::io::Result<T> {
     Ok(outcome)
 }
 
-/// A file, or standard input for `-`, without a byte-order mark.
+/// Reads a file, or standard input for `-`, and strips any byte-order mark.
 fn read_text(path: &Path) -> anyhow::Result<String> {
     let text = if path == Path::new("-") { io::read_to_string(io::stdin()) } else { fs::read_to_string(path) };
     Ok(text.with_context(|| format!("cannot read {}", path.display()))?.trim_start_matches('\u{feff}').into())

@@ -1,5 +1,5 @@
-//! Settings. Each has one name: a key in the file, a flag, and a `SOCI_PROXY_*` variable. A flag beats
-//! a variable, which beats the file.
+//! Loads the proxy's settings. A setting has the same name as a key in the file, as a flag, and as a `SOCI_PROXY_*`
+//! variable. A flag overrides a variable, which overrides the file.
 
 mod access;
 mod bucket;
@@ -80,7 +80,7 @@ pub struct Certificate {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct TlsConfig {
-    /// Never empty. The first serves names that none is for.
+    /// This list is never empty. The first certificate is used when none matches the requested server name.
     pub certificates: Vec<Certificate>,
     pub client_ca: Option<PathBuf>,
 }
@@ -97,7 +97,7 @@ pub struct Config {
     pub limits: Limits,
     pub listen: SocketAddr,
     pub admin_listen: SocketAddr,
-    /// Never empty. The first serves requests that name none.
+    /// This list is never empty. The first upstream that is not a pattern serves the requests that name no upstream.
     pub upstreams: Vec<UpstreamConfig>,
     pub cache_dir: PathBuf,
     pub cache_size: u64,
@@ -121,7 +121,7 @@ pub struct Config {
     pub bucket_renew_after: Duration,
     pub queue: Option<String>,
     pub on_push: Vec<PushRule>,
-    /// Bytes a second.
+    /// The sending rate at which the proxy counts as saturated, in bytes a second.
     pub saturated_at: u64,
     pub redirect_ttl: Duration,
 }
@@ -220,7 +220,8 @@ impl Config {
         }))
     }
 
-    /// How often use is put on record: well within the shortest time that depends on it.
+    /// How often the use of an object is recorded. This is well within `retention` and `bucket_renew_after`, which both
+    /// depend on that record.
     pub fn note_use_every(&self) -> Duration {
         (self.retention.min(self.bucket_renew_after) / 10).min(Duration::from_secs(6 * 3600))
     }
@@ -230,7 +231,7 @@ impl Config {
     }
 }
 
-/// The machine's memory, or the limit of this process's control group.
+/// Returns the machine's memory, or the limit of this process's control group if that is lower.
 fn usable_memory() -> u64 {
     let (mut system, pid) = (System::new(), sysinfo::Pid::from_u32(std::process::id()));
     system.refresh_memory();

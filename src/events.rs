@@ -1,7 +1,7 @@
-//! Warms, and perhaps publishes, what is pushed to ECR, from the events in an SQS queue.
+//! Reads ECR push events from an SQS queue, warms the pushed images, and publishes their indexes if a rule says so.
 //!
-//! An event only names a tag, which is then looked up, so neither order nor repetition matters. A message
-//! is deleted once its work is done; until then it is kept out of sight, and after a failure it comes back.
+//! An event only names a tag, which is then looked up, so neither order nor repetition matters. A message is deleted
+//! once its work is done. Until then its visibility timeout is extended, and after a failure it is redelivered.
 
 use std::{sync::Arc, time::Duration};
 
@@ -28,9 +28,9 @@ use crate::{
 };
 
 const AT_ONCE: usize = 4;
-/// In seconds, as are the next two.
+/// How long one receive call waits for a message. This and the next two constants are in seconds.
 const LONG_POLL: i32 = 20;
-/// A dead replica's message comes back after this.
+/// The visibility timeout. If a replica dies, its message is redelivered after this time.
 const HIDDEN_FOR: i32 = 60;
 const LONGEST_PAUSE: i32 = 900;
 const AFTER_A_FAILURE: Duration = Duration::from_secs(5);
@@ -116,11 +116,11 @@ impl Events {
             }
         };
         if let Err(cause) = said {
-            warn!(queue = self.queue, %cause, "the queue did not take our answer, so the event will come back");
+            warn!(queue = self.queue, %cause, "cannot delete or postpone the event, so it will come back");
         }
     }
 
-    /// An error is worth another try.
+    /// Handles one event. It returns an error only if another try may succeed.
     async fn handle(&self, body: &str) -> Result<(), Error> {
         let push = match Push::parse(body) {
             Ok(Some(push)) => push,
@@ -165,7 +165,7 @@ impl Events {
         };
         match work.await {
             Err::<_, Error>(error) if matches!(error.fault(), Fault::Impossible | Fault::Denied | Fault::NotFound) => {
-                info!(repository = %remote, %tag, "passing over a push: {error}");
+                info!(repository = %remote, %tag, "skipping a push: {error}");
                 Ok(())
             }
             outcome => outcome,

@@ -90,7 +90,7 @@ impl Api {
             .service(service_fn(move |(admitted, permit)| api.clone().answer(admitted, permit)))
     }
 
-    /// Finds out what a request asks for, and whether its client may have that. It answers logins itself.
+    /// Parses a request, and checks that its client may have what it asks for. Logins are answered here directly.
     async fn admit(self: Arc<Self>, call: Call, next: impl Answers<Admitted, Refusal>) -> Result<Response, Refusal> {
         let Call { peer, request, body } = call;
         if request.method == Method::CONNECT {
@@ -187,9 +187,9 @@ impl Api {
     }
 }
 
-/// For checked names, digests and numbers, all of which are visible ASCII.
+/// Makes a header value from a validated name, digest or number, all of which are visible ASCII.
 fn text(value: impl Display) -> HeaderValue {
-    // One allocation for a digest or a range.
+    // This capacity fits a digest or a range without a second allocation.
     let mut text = String::with_capacity(80);
     let _ = write!(text, "{value}");
     HeaderValue::try_from(text).expect("checked text is a valid header value")

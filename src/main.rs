@@ -1,4 +1,6 @@
-/// glibc's allocator strands freed chunks in the arenas of other threads: hundreds of MiB of them.
+//! The entry point of the `soci-proxy` binary.
+
+/// mimalloc replaces glibc's allocator, which strands hundreds of MiB of freed chunks in the arenas of other threads.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

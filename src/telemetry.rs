@@ -14,7 +14,7 @@ use tracing_subscriber::{EnvFilter, filter::ParseError};
 
 pub use self::export::Export;
 
-/// Libraries log URLs, signatures included, below this level.
+/// The log level for libraries. At more verbose levels they log URLs, signatures included.
 const LIBRARIES: &str = "warn";
 
 /// The target of audit lines, which are written at every log level.
@@ -35,7 +35,7 @@ pub fn start_logs(level: tracing::Level, as_json: bool) -> Result<(), ParseError
     Ok(())
 }
 
-/// Keeps a fault that recurs with every chunk to one log line a minute.
+/// Limits a recurring fault, such as one that hits every chunk, to one log line a minute.
 #[derive(Default)]
 pub struct Throttle(Mutex<Option<Instant>>);
 

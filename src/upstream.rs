@@ -1,5 +1,6 @@
-//! Speaks to registries. Everything is asked of a [`Remote`], one repository of one upstream, and comes
-//! back checked as far as it can be alone: a manifest against its digest, a range against the request.
+//! The client for upstream registries. Every request goes through a [`Remote`], which is one repository of one
+//! upstream. Each response is checked as far as is possible in isolation: a manifest against its digest, and a range
+//! against the request.
 
 mod blob;
 mod challenge;
@@ -51,7 +52,8 @@ use crate::{
     oci::{ImageName, Reference, RegistryName, RepositoryId},
 };
 
-/// Clients choose the names that match a pattern. Past this many, those not in use are dropped.
+/// Clients can invent any number of registry names that match a pattern. Once this many upstreams exist, the idle ones
+/// that came from a pattern are dropped.
 const MAX_UPSTREAMS: usize = 1024;
 
 pub struct Upstream {
@@ -66,7 +68,7 @@ pub struct Upstream {
     permits: Permits,
     pauses: Pauses,
     locations: Locations,
-    /// Whether its last manifest or list failed or was overdue.
+    /// Whether the last request for a manifest or a list failed or was overdue.
     ailing: AtomicBool,
     health: Mutex<Health>,
 }
@@ -106,7 +108,8 @@ impl Entry {
     }
 }
 
-/// The only registries that are ever dialled. An exact name beats a pattern, and an earlier pattern a later.
+/// The configured upstreams, which are the only registries that the proxy contacts. An exact name takes precedence over
+/// a pattern, and an earlier pattern over a later one.
 pub struct Upstreams {
     entries: Vec<Entry>,
     made: RwLock<HashMap<RegistryName, Arc<Upstream>>>,
@@ -141,12 +144,13 @@ impl Upstreams {
         Some(made.entry(name.clone()).or_insert(upstream).clone())
     }
 
-    /// A repository that a stored record names, if its upstream is still configured.
+    /// Returns the remote for a repository that a stored record names, if its upstream is still configured.
     pub fn remote(&self, repository: &RepositoryId) -> Option<Remote> {
         Some(Remote::new(self.named(&repository.registry)?, repository.name.clone()))
     }
 
-    /// An image as people name it. Its first part may also be an upstream whose name is a plain word.
+    /// Resolves an image name as a user would write it. Its first component may also be an upstream whose name is a
+    /// plain word, with no dot or port.
     pub fn locate(&self, text: &str) -> Result<(Remote, Reference), String> {
         let prefixed =
             text.trim().split_once('/').and_then(|(first, rest)| Some((self.named(&first.parse().ok()?)?, rest)));
@@ -159,7 +163,7 @@ impl Upstreams {
         Ok((Remote::new(upstream, name.repository), name.reference))
     }
 
-    /// The first that is not a pattern.
+    /// Returns the first configured upstream whose name is not a pattern.
     pub fn first(&self) -> Option<Arc<Upstream>> {
         self.named(self.entries.iter().find_map(|entry| entry.config.name.exact())?)
     }

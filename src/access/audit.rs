@@ -1,5 +1,5 @@
-//! One line for each image that is pulled or refused. A pull asks for one manifest several times, so a
-//! line that repeats its connection's last is left out.
+//! Writes the audit log, with one line for each image that is pulled or refused. A pull asks for one manifest several
+//! times, so a line is left out if it repeats the previous one of its connection.
 
 use std::fmt;
 
@@ -13,7 +13,8 @@ use crate::{
 };
 
 impl fmt::Display for Who {
-    /// Not a credential's user name: some registries take the secret there.
+    /// Shows a credential's fingerprint and not its user name, because some registries take the secret as the user
+    /// name.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Anonymous => f.write_str("anonymous"),
@@ -29,7 +30,8 @@ pub fn allowed(peer: &Peer, pass: &Pass, object: &Object, manifest: Digest) {
 
 pub fn refused(peer: &Peer, pass: &Pass, object: &Object, error: &Error) {
     let decision = match error {
-        // The usual start of a pull, and of each connection for its layers.
+        // A challenge is the normal start of a pull, and of each connection for its layers. Only one for a manifest
+        // is logged.
         Error::Unidentified | Error::BadToken if matches!(object, Object::Manifest(_)) => "challenged",
         Error::Unidentified | Error::BadToken => return,
         Error::Upstream(error) if error.is_outage() || matches!(error, upstream::Error::NotFound) => "undecided",

@@ -1,4 +1,4 @@
-//! The named clients of the `clients` mode.
+//! Identifies the named clients of the `clients` mode, by certificate, token or password.
 
 use std::{sync::Arc, time::Duration};
 
@@ -13,7 +13,7 @@ use crate::{
 };
 
 const MAX_REMEMBERED: u64 = 10_000;
-/// Of a token's file.
+/// How long a client's token is cached before its file is read again.
 const READ_AGAIN_AFTER: Duration = Duration::from_secs(2);
 
 pub struct Client(ClientConfig);
@@ -30,12 +30,13 @@ impl Client {
 
 pub struct Clients {
     all: Vec<Arc<Client>>,
-    /// Hashes, whose comparison takes constant time.
+    /// The hash of each client's token, by client name. Hashes are compared in constant time.
     tokens: Cache<String, Option<blake3::Hash>>,
-    /// Whether a password was right. Hashes change only with a restart.
+    /// Caches whether each password was right. The configured hashes change only with a restart.
     passwords: Cache<blake3::Hash, bool>,
     checks: Flights<blake3::Hash, bool>,
-    /// bcrypt takes a core for a quarter of a second, and guesses must not take them all.
+    /// Allows one bcrypt check at a time. Each occupies a core for a quarter of a second, and password guessing must
+    /// not occupy every core.
     hashing: Arc<Semaphore>,
 }
 
@@ -73,7 +74,8 @@ impl Clients {
         None
     }
 
-    /// A token serves as the password of any user name, for clients that can send nothing else.
+    /// Finds the client for a user name and password. A client's token is accepted as the password of any user name,
+    /// for clients that can send nothing else.
     pub async fn by_credential(&self, credential: &Credential) -> Option<Arc<Client>> {
         if let Some(client) = self.by_token(credential.secret()).await {
             return Some(client);

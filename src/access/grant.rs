@@ -1,8 +1,11 @@
+//! The stored record of a credential's access to a repository, in the `passthrough` mode.
+
 use serde::{Deserialize, Serialize};
 
 use crate::{clock::Timestamp, oci::Digest};
 
-/// A node pulls a few images of a repository with one password; a robot account may pull thousands.
+/// The most images that a grant lists. A node pulls a few images of a repository with one password, but a robot account
+/// may pull thousands.
 const MAX_IMAGES: usize = 1024;
 
 /// What an upstream has said about one credential in one repository, and what was pulled with it.
@@ -10,7 +13,7 @@ const MAX_IMAGES: usize = 1024;
 pub struct Grant {
     pub confirmed_at: Timestamp,
     pub refused_at: Timestamp,
-    /// The newest last.
+    /// The images that were pulled, with the newest last.
     pub images: Vec<Digest>,
 }
 
@@ -19,7 +22,7 @@ impl Grant {
         self.refused_at > self.confirmed_at
     }
 
-    /// Takes in what another process has learnt.
+    /// Merges in what another process has recorded.
     pub fn merge(&mut self, other: &Self) {
         self.confirmed_at = self.confirmed_at.max(other.confirmed_at);
         self.refused_at = self.refused_at.max(other.refused_at);

@@ -1,7 +1,7 @@
-//! The proxy's secret, and what is made with it: fingerprints of credentials, and tokens.
+//! Derives keys from the proxy's secret, and uses them to fingerprint credentials and to encrypt tokens.
 //!
-//! A token is its holder's credential and an expiry, encrypted. So the proxy keeps neither, and any
-//! process with the same store can read one.
+//! A token is its holder's credential and an expiry time, encrypted. The proxy therefore stores neither, and any
+//! process that uses the same store can decrypt a token.
 
 use std::time::Duration;
 
@@ -32,7 +32,7 @@ impl Keys {
         Self::from_secret(&random::<32>())
     }
 
-    /// The region's, which is made by whoever asks first.
+    /// Loads the keys from the region's secret. The first process to ask for the secret creates it.
     pub async fn load(store: &Store) -> Result<Self, store::Error> {
         let first = |secret: &mut Option<[u8; 32]>| *secret = secret.or_else(|| Some(random()));
         let secret = match store.update(&Key::Secret, first).await {
@@ -42,7 +42,7 @@ impl Keys {
         Ok(secret.map_or_else(Self::random, |secret| Self::from_secret(&secret)))
     }
 
-    /// `None` is a stranger.
+    /// Returns a keyed hash of a credential. `None` stands for an anonymous client.
     pub fn fingerprint(&self, credential: Option<&Credential>) -> Fingerprint {
         blake3::keyed_hash(&self.fingerprints, credential.map_or("", Credential::pair).as_bytes())
     }
@@ -55,7 +55,8 @@ impl Keys {
         BASE64_URL_SAFE_NO_PAD.encode([&nonce[..], &sealed].concat())
     }
 
-    /// The credential in a live token of ours, and how much longer the token lasts.
+    /// Decrypts a token, and returns its credential and remaining lifetime. Returns `None` if the token has expired or
+    /// is not one of ours.
     pub fn open(&self, token: &str) -> Option<(Option<Credential>, Duration)> {
         let mut bytes = BASE64_URL_SAFE_NO_PAD.decode(token).ok()?;
         let (nonce, sealed) = bytes.split_first_chunk_mut()?;

@@ -1,7 +1,7 @@
-//! The `passthrough` mode: the upstream decides, and its answer is remembered briefly.
+//! The `passthrough` mode, in which the upstream decides who may read, and its answer is cached briefly.
 //!
-//! A container outlives its pull credential. So a credential that was once accepted goes on reading the
-//! images that it pulled, and their indexes, until its grant lapses, whatever the upstream says of it now.
+//! A container outlives its pull credential. A credential that was once accepted can therefore keep reading the images
+//! that it pulled, and their indexes, until its grant expires, even if the upstream now refuses it.
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
@@ -21,12 +21,13 @@ use crate::{
     upstream::{Credential, Error, Remote},
 };
 
-/// Each node has its own ECR password: this is 10,000 nodes with ten repositories each.
+/// Each node has its own ECR password, so this is enough for 10,000 nodes with ten repositories each.
 const MAX_STANDINGS: u64 = 100_000;
-/// Requests for what a grant does not cover must not have it worked out again and again.
+/// The shortest time between two counts of what a grant covers. Without it, every request for something that is not
+/// covered would cause a new count.
 const RECOUNT_AFTER: Duration = Duration::from_secs(1);
 
-/// One credential, or strangers, in one repository.
+/// The access state of one credential, or of all anonymous clients, in one repository.
 pub struct Standing {
     remote: Remote,
     fingerprint: Fingerprint,
@@ -38,7 +39,7 @@ struct State {
     answer: Option<(Instant, Result<(), Error>)>,
     grant: Grant,
     stored: Grant,
-    /// What its images consist of, and when working that out last began.
+    /// The digests that the grant's images consist of. `counted_at` is when they were last counted.
     cover: HashSet<Digest>,
     counted_at: Option<Instant>,
 }
@@ -53,9 +54,9 @@ pub struct Passthrough {
     grace: Duration,
     stale_ttl: Duration,
     standings: Cache<Name, Arc<Standing>>,
-    /// With the object that was asked about.
+    /// The upstream checks in progress. Each yields the object that was asked about, and the answer.
     checks: Flights<Name, (Object, Result<(), Error>)>,
-    /// With when each began, and whether the store could tell all of it.
+    /// The counts in progress. Each yields its start time, and whether every read from the store succeeded.
     counts: Flights<Name, (Instant, bool)>,
 }
 
@@ -101,7 +102,8 @@ impl Passthrough {
         Ok(())
     }
 
-    /// Whether it is admitted to the repository, rather than only to what it has pulled.
+    /// Asks the upstream. Returns `true` if the client may read the whole repository, and `false` if it may read only
+    /// the images that it has already pulled.
     async fn ask(
         self: &Arc<Self>,
         standing: &Arc<Standing>,
@@ -175,7 +177,9 @@ impl Passthrough {
                 Err(_) => return answer,
             }
             *remembered = Some((Instant::now(), answer.clone())).filter(|_| !matches!(answer, Err(Error::NotFound)));
-            // A grant may so lapse a twentieth early after a restart. Nothing is stored for a mere guess.
+            // The stored time is refreshed only when it is older than a twentieth of the grant's life, so after a
+            // restart a grant may expire that much early. Nothing is stored for a credential that has pulled no image,
+            // such as a guessed password.
             let lags = answer.is_ok() && stored.confirmed_at.age() > self.grace.min(self.stale_ttl) / 20;
             !grant.images.is_empty() && (lags || grant.is_refused() != stored.is_refused())
         };
@@ -185,7 +189,8 @@ impl Passthrough {
         answer
     }
 
-    /// Strangers have no credential to outlive: a repository that turns private is closed to them.
+    /// Whether the grant covers `object`, according to the last count. Anonymous clients have no credential that could
+    /// expire, so a repository that turns private is closed to them.
     fn holds(&self, standing: &Standing, credential: Option<&Credential>, object: &Object) -> bool {
         let State { grant, cover, .. } = &*standing.state.lock();
         object.digest().is_some_and(|digest| cover.contains(&digest))
@@ -193,7 +198,8 @@ impl Passthrough {
             && (credential.is_some() || !grant.is_refused())
     }
 
-    /// A credential's "no" is an I/O error in a container, so it needs a whole count that began after the question.
+    /// Whether the grant covers `object`, counting again if needed. Refusing a credential causes an I/O error in a
+    /// container, so a refusal must rest on a complete count that began after this call.
     async fn covers(
         self: &Arc<Self>,
         standing: &Arc<Standing>,
@@ -238,7 +244,8 @@ impl Passthrough {
         (began, is_whole)
     }
 
-    /// Returns once the grant is stored, since the image may be running before this process's next moment.
+    /// Adds `image` to the grant, and waits until that is stored. This process could die while the image is already
+    /// running.
     pub async fn record(&self, standing: &Standing, image: Digest) {
         let is_new = {
             let state = &mut *standing.state.lock();

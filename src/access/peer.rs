@@ -1,3 +1,5 @@
+//! What the proxy knows about the client at the other end of a connection.
+
 use std::net::IpAddr;
 
 use parking_lot::Mutex;
@@ -7,12 +9,13 @@ use super::Identity;
 
 /// The other end of one connection.
 pub struct Peer {
-    /// As a listed load balancer gave it, if it came through one.
+    /// The client's address. Behind a load balancer in `proxy_protocol_from`, it is the one that the balancer reported.
     pub address: IpAddr,
-    /// The PrivateLink endpoint that it came through. Addresses repeat from one VPC to the next.
+    /// The PrivateLink endpoint that the client came through. It tells apart clients in different VPCs, whose addresses
+    /// may be the same.
     pub endpoint: Option<String>,
     pub is_tls: bool,
-    /// The names in its TLS certificate, which has been verified.
+    /// The names in the client's TLS certificate, which has been verified.
     pub certificate: Vec<String>,
     header: Mutex<Option<(Vec<u8>, Identity, Instant)>>,
     pub(super) last_audited: Mutex<String>,
@@ -24,7 +27,8 @@ impl Peer {
         Self { address: address.to_canonical(), endpoint, is_tls, certificate, header, last_audited }
     }
 
-    /// Behind a balancer one connection carries many clients' requests, so the comparison takes constant time.
+    /// Returns the cached identity, if `header` is the one that was last checked and the result has not expired. The
+    /// comparison takes constant time, because behind a load balancer one connection carries many clients' requests.
     pub(super) fn recall(&self, header: &[u8]) -> Option<Identity> {
         let known = self.header.lock();
         let (earlier, identity, until) = known.as_ref()?;

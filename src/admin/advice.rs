@@ -1,4 +1,4 @@
-//! Whether an image starts lazily, and if not, why and what to do.
+//! Tells the operator whether an image starts lazily, and if it does not, why and what to do.
 
 use crate::{
     indexer::LayerState,

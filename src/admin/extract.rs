@@ -44,7 +44,7 @@ impl<S: Send + Sync> FromRequest<S> for ImageRequest {
     async fn from_request(request: Request, state: &S) -> Result<Self, Problem> {
         let body = Bytes::from_request(request, state).await.map_err(|why| Problem(why.status(), why.body_text()))?;
         serde_json::from_slice(&body)
-            .map_err(|error| Problem::invalid(format_args!("the body is not a request: {error}")))
+            .map_err(|error| Problem::invalid(format_args!("the request body is invalid: {error}")))
     }
 }
 

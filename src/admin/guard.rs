@@ -1,5 +1,5 @@
-//! Who may use the API and the status page. A web page must be kept from using the operator's
-//! browser: by a request from another site, or by pointing its own name at this host.
+//! Controls access to the admin API and the status pages. It also stops a hostile web page from reaching them through
+//! the operator's browser, whether by a cross-site request or by DNS rebinding.
 
 use std::{net::IpAddr, sync::Arc};
 
@@ -21,7 +21,7 @@ pub async fn guard(State(admin): State<Arc<Admin>>, request: Request, next: Next
     let (headers, refuse) =
         (&request.headers().clone(), |cause: &str| Err(Problem(StatusCode::FORBIDDEN, cause.into())));
     let text = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
-    // A link to a page shows it to the operator, and not to the site that has the link.
+    // Links from other sites are allowed, because the page is shown to the operator and not to the linking site.
     let is_page = !request.uri().path().starts_with("/api/");
     let is_link = is_page && text("sec-fetch-dest") == Some("document");
     if headers.contains_key(ORIGIN)
@@ -33,7 +33,7 @@ pub async fn guard(State(admin): State<Arc<Admin>>, request: Request, next: Next
         Some(token) => {
             let given = match text(AUTHORIZATION.as_str()).and_then(|header| header.split_once(' ')) {
                 Some(("Bearer", token)) => Some(blake3::hash(token.trim().as_bytes())),
-                // A browser sends this by itself, so it opens only what changes nothing.
+                // A browser sends Basic credentials automatically, so they are accepted only for the read-only pages.
                 Some(("Basic", pair)) if is_page => {
                     Credential::from_base64(pair).map(|pair| blake3::hash(pair.secret().as_bytes()))
                 }
@@ -48,10 +48,10 @@ pub async fn guard(State(admin): State<Arc<Admin>>, request: Request, next: Next
             }
         }
         None if !admin.is_on_loopback => {
-            return refuse("the admin listener is beyond loopback, so its API needs admin_token to be set");
+            return refuse("the admin listener is not on loopback, so its API needs admin_token to be set");
         }
         None if !names_loopback(headers, request.uri().authority()) => {
-            return refuse("without admin_token, the API answers only as localhost or by address");
+            return refuse("without admin_token, the Host header must be localhost or an IP address");
         }
         None => {}
     }

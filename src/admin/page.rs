@@ -26,7 +26,7 @@ pub fn routes() -> Router<Arc<Admin>> {
         .route("/style.css", get(async || ([(CONTENT_TYPE, "text/css")], include_str!("page/style.css"))))
 }
 
-/// It reloads itself while `is_live`.
+/// Wraps `content` in the common page layout. If `is_live`, the page reloads itself every two seconds.
 fn frame(admin: &Admin, title: &str, is_live: bool, content: Markup) -> Response {
     let page = html! {
         (DOCTYPE)

@@ -1,4 +1,4 @@
-//! `/metrics`, and the gauges that are read when metrics are collected.
+//! Serves `/metrics`, and registers the gauges that are read when metrics are collected.
 
 use std::sync::Arc;
 
@@ -43,7 +43,7 @@ pub fn observe(admin: &Arc<Admin>) {
     });
 }
 
-/// The text is whole before any is sent, so a slow scraper holds nothing but its copy.
+/// The text is encoded in full before any is sent, so a slow scraper ties up nothing but its own copy.
 pub async fn metrics(State(admin): State<Arc<Admin>>) -> Result<impl IntoResponse, StatusCode> {
     let text = tokio::task::spawn_blocking(move || TextEncoder.encode_to_string(&admin.prometheus.gather()).ok()).await;
     Ok(([(CONTENT_TYPE, TEXT_FORMAT)], text.ok().flatten().ok_or(StatusCode::INTERNAL_SERVER_ERROR)?))

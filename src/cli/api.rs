@@ -16,10 +16,10 @@ pub struct Api {
     /// The proxy's admin listener
     #[arg(long, env = "SOCI_PROXY_ADMIN_URL", value_name = "URL", default_value = "http://127.0.0.1:5001", value_parser = url)]
     admin: Url,
-    /// Its token, if it has one
+    /// The admin listener's token, if it has one
     #[arg(long, env = "SOCI_PROXY_ADMIN_TOKEN", value_name = "TOKEN", hide_env_values = true)]
     admin_token: Option<String>,
-    /// Repeat it for more [default: those of the proxy's rule, or linux/amd64]
+    /// The platform of the image; repeat the flag for several [default: those of the proxy's rule, or linux/amd64]
     #[arg(long, value_name = "OS/ARCH", value_delimiter = ',')]
     platform: Vec<Platform>,
     #[arg(skip)]
@@ -33,7 +33,7 @@ fn url(text: &str) -> Result<Url, url::ParseError> {
 pub enum Failure {
     /// The proxy could not be reached.
     Unreachable(anyhow::Error),
-    /// It may work in a moment.
+    /// The failure is temporary, so a retry may succeed.
     Passing(anyhow::Error),
     Lasting(anyhow::Error),
 }

@@ -1,3 +1,5 @@
+//! The `check-config` command, which validates and prints the settings that `serve` would use.
+
 use std::io::{self, Write};
 
 use anyhow::Result;
@@ -5,7 +7,7 @@ use anyhow::Result;
 use super::serve::Arguments;
 use crate::{http::tls::Tls, upstream::Upstreams};
 
-/// Reads the certificates and keys too, but dials nothing and leaves the cache folder alone.
+/// Also loads the certificates and keys, but makes no connection and does not touch the cache folder.
 pub fn run(arguments: Arguments) -> Result<()> {
     let config = arguments.load()?;
     super::block_on(async {

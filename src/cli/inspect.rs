@@ -1,3 +1,5 @@
+//! The `inspect` command, which shows how much of an image a running proxy has cached and indexed.
+
 use std::{
     fmt::Write as _,
     io::{self, Write},
@@ -11,9 +13,9 @@ use crate::ops::LayerReport;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// As a pod would name it
+    /// The image, named as a pod would name it
     image: String,
-    /// Print the API's answer
+    /// Print the admin API's answer as JSON
     #[arg(long)]
     json: bool,
     #[command(flatten)]

@@ -1,3 +1,5 @@
+//! The `publish` command, which builds an image's index locally and pushes it to a registry.
+
 use std::{
     collections::HashMap,
     env,
@@ -23,7 +25,7 @@ use crate::{
 pub struct Arguments {
     /// The image to index
     image: String,
-    /// v2 is a new image under a tag; v1 is a referrer of the image as it is
+    /// The SOCI version: v2 pushes a new image under a tag; v1 adds a referrer to the unchanged image
     #[arg(long, default_value = "v2", value_name = "VERSION")]
     soci: SociVersion,
     /// Copy the image to this repository, and publish there
@@ -32,13 +34,13 @@ pub struct Arguments {
     /// The tag of a v2 image [default: <tag>-soci]
     #[arg(long)]
     tag: Option<Tag>,
-    /// Repeat it for more [default: linux/amd64, or the image's only platform]
+    /// The platform to index; repeat the flag for several [default: linux/amd64, or the image's only platform]
     #[arg(long, value_name = "OS/ARCH", value_delimiter = ',')]
     platform: Vec<Platform>,
-    /// Include the prefetch that a proxy has learnt: the output of `inspect --json`; - is standard input
+    /// Include the prefetch that a proxy has learnt. FILE is the output of `inspect --json`, or - for standard input
     #[arg(long, value_name = "FILE")]
     profile: Option<PathBuf>,
-    /// Move a tag that soci-proxy did not make
+    /// Overwrite the tag even if soci-proxy did not create it
     #[arg(long)]
     force: bool,
     /// Build the index and print its digest, but push nothing
@@ -47,13 +49,13 @@ pub struct Arguments {
     /// The proxy's config file, for its upstreams and rules [default: Docker's credentials, or AWS's for ECR]
     #[arg(long, env = "SOCI_PROXY_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Where a registry is, if not at https://NAME
+    /// The URL of a registry that is not at https://NAME
     #[arg(long, value_name = "NAME=URL")]
     upstream: Vec<UpstreamConfig>,
     /// How much of a layer, uncompressed, a node fetches at a time [default: 4MiB]
     #[arg(long, value_name = "SIZE")]
     span_size: Option<SpanSize>,
-    /// Smaller layers are not indexed [default: 10MiB]
+    /// Layers smaller than this are not indexed [default: 10MiB]
     #[arg(long, value_name = "SIZE")]
     min_layer_size: Option<Size>,
 }
@@ -94,7 +96,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
             let images = services.reports().inspect(&from, &source, &options.platforms).await?;
             let is_known =
                 images.iter().flat_map(|image| &image.layers).any(|layer| profiles.contains_key(&layer.digest));
-            ensure!(is_known, "--profile has nothing learnt of any layer of {image}");
+            ensure!(is_known, "--profile has no profile for any layer of {image}");
             for (layer, hot) in profiles {
                 services.learning.set_profile(from.id(), layer, hot).await?;
             }
@@ -102,7 +104,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         let published = services.publisher().publish(&from, &reference, &options, &|step| eprintln!("{step}")).await;
         published.map_err(|error| Error::new(error).context(format!("cannot publish {image}")))
     };
-    // So that the folder is removed.
+    // Ctrl-C is caught so that the temporary folder is still removed.
     let interruptible = async {
         tokio::select! { published = publish => published, _ = tokio::signal::ctrl_c() => Err(Error::msg("interrupted")) }
     };

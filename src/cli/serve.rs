@@ -1,3 +1,5 @@
+//! The `serve` command, which starts the services and listeners, and drains them on SIGTERM or SIGINT.
+
 use std::{
     future::pending,
     io::{self, Write},
@@ -39,7 +41,7 @@ use crate::{
     upstream::Upstreams,
 };
 
-/// The start waits this long for the operators' policy to be read.
+/// How long startup waits for the operators' policy to be read.
 const POLICY_WAIT: Duration = Duration::from_secs(4);
 
 #[derive(clap::Args)]
@@ -106,7 +108,8 @@ async fn serve(config: &Config, prometheus: prometheus::Registry) -> Result<()> 
         upstreams: services.upstreams.clone(),
     };
     tokio::join!(api.access.load_keys(&mut supervisor), start_upkeep(config, &services, &mut supervisor));
-    // The survey evicts, so it must wait for the pins, which come with the policy.
+    // The survey of the cache folder evicts data, so it starts only after the wait for the policy, which holds the
+    // pins.
     supervisor.restarting("the survey of the cache folder", services.cache.clone(), Cache::survey);
     let tls = config.tls.as_ref().map(Tls::load).transpose()?;
     if let Some(tls) = tls.clone() {
@@ -140,7 +143,8 @@ async fn serve(config: &Config, prometheus: prometheus::Registry) -> Result<()> 
     Ok(())
 }
 
-/// Starts the background tasks. Returns once the operators' policy is in force, or the bucket has taken too long to give it.
+/// Starts the background tasks. Returns once the operators' policy is in force, or after `POLICY_WAIT` if the bucket is
+/// slow to deliver it.
 async fn start_upkeep(config: &Config, services: &Services, supervisor: &mut Supervisor) {
     supervisor
         .restarting("the check of the bucket", services.store.clone(), async |store| store.prepare_bucket().await);

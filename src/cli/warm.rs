@@ -1,3 +1,5 @@
+//! The `warm` command, which has a running proxy fetch and index images, and shows the progress.
+
 use std::{
     collections::{HashMap, HashSet},
     io::{self, Write},
@@ -16,15 +18,16 @@ use super::{
 use crate::{admin::Inspection, indexer::LayerState, oci::ImageName};
 
 const AT_ONCE: usize = 4;
-/// After each failure of one image, in seconds: together long enough for a replica to restart.
+/// The pauses in seconds after successive failures for one image. Together they are long enough for a replica to
+/// restart.
 const PAUSES: [u64; 5] = [1, 2, 4, 8, 15];
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// As pods would name them
+    /// The images, named as pods would name them
     #[arg(required_unless_present = "file")]
     images: Vec<String>,
-    /// A list with one image a line, and # for comments; - is standard input
+    /// A file that lists one image a line, with # for comments; - is standard input
     #[arg(long, short, value_name = "FILE")]
     file: Option<PathBuf>,
     #[command(flatten)]
@@ -67,7 +70,8 @@ pub fn run(Arguments { images, file, api }: Arguments) -> Result<()> {
     Ok(())
 }
 
-/// With their numbers. Lines pasted from YAML or JSON keep their dashes, quotes and commas.
+/// Returns the images in a list, with their line numbers. It strips the dashes, quotes and commas of lines that were
+/// pasted from YAML or JSON.
 fn lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
     let bare = text.lines().flat_map(|line| line.split('\r')).map(|line| {
         let line = line.split('#').next().unwrap_or_default().trim();

@@ -31,6 +31,7 @@ const PROGRAMS: [&str; 20] = [
 const PROJECTS: [&str; 4] = ["antrea", "calico", "cilium", "tigera"];
 
 pub fn is_essential(repository: &Repository) -> bool {
-    let mut parts = repository.as_str().rsplit('/');
-    parts.clone().next().is_some_and(|last| PROGRAMS.contains(&last)) || parts.any(|part| PROJECTS.contains(&part))
+    let mut components = repository.as_str().rsplit('/');
+    components.clone().next().is_some_and(|last| PROGRAMS.contains(&last))
+        || components.any(|component| PROJECTS.contains(&component))
 }

@@ -1,4 +1,5 @@
-//! Patterns of names. `*` never crosses a separator, so a pattern cannot match more than it seems to.
+//! Glob patterns for registries, repositories and tags. `*` never crosses a separator, so a pattern cannot match more
+//! than it seems to.
 
 use std::{fmt, str::FromStr};
 
@@ -22,7 +23,7 @@ impl PartialEq for Glob {
     }
 }
 
-/// A registry's name, in which `*` may stand for all or part of a label.
+/// A registry's name, in which `*` may stand for any characters within one DNS label.
 #[derive(Clone, Debug, PartialEq)]
 pub struct NamePattern {
     text: String,
@@ -67,8 +68,9 @@ impl fmt::Display for NamePattern {
     }
 }
 
-/// `<upstream>/<repository>`. In the repository `*` stays within one part, and `**` is any number of
-/// parts. An upstream of `*` or `**` is any, and `**` alone is everything.
+/// A pattern of the form `<upstream>/<repository>`. In the repository, `*` stays within one path component, and `**`
+/// matches any number of components. An upstream of `*` or `**` matches every upstream, and `**` alone matches
+/// everything.
 #[derive(Clone, Debug, PartialEq)]
 pub struct RepositoryPattern {
     upstream: Option<NamePattern>,

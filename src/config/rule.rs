@@ -1,4 +1,5 @@
-//! Settings for some repositories only. Each is taken from the first rule that matches and sets it.
+//! Rules, which override settings for some repositories. Each setting is taken from the first rule that matches the
+//! repository and sets it.
 
 use std::{str::FromStr, sync::Arc, time::Duration};
 
@@ -27,11 +28,11 @@ pub struct RuleConfig {
 
 impl RuleConfig {
     pub(super) fn check(&self) -> Result<(), Mistake> {
-        Mistake::unless(!self.repositories.is_empty(), "repositories", r#"name some, or "**" for all"#)?;
+        Mistake::unless(!self.repositories.is_empty(), "repositories", r#"name at least one, or "**" for all"#)?;
         Mistake::unless(
             self.platforms.as_ref().is_none_or(|named| !named.is_empty()),
             "platforms",
-            "name some, or set index = false",
+            "name at least one, or set index = false",
         )
     }
 }
@@ -53,11 +54,12 @@ impl FromStr for Redirect {
     }
 }
 
-/// What holds for one repository.
+/// The settings that apply to one repository.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rule {
     pub index: bool,
-    /// `None` is linux/amd64 of a multi-platform image, and the only platform of any other.
+    /// The platforms to index. `None` means linux/amd64 for a multi-platform image, and otherwise the image's only
+    /// platform.
     pub platforms: Option<Vec<Platform>>,
     pub span_size: u64,
     pub min_layer_size: u64,

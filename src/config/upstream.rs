@@ -1,3 +1,5 @@
+//! The settings of one upstream, from an `[[upstream]]` table or an `--upstream` flag.
+
 use std::{path::PathBuf, str::FromStr};
 
 use serde::{Deserialize, Serialize};
@@ -28,10 +30,11 @@ pub struct UpstreamConfig {
 
     pub username: Option<String>,
     pub password: Option<Secret>,
-    /// An OAuth refresh token, as Azure gives.
+    /// An OAuth refresh token, such as Azure issues.
     pub identity_token: Option<Secret>,
     pub docker_config: Option<PathBuf>,
-    /// Whether to log in with the AWS credential chain. By default only a private ECR does.
+    /// Whether to log in with the AWS credential chain. By default this is done for a private ECR, and for the public
+    /// one only if `role_arn` is set.
     aws: Option<bool>,
     pub role_arn: Option<String>,
     pub external_id: Option<String>,
@@ -42,7 +45,7 @@ pub struct UpstreamConfig {
     pub ca_cert: Option<PathBuf>,
     pub client_cert: Option<PathBuf>,
     pub client_key: Option<PathBuf>,
-    /// Its URL may hold a password.
+    /// The URL of an outbound proxy. It is a secret because it may hold a password.
     pub proxy: Option<Secret>,
     pub max_connections: Option<u16>,
 }
@@ -58,7 +61,7 @@ impl UpstreamConfig {
         self.url.is_some()
     }
 
-    /// The ECR to get a password from, for a registry that this entry matches.
+    /// Returns the ECR endpoint to get a password from, for a registry that this entry matches.
     pub fn ecr(&self, name: &RegistryName) -> Option<EcrHost> {
         let host = EcrHost::recognise(name.as_str())?;
         self.aws.unwrap_or(host != EcrHost::Public || self.role_arn.is_some()).then_some(host)

@@ -1,5 +1,5 @@
-//! Blobs and ranges of them. The status is sent only once the first piece is in hand; after that a
-//! failure cuts the body short, which every client notices.
+//! Serves blobs and ranges of them. The status is sent only once the first piece has been read. A later failure cuts
+//! the body short, which every client notices.
 
 use std::{
     fmt::{self, Display},
@@ -47,8 +47,8 @@ pub async fn answer(
     let is_head = request.method == Method::HEAD;
     let ranges = Ranges::parse(request.headers.get(RANGE).filter(|_| !is_head));
     if matches!(ranges, Ranges::TooMany) {
-        // On a 400, and on nothing else, podman asks again with fewer.
-        return Err(Refusal::new(StatusCode::BAD_REQUEST, ErrorCode::SizeInvalid, "a request may have 1,024 ranges"));
+        // podman retries with fewer ranges after a 400, but after no other status.
+        return Err(Refusal::new(StatusCode::BAD_REQUEST, ErrorCode::SizeInvalid, "at most 1,024 ranges are allowed"));
     }
     let wanted = ranges.start().filter(|_| !is_head).map_or(Wanted::Size, Wanted::From);
     let blob = registry.blob(remote, digest, wanted).await.map_err(|error| Refusal::failed(&error, &object))?;
@@ -63,9 +63,10 @@ pub async fn answer(
     }
 
     if !is_head && ranges.len() < 2 && redirects.are_wanted(remote.id(), &blob) {
-        // The snapshotter asks for these two bytes when it needs a URL to keep.
+        // The snapshotter asks for the first two bytes when it wants a URL that it will keep using.
         let url = Box::pin(redirects.signed_url(remote, digest, &blob, first == (0..2))).await;
-        // Plain HTTP would be a step down, or would come back here as a forward request.
+        // A redirect to plain HTTP would downgrade a TLS client. A client that uses us as its forward proxy would send
+        // the redirected request back here.
         let takes_plain = !peer.is_tls && request.uri.scheme().is_none();
         if let Some(url) = url.filter(|url| takes_plain || url.starts_with("https:")) {
             return Ok((StatusCode::TEMPORARY_REDIRECT, [(LOCATION, text(url)), (CONTENT_DIGEST, text(digest))])
@@ -78,7 +79,7 @@ pub async fn answer(
     headers.insert(CONTENT_TYPE, HeaderValue::from_static(OCTETS));
     headers.insert(CONTENT_LENGTH, (first.end - first.start).into());
     headers.insert(CONTENT_DIGEST, text(digest));
-    // The snapshotter's parallel pull refuses a 206 without it.
+    // The snapshotter's parallel pull refuses a 206 without this header.
     headers.insert(ACCEPT_RANGES, HeaderValue::from_static("bytes"));
     if is_head {
         return Ok(response);
@@ -94,7 +95,7 @@ pub async fn answer(
     // Each piece holds the permit, because the last piece is still being written when the body has ended.
     let permit = permit.clone();
     *response.body_mut() = if ranges.len() > 1 {
-        // A blob cannot hold its own digest, so this is in none of its ranges.
+        // A blob cannot contain its own digest, so this boundary occurs in none of its ranges.
         let boundary = digest.dashed()["sha256-".len()..][..64].to_owned();
         headers.insert(CONTENT_TYPE, text(format_args!("multipart/byteranges; boundary={boundary}")));
         let (length, sections) = multipart(&boundary, blob, &ranges, pieces(Some(piece), reader));
@@ -118,7 +119,8 @@ fn pieces(first: Option<Bytes>, reader: Reader) -> impl Pieces {
     stream::iter(first.map(Ok)).chain(reader.into_stream())
 }
 
-/// A blob that is `ours` is repaired if it fails, for the client's next try.
+/// Streams a response body. `ours` is set for a blob that the proxy generated: if reading it fails, a repair is started
+/// so that the client's next try can succeed.
 fn body(blob: Digest, ours: Option<(Arc<Repair>, Remote)>, permit: Arc<Permit>, pieces: impl Pieces) -> Body {
     let pieces = pieces.map_ok(move |piece| Held::piece(piece, permit.clone()));
     Body::from_stream(trace::inherit(pieces.inspect_err(move |error| {
@@ -134,7 +136,7 @@ fn content_range(range: &Range<u64>, size: u64) -> impl Display {
     fmt::from_fn(move |f| write!(f, "bytes {}-{}/{size}", range.start, range.end - 1))
 }
 
-/// `first` is the content of the first range.
+/// Returns the length and content of a `multipart/byteranges` body. `first` is the content of the first range.
 fn multipart(boundary: &str, blob: RepoBlob, ranges: &[Range<u64>], first: impl Pieces) -> (u64, impl Pieces) {
     let literal = |text: String| (text.len() as u64, stream::iter([Ok(text.into())]).boxed());
     let (mut first, mut sections) = (Some(first.boxed()), Vec::new());

@@ -2,7 +2,7 @@
 //!
 //! Closing a socket does not wait for its buffer, which can hold a whole span. Kubernetes takes a pod's network away as
 //! soon as its process ends, and the rest is then lost without a reset. The snapshotter notices that only by its TCP
-//! keep-alive: after 15 s if something answers the first probe, and after 150 s if nothing does.
+//! keep-alive: after 15 s if something answers the first keep-alive packet, and after 150 s if nothing does.
 
 use std::time::Duration;
 
@@ -20,7 +20,8 @@ pub async fn finished(port: u16) {
     }
 }
 
-/// A line has a number, the two addresses, the state, and the unacknowledged bytes. A closing FIN counts as one of those.
+/// Each line of the table has a number, the two addresses, the state, and the count of unacknowledged bytes. A closing
+/// FIN counts as one byte.
 fn is_sending(socket: &str, port: u16) -> bool {
     let [_, local, _, _, queues, ..] = socket.split_whitespace().collect::<Vec<_>>()[..] else { return false };
     let unacknowledged = queues.split_once(':').and_then(|(sent, _)| u64::from_str_radix(sent, 16).ok());

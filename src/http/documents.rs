@@ -1,4 +1,4 @@
-//! The answers that are JSON.
+//! Builds the JSON responses: the API's root, manifests, tag lists and referrers.
 
 use std::time::Duration;
 
@@ -33,7 +33,7 @@ pub fn manifest(Resolved { manifest, warning }: &Resolved) -> Response {
     let headers = [
         (CONTENT_TYPE, text(&manifest.media_type)),
         (CONTENT_DIGEST, text(manifest.digest)),
-        // Whoever pushed it chose the media type.
+        // Whoever pushed the manifest chose its media type, so a browser must not run it as a page.
         (CONTENT_SECURITY_POLICY, text("sandbox")),
     ];
     let warning = warning.map(|warning| [(WARNING, text(format_args!("299 - \"{warning}\"")))]);
@@ -56,9 +56,9 @@ pub async fn referrers(
     subject: Digest,
     asker: Asker,
 ) -> Result<Response, Refusal> {
-    // A media type has no spaces: one is a `+` that the client did not encode.
+    // A media type has no spaces, so a space here is a `+` that the client did not encode.
     let artifact_type = route.parameter("artifactType").map(|wanted| wanted.replace(' ', "+"));
-    // The client carries this, so that its wait is bounded across restarts and replicas.
+    // The time waited so far travels in the URL, so that a client's wait is bounded across restarts and replicas.
     let waited = Duration::from_millis(number(route, "waited")?.unwrap_or(0));
     let found =
         registry.referrers(remote, Query { subject, artifact_type: artifact_type.as_deref(), waited, asker }).await;

@@ -1,5 +1,5 @@
-//! Every way of saying no, with its status and its code from the distribution spec. Only the
-//! upstream's own "not found" is a 404: on that a client stops trying.
+//! The pull API's error responses, each with its status and its code from the distribution spec. An outage is never
+//! reported as a 404, because a client stops trying when it gets one.
 
 use std::fmt::Display;
 
@@ -29,9 +29,9 @@ pub struct Refusal {
     message: String,
     header: Option<Box<(HeaderName, HeaderValue)>>,
     upstream: Option<RegistryName>,
-    /// Not under overload, which a line for each refusal would add to.
+    /// This is false for refusals under overload, because a log line for each would add to the load.
     is_logged: bool,
-    /// If it was one of our own, it has been lost or damaged.
+    /// Whether a repair may help: if the proxy generated the requested object, it has been lost or damaged.
     pub may_be_repaired: bool,
 }
 
@@ -77,7 +77,7 @@ impl Refusal {
         Self::new(StatusCode::BAD_REQUEST, ErrorCode::DigestInvalid, cause)
     }
 
-    /// The spec has no code for this, and its conformance suite expects a 404.
+    /// The spec has no code for an invalid tag, and its conformance suite expects a 404.
     pub fn invalid_tag(cause: impl Display) -> Self {
         Self::new(StatusCode::NOT_FOUND, ErrorCode::ManifestUnknown, cause)
     }
@@ -119,7 +119,7 @@ impl Refusal {
 
     pub fn looped() -> Self {
         let message =
-            "the upstream's name leads back to this proxy: resolve it otherwise here, or give the upstream a url";
+            "the upstream's name leads back to this proxy: change this host's DNS, or give the upstream a url";
         Self::server_error(StatusCode::LOOP_DETECTED, message)
     }
 
@@ -131,7 +131,8 @@ impl Refusal {
         Self::unavailable("the upstream has not answered yet")
     }
 
-    /// Never a 429, which containerd repeats without a pause. `Retry-After: 0` would crash the snapshotter.
+    /// Answers 503 and never 429, which containerd retries without a pause. `Retry-After: 0` would crash the
+    /// snapshotter.
     fn unavailable(cause: impl Display) -> Self {
         Self::server_error(StatusCode::SERVICE_UNAVAILABLE, cause).with(RETRY_AFTER, 1)
     }

@@ -35,7 +35,7 @@ use crate::{
     },
 };
 
-/// The snapshotter gives up on headers after 3 s. It asks again after a 503, and the fill has gone on meanwhile.
+/// The snapshotter gives up on headers after 3 s. It retries after a 503, and the cache fill continues meanwhile.
 const SNAPSHOTTER_PATIENCE: Duration = Duration::from_millis(2500);
 /// containerd waits 30 s for headers, and hardly ever asks again.
 const OTHERS_PATIENCE: Duration = Duration::from_secs(28);
@@ -93,7 +93,8 @@ pub async fn time_out((): (), call: Call, next: impl Answers<Call, Refusal>) -> 
 
 pub struct Quotas {
     blob_answers: Arc<Quota>,
-    /// These are mostly nodes that wait for an index. They leave half of the connections to running containers.
+    /// These requests mostly come from nodes that wait for an index. Their quota is half of the connections, which
+    /// leaves the rest for running containers.
     other_requests: Arc<Quota>,
 }
 

@@ -1,5 +1,5 @@
-//! Challenges, and the token service that they point to. They are Bearer challenges, because containerd
-//! and Docker take a Basic one as an error when they have no credentials, as for a public image.
+//! Sends authentication challenges, and runs the token service that they point to. They are Bearer challenges, because
+//! containerd and Docker treat a Basic one as an error when they have no credentials, as for a public image.
 
 use axum::{
     body::{Body, to_bytes},
@@ -24,7 +24,7 @@ use crate::{
 };
 
 pub const PATH: &str = "/v2/token";
-/// Google's passwords, which are whole key files, have 2.4 KiB.
+/// The largest login form. Google's passwords, which are whole key files, take 2.4 KiB.
 const MAX_FORM: usize = 64 << 10;
 
 pub async fn token(access: &Access, peer: &Peer, request: &Parts, body: Body) -> Result<Response, Refusal> {
@@ -50,13 +50,14 @@ pub async fn token(access: &Access, peer: &Peer, request: &Parts, body: Body) ->
         _ => return Err(Refusal::read_only()),
     };
     let token = access.token(peer, credential).await.map_err(|error| refusal(error, peer, request, None))?;
-    // No `expires_in`: by it the snapshotter would ask for a new token during an outage, and it keeps
-    // that failure for good. Without it, it asks only after our 401.
+    // `expires_in` is left out on purpose. With it, the snapshotter might ask for a new token during an outage, and it
+    // caches that failure permanently. Without it, the snapshotter asks only after a 401 from us.
     let body = json!({ "token": token, "access_token": token }).to_string();
     Ok(([(CONTENT_TYPE, "application/json"), (CACHE_CONTROL, "no-store")], body).into_response())
 }
 
-/// Credentials that the upstream refuses get a 401 too, on which the snapshotter looks for newer ones.
+/// Turns an access error into a response. Credentials that the upstream refuses get a 401 too, which makes the
+/// snapshotter look for newer ones.
 pub fn refusal(error: Error, peer: &Peer, request: &Parts, route: Option<&Route>) -> Refusal {
     // containerd drops a token only if the challenge names an error.
     let problem = match (&error, route) {

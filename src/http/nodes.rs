@@ -1,4 +1,4 @@
-//! How a node names itself, and the route on which its agent reports.
+//! Identifies the node that sent a request, and receives the reports of nodes' agents.
 
 use axum::{
     body::{Body, to_bytes},

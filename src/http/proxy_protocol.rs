@@ -1,4 +1,4 @@
-//! The header with which a load balancer names its client, in version 2 of the PROXY protocol.
+//! Reads the PROXY protocol v2 header, in which a load balancer passes on its client's address.
 
 use std::io;
 
@@ -8,10 +8,10 @@ use tokio::{io::AsyncReadExt, net::TcpStream};
 use crate::access::Peer;
 
 const FIXED: usize = 16;
-/// AWS's field, and its kind for a PrivateLink endpoint's ID.
+/// The type of AWS's TLV field, and the subtype that holds a PrivateLink endpoint's ID.
 const AWS: (u8, u8) = (0xEA, 0x01);
 
-/// Reads no further than the header. A balancer's own health check leaves the peer as it is.
+/// Reads exactly the header, and updates `peer` from it. A balancer's own health check leaves `peer` unchanged.
 pub async fn read(socket: &mut TcpStream, peer: &mut Peer) -> io::Result<()> {
     let mut bytes = vec![0; FIXED];
     socket.read_exact(&mut bytes).await?;
@@ -27,7 +27,7 @@ pub async fn read(socket: &mut TcpStream, peer: &mut Peer) -> io::Result<()> {
         (Command::Proxy, Addresses::IPv6(ends)) => (ends.source_address.to_canonical(), ends.destination_port),
         _ => return Ok(()),
     };
-    // A network load balancer that ends TLS has no other way to say so.
+    // A network load balancer that terminates TLS does not say so, so the port is the only sign.
     peer.is_tls = port == 443;
     let ours =
         header.tlvs().map_while(Result::ok).find(|field| field.kind == AWS.0 && field.value.first() == Some(&AWS.1));

@@ -1,4 +1,4 @@
-//! The `Range` header. A bad one is refused rather than ignored: a 200 makes the snapshotter read a
+//! Parses the `Range` header. A bad one is refused rather than ignored, because a 200 makes the snapshotter read a
 //! whole layer, and corrupts one of containerd's parallel fetches.
 
 use std::{num::NonZero, ops::Range};
@@ -6,7 +6,7 @@ use std::{num::NonZero, ops::Range};
 use axum::http::HeaderValue;
 use http_range_header::{ParsedRanges, SyntacticallyCorrectRange as Spec, parse_range_header_with_max_ranges};
 
-/// As many as podman asks for, of a zstd:chunked layer.
+/// This is the most ranges that podman requests at once from a zstd:chunked layer.
 const MAX_RANGES: NonZero<usize> = NonZero::new(1024).expect("it is not zero");
 
 pub enum Ranges {
@@ -45,7 +45,7 @@ impl Ranges {
         }
     }
 
-    /// Ranges within the blob, none of them empty. No ranges means all of it.
+    /// Resolves the ranges against the blob's size. None of them is empty. An empty list means the whole blob.
     pub fn within(&self, size: u64) -> Result<Vec<Range<u64>>, &'static str> {
         match self {
             Self::Whole => Ok(Vec::new()),

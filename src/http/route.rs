@@ -1,4 +1,4 @@
-//! What a URL asks for, and of which upstream.
+//! Works out which object a URL asks for, and from which upstream.
 
 use std::{borrow::Cow, sync::Arc};
 
@@ -18,7 +18,7 @@ pub struct Route {
 }
 
 impl Route {
-    /// `None` for the API's root.
+    /// Parses a request's URL. Returns `None` for the API's root.
     pub fn parse(request: &Arc<Parts>, upstreams: &Upstreams) -> Result<Option<Self>, Refusal> {
         let uri = &request.uri;
         let parsed = parse_path(uri.path()).map_err(|invalid| match invalid {
@@ -56,7 +56,7 @@ fn parameter<'a>(uri: &'a Uri, key: &str) -> Option<Cow<'a, str>> {
     pairs.find(|(name, value)| name == key && !value.is_empty()).map(|(_, value)| value)
 }
 
-/// For metrics and spans, also of a request that is refused.
+/// Classifies a path for metrics and spans. It also works for a request that is refused.
 pub fn kind(path: &str) -> &'static str {
     let kind = path.rsplit('/').nth(1).unwrap_or_default();
     ["blobs", "manifests", "referrers", "tags"].into_iter().find(|known| *known == kind).unwrap_or("other")
@@ -66,7 +66,7 @@ pub fn host(request: &Parts) -> Option<&str> {
     request.uri.authority().map(|authority| authority.as_str()).or_else(|| request.headers.get(HOST)?.to_str().ok())
 }
 
-/// A request made as to a forward proxy must be for an upstream, whatever its path.
+/// Refuses a forward-proxy request, which has an absolute URL, unless its host is an upstream. The path is irrelevant.
 pub fn check_target(request: &Parts, upstreams: &Upstreams) -> Result<(), Refusal> {
     match request.uri.authority().filter(|_| request.version < Version::HTTP_2) {
         Some(target) if at_host(upstreams, target.as_str()).is_none() => Err(Refusal::not_forwarded(target.host())),
@@ -78,7 +78,7 @@ fn at_host(upstreams: &Upstreams, host: &str) -> Option<Arc<Upstream>> {
     upstreams.named(&host.strip_suffix(":80").unwrap_or(host).parse().ok()?)
 }
 
-/// The upstream, the repository's name there, and whether `ns` decided.
+/// Returns the upstream, the repository's name there, and whether `ns` or the request's host chose the upstream.
 fn choose<'a>(
     upstreams: &Upstreams,
     name: &'a str,
@@ -93,7 +93,7 @@ fn choose<'a>(
     match (by_namespace.or(by_host), prefixed) {
         (Some(Ok(upstream)), Some((same, rest))) if Arc::ptr_eq(&upstream, &same) => Ok((upstream, rest, true)),
         (Some(Ok(upstream)), _) => Ok((upstream, name, true)),
-        // `ns` then names this proxy, reached through a mirror entry.
+        // The path's prefix decides. Any `ns` here names this proxy itself, reached through a mirror entry.
         (_, Some((upstream, rest))) => Ok((upstream, rest, false)),
         (Some(Err(unknown)), None) => Err(Refusal::unknown_upstream(unknown)),
         // As in an image's name, a first component with a dot or a port is a host. Sending it on to the

@@ -1,4 +1,4 @@
-//! Accepts connections, finds out who is at the other end, and drains them.
+//! Accepts connections, identifies their clients, and drains the connections at shutdown.
 
 use std::{
     convert::Infallible,
@@ -41,16 +41,16 @@ use crate::{
     telemetry::Throttle,
 };
 
-/// For a balancer's header and the TLS handshake. containerd allows as much.
+/// The time limit for a PROXY protocol header and the TLS handshake together. containerd allows the same.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// Connections past the limit that are being told so. Further ones are closed unanswered.
+/// How many connections over the quota may be kept open to receive a 503. Further ones are closed unanswered.
 const MAX_TURNED_AWAY: usize = 256;
 const TURNED_AWAY_FOR: Duration = Duration::from_secs(1);
 const TOO_MANY: &str = "too many connections are open, in all or from this address";
-/// Out of descriptors, accepting again at once would only spin.
+/// The pause after a failed accept. When file descriptors have run out, retrying at once would only spin.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
-/// Told when the server drains, which lasts until all of these are dropped.
+/// Each connection holds one, and is notified when the server starts to drain. Draining ends when all are dropped.
 type Watcher = watch::Receiver<()>;
 
 /// One request, and the client that sent it.
@@ -96,7 +96,7 @@ impl<S: Answers> Server<S> {
         let (mut protocols, patience) = (auto::Builder::new(TokioExecutor::new()), limits.client_timeout);
         protocols.http1().timer(TokioTimer::new()).header_read_timeout(patience);
         protocols.http2().timer(TokioTimer::new()).keep_alive_interval(patience);
-        // The rest are for the disk, the bucket and the upstreams.
+        // Clients get three quarters of the file descriptors. The rest are for the disk, the bucket and the upstreams.
         let descriptors = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |most| most as usize / 4 * 3);
         Arc::new(Self {
             service,
@@ -143,7 +143,7 @@ impl<S: Answers> Server<S> {
     }
 
     async fn connection(self: Arc<Self>, socket: TcpStream, from: IpAddr, watcher: Watcher) {
-        // A health check connects and hangs up.
+        // A health check connects and hangs up, which is not worth a warning.
         if let Err(error) = self.open(socket, from, watcher).await
             && !matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset)
             && self.complaints.allows()
@@ -206,7 +206,8 @@ impl<S: Answers> Server<S> {
                 None => response,
             })
         });
-        // hyper's own timer starts only once it knows the version of HTTP.
+        // This closes a connection that never sends a request. hyper's own timer starts only once it knows the HTTP
+        // version.
         let silence = async {
             sleep(self.patience).await;
             if has_spoken.load(Relaxed) {
@@ -219,7 +220,8 @@ impl<S: Answers> Server<S> {
             _ = watcher.changed() => pending().left_future(),
             _ = &mut connection => return,
             () = silence => return,
-            // Its other streams may finish, while new requests go to another connection.
+            // A stream has stalled. The connection's other streams may finish, while new requests go to another
+            // connection.
             mark = unread.stalled(self.patience) => unread.stalled_again(mark, self.patience).right_future(),
         };
         connection.as_mut().graceful_shutdown();

@@ -1,5 +1,5 @@
-//! The listener's TLS. Its files are read again every few seconds; new ones serve new connections, and
-//! ones that do not load, as in the middle of a renewal, leave the last in place.
+//! TLS for the pull listener. The certificate files are reread every few seconds, and new certificates apply to new
+//! connections. If the files do not load, as in the middle of a renewal, the previous certificates stay in use.
 
 use std::{fs, io, path::Path, sync::Arc, time::Duration};
 
@@ -97,7 +97,7 @@ fn load(config: &TlsConfig) -> Result<Arc<ServerConfig>, Error> {
         Some(path) => {
             let mut roots = RootCertStore::empty();
             roots.add_parsable_certificates(certificates(path)?);
-            // Other clients have passwords.
+            // A certificate is optional, because other clients log in with passwords.
             let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone())
                 .allow_unauthenticated()
                 .build();
@@ -109,7 +109,7 @@ fn load(config: &TlsConfig) -> Result<Arc<ServerConfig>, Error> {
         // The parser's own errors may quote the key.
         let secret = PrivateKeyDer::from_pem_file(key).map_err(|_| wrong(key, "it holds no unencrypted PEM key"))?;
         let certified = CertifiedKey::from_der(certificates(cert)?, secret, &provider).map(Arc::new);
-        certified.map_err(|cause| wrong(cert, format_args!("it does not go with {}: {cause}", key.display())))
+        certified.map_err(|cause| wrong(cert, format_args!("it cannot be used with {}: {cause}", key.display())))
     });
     let mut server = builder.with_cert_resolver(Arc::new(ByName(certified.collect::<Result<_, _>>()?)));
     server.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];

@@ -1,5 +1,5 @@
-//! Notices a client that has stopped reading one HTTP/2 stream. The kernel cannot, as it does for HTTP/1: the
-//! connection itself is read, and the answer only waits for flow control, holding its memory and its share.
+//! Detects a client that has stopped reading one HTTP/2 stream. The kernel detects that for HTTP/1, but cannot here:
+//! the client still reads the connection, while the response waits for flow control and holds its memory and permit.
 
 use std::{
     mem,
@@ -15,7 +15,7 @@ use hyper::body::{Frame, SizeHint};
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
-/// A piece of an answer, and something that is dropped once it has been written.
+/// A piece of a response, together with a value that is dropped once the piece has been written.
 pub struct Held<T>(Bytes, T);
 
 impl<T: Send + 'static> Held<T> {
@@ -32,7 +32,8 @@ impl<T> AsRef<[u8]> for Held<T> {
 
 type Mark = Arc<()>;
 
-/// One connection's pieces that are not written yet. Each holds the mark of the period in which it was made.
+/// Tracks the pieces that one connection has not written yet. Each piece holds a clone of the mark of the period in
+/// which it was made, so a mark's reference count shows whether any piece of that period is still waiting.
 #[derive(Clone, Default)]
 pub struct Unread(Arc<Mutex<Mark>>);
 
@@ -41,7 +42,7 @@ impl Unread {
         Body::new(Tracked(body, self.clone()))
     }
 
-    /// Returns once a piece has waited for `patience`, or for up to twice that.
+    /// Returns once a piece has waited for at least `patience`. It can take up to twice that long to notice.
     pub async fn stalled(&self, patience: Duration) -> Mark {
         loop {
             let earlier = mem::take(&mut *self.0.lock());
@@ -52,7 +53,7 @@ impl Unread {
         }
     }
 
-    /// Returns if that piece waits for another `patience`, or a later one stalls too.
+    /// Returns if a piece with this `mark` waits for another `patience`, or if a later piece stalls too.
     pub async fn stalled_again(&self, mark: Mark, patience: Duration) {
         sleep(patience).await;
         if Arc::strong_count(&mark) == 1 {

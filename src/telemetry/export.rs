@@ -1,5 +1,5 @@
-//! Where metrics and traces go: to Prometheus when it asks, and over OTLP as the `OTEL_*` variables say.
-//! Exporters have their own threads and bounded queues, so a dead collector only loses data.
+//! Exports metrics for Prometheus to scrape, and sends metrics and traces over OTLP as the `OTEL_*` variables say.
+//! Exporters have their own threads and bounded queues, so a dead collector causes nothing worse than lost data.
 
 use std::{env, time::Duration};
 
@@ -7,7 +7,7 @@ use opentelemetry::{KeyValue, global};
 use opentelemetry_otlp::{MetricExporter, Protocol, SpanExporter, WithExportConfig};
 use opentelemetry_sdk::{Resource, metrics::SdkMeterProvider, trace::SdkTracerProvider};
 
-/// For what is still queued when the process ends.
+/// How long the process waits at exit for queued data to be exported.
 const LAST_EXPORT: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
@@ -20,7 +20,8 @@ fn variable(name: &str) -> Option<String> {
     env::var(name).ok().map(|value| value.trim().to_ascii_lowercase()).filter(|value| !value.is_empty())
 }
 
-/// `None` if the signal is not to be sent. With no endpoint, that is the default: nothing is dialled unasked.
+/// Returns the OTLP protocol for a signal, or `None` if the signal is not to be sent. That is the default when no
+/// endpoint is set, so the proxy contacts no collector unless it is asked to.
 fn protocol_for(signal: &str) -> Result<Option<Protocol>, String> {
     let setting = |name| {
         variable(&format!("OTEL_EXPORTER_OTLP_{signal}_{name}"))
@@ -41,7 +42,7 @@ fn protocol_for(signal: &str) -> Result<Option<Protocol>, String> {
 }
 
 impl Export {
-    /// Before any instrument is used, and outside the async runtime.
+    /// Starts the exporters. Call this before any instrument is used, and outside the async runtime.
     pub fn start() -> Result<Self, String> {
         let mut export = Self::default();
         if variable("OTEL_SDK_DISABLED").as_deref() == Some("true") {

@@ -1,4 +1,4 @@
-//! Every instrument. No label holds a repository, a digest or anything else that a client chooses.
+//! Defines the proxy's metrics. No label holds a repository, a digest or anything else that a client chooses.
 
 use std::sync::{
     LazyLock,
@@ -12,9 +12,10 @@ use opentelemetry::{
 
 pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
 
-/// Bytes sent to clients, for each of [`TIERS`]. Plain atomics, since every answer adds to them and the page reads them.
+/// Bytes sent to clients, for each of [`TIERS`]. These are plain atomics, because every response adds to them and the
+/// status page reads them.
 pub static SENT: [AtomicU64; 4] = [const { AtomicU64::new(0) }; 4];
-/// Bytes that fills took from each.
+/// Bytes that cache fills fetched from each of [`TIERS`].
 pub static FETCHED: [AtomicU64; 4] = [const { AtomicU64::new(0) }; 4];
 pub const TIERS: [&str; 4] = ["memory", "disk", "bucket", "upstream"];
 
@@ -84,7 +85,8 @@ impl Metrics {
                 .with_description("Nodes waiting for an index")
                 .build(),
         };
-        // A series that appears only with its first event hides that event from `increase`.
+        // These series start at zero, because Prometheus's `increase` misses the event with which a series first
+        // appears.
         metrics.cut_answers.add(0, &[]);
         metrics.waiting.add(0, &[]);
         ["lazy", "full"].iter().for_each(|mode| metrics.starts.add(0, &[label("mode", mode)]));
@@ -93,7 +95,8 @@ impl Metrics {
     }
 }
 
-/// A gauge that is read when it is collected, with a series for each of the values of `key` that `read` gives.
+/// Registers a gauge that calls `read` at each collection. Each pair that `read` returns is one series: a value of the
+/// label `key`, and its measurement.
 pub fn observe<const N: usize>(
     (name, unit, about): (&'static str, &'static str, &'static str),
     key: &'static str,

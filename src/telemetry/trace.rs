@@ -1,5 +1,5 @@
-//! Spans. A request starts or continues a trace, and all that it causes hangs from it, shared work too.
-//! Below a request that is not sampled, nothing is made.
+//! Creates tracing spans. A request starts or continues a trace, and all the work that it causes descends from its
+//! span, even work that other requests share. No child spans are made for a request that is not sampled.
 
 use std::sync::OnceLock;
 
@@ -41,7 +41,7 @@ pub fn request<F>(name: &'static str, headers: &HeaderMap, work: F) -> WithConte
     work.with_context(context.unwrap_or_default())
 }
 
-/// A child of the current span, also if `work` is then spawned.
+/// Runs `work` in a child of the current span, even if `work` is then spawned.
 pub fn child<F>(name: &'static str, work: F) -> WithContext<F> {
     let context = Context::map_current(|parent| {
         let tracer = TRACER.get().filter(|_| parent.span().span_context().is_sampled())?;
@@ -50,7 +50,7 @@ pub fn child<F>(name: &'static str, work: F) -> WithContext<F> {
     work.with_context(context.unwrap_or_default())
 }
 
-/// For work that is spawned: its spans hang from the current one, which it does not keep open.
+/// Makes the current span the parent of the spans in `work`, without keeping it open. This is for spawned work.
 pub fn inherit<F>(work: F) -> WithContext<F> {
     work.with_context(Context::map_current(|parent| {
         Context::new().with_remote_span_context(parent.span().span_context().clone())
@@ -69,7 +69,7 @@ pub fn fail(cause: &impl ToString) {
     Context::map_current(|context| context.span().set_status(Status::error(cause.to_string())));
 }
 
-/// The header that continues the trace, if it is sampled.
+/// Returns the `traceparent` header that continues the current trace, if that is sampled.
 pub fn parent_header() -> Option<HeaderValue> {
     let own = Context::map_current(|context| context.span().span_context().clone());
     own.is_sampled().then(|| format!("00-{}-{}-01", own.trace_id(), own.span_id()).try_into().ok())?

@@ -1,4 +1,4 @@
-//! Ranges of blobs. A blob's size comes from a ranged GET, since HEAD is unreliable on many registries.
+//! Fetches ranges of blobs. A blob's size comes from a ranged GET, since HEAD is unreliable on many registries.
 
 use std::{ops::Range, time::Duration};
 
@@ -17,11 +17,12 @@ use super::{
 };
 use crate::oci::{Digest, Repository};
 
-/// Twenty times ECR's largest layer. It bounds the tables that a blob's size is trusted for.
+/// The largest blob that is accepted: twenty times ECR's largest layer. It bounds the tables that are allocated from
+/// the size that an upstream reports.
 pub const MAX_BLOB: u64 = 1 << 40;
 
-/// Where blobs were redirected to, so that a layer costs the registry's quota one request and not one
-/// for each range. A target is used until it fails.
+/// Caches the URLs that blob requests were redirected to, so that a layer counts as one request against the registry's
+/// rate limit, and not as one for each range. A URL is used until it fails.
 pub struct Locations(moka::sync::Cache<(Repository, Digest), Url>);
 
 impl Default for Locations {
@@ -32,9 +33,9 @@ impl Default for Locations {
 
 /// An answer whose headers have arrived.
 pub struct BlobBody {
-    /// Of the whole blob.
+    /// The size of the whole blob.
     pub size: u64,
-    /// What is still to come: at first the range asked for, or all of the blob.
+    /// The bytes that are still to come. At first this is the requested range, or the whole blob.
     pub range: Range<u64>,
     pub ignored_range: bool,
     response: Response,
@@ -42,7 +43,7 @@ pub struct BlobBody {
 }
 
 impl BlobBody {
-    /// The next piece and its offset.
+    /// Returns the next piece of the body, and its offset in the blob.
     pub async fn next(&mut self) -> Result<Option<(u64, Bytes)>, Error> {
         let offset = self.range.start;
         match self.response.chunk().await? {
@@ -58,7 +59,8 @@ impl BlobBody {
 }
 
 impl Remote {
-    /// `range` is not empty, and may reach past the blob's end, unless its `size` is known.
+    /// Requests a range of a blob. `range` must not be empty. It may reach past the blob's end only if `size` is
+    /// unknown.
     pub async fn blob(
         &self,
         digest: &Digest,
@@ -81,7 +83,7 @@ impl Remote {
                 .filter(|(sent, size)| {
                     sent.start == range.start && sent.end <= range.end.min(*size) && !sent.is_empty()
                 })
-                .ok_or_else(|| Error::unusable("it sent another range than was asked for"))?,
+                .ok_or_else(|| Error::unusable("it sent a different range than was asked for"))?,
             StatusCode::OK if content_type(response.headers()) == "text/html" => {
                 return Err(Error::unusable("it sent a web page for a blob"));
             }
@@ -100,7 +102,8 @@ impl Remote {
         Ok(BlobBody { size, range, ignored_range, response, _permit: permit })
     }
 
-    /// Where the upstream sends requests for a blob, if that has just served a range to a stranger.
+    /// Returns the URL that the upstream redirects this blob to, after checking that it serves a range without
+    /// credentials.
     pub async fn signed_url(&self, digest: &Digest) -> Result<Option<String>, Error> {
         let headers = HeaderMap::from_iter([(RANGE, HeaderValue::from_static("bytes=0-0"))]);
         self.ask_for_blob(digest, &headers).await?;
@@ -111,7 +114,7 @@ impl Remote {
         Ok((tried.status() == StatusCode::PARTIAL_CONTENT).then(|| location.into()))
     }
 
-    /// For an upstream that streams a blob without its length, as a cache does on a miss.
+    /// Finds a blob's size when the upstream streams it without a length, as a cache does on a miss.
     async fn measure(&self, digest: &Digest) -> Result<u64, Error> {
         let head = self.send(&Method::HEAD, self.url("blobs", digest), &HeaderMap::new()).await?;
         let stated = header(head.headers(), CONTENT_LENGTH).and_then(|length| length.parse().ok());
@@ -130,7 +133,7 @@ impl Remote {
 
     async fn ask_for_blob(&self, digest: &Digest, headers: &HeaderMap) -> Result<Response, Error> {
         let (locations, key) = (&self.upstream.locations.0, (self.repository().clone(), *digest));
-        // A signed URL shows nothing about what a client may read.
+        // An access check skips the cached URL, because a signed URL proves nothing about what a client may read.
         if let Some(location) = locations.get(&key).filter(|_| !matches!(self.asker, Asker::Only(_))) {
             match self.send(&Method::GET, location, headers).await {
                 Ok(response) if response.status().is_success() => return Ok(response),
@@ -143,7 +146,8 @@ impl Remote {
         if redirected && status.is_success() {
             locations.insert(key, response.url().clone());
         }
-        // The registry said that it has the blob. Only another registry, which speaks JSON, can unsay it.
+        // By redirecting, the registry said that it has the blob. An error from its storage is therefore an outage.
+        // Only another registry, recognised by its JSON response, can say that the blob is missing or forbidden.
         let from_storage = redirected && !content_type(response.headers()).ends_with("json");
         if from_storage && matches!(status.as_u16(), 400 | 401 | 403 | 404) {
             return Err(Error::Unavailable(format!("its blob storage gave status {status}")));

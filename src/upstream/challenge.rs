@@ -1,3 +1,5 @@
+//! Parses the `WWW-Authenticate` challenges that registries send.
+
 use http_auth::ChallengeParser;
 use reqwest::{Response, header::WWW_AUTHENTICATE};
 use url::Url;
@@ -18,7 +20,7 @@ pub struct Realm {
 }
 
 impl Challenge {
-    /// Bearer, if it is offered at all. Other schemes may come before either.
+    /// Picks the Bearer challenge if there is one, and otherwise Basic. Other schemes may be listed before either.
     pub fn find(response: &Response) -> Option<Self> {
         let headers = response.headers().get_all(WWW_AUTHENTICATE).iter().filter_map(|value| value.to_str().ok());
         let offered: Vec<_> = headers.flat_map(ChallengeParser::new).flatten().collect();
@@ -36,7 +38,8 @@ impl Challenge {
 }
 
 impl Realm {
-    /// Our own scope is always added: some challenges name none.
+    /// Returns the parameters of a token request. The scope that we need is always added, because some challenges name
+    /// none.
     pub fn parameters(&self, repository: &Repository, pushes: bool) -> Vec<(&'static str, String)> {
         let ours = format!("repository:{repository}:pull{}", if pushes { ",push" } else { "" });
         let theirs = self.scope.iter().flat_map(|scopes| scopes.split_whitespace()).filter(|&scope| scope != ours);

@@ -1,5 +1,5 @@
-//! An upstream's HTTP client: its CA, client certificate and outbound proxy, and a resolver that keeps
-//! to its guard.
+//! Builds an upstream's HTTP client, with its CA, client certificate and outbound proxy, and with a DNS resolver that
+//! rejects the addresses that the upstream's guard forbids.
 
 use std::{
     env,
@@ -22,12 +22,13 @@ use super::guard::Guard;
 use crate::config::UpstreamConfig;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// For headers, and then between bytes. containerd waits 30 s for our headers, which leaves one retry.
+/// The longest wait for response headers, and then between bytes. containerd waits 30 s for our headers, which leaves
+/// time for one retry.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(12);
 const PROXY_VARIABLES: [&str; 6] = ["HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy"];
 
 pub const PRODUCT: &str = concat!("soci-proxy/", env!("CARGO_PKG_VERSION"));
-/// Marks this process's requests, so that it knows one that DNS has sent back to it.
+/// The `Via` header of this process's requests. It lets the proxy recognise a request that DNS has looped back to it.
 pub static VIA: LazyLock<HeaderValue> =
     LazyLock::new(|| format!("1.1 soci-proxy-{:x}", RandomState::new().hash_one(())).try_into().expect("it is ASCII"));
 
@@ -35,7 +36,7 @@ pub struct Dialler {
     authorities: Vec<Certificate>,
     identity: Option<Identity>,
     proxy: Option<Proxy>,
-    /// The operator chose them, so they may be anywhere.
+    /// The hosts of outbound proxies. The operator chose them, so the guard does not check their addresses.
     proxy_hosts: Vec<String>,
 }
 
@@ -67,13 +68,14 @@ impl Dialler {
         Ok(dialler)
     }
 
-    /// One `for_uploads` waits for headers for as long as its body takes.
+    /// Builds a client. One that is `for_uploads` has no read timeout, because the response headers come only after the
+    /// whole body has been sent.
     pub fn client(&self, guard: Arc<Guard>, for_uploads: bool) -> Result<Client, String> {
         let mut builder = Client::builder()
             .user_agent(PRODUCT)
             .default_headers(HeaderMap::from_iter([(header::VIA, VIA.clone())]))
             .redirect(redirect::Policy::none())
-            // Parallel ranges are for getting several connections' worth of bandwidth.
+            // Ranges are fetched in parallel to get the bandwidth of several connections. HTTP/2 would put them on one.
             .http1_only()
             .connect_timeout(CONNECT_TIMEOUT)
             .tls_certs_merge(self.authorities.clone());

@@ -1,3 +1,5 @@
+//! A user name and secret for a registry.
+
 use std::sync::Arc;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
@@ -6,7 +8,7 @@ use reqwest::header::HeaderValue;
 /// Docker's user name for a secret that is an OAuth refresh token.
 const IDENTITY_TOKEN: &str = "<token>";
 
-/// `user:secret`. It has no `Debug` or `Display`, so it cannot be logged by accident.
+/// A `user:secret` pair. It has no `Debug` or `Display`, so it cannot be logged by accident.
 #[derive(Clone)]
 pub struct Credential {
     pair: Arc<str>,
@@ -26,7 +28,7 @@ impl Credential {
         Self { pair: pair.into(), id: blake3::hash(pair.as_bytes()) }
     }
 
-    /// The form of a Basic header, a Docker config and an ECR token.
+    /// Decodes a base64 `user:secret`, as found in a Basic header, a Docker config or an ECR token.
     pub fn from_base64(text: &str) -> Option<Self> {
         let pair = String::from_utf8(BASE64_STANDARD.decode(text.trim()).ok()?).ok()?;
         pair.contains(':').then(|| Self::from_pair(&pair))
@@ -48,7 +50,7 @@ impl Credential {
         self.user() == IDENTITY_TOKEN
     }
 
-    /// For keys in memory only: it is not salted.
+    /// A hash of the credential. It is not salted, so use it only for keys in memory.
     pub(super) fn id(&self) -> blake3::Hash {
         self.id
     }

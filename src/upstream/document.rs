@@ -1,4 +1,4 @@
-//! Answers that are read whole: manifests, lists and tokens.
+//! Reads the upstream responses that are held in memory whole: manifests, lists and tokens.
 
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
@@ -12,9 +12,9 @@ use url::Url;
 
 use super::{Error, Remote};
 
-/// One could otherwise trickle for ever.
+/// The time limit for a whole response. Without it, an upstream could trickle bytes for ever.
 const TIMEOUT: Duration = Duration::from_secs(25);
-/// Twice what the spec asks a registry to take, and what containerd reads.
+/// This is twice the manifest size that the spec asks a registry to accept, and is also containerd's limit.
 const MAX_DOCUMENT: usize = 8 << 20;
 
 /// A successful answer that was read whole.
@@ -45,13 +45,13 @@ pub fn header(headers: &HeaderMap, name: impl AsHeaderName) -> Option<&str> {
     headers.get(name)?.to_str().ok()
 }
 
-/// Without its parameters.
+/// Returns the `Content-Type` without its parameters.
 pub fn content_type(headers: &HeaderMap) -> &str {
     header(headers, CONTENT_TYPE).and_then(|value| value.split(';').next()).unwrap_or_default().trim()
 }
 
 pub async fn in_time<T>(work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-    let late = |_| Error::Unavailable(format!("no whole answer in {} s", TIMEOUT.as_secs()));
+    let late = |_| Error::Unavailable(format!("no complete answer in {} s", TIMEOUT.as_secs()));
     tokio::time::timeout(TIMEOUT, work).await.map_err(late)?
 }
 

@@ -1,10 +1,12 @@
+//! The ways in which a request to an upstream can fail.
+
 use std::{error::Error as _, iter};
 
 use reqwest::StatusCode;
 
 use crate::fault::{Classify, Fault};
 
-/// No variant holds a URL, which may be signed, or text that the upstream wrote.
+/// No variant holds a URL, because it may be signed. Nor does any hold free text that the upstream wrote.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
     #[error("the upstream does not have it")]
@@ -28,7 +30,7 @@ impl Error {
         matches!(self, Self::Unavailable(_))
     }
 
-    /// Whether the upstream's own word could not be had, so that an older one may stand in for it.
+    /// Whether the upstream gave no usable answer, in which case an older answer may be used instead.
     pub fn is_outage(&self) -> bool {
         matches!(self, Self::Unavailable(_) | Self::Unusable(_) | Self::NoLogin(_))
     }

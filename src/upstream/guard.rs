@@ -1,5 +1,5 @@
-//! Where an upstream may send us, by a token realm or a redirect. It must not be able to aim us at
-//! instance metadata or at services on this host, nor take a request out of TLS.
+//! Restricts where an upstream may send the proxy with a token realm or a redirect. An upstream must not be able to
+//! direct it to instance metadata or to services on this host, nor to downgrade a request from HTTPS.
 
 use std::{
     net::{IpAddr, Ipv4Addr},
@@ -8,7 +8,7 @@ use std::{
 
 use url::{Host, Url};
 
-/// EC2 serves metadata and pod credentials from this /32 too, which is not link-local.
+/// EC2 also serves metadata and pod credentials from this IPv6 /32 prefix, which is not link-local.
 const EC2_METADATA: [u16; 2] = [0xfd00, 0x0ec2];
 
 pub struct Guard {
@@ -28,7 +28,7 @@ impl Guard {
         self.upstream_on_loopback.load(Relaxed)
     }
 
-    /// As far as the URL itself shows. Its host's addresses go through [`Guard::admit`].
+    /// Checks what the URL itself shows. The addresses that its host resolves to are checked by [`Guard::admit`].
     pub fn check(&self, target: &Url) -> Result<(), &'static str> {
         if target.origin() == self.api.origin() {
             return Ok(());
@@ -39,7 +39,7 @@ impl Guard {
         literal_address(target).map_or(Ok(()), |address| self.check_address(address))
     }
 
-    /// Judges an address that `host` resolved to.
+    /// Checks an address that `host` resolved to.
     pub fn admit(&self, host: &str, address: IpAddr) -> Result<(), &'static str> {
         if self.chosen_by_operator && self.api.host_str() == Some(host) {
             self.upstream_on_loopback.fetch_or(is_this_host(address), Relaxed);
@@ -74,13 +74,13 @@ impl Guard {
     }
 }
 
-/// Not `io`, nor `co.uk`.
+/// Whether `name` looks like a domain that one owner holds, and not a public suffix such as `io` or `co.uk`.
 fn is_domain(name: &str) -> bool {
     let labels: Vec<_> = name.split('.').collect();
     labels.len() > 2 || matches!(labels[..], [second, top] if second.len() > 3 || top.len() > 2)
 }
 
-/// Linux takes a connection to 0.0.0.0 as one to itself.
+/// The unspecified address counts too, because Linux treats a connection to 0.0.0.0 as one to this host.
 fn is_this_host(address: IpAddr) -> bool {
     address.to_canonical().is_loopback() || address.to_canonical().is_unspecified()
 }

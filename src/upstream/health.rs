@@ -1,4 +1,4 @@
-//! How an upstream's requests have gone, for metrics and the status page.
+//! Records the outcomes of an upstream's requests, for metrics and the status page.
 
 use opentelemetry::KeyValue;
 use reqwest::Response;
@@ -15,7 +15,7 @@ use crate::{
 
 #[derive(Clone, Default)]
 pub struct Health {
-    /// When its last request ended, and why that failed if it did.
+    /// When the last request ended, and the cause if it failed.
     pub last: Option<(Timestamp, Option<String>)>,
     pub pulls_left: Option<u64>,
 }
@@ -30,7 +30,7 @@ impl Upstream {
             Err(error) => ("error", Some(error.to_string())),
         };
         failure.iter().for_each(trace::fail);
-        // The configured name: a client chooses the one that matches a pattern.
+        // The label is the configured name or pattern. The actual name may have been chosen by a client.
         let upstream = KeyValue::new("upstream", self.config.name.to_string());
         let said = answer.iter().find_map(|response| {
             ["ratelimit-remaining", "x-ratelimit-remaining"]

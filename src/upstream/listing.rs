@@ -1,4 +1,4 @@
-//! Tags and referrers, gathered from all their pages. An upstream's page links are its own affair.
+//! Lists tags and referrers, collecting all their pages. An upstream's page links are never passed on to clients.
 
 use reqwest::{
     Method,
@@ -32,7 +32,7 @@ impl Remote {
         page.tags.filter(|tags| !tags.is_empty()).map(drop).ok_or(Error::NotFound)
     }
 
-    /// Sorted.
+    /// Returns all of the repository's tags, sorted.
     pub async fn tags(&self) -> Result<Vec<String>, Error> {
         let first = self.page(self.url("tags", "list")).await?;
         let mut tags = self.gather(first, |page: TagPage| page.tags.unwrap_or_default()).await?;
@@ -43,19 +43,20 @@ impl Remote {
         Ok(tags)
     }
 
-    /// Of every type, since ECR's filter is unreliable. `None` if the upstream has no referrers API.
+    /// Returns the referrers of every artifact type, since ECR's filter is unreliable. Returns `None` if the upstream
+    /// has no referrers API.
     pub async fn referrers(&self, subject: &Digest) -> Result<Option<Vec<Referrer>>, Error> {
         match self.page(self.url("referrers", subject)).await {
             Ok(first) if content_type(&first.headers) == media_type::OCI_INDEX => {
                 self.gather(first, |page: ReferrerList| page.manifests).await.map(Some)
             }
-            // Registries say so in all these ways.
+            // Registries that lack the referrers API answer in any of these ways.
             Ok(_) | Err(Error::NotFound | Error::Rejected(_) | Error::Denied(_)) => Ok(None),
             Err(error) => Err(error),
         }
     }
 
-    /// Whether a proxy lists a referrer of this type; `None` while it is building one.
+    /// Asks a soci-proxy whether it lists a referrer of this type. Returns `None` while that proxy is building one.
     pub async fn soci_index(&self, subject: &Digest, artifact_type: &str) -> Result<Option<bool>, Error> {
         let mut url = self.url("referrers", subject);
         url.query_pairs_mut().append_pair("artifactType", artifact_type);
@@ -83,7 +84,7 @@ impl Remote {
             all.extend(items(serde_json::from_slice(&page.body).map_err(|_| Error::unusable("a list is malformed"))?));
             let Some(next) = next_page(&page) else { return Ok(all) };
             if next.origin() != page.url.origin() {
-                return Err(Error::unusable("a list goes on at another host"));
+                return Err(Error::unusable("a list's next page is at another host"));
             }
             page = self.page(next).await.map_err(|error| match error {
                 Error::NotFound => Error::unusable("a page of a list is missing"),

@@ -1,4 +1,5 @@
-//! The proxy's own credentials for an upstream: from its config entry, else a Docker config, else AWS.
+//! Finds the proxy's own credentials for an upstream. It looks in the upstream's config entry first, then in a Docker
+//! config, and then asks AWS.
 
 mod docker;
 mod ecr;
@@ -15,11 +16,11 @@ use crate::{
     oci::RegistryName,
 };
 
-/// What the registries that match one config entry share.
+/// The ECR passwords that are shared by all registries that match one config entry.
 pub struct Logins(Mutex<HashMap<EcrHost, Arc<Renewing>>>);
 
 impl Logins {
-    /// Fails for a file that could never give a credential.
+    /// Fails if a configured secret or Docker config cannot be read.
     pub async fn new(config: &UpstreamConfig) -> Result<Self, String> {
         for (key, secret) in [("password", &config.password), ("identity_token", &config.identity_token)] {
             if let Some(secret) = secret {
@@ -49,7 +50,7 @@ pub struct Login {
     ecr: Option<Arc<Renewing>>,
 }
 
-/// A credential that is simply there, or one that must be asked for.
+/// Either a credential that was read from the configuration, or an issuer that must be asked for one.
 enum Source {
     Given(Credential),
     Issued(Arc<Renewing>),
@@ -69,7 +70,7 @@ impl Login {
         Ok(None)
     }
 
-    /// A newer credential than one that was refused, if one can be had.
+    /// Returns a newer credential than the `refused` one, if one is available.
     pub async fn other_than(&self, refused: Option<Credential>) -> Option<Credential> {
         for source in self.sources().await.ok()? {
             if let Source::Issued(issuer) = source {

@@ -1,3 +1,5 @@
+//! Fetches manifests from an upstream, and resolves tags to digests.
+
 use reqwest::{
     Method,
     header::{ACCEPT, HeaderMap, HeaderValue},
@@ -10,7 +12,8 @@ use super::{
 use crate::oci::{Digest, Manifest, Reference, Tag, media_type};
 
 impl Remote {
-    /// What a tag points to, if a HEAD tells. Docker Hub does not count a HEAD as a pull.
+    /// Returns the digest that a tag points to, if a HEAD request reveals it. Docker Hub does not count a HEAD as a
+    /// pull.
     pub async fn tag_digest(&self, tag: &Tag) -> Result<Option<Digest>, Error> {
         match self.ask_for_manifest(Method::HEAD, &Reference::Tag(tag.clone())).await {
             Ok(head) => Ok(header(&head.headers, "docker-content-digest").and_then(|digest| digest.parse().ok())),
@@ -39,7 +42,7 @@ impl Remote {
         Manifest::new(digest, content_type(&headers), body).ok_or_else(|| Error::unusable("it is not a manifest"))
     }
 
-    /// Whatever the client accepts, we accept every kind: else a registry converts the manifest.
+    /// Accepts every manifest type, whatever the client accepts. A registry might otherwise convert the manifest.
     async fn ask_for_manifest(&self, method: Method, reference: &Reference) -> Result<Document, Error> {
         let accept = HeaderValue::try_from(media_type::MANIFESTS.join(", ")).expect("media types are ASCII");
         self.document(method, self.url("manifests", reference), HeaderMap::from_iter([(ACCEPT, accept)])).await

@@ -1,4 +1,4 @@
-//! Honours `Retry-After`, for every request that it concerns and not only the one that got it.
+//! Honours `Retry-After` for all requests under the same rate limit, and not only for the one that received it.
 
 use std::{
     collections::HashMap,
@@ -12,12 +12,14 @@ use url::Origin;
 
 use super::{Credential, Error, document::header};
 
-/// A request waits out a shorter pause. During a longer one it fails at once, so that a stale tag can be served.
+/// A request waits for a pause of up to this length. During a longer one it fails at once, so that a stale tag can be
+/// served.
 const LONGEST_WAIT: Duration = Duration::from_secs(5);
-/// Docker Hub names hours, though its window slides.
+/// Longer pauses are cut to this. Docker Hub asks for hours, but its sliding window allows requests sooner.
 const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 
-/// Limits are for each credential, and Docker Hub's is only on manifest GETs.
+/// The requests that fall under one rate limit: the same origin, credential and kind. Manifest GETs are a kind of their
+/// own, because Docker Hub limits only those.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Lane(Origin, Option<blake3::Hash>, bool);
 

@@ -8,10 +8,11 @@ use std::sync::{
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
-/// Half are for urgent reads: at the 90 MB/s that S3 gives a connection, they carry 35 Gbit/s.
+/// Half of the connections are for urgent reads. At the 90 MB/s that S3 gives each, they carry 35 Gbit/s.
 const DEFAULT_CONNECTIONS: u16 = 96;
 
-/// Who wants a fetch. A client can start to wait for it while it is queued, and all who wanted it can leave.
+/// Tracks how much a fetch is wanted. While the fetch is queued, a client may start to wait for it, which makes it
+/// urgent, or everyone who wanted it may go away.
 #[derive(Clone)]
 pub struct Urgency(Arc<Wanted>);
 
@@ -21,7 +22,7 @@ struct Wanted {
     has_started: AtomicBool,
 }
 
-/// Keeps a queued fetch from being called off.
+/// While this is held, a queued fetch is not cancelled.
 pub struct Interest(#[expect(dead_code, reason = "it acts by being dropped")] watch::Receiver<()>);
 
 impl Urgency {
@@ -45,7 +46,8 @@ impl Urgency {
         Interest(self.0.interest.subscribe())
     }
 
-    /// Ends if all interest is lost while the fetch is still queued. An urgent one goes on: its client will be back.
+    /// Completes if every [`Interest`] is dropped while the fetch is still queued. An urgent fetch is never cancelled,
+    /// because its client will retry.
     pub async fn called_off(&self) {
         self.0.interest.closed().await;
         if self.0.has_started.load(Relaxed) || *self.0.urgent.borrow() {

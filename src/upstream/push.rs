@@ -1,4 +1,4 @@
-//! Uploads. A blob goes in one request, as containerd sends it, which every registry takes.
+//! Pushes blobs and manifests. A blob is uploaded in a single PUT, as containerd does it, which every registry accepts.
 
 use std::{fmt, time::Duration};
 
@@ -12,7 +12,7 @@ use super::{Error, Remote, document::header, transport::Message};
 use crate::oci::{Digest, Manifest, Reference};
 
 const PATIENCE: Duration = Duration::from_secs(120);
-/// In bytes a second.
+/// The slowest upload rate that the time limit allows for, in bytes a second.
 const SLOWEST: u64 = 256 << 10;
 
 pub struct Pusher(Remote);
@@ -24,7 +24,8 @@ impl Pusher {
         Ok(Self(remote.for_pushing(uploader)))
     }
 
-    /// For reading the repository with the same token, which some registries need before it exists.
+    /// Returns a remote that reads with the push token. Some registries need that for a repository that does not exist
+    /// yet.
     pub fn remote(&self) -> &Remote {
         &self.0
     }
@@ -37,7 +38,7 @@ impl Pusher {
         let empty = HeaderMap::from_iter([(CONTENT_LENGTH, 0.into())]);
         let started = accepted(self.0.send(&Method::POST, self.0.url("blobs", "uploads/"), &empty).await?).await?;
         let target = header(started.headers(), LOCATION).and_then(|location| started.url().join(location).ok());
-        let mut target = target.ok_or_else(|| Error::unusable("it named no place to upload to"))?;
+        let mut target = target.ok_or_else(|| Error::unusable("it gave no valid Location for the upload"))?;
         target.query_pairs_mut().append_pair("digest", &digest.to_string());
         self.put(target, "application/octet-stream", size, body).await
     }

@@ -1,4 +1,5 @@
-//! The client against the fake origin. Expiry is tested by moving both clocks.
+//! Tests the upstream client against the fake origin. Expiry is tested by advancing both the client's and the origin's
+//! clock.
 
 use std::{fs, time::Duration};
 

@@ -1,4 +1,5 @@
-//! Bearer tokens: one for each host, repository and credential, shared by every request and fetched once.
+//! Fetches and caches bearer tokens. There is one for each host, repository and credential, which is fetched once and
+//! shared by all requests.
 
 use std::time::Duration;
 
@@ -16,7 +17,7 @@ use super::{
 };
 use crate::{flight::Flights, oci::Repository, telemetry::Throttle};
 
-/// What the token spec says to assume.
+/// The lifetime in seconds that the token spec says to assume when a response gives none.
 const DEFAULT_LIFETIME: u64 = 60;
 const LONGEST_LIFETIME: u64 = 86_400;
 /// Tokens are a few KiB each.
@@ -31,7 +32,7 @@ struct Token {
 type Audience = (Origin, Repository, Option<blake3::Hash>, bool);
 
 pub struct Tokens {
-    /// The last that was answered with success, so that later requests skip the 401.
+    /// The last challenge that was answered successfully for each host and repository. Later requests skip the 401.
     pub challenges: Cache<(Origin, Repository), Challenge>,
     held: Cache<Audience, Token>,
     requests: Flights<Audience, Result<HeaderValue, Error>>,
@@ -50,7 +51,8 @@ impl Default for Tokens {
 }
 
 impl Remote {
-    /// The answer to a challenge. A token is live, and is not `refused`; another request may have fetched it.
+    /// Returns the `Authorization` header that answers a challenge. A cached token, which another request may have
+    /// fetched, is reused unless it is about to expire or is the `refused` one.
     pub(super) async fn authorization(
         &self,
         url: &Url,
@@ -88,7 +90,7 @@ impl Remote {
             warn!(upstream = %upstream.name, host, "asking for a token without credentials: its host is not in token_hosts");
         }
         let credential = credential.filter(|_| is_trusted);
-        // Support for POST varies, so it is used only where nothing else will do.
+        // Token services vary in their support for POST, so it is used only for refresh tokens, which require it.
         let request = match credential.filter(|credential| credential.is_identity_token()) {
             Some(token) => {
                 let grant =
@@ -104,7 +106,7 @@ impl Remote {
         };
         match Document::read(self.dispatch(request, credential).await?).await {
             Ok(document) => parse(&document.body).ok_or_else(|| Error::unusable("its token service gave no token")),
-            // OAuth's answer to a bad grant.
+            // OAuth answers an invalid grant with a 400.
             Err(Error::Rejected(status)) if status == 400 => Err(Error::Denied(status)),
             Err(Error::Rejected(status)) => Err(Error::unusable(format!("its token service gave status {status}"))),
             Err(Error::NotFound) => Err(Error::unusable("its token service gave status 404")),

@@ -1,5 +1,6 @@
-//! One request to a registry, through its challenges and redirects. Redirects are followed by hand, so
-//! that each host gets only what it asked for, and credentials go to the registry alone.
+//! Sends one request to a registry, answering its challenges and following its redirects. Redirects are followed here
+//! and not by reqwest, so that each host gets only the authorization that it asked for, and only the registry gets
+//! credentials.
 
 use reqwest::{
     Body, Method, RequestBuilder, Response, StatusCode,
@@ -18,12 +19,12 @@ type Answer = Result<Response, Error>;
 pub struct Message<'a> {
     pub method: &'a Method,
     pub headers: &'a HeaderMap,
-    /// Made afresh for each try.
+    /// Makes a new body for each attempt.
     pub body: Option<&'a (dyn Fn() -> Body + Sync)>,
 }
 
 impl Remote {
-    /// The last answer, whatever its status.
+    /// Returns the final response after all challenges and redirects, whatever its status.
     pub(super) async fn send(&self, method: &Method, url: Url, headers: &HeaderMap) -> Answer {
         self.send_with(Message { method, headers, body: None }, url).await
     }
@@ -33,7 +34,7 @@ impl Remote {
         let login = &self.upstream.login;
         let credential = match &self.asker {
             Asker::Only(credential) => return ask(credential.clone()).await,
-            // A signed URL needs no login, and must go on working when none can be had.
+            // A signed URL needs no login, and must keep working when the proxy cannot get credentials.
             _ if !self.is_home(&url) => return ask(None).await,
             Asker::Proxy => login.current().await?,
             Asker::ClientThenProxy(client) => match ask(Some(client.clone())).await {
@@ -101,7 +102,7 @@ impl Remote {
         let challenge = match (Challenge::find(&response), known) {
             // Harbor answers an expired token with a Basic challenge.
             (Some(bearer @ Challenge::Bearer(_)), _) | (_, Some(bearer @ Challenge::Bearer(_))) => Some(bearer),
-            // gcr.io challenged only at the API's root.
+            // gcr.io has been known to send its challenge only at the API's root.
             (None, None) if self.is_home(url) => {
                 Challenge::find(&self.dispatch(client.get(self.upstream.api.clone()), credential).await?)
             }
@@ -118,7 +119,7 @@ impl Remote {
         Ok(response)
     }
 
-    /// Every request leaves through here.
+    /// Every outgoing request passes through here, for the guard, `Retry-After` pauses, tracing and metrics.
     pub(super) async fn dispatch(&self, request: RequestBuilder, credential: Option<&Credential>) -> Answer {
         let (upstream, mut request) = (&self.upstream, request.build()?);
         let refuse = |cause| Error::unusable(format!("not following a redirect or token realm: {cause}"));
@@ -127,7 +128,7 @@ impl Remote {
         upstream.pauses.wait(&lane).await?;
         let client = self.uploader.as_ref().filter(|_| request.method() == Method::PUT).unwrap_or(&upstream.client);
         let exchange = async {
-            // Not its path or query, which may be signed.
+            // The span records only the host, because the path and query may hold a signature.
             let host = request.url().host_str().unwrap_or_default();
             trace::describe(|| {
                 [("http.request.method", request.method().to_string()), ("server.address", host.into())]

@@ -1,3 +1,5 @@
+//! The status page of one image: whether it starts lazily, and what is cached and read of each layer.
+
 use std::sync::Arc;
 
 use axum::{

@@ -1,3 +1,5 @@
+//! The main status page: totals, builds, recent images, upstreams and cache tiers.
+
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use axum::{extract::State, response::Response};

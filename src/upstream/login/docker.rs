@@ -1,4 +1,4 @@
-//! Credentials from a Docker `config.json`: its own entries, or the programs that it names.
+//! Reads credentials from a Docker `config.json`: from its own entries, or from the credential helpers that it names.
 
 use std::{
     collections::BTreeMap,
@@ -23,7 +23,7 @@ use crate::{
 };
 
 const PROGRAM_TIMEOUT: Duration = Duration::from_secs(10);
-/// A program does not say how long its answer lasts. Google's last an hour.
+/// A credential helper does not say how long its credential lasts. Google's last an hour.
 const ASSUMED_LIFE: Duration = Duration::from_secs(600);
 const DOCKER_HUB: &str = "https://index.docker.io/v1/";
 
@@ -44,7 +44,7 @@ struct Auth {
     identitytoken: String,
 }
 
-/// An error gives only the place: serde's own would quote the value.
+/// Reads the file. A parse error gives only the line number, because serde's message could quote a secret.
 pub async fn read(path: &Path) -> io::Result<DockerConfig> {
     let text = tokio::fs::read_to_string(path).await?;
     serde_json::from_str(text.trim_start_matches('\u{feff}'))
@@ -54,7 +54,7 @@ pub async fn read(path: &Path) -> io::Result<DockerConfig> {
 pub struct DockerLogin {
     path: PathBuf,
     registry: RegistryName,
-    /// The program in use, by name.
+    /// The name of the credential helper in use, and its cached credential.
     program: Mutex<Option<(String, Arc<Renewing>)>>,
 }
 
@@ -65,7 +65,8 @@ impl DockerLogin {
 
     pub(super) async fn source(&self) -> Result<Option<Source>, Error> {
         let config = read(&self.path).await.map_err(|cause| Error::NoLogin(format!("its Docker config: {cause}")))?;
-        // Kubernetes secrets and old logins have entries beside a store that the machine may lack.
+        // An `auths` entry takes precedence over `credsStore`. Kubernetes secrets and old logins have both, and the
+        // store may not be installed on this machine.
         let (helper, given) = (self.entry(&config.cred_helpers), self.entry(&config.auths).and_then(Auth::credential));
         let name = match (helper, given) {
             (Some(helper), _) if !helper.is_empty() => helper,
@@ -83,7 +84,8 @@ impl DockerLogin {
         Ok(Some(Source::Issued(issuer.clone())))
     }
 
-    /// Keys are hosts or URLs. One with a repository's path is podman's, and is not for the whole registry.
+    /// Finds this registry's entry. Keys are hosts or URLs. A host with a repository path is podman's form, and is
+    /// skipped because it does not cover the whole registry.
     fn entry<'a, T>(&self, entries: &'a BTreeMap<String, T>) -> Option<&'a T> {
         let is_ours = |key: &str| {
             let host = key.split_once("://").map_or(key, |(_, rest)| rest.split('/').next().unwrap_or(rest));
@@ -103,7 +105,7 @@ impl Auth {
     }
 }
 
-/// Nothing that the program prints is passed on, since it may hold the secret.
+/// Runs a credential helper. Its output never appears in an error, since it may hold the secret.
 async fn ask(program: String, server: String) -> Issue {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]

@@ -1,4 +1,4 @@
-//! ECR passwords, through the AWS SDK and its default credential chain.
+//! Gets ECR passwords through the AWS SDK and its default credential chain.
 
 use std::{
     error::Error as StdError,
@@ -23,7 +23,7 @@ use crate::{
     upstream::{Credential, Error},
 };
 
-/// The SDK tries three times.
+/// The time limit for each of the SDK's three attempts.
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(6);
 const LONGEST_LIFE: Duration = Duration::from_secs(12 * 3600);
 
@@ -77,7 +77,7 @@ impl Api {
         sdk.into_builder().credentials_provider(SharedCredentialsProvider::new(role.build().await)).build()
     }
 
-    /// The detail names roles and accounts, so it goes to the log and not to the client.
+    /// Logs an SDK error and returns a general one. The detail names roles and accounts, so clients must not see it.
     fn explain<E: ProvideErrorMetadata + StdError + 'static>(&self, error: &SdkError<E>) -> Error {
         warn!(upstream = %self.name, cause = %aws::describe(error), "cannot get an ECR password");
         let is_ours = match error {

@@ -1,4 +1,5 @@
-//! A credential that lasts a while. It is renewed at half its life, behind the requests that still use it.
+//! Caches a credential that expires. It is renewed in the background at half its lifetime, while requests go on using
+//! it.
 
 use std::{sync::Arc, time::Duration};
 
@@ -11,9 +12,11 @@ use crate::{
     upstream::{Credential, Error, document::in_time},
 };
 
-/// An expiry in the past, from a wrong clock or a stand-in for AWS, must not cause a loop of renewals.
+/// A shorter lifetime is raised to this. An expiry in the past, from a wrong clock or an AWS emulator, would otherwise
+/// cause a loop of renewals.
 const SHORTEST_LIFE: Duration = Duration::from_secs(600);
-/// A refusal may well be for the repository and not the credential, and then comes with every request.
+/// The shortest time between renewals that refusals trigger. A refusal may concern the repository and not the
+/// credential, and then every request gets one.
 const BETWEEN_FORCED_RENEWALS: Duration = Duration::from_secs(30);
 const AFTER_A_FAILURE: Duration = Duration::from_secs(5);
 
@@ -56,7 +59,7 @@ impl Renewing {
         renewal.await
     }
 
-    /// Returns once the credential has been replaced, if that is due.
+    /// Reports that `credential` was refused. If a renewal is due or may be forced, this waits for it.
     pub async fn refused(self: &Arc<Self>, credential: Option<&Credential>) {
         let renewal = {
             let mut state = self.state.lock();
@@ -107,7 +110,7 @@ mod tests {
 
     const HOUR: Duration = Duration::from_secs(3600);
 
-    /// Its nth password is `n`, and takes a second. Those after the `good` ones fail.
+    /// Makes an issuer whose nth password is `n` and takes a second to issue. Calls after the first `good` ones fail.
     fn issuer(life: Duration, good: u32) -> (Arc<Renewing>, Arc<AtomicU32>) {
         let calls = Arc::new(AtomicU32::new(0));
         let counted = calls.clone();
