@@ -1,8 +1,8 @@
-//! What the AWS clients share.
+//! Helpers that the AWS clients share.
 
 use std::{error::Error, iter};
 
-/// An error with its causes, which is where the SDK puts all that is of use.
+/// Formats an error with its causes, because the SDK puts the useful details there.
 pub fn describe(error: &(dyn Error + 'static)) -> String {
     let causes = iter::successors(error.source(), |&cause| cause.source()).map(ToString::to_string);
     let mut causes: Vec<_> = causes.filter(|cause| !cause.starts_with("Error {")).collect();

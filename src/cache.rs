@@ -1,8 +1,8 @@
-//! Gives checked bytes for any range of a blob, and fetches each missing chunk once.
+//! Serves verified bytes for any range of a blob, and fetches each missing chunk only once.
 //!
-//! A chunk is an aligned mebibyte of a blob. A reader looks for it in memory; else it waits on the
-//! chunk's slot, which one task completes from the disk, the bucket or the upstream. That task outlives
-//! the reader, and hands bytes over through the slot, so a broken tier costs only speed.
+//! A chunk is an aligned mebibyte of a blob. A reader looks for it in memory first. Otherwise the reader waits on the
+//! chunk's slot, which one task completes from the disk, the bucket or the upstream. That task outlives the reader and
+//! passes the bytes through the slot, so a broken tier slows reads down but does not fail them.
 //!
 //! A blob is sealed once all its chunks, in order, have hashed to its digest. The seal lists their
 //! checksums, and every chunk from any tier is then checked against it. Until then ranges stream as
@@ -143,7 +143,7 @@ impl Cache {
         unblock(move || self.disk.survey()).await;
     }
 
-    /// The bytes that the memory and the disk hold, and may hold.
+    /// Returns the name, the bytes used and the limit of the memory tier and of the disk tier.
     pub fn use_of_tiers(&self) -> [(&'static str, u64, u64); 2] {
         [(Tier::Memory, self.memory.size()), (Tier::Disk, self.disk.size())]
             .map(|(tier, (used, limit))| (tier.name(), used, limit))

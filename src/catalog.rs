@@ -66,7 +66,8 @@ impl Catalog {
         })
     }
 
-    /// Records in the background that an image is in use. A variant's manifest stands for the images that it is made from.
+    /// Records in the background that an image is in use. A variant's manifest stands for the images that it is made
+    /// from.
     pub fn note_use(self: &Arc<Self>, remote: &Remote, manifest: Digest) {
         if !self.noted.entry((remote.id().clone(), manifest)).or_default().is_fresh() {
             return;
@@ -123,7 +124,8 @@ impl Catalog {
         self.read(self.store.list(&Prefix::Images).await?, most).await
     }
 
-    /// Like [`Catalog::latest`], for one repository. It includes entries that the bucket has lost and the folder still has.
+    /// Like [`Catalog::latest`], for one repository. It includes entries that the bucket has lost and the folder still
+    /// has.
     pub async fn latest_of(&self, repository: &RepositoryId, most: usize) -> Result<Vec<Entry>, store::Error> {
         self.read(self.store.list_everywhere(&Prefix::ImagesOf(repository.clone())).await?, most).await
     }

@@ -17,12 +17,13 @@ impl Timestamp {
         Self(self.0.saturating_add(period.as_millis() as u64))
     }
 
-    /// Zero for one that a faster clock wrote.
+    /// Returns the time that has passed since. It is zero for a timestamp in the future, which a faster clock may
+    /// write.
     pub fn age(self) -> Duration {
         Duration::from_millis(Self::now().0.saturating_sub(self.0))
     }
 
-    /// `None` once it has come.
+    /// Returns the time that is left until this timestamp, or `None` once it has come.
     pub fn left(self) -> Option<Duration> {
         self.0.checked_sub(Self::now().0).filter(|&left| left > 0).map(Duration::from_millis)
     }
@@ -35,7 +36,7 @@ impl From<SystemTime> for Timestamp {
 }
 
 impl std::fmt::Display for Timestamp {
-    /// RFC 3339.
+    /// Formats the time as RFC 3339.
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         jiff::Timestamp::from_second((self.0 / 1000) as i64).unwrap_or_default().fmt(f)
     }

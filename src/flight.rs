@@ -1,4 +1,4 @@
-//! Work that many callers want and that should run once.
+//! Runs a piece of work once for all the callers that want it at the same time.
 
 use std::{collections::HashMap, hash::Hash, sync::Arc};
 
@@ -35,7 +35,7 @@ impl<K: Clone + Eq + Hash + Send + 'static, V: Clone + Send + Sync + 'static> Fl
             "shared work",
             trace::inherit(async move {
                 let result = work.await;
-                // Before the result is sent, so that a caller who tries again starts afresh.
+                // The flight is removed before its result is sent, so that a caller who tries again starts a new one.
                 drop(landing);
                 let _ = send.send(result);
             }),

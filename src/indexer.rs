@@ -121,7 +121,8 @@ impl Indexer {
         let mut indexed = Vec::new();
         for (layer, verdict) in chosen.into_iter().zip(verdicts) {
             let Verdict::Indexed(built) = verdict else { continue };
-            // containerd shares layers between images by diff ID, and cannot check a lazy one's.
+            // containerd shares layers between images by diff ID, and cannot verify the diff ID of a lazily loaded
+            // layer.
             let mut claims = image.layers.iter().zip(&diff_ids).filter(|(other, _)| other.digest == layer.digest);
             if claims.any(|(claim, &diff_id)| diff_id != built.diff_id || claim.size != built.layer_size) {
                 return refuse(&format!("layer {} does not have the diff ID and size that it names", layer.digest));

@@ -1,8 +1,8 @@
 //! Learns what a container reads when it starts, so that later nodes fetch exactly that, all at once.
 //!
-//! Each layer of each repository has a profile in the store. `watch` feeds it with the snapshotters' reads, and `profile`
-//! holds the rules by which those become hot spans. `prefetch` turns profiles into the prefetch of an index. `recut` has
-//! further zTOCs built, whose spans fit the profile.
+//! Each layer of each repository has a profile in the store. `watch` feeds it with the snapshotters' reads, and
+//! `profile` holds the rules by which those become hot spans. `prefetch` turns profiles into the prefetch of an index.
+//! `recut` has further zTOCs built, whose spans fit the profile.
 
 mod prefetch;
 mod profile;

@@ -148,7 +148,8 @@ impl Policy {
         if self.in_force.read().denied.contains(&digest) { Err(Denied(digest)) } else { Ok(()) }
     }
 
-    /// Refuses a manifest that is denied, that lists a denied blob, or that is an index or a variant of such a manifest.
+    /// Refuses a manifest that is denied, that lists a denied blob, or that is an index or a variant of such a
+    /// manifest.
     pub async fn check_manifest(&self, repository: &RepositoryId, manifest: Digest) -> Result<(), Denied> {
         let mut next = Some(manifest).filter(|_| !self.in_force.read().denied.is_empty());
         while let Some(digest) = next.take() {

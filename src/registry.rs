@@ -64,8 +64,8 @@ pub struct Registry {
 }
 
 impl Registry {
-    /// This downloads nothing but the manifest, unless a variant is asked for, because scanners ask for manifests by the
-    /// thousand.
+    /// This downloads nothing but the manifest, unless a variant is asked for, because scanners ask for manifests by
+    /// the thousand.
     pub async fn manifest(&self, remote: &Remote, reference: &Reference) -> Result<Resolved, Error> {
         let resolved = match reference {
             Reference::Tag(tag) => match soci::tag_behind(tag) {

@@ -1,4 +1,4 @@
-//! What must outlive the chunks: manifests, links, seals, verdicts, announcements and zTOCs.
+//! Stores what must outlive the cached chunks: manifests, links, seals, verdicts, announcements and zTOCs.
 //!
 //! A record is small, and carries a format version and a checksum. An object is named by its own
 //! digest and stored bare, so that ranges of it can be read. Both appear atomically.
@@ -43,11 +43,11 @@ pub use crate::record::{Key, Kind, Prefix};
 use crate::{config::Config, record::envelope, tasks, telemetry::Throttle};
 
 const RECORDS: &str = "records/";
-/// Records that can be updated at one time.
+/// The number of locks that updates are spread over, and so the most records that can be updated at once.
 const UPDATING: usize = 32;
-/// Of an update that keeps losing to other replicas.
+/// An update gives up after losing this many races with other replicas.
 const MAX_TRIES: u64 = 12;
-/// Records on their way to the bucket that nobody waits for. Further ones stay in the folder.
+/// The most best-effort uploads that may be under way. Further records are written only to the folder.
 const PENDING_UPLOADS: usize = 1024;
 
 /// What the status page shows of the bucket.
@@ -101,7 +101,7 @@ impl Store {
         Ok(self.read(key).await?.0)
     }
 
-    /// With the bucket's ETag for it.
+    /// Returns the record, and its ETag if the bucket was asked and has it.
     async fn read(&self, key: &Key) -> Result<(Option<Bytes>, Option<String>), Error> {
         let own = self
             .in_folder(key, |folder, key| folder.read(key))
@@ -131,7 +131,7 @@ impl Store {
         self.get(key).await?.as_deref().map(parse).transpose()
     }
 
-    /// For a record that can be made again: a damaged one counts as absent.
+    /// Reads a record that can be made again, and treats a damaged one as absent.
     pub async fn get_unless_damaged(&self, key: &Key) -> Result<Option<Bytes>, Error> {
         absent_if_damaged(self.get(key).await)
     }
@@ -158,7 +158,7 @@ impl Store {
         Ok(is_written)
     }
 
-    /// For a record that only other replicas need. Without a bucket it does nothing.
+    /// Writes a record that only other replicas need. Without a bucket it does nothing.
     pub async fn put_in_bucket(&self, key: &Key, payload: Bytes) -> Result<(), Error> {
         let Some(bucket) = self.bucket_for(key) else { return Ok(()) };
         bucket.put(&in_bucket(key), envelope::wrap(payload).concat(), Condition::Always).await.map(drop)
@@ -212,7 +212,7 @@ impl Store {
         }
     }
 
-    /// For a record that can be had again from the upstream: any failure is a logged miss.
+    /// Reads a record that the upstream can give again. Any failure is logged and counts as a miss.
     pub async fn get_or_miss(&self, key: &Key) -> Option<Bytes> {
         self.tolerate(key, self.get(key).await).flatten()
     }
@@ -221,8 +221,8 @@ impl Store {
         self.tolerate(key, self.get_json(key).await).flatten()
     }
 
-    /// For a record that can be had again from the upstream: nothing waits for the bucket or for a sync,
-    /// and a failure is only logged.
+    /// Writes a record that the upstream can give again. It waits neither for the bucket nor for an fsync, and only
+    /// logs a failure.
     pub async fn put_best_effort(&self, key: &Key, payload: Bytes) {
         self.tolerate(key, self.write_own(key, payload.clone(), false).await);
         if let (Some(bucket), Ok(turn)) = (self.bucket_for(key).cloned(), self.uploads.clone().try_acquire_owned()) {
@@ -250,12 +250,12 @@ impl Store {
         }
     }
 
-    /// Waits until what was remembered has reached the bucket, or has failed to.
+    /// Waits until the records from [`Store::put_best_effort`] have reached the bucket, or have failed to.
     pub async fn flush(&self) {
         let _ = self.uploads.acquire_many(PENDING_UPLOADS as u32).await;
     }
 
-    /// The bucket's failures are logged where they happen.
+    /// Turns a failure into `None` and logs it, except a failure of the bucket, which was logged where it happened.
     fn tolerate<T>(&self, key: &Key, result: Result<T, Error>) -> Option<T> {
         if let Err(error @ (Error::Io(_) | Error::Damaged | Error::Newer(_))) = &result
             && self.complaints.allows()

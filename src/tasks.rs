@@ -1,8 +1,8 @@
 //! Starts background tasks, and decides what happens when one panics. Clippy forbids `tokio::spawn` elsewhere.
 //!
-//! A task that runs for the life of the process belongs to the [`Supervisor`]. A short job, such as a fill or an upload,
-//! belongs to the slot, flight or claim that records it as under way. Such a job releases that record when it is
-//! dropped, so the next request that needs the job starts it again.
+//! A task that runs for the life of the process belongs to the [`Supervisor`]. A short job, such as a fill or an
+//! upload, belongs to the slot, flight or claim that records it as under way. Such a job releases that record when it
+//! is dropped, so the next request that needs the job starts it again.
 
 use std::{
     panic::{AssertUnwindSafe, resume_unwind},

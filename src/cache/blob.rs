@@ -1,4 +1,4 @@
-//! What the process knows of one blob. All who use a blob at the same time share one [`Blob`].
+//! The in-memory state of one blob. All concurrent users of a blob share one [`Blob`].
 
 use std::{
     collections::{HashMap, HashSet},
@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use super::{Cache, Error, blocking, disk::ChunkFile, seal::Seal, slot::Slot};
 use crate::{flight::Flights, store::BlobId};
 
-/// How the contest for a part that the bucket lacks has ended.
+/// The outcome when replicas compete to fetch a part that the bucket lacks.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Claim {
     /// Another replica has uploaded the part.
@@ -27,8 +27,8 @@ pub struct Blob {
     pub id: BlobId,
     pub seal: Arc<Seal>,
     pub file: Arc<ChunkFile>,
-    /// Chunks on their way. A slot leaves only after its chunk has entered a tier, so a chunk that is
-    /// in neither, with this locked, needs fetching.
+    /// The chunks that are being fetched or loaded. A slot is removed only after its chunk has entered a tier. While
+    /// this lock is held, a chunk that has no slot and is in no tier therefore needs fetching.
     pub slots: Mutex<HashMap<usize, Arc<Slot>>>,
     /// Set once the upstream has ignored a range. Fills then take turns at `whole_pass`.
     pub ignores_ranges: AtomicBool,
@@ -46,7 +46,8 @@ impl Blob {
         self.discarded.load(Relaxed)
     }
 
-    /// A reader starts a slot's task before it marks the slot, and holds the lock through both.
+    /// Returns whether a client wants the slot's chunk. A reader starts a slot's task before it marks the slot, and
+    /// holds the lock through both steps, so taking the lock here waits for the mark.
     pub fn is_for_client(&self, slot: &Slot) -> bool {
         let _marked = self.slots.lock();
         slot.is_for_client()

@@ -29,16 +29,17 @@ use crate::{
     },
 };
 
-/// Chunks that wait in memory for the disk. Past them fills slow down, and past the wait they skip it.
+/// This many chunks may wait in memory to be written. When that many are waiting, a fill waits too, and after
+/// `LONGEST_WAIT_TO_WRITE` it skips the disk.
 const PENDING_WRITES: usize = 16;
 const LONGEST_WAIT_TO_WRITE: Duration = Duration::from_secs(1);
-/// Left free on the file system for zTOCs and records; on a small one, a twentieth of it.
+/// The space to leave free on the file system for zTOCs and records. A small file system keeps a twentieth free.
 const RESERVE: u64 = 2 << 30;
 
 pub struct Disk {
     cache_dir: PathBuf,
     root: PathBuf,
-    /// For the chunks and the store together.
+    /// The size limit for the chunks and the store's records together.
     limit: u64,
     store: Arc<Store>,
     used: AtomicU64,
@@ -74,12 +75,12 @@ impl Disk {
         self.make_room(0);
     }
 
-    /// With the store's, and its limit.
+    /// Returns the bytes used, including the store's, and the limit.
     pub fn size(&self) -> (u64, u64) {
         (self.used.load(Relaxed) + self.store.size(), self.limit)
     }
 
-    /// Reads the blob's table, the first time.
+    /// Returns the blob's file. The first call for a blob reads its table of checksums from the disk.
     pub fn file(&self, id: &BlobId) -> Arc<ChunkFile> {
         if let Some(file) = self.files.lock().get(id) {
             return file.clone();
@@ -111,7 +112,7 @@ impl Disk {
             Ok(_) => io::Error::other("a chunk does not match the blob's seal"),
             Err(error) => error,
         };
-        // Unless it was evicted under the read.
+        // A chunk that was evicted during the read is an ordinary miss, and no failure of the disk.
         if file.contains(index) {
             self.complain(file, &error);
             self.remove(file, index);
@@ -145,7 +146,8 @@ impl Disk {
         self.used.fetch_sub(file.remove(index), Relaxed);
     }
 
-    /// `cost` is counted as used already. False if it could not fit even alone.
+    /// Evicts chunks to make room for `cost`, which `used` already includes. Returns false if it would not fit even
+    /// with every other chunk evicted.
     fn make_room(&self, cost: u64) -> bool {
         let used = self.used.load(Relaxed);
         let mut room = self.limit.saturating_sub(self.store.size());
@@ -162,8 +164,8 @@ impl Disk {
         cost <= room
     }
 
-    /// Frees only what is over `target` when it begins. Chunks that arrive meanwhile are not on its list, so making room
-    /// for them too would evict pinned and hot chunks in their place. Returns false if there was nothing to evict.
+    /// Frees only what is over `target` when it begins. Chunks that arrive meanwhile are not on its list, so making
+    /// room for them too would evict pinned and hot chunks in their place. Returns false if there was nothing to evict.
     fn evict_to(&self, target: u64) -> bool {
         let (excess, mut freed) = (self.used.load(Relaxed).saturating_sub(target), 0);
         let pinned = self.pinned.lock().clone();

@@ -28,14 +28,15 @@ use crate::{
 
 pub type Slots = HashMap<usize, Arc<Slot>>;
 
-/// About a second in all: enough for a dropped connection, and within the time that a client gives us.
+/// The pauses between retries, about a second in all. That is enough to recover from a dropped connection, and ends
+/// before a client times out.
 pub fn pauses() -> ExponentialBackoff {
     ExponentialBuilder::new().with_min_delay(Duration::from_millis(100)).with_max_times(3).with_jitter().build()
 }
 
 pub struct Fill {
     source: RepoBlob,
-    /// The slots that this fill answers for, and has not yet completed.
+    /// The slots that this fill is responsible for and has not yet completed.
     owed: BTreeMap<usize, Arc<Slot>>,
     urgency: Urgency,
     error: Error,
@@ -51,7 +52,7 @@ impl RepoBlob {
         let slot = Slot::new(self.blob.id.length_of(index), Urgency::new(true));
         slots.insert(index, slot.clone());
         let (Self { cache, blob, .. }, loading) = (self.clone(), slot.clone());
-        // Allocated here: else each of the many blocking threads would keep a stock of freed chunks.
+        // The buffer is allocated here, because otherwise each of the many blocking threads would hoard freed chunks.
         let buffer = Vec::with_capacity(blob.id.length_of(index));
         tokio::task::spawn_blocking(move || {
             let chunk = cache.disk.read(&blob.file, index, buffer, |chunk| blob.seal.admits(index, chunk));
@@ -75,13 +76,13 @@ impl Fill {
         interest
     }
 
-    /// Makes use of an answer that was asked for before the blob's size was known.
+    /// Starts a fill from a response that was requested before the blob's size was known.
     pub fn adopt(source: RepoBlob, body: BlobBody) {
         let (blob, first) = (source.blob.clone(), chunk_at(body.range.start));
         let mut slots = blob.slots.lock();
         if !body.range.is_empty() && source.is_missing(&slots, first) {
             let fill = Self::new(source, &mut slots, first..first + 1, true);
-            // It may end before its reader has reached it.
+            // Mark the slot now, because the fill may end before its reader has reached it.
             fill.owed.values().for_each(|slot| slot.mark_for_client());
             tasks::start_job("a fill", trace::child("cache.fill", fill.run(Some(body))));
         }
@@ -99,7 +100,7 @@ impl Fill {
         self.owed.insert(index, slot);
     }
 
-    /// From the first byte that is owed to the end of the last chunk that is.
+    /// Returns the range still to fetch, from the first missing byte to the end of the last incomplete chunk.
     fn remaining(&mut self) -> Option<Range<u64>> {
         self.owed.retain(|_, slot| slot.arrived().is_some());
         let ((&first, slot), (&last, _)) = self.owed.first_key_value().zip(self.owed.last_key_value())?;
@@ -141,7 +142,8 @@ impl Fill {
         match self.fetch_from_bucket(&bucket, chunks).await {
             Ok(true) => Ok(()),
             Ok(false) => self.fetch_from_upstream(within_part, None).await,
-            // The upstream may have deleted what the bucket will have again in a moment.
+            // If the upstream fails for good, report the bucket's error, which can be retried. The upstream may have
+            // deleted a blob that the bucket will serve again in a moment.
             Err(ours) => self
                 .fetch_from_upstream(within_part, None)
                 .await
@@ -149,7 +151,7 @@ impl Fill {
         }
     }
 
-    /// False if the upstream must be asked.
+    /// Returns false if the chunks must be fetched from the upstream instead.
     async fn fetch_from_bucket(&mut self, bucket: &Parts, chunks: Range<usize>) -> Result<bool, store::Error> {
         let (source, part) = (self.source.clone(), chunks.start / PART);
         if source.is_due_to_seek_seal() {
@@ -189,7 +191,7 @@ impl Fill {
 
     async fn fetch_from_upstream(&mut self, range: Range<u64>, opened: Option<BlobBody>) -> Result<(), Error> {
         let RepoBlob { blob, remote, .. } = self.source.clone();
-        // One pass over the whole blob serves every fill, if the upstream gives no less.
+        // If the upstream ignores ranges, one pass over the whole blob serves every fill.
         let mut pass = None;
         if opened.is_none() && blob.ignores_ranges.load(Relaxed) {
             let owed: Vec<_> = self.owed.values().cloned().collect();
@@ -230,7 +232,8 @@ impl Fill {
         Ok(())
     }
 
-    /// A pass over the whole blob also takes on the chunks that nobody has asked for yet.
+    /// Writes received bytes to their slots. A pass over the whole blob also claims the chunks that nobody has asked
+    /// for yet.
     async fn deliver(&mut self, mut offset: u64, mut piece: &[u8], is_pass: bool) -> Result<(), Error> {
         let blob = self.source.blob.clone();
         while !piece.is_empty() {
@@ -263,7 +266,7 @@ impl Fill {
         Ok(())
     }
 
-    /// Waiters get the chunk before the disk does.
+    /// Hands a chunk to the readers that wait for it, and then writes it to the disk.
     async fn complete(&self, index: usize, slot: Arc<Slot>, chunk: Chunk, tier: Tier) {
         let source = self.source.clone();
         FETCHED[tier as usize].fetch_add(chunk.bytes.len() as u64, Relaxed);

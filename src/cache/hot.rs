@@ -1,4 +1,5 @@
-//! The chunks that starts read: loaded ahead of their first request, and evicted after the others.
+//! Handles hot chunks, which containers read when they start. They are loaded before their first request, and evicted
+//! after other chunks.
 
 use std::ops::Range;
 
@@ -10,7 +11,8 @@ use crate::tasks;
 const RUNS_AT_ONCE: usize = 8;
 
 impl RepoBlob {
-    /// Replaces the blob's hot ranges. If they are new, what is missing of them is loaded, in this order.
+    /// Replaces the blob's hot ranges. If they have changed, the chunks that the disk lacks are loaded in the given
+    /// order.
     pub fn mark_hot(&self, ranges: impl Iterator<Item = Range<u64>>) {
         let within = ranges.filter(|range| !range.is_empty() && range.end <= self.size());
         let mut chunks: Vec<_> = within.flat_map(|range| chunk_at(range.start)..=chunk_at(range.end - 1)).collect();

@@ -1,4 +1,4 @@
-//! What the tiers hold of a blob, for operators: counting it, dropping it and pinning it.
+//! Lets operators count, drop and pin what the tiers hold of a blob.
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 
@@ -46,7 +46,7 @@ impl Cache {
         Ok(held)
     }
 
-    /// From this replica's tiers. Readers fetch what they need again.
+    /// Drops a blob's chunks from this replica's memory and disk. Readers fetch again what they need.
     pub async fn drop_chunks(&self, upstream: &RegistryName, digest: Digest, size: u64) -> Result<(), Error> {
         let Some(id) = BlobId::new(upstream, digest, size) else { return Ok(()) };
         self.empty(&self.blob(id).await?).await
@@ -61,7 +61,7 @@ impl Cache {
         Ok(deletions.buffer_unordered(DELETIONS_AT_ONCE).try_collect().await?)
     }
 
-    /// The chunks of these blobs leave the disk last.
+    /// Replaces the set of pinned blobs, whose chunks are evicted from the disk last.
     pub fn pin(&self, blobs: impl IntoIterator<Item = (RegistryName, Digest)>) {
         *self.disk.pinned.lock() = blobs.into_iter().collect();
     }

@@ -1,5 +1,5 @@
-//! Which repository holds which blob. A link is made only when the upstream has answered for that blob
-//! in that repository, or when we announce a blob of our own there; knowing a digest is not enough.
+//! Records which repository holds which blob. Such a record is a link. It is made only when the upstream has served
+//! that blob from that repository, or when we announce a blob of our own there. Knowing a digest is not enough.
 
 use std::{
     ops::Range,
@@ -30,7 +30,7 @@ const MEMORY_FOR_LINKS: u64 = 32 << 20;
 #[derive(Clone, Copy, Serialize, Deserialize)]
 struct Record {
     size: u64,
-    /// Made by us, and so read from the store.
+    /// Whether we generated the blob. If so, it is read from the store.
     #[serde(default)]
     generated: bool,
 }
@@ -39,7 +39,7 @@ struct Record {
 struct Link {
     blob: Arc<Blob>,
     generated: bool,
-    /// When its use was last put on record.
+    /// When the blob's use was last recorded in the store.
     noted_at: Arc<AtomicU64>,
 }
 
@@ -55,7 +55,7 @@ impl Default for Links {
     }
 }
 
-/// What the caller will do with a blob. If the upstream must be asked, the question fetches that.
+/// What the caller wants of a blob. If the lookup must ask the upstream, the same request fetches that.
 #[derive(Clone, Copy)]
 pub enum Wanted {
     Size,
@@ -103,7 +103,7 @@ impl RepoBlob {
         Ok(self.cache.store.put(&key, record).await?)
     }
 
-    /// A link's age is how retention knows when its blob was last read.
+    /// Stores the link again, because retention tells from a link's age when its blob was last read.
     async fn note_use(self) {
         let (key, record) = self.record();
         self.cache.store.put_best_effort(&key, record).await;
@@ -179,7 +179,7 @@ impl Cache {
         let (record, body) = match self.store.get_json(&key).await {
             Ok(Some(record)) => (record, None),
             stored => {
-                // It may be one of ours, which only the bucket knows.
+                // If the store failed, a 404 from the upstream is not final: the blob may be one that we generated.
                 let body = fetch_first_bytes(&remote, &digest, wanted)
                     .await
                     .map_err(|theirs| unless_unknown(theirs, stored.err()))?;

@@ -1,3 +1,5 @@
+//! The memory tier: a size-limited cache of chunks that evicts the least recently used.
+
 use std::sync::Arc;
 
 use moka::{policy::EvictionPolicy, sync::Cache};
@@ -5,10 +7,10 @@ use moka::{policy::EvictionPolicy, sync::Cache};
 use super::{Chunk, blob::Blob};
 use crate::telemetry::metrics::{METRICS, label};
 
-/// What an entry costs besides its bytes, its share of the blob's own state included.
+/// The memory that an entry uses besides its chunk, including an allowance for the blob's own state.
 const OVERHEAD: u32 = 1024;
 
-/// Keyed by the blob's address, which an entry keeps from being reused by holding the blob.
+/// The key is the blob's address and the chunk's index. An entry holds the blob, so the address cannot be reused.
 pub struct Memory(Cache<(usize, usize), (Chunk, Arc<Blob>)>);
 
 impl Memory {
@@ -23,7 +25,7 @@ impl Memory {
         Self(cache.weigher(|_, (chunk, _): &(Chunk, _)| chunk.bytes.len() as u32 + OVERHEAD).build())
     }
 
-    /// And its limit.
+    /// Returns the bytes used and the limit.
     pub fn size(&self) -> (u64, u64) {
         (self.0.weighted_size(), self.0.policy().max_capacity().unwrap_or(0))
     }

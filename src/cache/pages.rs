@@ -1,7 +1,8 @@
-//! Part of a chunk straight from the kernel's page cache, for working sets that the memory tier cannot hold.
+//! Reads a slice of a chunk straight from the kernel's page cache, for working sets that do not fit in the memory tier.
 //!
-//! When a chunk from the disk has matched its seal, a CRC of each 16 KiB of it is kept. A later read then needs
-//! only its own blocks, and no other thread. Whatever fails or would block takes the ordinary way.
+//! When a chunk from the disk has matched its seal, a CRC is kept for each 16 KiB block of it. A later read then
+//! verifies only the blocks that it needs, on the calling thread. A read that fails or would block falls back to
+//! loading the whole chunk.
 
 use std::{
     ops::Range,
@@ -17,15 +18,15 @@ use moka::{policy::EvictionPolicy, sync::Cache};
 use super::{CHUNK, Chunk, blob::Blob, memory::key};
 
 const BLOCK: usize = 16 << 10;
-/// 32 GiB of chunks, for 16 MiB.
+/// This many entries cover 32 GiB of chunks, and take 16 MiB of memory.
 const MAX_CHUNKS: u64 = 32 << 10;
-/// So that a chunk that has become popular gets back into memory.
+/// One read in this many loads the whole chunk, so that a chunk that has become popular returns to the memory tier.
 const RELOAD_EVERY: u32 = 16;
 
 struct Sums {
     of_blocks: Vec<u32>,
     reads: AtomicU32,
-    /// Keeps the key from being reused.
+    /// Holding the blob keeps its address, which is in the key, from being reused.
     _blob: Arc<Blob>,
 }
 

@@ -1,7 +1,8 @@
-//! The bucket tier. A part is eight chunks, each in an envelope, so that any run of them is one checked range.
+//! The bucket tier, which stores a blob as parts. A part is one object of eight chunks. Each chunk has an envelope with
+//! its checksum, so any run of chunks can be read with one range request and verified.
 //!
-//! A part's object is also its lease: whoever writes a short marker there first fetches the part from the
-//! upstream and uploads it, and the others wait for that, for a bounded time.
+//! A part's object is also its lease. The first replica to write a short marker there fetches the part from the
+//! upstream and uploads it. The other replicas wait for that, for a bounded time.
 
 use std::{collections::HashMap, ops::Range, time::Duration};
 
@@ -18,15 +19,16 @@ use crate::{
     tasks,
 };
 
-/// 8 MiB, which S3 serves best. Part of the stored format.
+/// The number of chunks in a part, which the stored format fixes. That makes 8 MiB, the size that S3 serves best.
 pub const PART: usize = 8;
-/// At the 90 MB/s that S3 gives a connection, these carry 90 Gbit/s.
+/// The most downloads from the bucket at once. At the 90 MB/s that S3 gives a connection, they carry 90 Gbit/s.
 pub const DOWNLOADS: usize = 128;
-/// Parts that are held in memory from their claim until their upload.
+/// The most parts that can be claimed at once. Each is held in memory until it has been uploaded.
 pub const UPLOADS: usize = 12;
-/// For one of those. Then the bucket is too slow for the upstream, and is filled in later.
+/// The longest wait for a turn to upload. After it, the bucket is taken to be slower than the upstream, and the part is
+/// uploaded later.
 const UPLOAD_WAIT: Duration = Duration::from_secs(2);
-/// A part takes its holder well under a second.
+/// How long to wait for another replica to upload a part that it has claimed. It normally needs well under a second.
 const HOLDER_WAIT: Duration = Duration::from_secs(5);
 const POLL: Range<Duration> = Duration::from_millis(40)..Duration::from_millis(250);
 
@@ -39,7 +41,8 @@ impl BlobId {
         part * PART..self.chunks().min((part + 1) * PART)
     }
 
-    /// A marker is shorter than any part.
+    /// Returns the size of these chunks with their envelopes. A marker is shorter than any part, so size tells them
+    /// apart.
     pub fn stored_size(&self, chunks: Range<usize>) -> u64 {
         chunks.map(|index| (envelope::HEADER + self.length_of(index)) as u64).sum()
     }
@@ -71,7 +74,7 @@ pub struct Run {
 }
 
 impl Run {
-    /// `chunks` lie in one part. `None` if that is not in the bucket.
+    /// Starts to download `chunks`, which must lie in one part. Returns `None` if the bucket lacks that part.
     pub async fn open(bucket: &Parts, id: &BlobId, chunks: Range<usize>) -> Result<Option<Self>, store::Error> {
         let (part, start) = (chunks.start / PART, (chunks.start % PART) as u64 * (CHUNK + envelope::HEADER as u64));
         let download = bucket.open(id, part, start..start + id.stored_size(chunks.clone())).await?;
@@ -81,7 +84,7 @@ impl Run {
 
     pub async fn next(&mut self) -> Result<Option<(usize, Chunk)>, store::Error> {
         let Some(index) = self.chunks.next() else {
-            // Reading to the end keeps the connection.
+            // Reading the body to its end lets the connection be reused.
             let _ = self.download.take(1).await;
             return Ok(None);
         };
@@ -100,7 +103,7 @@ impl RepoBlob {
         self.blob.claimed.lock().contains(&part)
     }
 
-    /// For a part that the bucket lacks, or that `is_bad` there.
+    /// Decides which replica fetches a part that the bucket lacks, or that is damaged there if `is_bad` is set.
     pub(super) async fn claim(&self, part: usize, is_bad: bool) -> Claim {
         if self.has_claimed(part) {
             return Claim::Ours;
@@ -133,14 +136,14 @@ impl RepoBlob {
                 Ok(found) => found.map(|marker| marker.etag),
                 Err(_) => return Claim::Ours,
             };
-            // Whoever has just taken over gets the rest of the time.
+            // If another replica has just taken the claim over, it gets the rest of the waiting time.
             holder = if is_overdue && seen.is_some() { holder.or(seen) } else { seen };
             sleep(pause).await;
             pause = POLL.end.min(pause * 3 / 2);
         }
     }
 
-    /// The part must be claimed, or be here already.
+    /// Uploads a part. This replica must have claimed it, or must already hold its chunks.
     pub(super) async fn upload(&self, bucket: &Parts, part: usize) -> Result<(), Error> {
         let chunks = self.whole_chunks(self.blob.id.chunks_of(part)).await?;
         let framed: Vec<Bytes> =

@@ -22,11 +22,13 @@ use super::{
 };
 use crate::{telemetry::metrics::SENT, upstream::Interest};
 
-/// A client that hangs up early, as containerd's parallel fetch does, wastes no more than this.
+/// The read-ahead at the start. A client that hangs up early, as containerd's parallel fetch does, wastes no more than
+/// this.
 const FIRST_WINDOW: u64 = 8 << 20;
-/// Six requests of 8 MiB: about 380 MB/s from a source that is 40 ms away and gives each 90 MB/s.
+/// The largest read-ahead is six requests of 8 MiB. That gives about 380 MB/s from a source that is 40 ms away and
+/// sends 90 MB/s on each request.
 const LARGEST_WINDOW: u64 = 48 << 20;
-/// An answer that has begun cannot be retried by the snapshotter, so we keep trying for it.
+/// How long a read keeps retrying. The snapshotter cannot retry a response that has begun, so we retry for it.
 const PATIENCE: Duration = Duration::from_secs(60);
 const PAUSE: Duration = Duration::from_millis(250);
 
@@ -41,9 +43,10 @@ pub struct Reader {
     /// What is still to be delivered.
     range: Range<u64>,
     priority: Priority,
-    /// Whether it reads to the end from the first byte, or from the seal's frontier.
+    /// Whether this reader can seal the blob. It can if it reads to the end, starting at the first byte or at the first
+    /// chunk that has not been hashed.
     seals: bool,
-    /// What it delivered of the current chunk before that was complete.
+    /// The pieces of the current chunk that were delivered before the chunk was complete.
     unchecked: Vec<Bytes>,
     ahead: ReadAhead,
     first_tier: Option<Tier>,
@@ -54,21 +57,21 @@ struct ReadAhead {
     window: u64,
     /// Chunks before this one have been asked for.
     planned: usize,
-    /// A chunk that was read ahead has vanished before its turn: the tiers are too small for the window.
+    /// Set once a chunk that was read ahead has been evicted before its use: the tiers are too small for the window.
     overran: bool,
-    /// In the fills of the chunks ahead, each with its chunk.
+    /// This reader's interest in the fills ahead of it, each with its chunk's index.
     interests: VecDeque<(usize, Interest)>,
 }
 
 enum Found {
     Whole(Chunk, Tier),
     Unchecked(Bytes),
-    /// What was wanted of a chunk on disk, checked.
+    /// The wanted range of a chunk on disk, verified.
     Slice(Bytes),
 }
 
 impl RepoBlob {
-    /// Those that are missing are fetched with as few requests as can be.
+    /// Returns these chunks, and fetches the missing ones with as few requests as possible.
     pub(super) async fn whole_chunks(&self, indexes: Range<usize>) -> Result<Vec<Chunk>, Error> {
         let bytes = self.blob.id.bytes_of(indexes.start).start..self.blob.id.bytes_of(indexes.end - 1).end;
         let mut reader = Reader::new(self.clone(), bytes, Priority::Background);
@@ -97,7 +100,7 @@ impl Reader {
         while !reader.source.blob.seal.is_set() && matches!(reader.next().await, Ok(Some(_))) {}
     }
 
-    /// What it delivers counts as sent to a client.
+    /// Makes the metrics count this reader's bytes as sent to a client.
     pub fn counted(self) -> Self {
         Self { is_counted: true, ..self }
     }
@@ -179,7 +182,7 @@ impl Reader {
             };
             self.ahead.planned = 0;
             let has_begun = self.first_tier.is_some() || self.priority == Priority::Background;
-            // A copy of our own that is damaged stays so until it is made again.
+            // Retrying cannot help a damaged blob that we generated. It stays damaged until it is generated again.
             let is_lasting = self.source.generated && matches!(error, Error::WrongChunk);
             let may_recover = !is_lasting && (!is_own || (has_begun && error.is_retryable()));
             if !may_recover || failing_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
@@ -195,7 +198,7 @@ impl Reader {
         self.priority == Priority::Client && !blob.seal.is_set() && !held_back
     }
 
-    /// The slot that will deliver the chunk, or `None` if that has just reached memory.
+    /// Returns the slot that will deliver the chunk, or `None` if the chunk has just reached memory.
     fn slot(&mut self, index: usize) -> Option<Arc<Slot>> {
         let blob = self.source.blob.clone();
         let mut slots = blob.slots.lock();
@@ -218,7 +221,7 @@ impl Reader {
         Some(slot)
     }
 
-    /// Starts fills for the missing chunks of the window, a quarter of it to a request.
+    /// Starts fills for the missing chunks of the window. Each request fetches up to a quarter of the window.
     fn plan(&mut self, slots: &mut Slots, index: usize) {
         let reach = self.horizon(index) - index;
         self.plan_runs(slots, index, 1 << (reach / 4).clamp(1, PART).ilog2());
@@ -231,10 +234,10 @@ impl Reader {
     fn plan_runs(&mut self, slots: &mut Slots, index: usize, run: usize) {
         let (end, horizon) = (chunk_at(self.range.end - 1) + 1, self.horizon(index));
         let for_client = self.priority == Priority::Client;
-        // A short range is waited for as a whole.
+        // If the range fits in the first window, the client is waiting for all of it, so every fill is urgent.
         let urgent = for_client && self.ahead.planned == 0 && horizon == end;
         let mut next = self.ahead.planned.max(index);
-        // Aligned, so that no run spans two of the bucket's parts.
+        // Runs are aligned, so that none spans two of the bucket's parts.
         let end_of_run = |from: usize| end.min((from / run + 1) * run);
         while next < end && end_of_run(next) <= horizon {
             let missing = (next..end_of_run(next)).take_while(|&at| self.source.is_missing(slots, at)).count();
@@ -254,7 +257,7 @@ impl Reader {
 
     /// Makes sure that what has been delivered belongs to the blob, as far as that can be known yet.
     async fn check(&mut self, index: usize, chunk: &Chunk, delivered: usize) -> Result<(), Error> {
-        // They may have come from a fill that failed, or from before the seal.
+        // The pieces that were sent early may have come from a fill that failed, or from before the blob was sealed.
         let mut rest = &chunk.bytes[..delivered];
         for piece in mem::take(&mut self.unchecked).iter().rev() {
             rest = rest.strip_suffix(&piece[..]).ok_or(Error::WrongChunk)?;

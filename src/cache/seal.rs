@@ -1,4 +1,4 @@
-//! A blob's seal: the checksums of chunks that together hash to its digest. Stored, it is those
+//! A blob's seal lists the checksums of chunks that together hash to the blob's digest. Its stored form is those
 //! checksums in order.
 
 use std::sync::{Arc, OnceLock};
@@ -16,7 +16,7 @@ pub struct Seal {
     digest: Digest,
     chunks: usize,
     checksums: OnceLock<Box<[blake3::Hash]>>,
-    /// Shared by all readers of the whole blob, so that whoever is ahead hashes for the rest.
+    /// The hashing done so far. All readers of the whole blob share it, so the one that is ahead hashes for the rest.
     frontier: Arc<Mutex<Frontier>>,
 }
 
@@ -27,7 +27,7 @@ struct Frontier {
 
 pub enum Absorbed {
     Consistent,
-    /// That was the last chunk: here is the seal, to be stored.
+    /// The last chunk has been hashed and the digest matches. The caller must store this seal.
     Sealed(Bytes),
     /// The digest is wrong, or the source has given two versions of a chunk.
     Wrong,
@@ -67,7 +67,7 @@ impl Seal {
         self.frontier.lock().await.checksums.len()
     }
 
-    /// Hashes the next chunk of a reader that has given every earlier chunk, or that began at the frontier.
+    /// Hashes a reader's next chunk. The reader must have passed in every earlier chunk, or have begun at the frontier.
     pub async fn absorb(self: &Arc<Self>, index: usize, chunk: &Chunk) -> Result<Absorbed, Error> {
         let mut frontier = self.frontier.clone().lock_owned().await;
         if self.is_set() {

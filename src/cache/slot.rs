@@ -1,4 +1,4 @@
-//! One chunk on its way, and those who wait for it.
+//! A slot passes one chunk from the task that fetches it to the readers that wait for it.
 
 use std::{
     mem,
@@ -17,7 +17,7 @@ use crate::upstream::{Remote, Urgency};
 pub struct Slot {
     state: watch::Sender<State>,
     length: usize,
-    /// That of the fill which is to complete it.
+    /// The urgency of the fill that is to complete this slot.
     pub urgency: Urgency,
     for_client: AtomicBool,
 }
@@ -32,9 +32,9 @@ enum State {
 #[derive(Clone)]
 pub enum Ending {
     Done(Chunk, Tier),
-    /// The disk did not have it after all, or its fill was called off.
+    /// The disk did not have the chunk after all, or the fill was cancelled.
     Missed,
-    /// The fill through this repository failed. Another may yet succeed.
+    /// The fill through this repository failed. A fill through another repository may still succeed.
     Failed(Error, Remote),
 }
 
@@ -50,7 +50,8 @@ impl Slot {
         Arc::new(Self { state, length, urgency, for_client: AtomicBool::new(false) })
     }
 
-    /// Chunks that only the indexer reads stay out of the memory tier, which they would flush.
+    /// Marks the chunk as wanted by a client. Chunks that only the indexer reads stay out of the memory tier, where
+    /// they would evict everything else.
     pub fn mark_for_client(&self) {
         self.for_client.store(true, Relaxed);
     }
@@ -59,7 +60,7 @@ impl Slot {
         self.for_client.load(Relaxed)
     }
 
-    /// How much has arrived, unless all has or the slot has ended.
+    /// Returns the number of bytes that have arrived, or `None` if all of them have or the slot has ended.
     pub fn arrived(&self) -> Option<usize> {
         match &*self.state.borrow() {
             State::Arriving(bytes) => Some(bytes.len()),
@@ -67,8 +68,8 @@ impl Slot {
         }
     }
 
-    /// Appends whatever part of `piece` is next, so that two fills may write the same slot. The one
-    /// that completes it gets the chunk, and must end the slot.
+    /// Appends the bytes of `piece` that the slot needs next, so that two fills may write the same slot. The fill that
+    /// completes the slot gets the chunk back, and must end the slot.
     pub fn write(&self, offset: usize, piece: &[u8]) -> Option<Bytes> {
         let mut complete = None;
         self.state.send_if_modified(|state| {
@@ -86,7 +87,7 @@ impl Slot {
         complete
     }
 
-    /// For a fill that has the whole chunk in hand. If true, it must end the slot.
+    /// Claims the slot for a fill that already has the whole chunk. If this returns true, that fill must end the slot.
     pub fn take_over(&self) -> bool {
         let mut is_ours = false;
         self.state.send_if_modified(|state| {

@@ -15,15 +15,15 @@ use crate::{
     tasks,
 };
 
-/// About what a reader has in flight.
+/// The number of parts that are uploaded at once, which is about what a reader has in flight.
 const AT_ONCE: usize = 4;
 const SEEK_SEAL_EVERY: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Effort {
-    /// Only what this replica holds.
+    /// Upload only the parts that this replica holds.
     Local,
-    /// Whatever is missing is fetched.
+    /// Upload every part, and fetch those that this replica lacks.
     Complete,
 }
 
@@ -74,7 +74,7 @@ impl RepoBlob {
         self.copy_records_to_bucket().await
     }
 
-    /// Its link and its seal.
+    /// Copies the blob's link and its seal to the bucket.
     pub async fn copy_records_to_bucket(&self) -> Result<(), Error> {
         if self.bucket().is_some() {
             self.put_link().await?;
@@ -83,7 +83,7 @@ impl RepoBlob {
         Ok(())
     }
 
-    /// True at most once in a while.
+    /// Returns whether to look in the bucket for a missing seal now. It is true at most once in `SEEK_SEAL_EVERY`.
     pub(super) fn is_due_to_seek_seal(&self) -> bool {
         if self.blob.seal.is_set() || self.bucket().is_none() {
             return false;
@@ -106,7 +106,8 @@ impl RepoBlob {
         }
     }
 
-    /// A signed URL of a bare copy in the bucket. If there is none yet, it is made for the next time.
+    /// Returns a signed URL for the blob's bare copy in the bucket. If there is no copy yet, it starts to make one for
+    /// later requests.
     pub async fn bucket_url(&self, lasts: Duration) -> Option<String> {
         let (bucket, id) = (self.bucket()?, &self.blob.id);
         let found = bucket.find_whole(id).await.ok()?;

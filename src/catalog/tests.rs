@@ -1,3 +1,5 @@
+//! Tests the catalog of images in use.
+
 use crate::testing::Bench;
 
 #[test]

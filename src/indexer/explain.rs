@@ -1,4 +1,4 @@
-//! Where a layer stands, for operators. Nothing here starts a build.
+//! Tells operators the indexing state of a layer. Nothing here starts a build.
 
 use serde::{Deserialize, Serialize};
 

@@ -1,4 +1,4 @@
-//! One layer's build: the cache's reader feeds the builder, which has a thread of its own.
+//! Builds one layer's zTOC. A reader of the cache feeds the builder, which runs on its own thread.
 
 use std::{
     sync::Arc,
@@ -31,14 +31,15 @@ use crate::{
     upstream::Remote,
 };
 
-/// Enough that the builder does not wait for a disk read.
+/// This many chunks are queued for the builder, so that it does not wait for a disk read.
 const CHUNKS_QUEUED: usize = 4;
-/// A build makes way for a more pressing one this often: about every third of a second.
+/// A build yields to a more urgent one after this many chunks, which is about every third of a second.
 const CHUNKS_A_TURN: usize = 64;
-/// For each build that it runs already, a replica lets idle ones try first, so that an image's layers spread.
+/// A replica waits this long for each build that it already runs before it tries for a lease. Idle replicas thus get
+/// the lease first, and an image's layers are spread over the replicas.
 const HEAD_START: Duration = Duration::from_millis(150);
 const FOLLOW_EVERY: Duration = Duration::from_millis(400);
-/// Serving comes first when cores are short.
+/// Builds run at a lower priority, so that serving comes first when the CPU is busy.
 const NICENESS: i32 = 10;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -60,7 +61,8 @@ pub struct Built {
 impl Indexer {
     /// Returns the layer's verdict for these cuts, and builds its zTOC first if there is none.
     pub async fn verdict(self: &Arc<Self>, remote: &Remote, digest: Digest, cuts: Cuts) -> Result<Verdict, Error> {
-        // Even for a stored verdict: a zTOC shows file names and content, so this repository must hold the layer.
+        // Even a stored verdict needs this check that the repository holds the layer, because a zTOC reveals file names
+        // and content.
         let layer = self.cache.find(remote, digest, Wanted::Size).await?;
         let work = self.clone().stored_or_built(remote.clone(), digest, layer, cuts.clone());
         self.builds.join((remote.registry().clone(), digest, cuts), work).await
@@ -91,7 +93,8 @@ impl Indexer {
         })
     }
 
-    /// Builds it once the region's lease on the layer is ours, unless its holder finishes first.
+    /// Returns the stored verdict, or builds the zTOC once this replica has the lease on the layer. If another replica
+    /// holds the lease and finishes first, its verdict is used.
     async fn stored_or_built(
         self: Arc<Self>,
         remote: Remote,
@@ -156,7 +159,8 @@ impl Indexer {
                 Verdict::Refused(reason.to_string())
             }
         };
-        // Other replicas take a verdict to mean that all of it is there for them.
+        // The verdict is stored last, because other replicas take it to mean that the zTOC, link and seal are in the
+        // bucket.
         let (key, record) = (key(remote.registry(), digest, &cuts), store::json(&verdict));
         let copied = async {
             if let Verdict::Indexed(built) = &verdict {
@@ -199,7 +203,8 @@ async fn build(
     };
     thread::Builder::new().name("indexer".into()).spawn(work).map_err(|_| Error::Thread)?;
 
-    // To the end even if the builder has given up: only the digest shows that the damage is the layer's own.
+    // Read to the end even if the builder has given up. Only the digest shows whether the layer itself is malformed or
+    // our copy is damaged.
     let (size, mut done) = (layer.size(), 0);
     let mut reader = layer.read(0..size, Priority::Background);
     for count in 1_usize.. {

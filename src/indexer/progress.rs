@@ -1,4 +1,4 @@
-//! How far the builds under way have come.
+//! Tracks the progress of the builds that are under way.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -11,7 +11,7 @@ pub enum Progress {
     Queued,
     /// Another replica holds the lease.
     Elsewhere,
-    /// With the bytes that have been read.
+    /// The build is running, and has read this many bytes.
     Building(u64),
 }
 

@@ -1,5 +1,5 @@
-//! Whose turn it is to build. Images that a node waits for go first, then the smallest image, and
-//! within an image the largest layer, since that one decides when the image is done.
+//! Orders the builds. Images that a node waits for go first, then the smallest image. Within an image the largest layer
+//! goes first, since it decides when the image is done.
 
 use std::{cmp::Reverse, collections::HashMap, num::NonZero, sync::Arc, thread, time::Duration};
 
@@ -8,13 +8,14 @@ use tokio::{sync::oneshot, time::Instant};
 
 use crate::oci::{Descriptor, Digest};
 
-/// A waiting node asks again every 2 s.
+/// An image stays urgent for this long after a node has asked for it. A waiting node asks again every 2 s.
 const HURRY_LASTS: Duration = Duration::from_secs(10);
-/// Layers. Images that no node waits for are refused at a quarter of it.
+/// The most layers that may be queued. For an image that no node waits for, the limit is a quarter of this.
 const MAX_QUEUED: usize = 8000;
 
 pub struct Queue {
-    /// One a core. Each holds about 10 MiB and six upstream connections, hence the upper bound.
+    /// The most builds at once: one for each core, from 2 to 8. There is an upper bound because each build holds about
+    /// 10 MiB and six upstream connections.
     workers: usize,
     cores: usize,
     state: Mutex<State>,
@@ -61,13 +62,13 @@ impl Queue {
         hurried.insert(image, Instant::now());
     }
 
-    /// The layers rank as part of this image for as long as the result is held. `None` if they would take over
-    /// half of the room that is left, so that images of many layers cannot shut out those of few.
+    /// Ranks the layers by this image for as long as the result is held. Returns `None` if they would take more than
+    /// half of the room that is left, so that images with many layers cannot shut out those with few.
     pub fn list(self: &Arc<Self>, image: Digest, layers: &[&Descriptor]) -> Option<Listed> {
         let size = layers.iter().fold(0_u64, |sum, layer| sum.saturating_add(layer.size));
         let mut state = self.state.lock();
         let most = if state.can_wait(&image) { MAX_QUEUED / 4 } else { MAX_QUEUED };
-        // Builds go on when their image has failed.
+        // Waiting builds count too, because a build goes on after its image has failed.
         let queued = state.wanted_by.len().max(state.waiting.len());
         if queued + 2 * layers.len() > most {
             return None;
@@ -105,12 +106,12 @@ pub struct Turn {
 }
 
 impl Turn {
-    /// The builds that had begun before it.
+    /// The number of builds that were running when this one got its turn.
     pub fn others_running(&self) -> usize {
         self.permit.as_ref().map_or(0, |permit| permit.1)
     }
 
-    /// Its share, as things stand.
+    /// The number of cores that this build may use now, with the cores divided evenly among the running builds.
     pub fn cores(&self) -> usize {
         self.queue.cores.div_ceil(self.queue.state.lock().running.max(1))
     }

@@ -1,8 +1,8 @@
 //! Records the SOCI indexes that nodes have been told of.
 //!
-//! A snapshotter that restarts asks for each image's index again, and cannot start if a layer that it had mounted has no
-//! zTOC in the new answer. So an index is stored before it is announced, and it stays listed until retention deletes its
-//! image. It gives up the first place in the list only to an index that covers all its layers.
+//! A snapshotter that restarts asks for each image's index again, and cannot start if a layer that it had mounted has
+//! no zTOC in the new answer. So an index is stored before it is announced, and it stays listed until retention deletes
+//! its image. It gives up the first place in the list only to an index that covers all its layers.
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 

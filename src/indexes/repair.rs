@@ -27,7 +27,8 @@ use crate::{
 /// Only this many of a repository's latest images are searched for a lost digest. An older image becomes one of them
 /// when it is asked for again.
 const IMAGES: usize = 100;
-/// A repository's generated digests are remembered this long, so that requests for digests that never existed are cheap.
+/// A repository's generated digests are cached this long, so that requests for digests that never existed are
+/// cheap.
 const LISTING_HELD_FOR: Duration = Duration::from_secs(5);
 
 /// An image, and every digest that can be reached from it.
@@ -65,8 +66,8 @@ impl Repair {
         Arc::new(Self { announcements, catalog, indexer, learning, manifests, cache, generated, listings, repairs })
     }
 
-    /// Call this for a manifest or a blob that could not be served. It returns true if the digest is one of ours and has
-    /// been generated again, so that serving it is worth another try.
+    /// Call this for a manifest or a blob that could not be served. It returns true if the digest is one of ours and
+    /// has been generated again, so that serving it is worth another try.
     pub async fn repair(self: &Arc<Self>, remote: &Remote, digest: Digest) -> Result<bool, Error> {
         let generated = match self.generated.get(remote.id()) {
             Some(generated) => generated,

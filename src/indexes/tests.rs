@@ -1,3 +1,5 @@
+//! Tests how SOCI indexes are announced and chosen.
+
 use std::fs;
 
 use super::*;

@@ -15,8 +15,9 @@ pub fn within(mut budget: u64, spans: Vec<usize>, layout: &Layout) -> Vec<usize>
 }
 
 impl Learning {
-    /// Gives each layer a prefetch of its hot spans, and the zTOC that is cut to fit them if there is one. If the image's
-    /// hot spans exceed `prefetch_size`, each layer keeps the same fraction of its own: those that are read first.
+    /// Gives each layer a prefetch of its hot spans, and the zTOC that is cut to fit them if there is one. If the
+    /// image's hot spans exceed `prefetch_size`, each layer keeps the same fraction of its own: those that are read
+    /// first.
     pub async fn add_prefetch(&self, repository: &RepositoryId, layers: &mut [IndexedLayer]) -> Result<(), Error> {
         let hot = try_join_all(layers.iter().map(async |layer| {
             let profile = self.profile(repository, layer.layer.digest).await?;

@@ -1,8 +1,9 @@
-//! What one layer's starts have read, and the spans that follow from it. No I/O, and no clock of its own.
+//! Records what container starts have read of one layer, and decides which spans are hot. This module does no I/O and
+//! never reads the clock.
 //!
-//! Nothing here knows who read: nodes share addresses, and spread their reads over replicas. A node fetches a
-//! span once, so a span's count is its number of nodes, and the highest count is the number of starts. A span
-//! that nodes were told to prefetch is in the profile already, so reads of it teach nothing.
+//! Reads are not traced to nodes, because nodes share addresses and spread their reads over replicas. A node fetches a
+//! span only once, so a span's read count is the number of nodes that read it, and the highest count is the number of
+//! starts. A span that nodes were told to prefetch is in the profile already, so reads of it add nothing.
 
 mod shape;
 mod sweep;
@@ -17,19 +18,21 @@ use serde::{Deserialize, Serialize};
 pub use self::shape::{Recut, Shape};
 use crate::{clock::Timestamp, soci::Layout};
 
-/// In milliseconds, as are the next four. Reads that come later after a mount are no part of a start.
+/// Reads that come more than this long after a mount do not count towards a start. This time and the next four are in
+/// milliseconds.
 const EPISODE: u64 = 120_000;
-/// The snapshotter's background fetch rests for 30 s after a mount.
+/// The snapshotter pauses its background fetch for 30 s after a mount, so reads within this time are a container's.
 const RESTING: u64 = 28_000;
-/// That of earlier nodes has ended by then.
+/// This long after a mount, the background fetches of earlier nodes are taken to have ended.
 const SWEPT_AFTER: u64 = 900_000;
 /// A start is over when it has read nothing new for this long.
 const QUIET: u64 = 4_000;
-/// A fleet may never fall quiet.
+/// A start is taken to be over after this long anyway, because a fleet of nodes may never stop reading.
 const LONGEST_START: u64 = 45_000;
 /// The background fetches of more nodes than this cannot be told apart.
 const FEW: u32 = 8;
-/// One start alone is not believed if it reads more than this, or than three quarters of the layer.
+/// A start that reads more bytes than this, or more than three quarters of the layer, looks like a scan. Another start
+/// must confirm it.
 const PLAUSIBLE: u64 = 2 << 30;
 const MAX_GENERATIONS: u32 = 4;
 const MAX_EPISODES: u32 = 20;
@@ -43,7 +46,8 @@ pub struct Profile {
     /// How often `hot` has grown.
     pub generation: u32,
     pub shape: Shape,
-    /// Of the episodes before the last: their number, their starts, and the nodes that read each span.
+    /// This field and the next two sum up the episodes before the last: how many there were, how many starts they had,
+    /// and how many nodes read each span.
     episodes: u32,
     starts: u32,
     votes: BTreeMap<u64, u32>,
@@ -121,7 +125,7 @@ impl Profile {
         }
     }
 
-    /// Makes a new generation, if one is due. True while one may become due with no further read.
+    /// Makes a new generation, if one is due. Returns true if one may become due without any further read.
     pub fn conclude(&mut self, now: Timestamp, layout: &Layout) -> bool {
         let (hot, starts) = (BTreeSet::from_iter(self.spans(layout)), self.starts());
         let mut new = Vec::from_iter(self.of_containers(layout).into_iter().filter(|(span, _)| !hot.contains(span)));
@@ -135,7 +139,7 @@ impl Profile {
             return false;
         }
         new.sort_by_key(|(_, reads)| reads.first);
-        // What looks like a scan waits for the start that confirms it to end.
+        // If the reads look like a scan, wait until the start that confirms them has ended.
         let ages = new.iter().map(|(_, reads)| now.0.saturating_sub(if is_scan { reads.last } else { reads.first }.0));
         let (shortest, longest) = (ages.clone().min().unwrap_or(0), ages.max().unwrap_or(0));
         if shortest < QUIET && (longest < LONGEST_START || starts < 2) {
@@ -154,7 +158,7 @@ impl Profile {
         bytes > PLAUSIBLE.min(all / 4 * 3)
     }
 
-    /// The last episode's reads, without the background fetch.
+    /// Returns the reads that containers made in the last episode, leaving out the snapshotter's background fetch.
     fn of_containers(&self, layout: &Layout) -> BTreeMap<usize, Reads> {
         let Some(episode) = &self.episode else { return BTreeMap::new() };
         let mut reads = episode.by_span(layout);
@@ -163,7 +167,7 @@ impl Profile {
         let are_few = episode.starts() <= FEW;
         reads.retain(|span, reads| {
             let is_resting = episode.is_alone && reads.first.0 < episode.began.0 + RESTING;
-            // The rest begins only with the mount, which a prefetch holds up.
+            // The background fetch's pause begins only when the mount completes, and a prefetch delays that.
             if swept.contains(span) { is_resting && !episode.had_prefetch } else { is_resting || are_few }
         });
         reads

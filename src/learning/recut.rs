@@ -1,4 +1,5 @@
-//! Has the further zTOCs built that a profile calls for, and hands out probes. These builds rank behind all others.
+//! Starts the builds of the further zTOCs that a profile calls for, and hands out probes. These builds rank behind all
+//! others.
 
 use std::sync::Arc;
 

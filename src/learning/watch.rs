@@ -26,18 +26,18 @@ use crate::{
     upstream::Remote,
 };
 
-/// What a snapshotter asks for first, when it mounts a layer.
+/// The range that a snapshotter asks for first when it mounts a layer.
 const MOUNT: Range<u64> = 0..2;
 const RECORD_EVERY: Duration = Duration::from_secs(2);
 /// A layer with nothing to learn is looked at again after this.
 const IGNORED_FOR: Duration = Duration::from_secs(60);
-/// Further layers, and further ranges in one batch, go unnoticed.
+/// The most layers that are watched, and the most ranges in one batch. Any more are ignored.
 const MAX_LAYERS: usize = 1024;
 const MAX_RANGES: usize = 4096;
 
 type Name = (RepositoryId, Digest);
 
-/// A layer is in it for as long as its task runs.
+/// The watched layers. A layer has an entry for as long as its task runs.
 #[derive(Default)]
 pub struct Watches(Mutex<HashMap<Name, Watch>>);
 
@@ -89,7 +89,8 @@ impl Learning {
                 let mut watches = self.watches.0.lock();
                 let Some(watch) = watches.get_mut(name) else { return };
                 let is_ignored = watch.ignored_until.is_some_and(|until| Instant::now() < until);
-                // Reads wait for their mount to be on record, which another replica may have seen.
+                // A first batch without a mount waits one round, because another replica may have seen the mount and
+                // must record it first.
                 let waits = mem::take(&mut is_first) && !watch.batch.contains_key(&MOUNT);
                 if !is_ignored && !is_undecided && watch.batch.is_empty() {
                     watches.remove(name);
@@ -108,7 +109,8 @@ impl Learning {
         }
     }
 
-    /// `None` if there is nothing to learn; else whether a generation may become due with no further read.
+    /// Adds a batch of reads to the layer's profile. Returns `None` if there is nothing to learn, and otherwise whether
+    /// a generation may become due without any further read.
     async fn learn(
         self: &Arc<Self>,
         remote: &Remote,
@@ -136,7 +138,7 @@ impl Learning {
         }
         let (now, mut is_undecided) = (Timestamp::now(), true);
         let change = |profile: &mut Profile| {
-            // Else another replica has moved it on to spans that these reads are not of.
+            // Drop the reads if another replica has changed the profile's shape, since they refer to the old spans.
             if mem::discriminant(&profile.shape) != mem::discriminant(&before.shape) {
                 return;
             }

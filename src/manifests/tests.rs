@@ -1,3 +1,5 @@
+//! Tests how manifests and tags are found.
+
 use futures_util::future::join_all;
 use rig::Fault as Injected;
 

@@ -1,7 +1,7 @@
 //! Deletes what belongs to images that nobody uses, and renews what is pinned.
 //!
-//! An image is in use while it is asked for or pinned. It is also in use while nodes read one of its layers that no such
-//! image has, since a container may run for longer than the retention period.
+//! An image is in use while it is asked for or pinned. It is also in use while nodes read one of its layers that no
+//! such image has, since a container may run for longer than the retention period.
 //!
 //! An unused image's announcements are deleted first, which withdraws its index. The blobs and manifests that they name
 //! are deleted a margin later. A node therefore finds either a whole index or none, and in that case it is built again.
@@ -105,7 +105,8 @@ impl Retention {
             Some(bucket) => bucket.list_all().await?,
             None => Vec::new(),
         };
-        // The listings take long. The catalog is read after them, so that an image which has come back meanwhile is seen.
+        // The listings take long. The catalog is read after them, so that an image which has come back meanwhile is
+        // seen.
         let entries = self.catalog.latest(usize::MAX).await?;
         let (unused_for, with_margin) =
             (self.periods.unused, self.periods.unused + self.periods.unused.min(LONGEST_MARGIN));

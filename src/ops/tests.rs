@@ -1,3 +1,5 @@
+//! Tests the work that operators ask for.
+
 use std::time::Duration;
 
 use super::*;

@@ -1,3 +1,5 @@
+//! Tests how operators' decisions are kept and enforced.
+
 use futures_util::future::join_all;
 use serde_json::json;
 

@@ -26,7 +26,8 @@ struct Candidate {
     /// The original image, which differs from `manifest` for a variant, and the image's largest layer.
     source: (Digest, Option<Digest>),
     served_at: Instant,
-    /// A reported image stays a candidate. Otherwise reads of its layers would be put down to other images that have them.
+    /// A reported image stays a candidate. Otherwise reads of its layers would be put down to other images that have
+    /// them.
     reported: bool,
 }
 

@@ -49,7 +49,8 @@ impl Redirects {
             }
     }
 
-    /// Returns the upstream's signed URL, or else the bucket's. Set `afresh` for a node whose URL may just have expired.
+    /// Returns the upstream's signed URL, or else the bucket's. Set `afresh` for a node whose URL may just have
+    /// expired.
     pub async fn signed_url(&self, remote: &Remote, digest: Digest, blob: &RepoBlob, afresh: bool) -> Option<String> {
         let name = (remote.id().clone(), digest);
         if let Some(url) = self.urls.get(&name).filter(|_| !afresh) {

@@ -1,3 +1,5 @@
+//! Tests the front for pulls.
+
 use super::*;
 use crate::testing::{Bench, MIB, digest};
 

@@ -1,7 +1,7 @@
 //! Counts what nodes have done with each image.
 //!
-//! The counts and the maps of reads belong to this replica, and begin when it starts. Only the note that a layer is being
-//! read lazily is stored for the whole region.
+//! The counts and the maps of reads belong to this replica, and begin when it starts. Only the note that a layer is
+//! being read lazily is stored for the whole region.
 
 use std::{
     collections::HashMap,
@@ -115,7 +115,8 @@ impl Traffic {
         self.starts.get(&(repository.clone(), image)).unwrap_or_default()
     }
 
-    /// Says for each cell of the layer whether a node has read from it lazily. It is empty if no node has read the layer.
+    /// Says for each cell of the layer whether a node has read from it lazily. It is empty if no node has read the
+    /// layer.
     pub fn map_of_reads(&self, repository: &RepositoryId, layer: Digest) -> Vec<bool> {
         let reads = self.reads.get(&(repository.clone(), layer));
         reads.iter().flat_map(|reads| &reads.cells).map(|cell| cell.load(Relaxed)).collect()

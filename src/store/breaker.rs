@@ -1,3 +1,5 @@
+//! A circuit breaker for calls to the bucket.
+
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -6,7 +8,7 @@ use tokio::time::Instant;
 const SHORTEST: Duration = Duration::from_secs(1);
 const LONGEST: Duration = Duration::from_secs(16);
 
-/// After two failures in a row calls fail at once for a while, so that a sick bucket does not delay every request.
+/// After two failures in a row, calls fail at once for a while, so that a failing bucket does not delay every request.
 #[derive(Default)]
 pub struct Breaker(Mutex<State>);
 

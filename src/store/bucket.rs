@@ -1,4 +1,5 @@
-//! The region's bucket, as objects under a prefix. Every call is bounded in time, and a slow read is raced by a second.
+//! The S3 client for the region's bucket, where all objects lie under one prefix. Every call has a timeout, and a slow
+//! read is hedged with a second request.
 
 mod check;
 mod whole;
@@ -33,17 +34,17 @@ use crate::{
     },
 };
 
-/// S3 gives a first byte in 100 to 200 ms at worst, when it is well.
+/// A read is sent a second time after this long. A healthy S3 gives a first byte in 100 to 200 ms at worst.
 const HEDGE_AFTER: Duration = Duration::from_millis(300);
-/// For the headers of a small call, and between the bytes of a body.
+/// The timeout for the headers of a small call, and for a pause between the bytes of a body.
 const PATIENCE: Duration = Duration::from_secs(3);
-/// In bytes a second.
+/// A write's timeout allows for a rate as low as this, in bytes a second.
 const SLOWEST_WRITE: u64 = 1 << 20;
 
 pub enum Condition<'a> {
     Always,
     Absent,
-    /// It still has this ETag.
+    /// The object still has this ETag.
     Unchanged(&'a str),
 }
 
@@ -61,7 +62,7 @@ pub struct Entry {
 }
 
 pub struct Download {
-    /// That of the whole object, or size 0 if it ends before the range starts.
+    /// The size and ETag of the whole object. The size is 0 if the object ends before the range starts.
     pub version: Version,
     body: ByteStream,
     held: Bytes,
@@ -89,14 +90,15 @@ pub struct Bucket {
     pub url: BucketUrl,
     kms_key: Option<String>,
     client: OnceCell<Client>,
-    /// Apart, since a bucket that is full or read-only still serves.
+    /// Reads and writes have separate breakers, because a bucket that is full or read-only can still be read.
     reads: Breaker,
     writes: Breaker,
     complaints: Throttle,
     failure: Mutex<Option<(Timestamp, String)>>,
 }
 
-/// A status that is an answer and no failure: absent, a condition lost, or a range beyond the end.
+/// The inner error is an HTTP status that does not count as a failure: the object is absent, a condition did not hold,
+/// or the range is beyond the end.
 type Answered<T> = Result<Result<T, u16>, Error>;
 
 impl Bucket {
@@ -105,7 +107,7 @@ impl Bucket {
         Self { url, kms_key, client, reads, writes, complaints, failure }
     }
 
-    /// Finding a region may take the SDK seconds, which the start does not wait for.
+    /// Creates the client on first use, because the SDK may take seconds to find its region and startup must not wait.
     async fn client(&self) -> &Client {
         let load = async || {
             let sdk = aws_config::load_from_env().await;
@@ -136,7 +138,7 @@ impl Bucket {
         !self.writes.is_open()
     }
 
-    /// `written` is the size of a write.
+    /// Makes one S3 call, with a timeout and a circuit breaker. `written` is the size of a write, or `None` for a read.
     async fn call<T, E>(
         &self,
         action: &str,
@@ -207,7 +209,7 @@ impl Bucket {
         })
     }
 
-    /// For small objects.
+    /// Reads a small object whole.
     pub async fn get(&self, path: &str) -> Result<Option<(Bytes, Version)>, Error> {
         const LARGEST: u64 = 64 << 20;
         let Some(mut download) = self.open(path, None).await? else { return Ok(None) };
@@ -266,7 +268,7 @@ impl Bucket {
         Ok(answer.map(|output| output.e_tag.unwrap_or_default()))
     }
 
-    /// Copies an object onto itself, which makes it new to a lifecycle rule.
+    /// Copies an object onto itself, which resets its age for lifecycle rules.
     pub async fn renew(&self, path: &str, size: u64) -> Result<(), Error> {
         let request = self.client().await.copy_object().bucket(&self.url.name).key(self.key(path));
         let source = format!("{}/{}", self.url.name, self.key(path)).replace(':', "%3A").replace('=', "%3D");

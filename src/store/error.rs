@@ -45,8 +45,8 @@ impl Classify for Error {
 
 /// Chooses the error to report when both the store and the upstream have failed to give something.
 ///
-/// That is the upstream's error, unless the upstream says "not found" while the store cannot be read. The thing may then
-/// be one that we generated, and a client would take a 404 as final.
+/// That is the upstream's error, unless the upstream says "not found" while the store cannot be read. The thing may
+/// then be one that we generated, and a client would take a 404 as final.
 pub fn unless_unknown<E: Classify + From<Error>>(theirs: E, ours: Option<Error>) -> E {
     match ours {
         Some(ours) if theirs.fault() == Fault::NotFound && !matches!(ours, Error::Damaged) => ours.into(),

@@ -1,5 +1,6 @@
-//! Leases, which only save work: nothing depends on there being one holder. A holder keeps rewriting its
-//! object, and one whose ETag stays the same is dead. No two clocks are ever compared.
+//! Leases keep replicas from repeating each other's work. Correctness never depends on there being only one holder. A
+//! holder keeps rewriting its lease object, so it is taken for dead if the ETag stops changing. No two clocks are ever
+//! compared.
 
 use std::{
     hash::{BuildHasher, RandomState},
@@ -23,14 +24,14 @@ pub fn nonce() -> String {
     format!("{:016x}", RandomState::new().hash_one(()))
 }
 
-/// Released when it is dropped.
+/// A lease that this replica holds. Dropping it releases the lease.
 pub struct Lease(#[expect(dead_code, reason = "it acts by being dropped")] Option<oneshot::Sender<()>>);
 
-/// One replica's tries for one lease.
+/// Tracks this replica's attempts to take one lease.
 pub struct Contender {
     bucket: Option<Arc<Bucket>>,
     path: String,
-    /// The holder's ETag, and since when.
+    /// The holder's ETag, and when it was first seen.
     seen: Option<(String, Instant)>,
 }
 
@@ -56,7 +57,7 @@ impl Store {
 }
 
 impl Contender {
-    /// `None` while another replica holds it. Without a bucket that works, everyone is on their own.
+    /// Returns `None` while another replica holds the lease. If there is no working bucket, every replica gets it.
     pub async fn try_to_hold(&mut self) -> Option<Lease> {
         let Some(bucket) = self.bucket.clone() else { return Some(Lease(None)) };
         let Ok(holder) = bucket.head(&self.path).await else { return Some(Lease(None)) };

@@ -1,4 +1,5 @@
-//! Objects, which are large and bare. They are written to the folder, and shared before they are announced.
+//! Stores objects, which are large and have no envelope. They are written to the folder, and copied to the bucket
+//! before they are announced.
 
 use std::{io, ops::Range};
 
@@ -9,7 +10,7 @@ use super::{Condition, Error, Key, Store, in_bucket};
 use crate::oci::Digest;
 
 impl Store {
-    /// Straight to the bucket, if the folder cannot take it.
+    /// Writes an object to the folder, or straight to the bucket if the folder cannot take it.
     pub async fn put_object(&self, key: &Key, pieces: Vec<Bytes>) -> Result<(), Error> {
         let own = pieces.clone();
         match (self.in_folder(key, move |folder, key| folder.write(key, &own, true)).await, &self.bucket) {
@@ -57,7 +58,8 @@ impl Store {
         if hasher.finish() == digest { Ok(()) } else { bucket.delete(&in_bucket(key)).await }
     }
 
-    /// Makes sure that every replica can read a record or an object that never changes. False if nobody has it.
+    /// Makes sure that every replica can read a record or an object that never changes. Returns false if neither the
+    /// folder nor the bucket has it.
     pub async fn copy_to_bucket(&self, key: &Key) -> Result<bool, Error> {
         let own = self.own_size(key).await.ok().flatten();
         let Some(bucket) = &self.bucket else { return Ok(own.is_some()) };

@@ -1,4 +1,4 @@
-//! Work on the store as a whole.
+//! Works on the store as a whole: lists records, trims the folder, and copies the folder to a new bucket.
 
 use std::{collections::HashMap, time::Duration};
 
@@ -12,7 +12,8 @@ const AT_ONCE: usize = 8;
 const JOIN_AGAIN_AFTER: Duration = Duration::from_secs(30);
 
 impl Store {
-    /// The records and objects under a folder, with when each was written: the bucket's, if there is one.
+    /// Lists the records and objects under a prefix, with the time each was written. It lists the bucket if there is
+    /// one, and otherwise the folder.
     pub async fn list(&self, under: &Prefix) -> Result<Vec<(Key, Timestamp)>, Error> {
         let Some(bucket) = &self.bucket else { return self.list_own(under).await };
         let entries = bucket.list(&in_bucket(under)).await?;
@@ -22,7 +23,7 @@ impl Store {
             .collect())
     }
 
-    /// Also those that the bucket has lost.
+    /// Like [`Store::list`], but includes what the bucket has lost and the folder still has.
     pub async fn list_everywhere(&self, under: &Prefix) -> Result<Vec<(Key, Timestamp)>, Error> {
         let own = self.list_own(under).await.unwrap_or_default();
         Ok(HashMap::<_, _>::from_iter(own.into_iter().chain(self.list(under).await?)).into_iter().collect())
@@ -33,7 +34,7 @@ impl Store {
         Ok(unblock(move || folder.list(&under)).await?)
     }
 
-    /// Drops old copies of what the bucket holds.
+    /// Deletes the folder's old copies of records, once the folder has been copied to the bucket.
     pub async fn trim_copies(&self, older_than: Duration) -> Result<(), Error> {
         if self.has_joined().await? {
             let copies = self.list_own(&Prefix::All).await?;
@@ -58,7 +59,8 @@ impl Store {
         }
     }
 
-    /// Gives the bucket what this folder held before it had one. Announcements go last, behind what they name.
+    /// Copies to the bucket what the folder held before this bucket was configured. Announcements are copied last,
+    /// after everything that they name.
     async fn join_bucket(&self) -> Result<(), Error> {
         let Some(bucket) = self.bucket.as_ref() else { return Ok(()) };
         if self.has_joined().await? {

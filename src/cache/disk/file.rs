@@ -24,7 +24,7 @@ use crate::{cache::chunk::Chunk, store::BlobId};
 const PAGE: u64 = 4096;
 const CHECKSUM: usize = blake3::OUT_LEN;
 const ABSENT: u64 = 0;
-/// A hot chunk counts as used this much later: a week, in microseconds.
+/// Eviction treats a hot chunk as if it had been used this much later. The value is a week, in microseconds.
 const HOT_BONUS: u64 = 7 * 86_400_000_000;
 
 pub struct ChunkFile {
@@ -32,7 +32,8 @@ pub struct ChunkFile {
     id: BlobId,
     /// For each chunk, when it was last used, in microseconds.
     used_at: Box<[AtomicU64]>,
-    /// How many chunks are present. Held while that changes; a read needs no lock, as it is checked.
+    /// The number of chunks present. The lock is held while chunks are added or removed. A read needs no lock, because
+    /// it verifies the checksum.
     present: Mutex<usize>,
     hot: Mutex<BTreeSet<usize>>,
 }
@@ -64,12 +65,12 @@ impl ChunkFile {
         (0..self.used_at.len()).rev().all(|index| self.contains(index))
     }
 
-    /// Those present, and when each was last used.
+    /// Lists the chunks that are present, each with the time of its last use.
     pub fn chunks(&self) -> impl Iterator<Item = (usize, u64)> {
         self.used_at.iter().map(|time| time.load(Relaxed)).enumerate().filter(|&(_, time)| time != ABSENT)
     }
 
-    /// Those present. The lowest rank is evicted first.
+    /// Lists the chunks that are present, each with its rank. The lowest rank is evicted first.
     pub fn ranked(&self) -> Vec<(usize, u64)> {
         let hot = self.hot.lock();
         self.chunks().map(|(index, used_at)| (index, used_at + HOT_BONUS * u64::from(hot.contains(&index)))).collect()
@@ -81,7 +82,7 @@ impl ChunkFile {
         std::mem::replace(&mut *hot, chunks) != *hot
     }
 
-    /// Whole pages, and one for the table, which errs on the safe side.
+    /// Estimates a chunk's disk usage, on the high side: its length in whole pages, plus one page for the table.
     pub fn cost(&self, index: usize) -> u64 {
         (self.id.length_of(index) as u64).next_multiple_of(PAGE) + PAGE
     }
@@ -95,7 +96,7 @@ impl ChunkFile {
         table_offset(self.used_at.len()).next_multiple_of(PAGE) + self.id.bytes_of(index).start
     }
 
-    /// `bytes` is empty, with room for exactly the chunk.
+    /// Reads and verifies a chunk. `bytes` must be empty, with a capacity of exactly the chunk's length.
     pub fn read(&self, index: usize, mut bytes: Vec<u8>) -> io::Result<Chunk> {
         let (file, mut checksum) = (File::open(&self.path)?, [0; CHECKSUM]);
         file.read_exact_at(&mut checksum, table_offset(index))?;
@@ -109,7 +110,8 @@ impl ChunkFile {
         if chunk.checksum == checksum { Ok(chunk) } else { Err(io::Error::other("a chunk is damaged")) }
     }
 
-    /// Unchecked bytes of a chunk, if the kernel has them and the file's name at hand. It never waits for the disk.
+    /// Returns unverified bytes of a chunk, if the kernel has cached both them and the file's path. It never waits for
+    /// the disk.
     pub fn read_cached(&self, index: usize, within: Range<usize>) -> Option<Vec<u8>> {
         let file =
             openat2(CWD, &self.path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::CACHED).ok()?;
@@ -118,7 +120,7 @@ impl ChunkFile {
         (read == bytes.len()).then_some(bytes)
     }
 
-    /// Whether the chunk is new to the file.
+    /// Writes a chunk, and returns true if the file did not have it before.
     pub fn write(&self, index: usize, chunk: &Chunk) -> io::Result<bool> {
         let mut present = self.present.lock();
         let open = || File::options().write(true).create(true).truncate(false).open(&self.path);
@@ -130,7 +132,8 @@ impl ChunkFile {
         Ok(is_new)
     }
 
-    /// Returns the cost that was freed: all of the file's, where holes cannot be punched.
+    /// Removes a chunk and returns the disk usage that was freed. If a hole cannot be punched, the whole file is
+    /// removed.
     pub fn remove(&self, index: usize) -> u64 {
         let mut present = self.present.lock();
         if self.used_at[index].swap(ABSENT, Relaxed) == ABSENT {

@@ -1,5 +1,6 @@
-//! Narrowing a profile. Reads show only which spans were needed, so one node is given a probe: a zTOC whose hot
-//! spans are divided, with no prefetch. What it reads of those is what the final zTOC is cut around.
+//! Narrows a profile down to less than whole spans. Reads show only which spans were needed, so one node is given a
+//! probe: an index with no prefetch, whose zTOC has the hot spans cut finely. The final zTOC is cut around the pieces
+//! that this node reads.
 
 use std::ops::Range;
 
@@ -12,12 +13,13 @@ use crate::{
     soci::{Cuts, Layout},
 };
 
-/// A probe costs its node 32 KiB of zTOC for each piece.
+/// A probe cuts each hot span into this many pieces. Each piece adds 32 KiB to the zTOC that the node downloads.
 const PIECES: u64 = 8;
 const SMALLEST_PIECE: u64 = 32 << 10;
-/// Fewer are not worth two more passes over the layer, and more would make the probe too large.
+/// A layer is probed only if its number of hot spans is in this range. Fewer are not worth two more passes over the
+/// layer, and more would make the probe too large.
 const WORTHWHILE: Range<usize> = 8..1024;
-/// That taught nothing, before the layer is left as it is.
+/// Give up re-cutting the layer after this many probes that showed nothing.
 const MAX_PROBES: u32 = 5;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -27,11 +29,11 @@ pub enum Shape {
     Uniform,
     Probing(Recut, Box<Profile>),
     Cut(Recut),
-    /// It cannot be cut.
+    /// The layer could not be re-cut, so it keeps its uniform spans.
     Fixed,
 }
 
-/// Another zTOC of the layer, and its recipe.
+/// A further zTOC of the layer, and the cuts that it is built with.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Recut {
     pub ztoc: Digest,
@@ -40,7 +42,7 @@ pub struct Recut {
 }
 
 impl Profile {
-    /// The zTOC to build next. `uniform` is the layout of the first.
+    /// Returns the cuts of the zTOC to build next, if one is due. `uniform` is the layout of the layer's first zTOC.
     pub fn cuts_due(&self, uniform: &Layout, span_size: u64) -> Option<Cuts> {
         match &self.shape {
             Shape::Uniform => {
@@ -49,7 +51,8 @@ impl Profile {
                 (is_gzip && is_sparse && span_size / PIECES >= SMALLEST_PIECE)
                     .then(|| Cuts::around(self.hot.clone(), span_size / PIECES, span_size))
             }
-            // Elsewhere only twice as coarse: each read that was not foreseen waits for a whole span.
+            // Spans outside the hot ranges are only twice the usual size, because an unexpected read waits for a whole
+            // span.
             Shape::Probing(_, seen) if seen.generation > 0 => {
                 Some(Cuts::around(self.narrowed(seen), span_size / 2, span_size * 2))
             }
@@ -57,7 +60,7 @@ impl Profile {
         }
     }
 
-    /// `None` if the layer was refused with those cuts.
+    /// Moves to the next shape after a build. `built` is `None` if the layer could not be indexed with those cuts.
     pub fn take_shape(&mut self, built: Option<Recut>) {
         self.shape = match (&self.shape, built) {
             (Shape::Uniform, Some(probe)) => Shape::Probing(probe, Box::default()),
@@ -71,7 +74,8 @@ impl Profile {
         };
     }
 
-    /// A span that the probe did not touch stays whole: another workload needs it.
+    /// Replaces each hot span with the pieces of it that the probe's node read. A span that this node did not read
+    /// stays whole, because another workload needs it.
     fn narrowed(&self, seen: &Profile) -> Vec<Range<u64>> {
         let pieces = |span: &Range<u64>| {
             let read = Vec::from_iter(seen.hot.iter().filter(|piece| span.contains(&piece.start)).cloned());
@@ -93,7 +97,8 @@ impl Profile {
         }
     }
 
-    /// As [`Profile::conclude`]. Only the probe has such ranges, so these reads are of a node with no prefetch.
+    /// Records reads of the probe's spans, and returns what [`Profile::conclude`] does for them. Only the probe has
+    /// such ranges, so the reads come from a node with no prefetch.
     pub fn probe_read<'a>(
         &mut self,
         reads: impl Iterator<Item = (&'a Range<u64>, &'a Reads)>,

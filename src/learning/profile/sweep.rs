@@ -1,17 +1,18 @@
-//! Finds the snapshotter's background fetch among reads. It takes spans in order, at a slow pace, and passes
-//! over those that its node already has.
+//! Finds the reads that belong to the snapshotter's background fetch, here called a sweep. A sweep reads spans in order
+//! and slowly, and skips those that its node already has.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Reads;
 
-/// In milliseconds. Its period is 500 by default and 100 by `node-config`; a container reads in order much faster.
+/// The shortest gap between two reads of a sweep, in milliseconds. The snapshotter's period is 500 by default, and 100
+/// with the settings from `node-config`. A container that reads in order is much faster.
 const PACE: u64 = 80;
 const SHORTEST: usize = 3;
 /// Each pass can uncover the sweep of one more node.
 const PASSES: usize = 8;
 
-/// `had` are spans that a node may have without their being among `reads`.
+/// Returns the spans that sweeps have read. `had` lists spans that a node may hold although they are not in `reads`.
 pub fn find(reads: &BTreeMap<usize, Reads>, had: &BTreeSet<usize>) -> BTreeSet<usize> {
     let mut swept = BTreeSet::new();
     for _ in 0..PASSES {

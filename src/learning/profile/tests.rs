@@ -1,3 +1,5 @@
+//! Tests the rules by which reads become hot spans.
+
 use super::*;
 
 const SPANS: usize = 200;
@@ -51,7 +53,7 @@ fn background_fetches_and_late_reads_teach_nothing() {
     layer.read(1, 0, 1, [7, 70]);
     layer.start(1, HOUR, A);
     layer.read(1, HOUR + 31_000, 100, (0..50).filter(|span| !A.contains(span)));
-    // That of another node, which is further on.
+    // This is the background fetch of another node, which is further on.
     layer.read(1, HOUR + 30_000, 500, (50..100).filter(|span| !A.contains(span)));
     layer.read(1, HOUR + 130_000, 1, [110, 120]);
     assert_eq!(layer.learnt(HOUR + 140_000), A);

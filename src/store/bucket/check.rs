@@ -1,10 +1,12 @@
+//! Checks at startup that the bucket allows the calls that the proxy needs, and honours conditional writes.
+
 use tracing::{error, info};
 
 use super::{Bucket, Condition};
 use crate::store::{Error, lease::nonce};
 
 impl Bucket {
-    /// Tries each thing that we need of it, and names what fails.
+    /// Lists, writes, reads and deletes a test object, and logs what fails.
     pub async fn check(&self) {
         let path = format!("leases/_check-{}", nonce());
         let tried = async {

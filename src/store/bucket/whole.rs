@@ -1,4 +1,4 @@
-//! Objects that nodes fetch from the bucket themselves.
+//! Uploads, and signs URLs for, the objects that nodes fetch directly from the bucket.
 
 use std::time::Duration;
 
