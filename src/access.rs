@@ -235,7 +235,7 @@ impl Access {
     /// Identifies the client from its `Authorization` header. Returns `None` if there is no header.
     async fn identify(&self, peer: &Peer, header: Option<&[u8]>) -> Result<Option<Identity>, Error> {
         let Some(header) = header else { return Ok(None) };
-        if let Some(identity) = peer.recall(header) {
+        if let Some(identity) = peer.known_identity(header) {
             return Ok(Some(identity));
         }
         let (scheme, value) =

@@ -29,7 +29,7 @@ impl Peer {
 
     /// Returns the cached identity, if `header` is the one that was last checked and the result has not expired. The
     /// comparison takes constant time, because behind a load balancer one connection carries many clients' requests.
-    pub(super) fn recall(&self, header: &[u8]) -> Option<Identity> {
+    pub(super) fn known_identity(&self, header: &[u8]) -> Option<Identity> {
         let known = self.header.lock();
         let (earlier, identity, until) = known.as_ref()?;
         let is_same = aws_lc_rs::constant_time::verify_slices_are_equal(earlier, header).is_ok();

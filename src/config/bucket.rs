@@ -17,13 +17,16 @@ impl FromStr for BucketUrl {
         let wrong = || format!("{text:?} is not a bucket such as s3://name/prefix");
         let (_, rest) =
             text.trim().split_once("://").filter(|(scheme, _)| scheme.eq_ignore_ascii_case("s3")).ok_or_else(wrong)?;
-        let mut parts = rest.split('/').filter(|part| !part.is_empty());
-        let is_plain = |part: &str| {
-            !matches!(part, "." | "..")
-                && part.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-=".contains(&byte))
+        let mut components = rest.split('/').filter(|component| !component.is_empty());
+        let is_plain = |component: &str| {
+            !matches!(component, "." | "..")
+                && component.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-=".contains(&byte))
         };
-        let name = parts.clone().all(is_plain).then(|| parts.next()).flatten().ok_or_else(wrong)?;
-        Ok(Self { name: name.to_ascii_lowercase(), prefix: parts.flat_map(|part| [part, "/"]).collect() })
+        let name = components.clone().all(is_plain).then(|| components.next()).flatten().ok_or_else(wrong)?;
+        Ok(Self {
+            name: name.to_ascii_lowercase(),
+            prefix: components.flat_map(|component| [component, "/"]).collect(),
+        })
     }
 }
 

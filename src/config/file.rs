@@ -28,8 +28,8 @@ pub fn read(path: &Path) -> Result<Settings, Error> {
 
 fn span_of(mut value: &DeValue<'_>, key: &str) -> Option<Range<usize>> {
     let mut span = None;
-    for part in key.split(['.', '[', ']']).filter(|part| !part.is_empty()) {
-        let Some(inner) = part.parse().map_or_else(|_| value.get(part), |nth: usize| value.get(nth)) else { break };
+    for step in key.split(['.', '[', ']']).filter(|step| !step.is_empty()) {
+        let Some(inner) = step.parse().map_or_else(|_| value.get(step), |nth: usize| value.get(nth)) else { break };
         (value, span) = (inner.get_ref(), Some(inner.span()));
     }
     span
