@@ -127,7 +127,7 @@ impl Catalog {
     /// Like [`Catalog::latest`], for one repository. It includes entries that the bucket has lost and the folder still
     /// has.
     pub async fn latest_of(&self, repository: &RepositoryId, most: usize) -> Result<Vec<Entry>, store::Error> {
-        self.read(self.store.list_everywhere(&Prefix::ImagesOf(repository.clone())).await?, most).await
+        self.read(self.store.list_with_folder_best_effort(&Prefix::ImagesOf(repository.clone())).await?, most).await
     }
 
     async fn read(&self, mut listed: Vec<(Key, Timestamp)>, most: usize) -> Result<Vec<Entry>, store::Error> {

@@ -26,7 +26,7 @@ use std::{
 use axum::{
     body::Body,
     http::{
-        HeaderName, HeaderValue, Method, StatusCode,
+        HeaderName, HeaderValue, Method,
         header::{AUTHORIZATION, USER_AGENT, VIA},
         request::Parts,
     },
@@ -63,20 +63,17 @@ pub struct Api {
 }
 
 /// A request that has passed the access check.
-struct Admitted {
-    peer: Arc<Peer>,
-    request: Arc<Parts>,
-    task: Task,
+enum Admitted {
+    Pull(Arc<Pull>),
+    /// An agent's report.
+    Report(Call),
 }
 
-#[expect(
-    clippy::large_enum_variant,
-    reason = "nearly every request is a pull, and a box would cost each an allocation"
-)]
-enum Task {
-    Pull(Route, Pass),
-    /// An agent's report, with its body.
-    Report(Body),
+struct Pull {
+    peer: Arc<Peer>,
+    request: Arc<Parts>,
+    route: Route,
+    pass: Pass,
 }
 
 impl Api {
@@ -86,6 +83,7 @@ impl Api {
             .layer(around((), layers::observe))
             .layer(around((), layers::time_out))
             .layer(around(api.clone(), Self::admit))
+            .layer(around(api.repair.clone(), layers::try_again))
             .layer(around(quotas, layers::take_permit))
             .service(service_fn(move |(admitted, permit)| api.clone().answer(admitted, permit)))
     }
@@ -103,61 +101,42 @@ impl Api {
         if request.uri.path() == login::PATH {
             return Box::pin(login::token(&self.access, &peer, &request, Body::new(body))).await;
         }
-        let task = if request.method == Method::PUT && request.uri.path() == Holdings::PATH {
+        if request.method == Method::PUT && request.uri.path() == Holdings::PATH {
             nodes::admit(&self.access, &peer)?;
-            Task::Report(Body::new(body))
-        } else if request.method == Method::GET || request.method == Method::HEAD {
-            let authorization = request.headers.get(AUTHORIZATION).map(HeaderValue::as_bytes);
-            let Some(route) = Route::parse(&request, &self.upstreams)? else {
-                let greeted = self.access.greet(&peer, authorization).await;
-                return greeted
-                    .map(|()| documents::ping())
-                    .map_err(|error| login::refusal(error, &peer, &request, None));
-            };
-            let pass = self.access.admit(&peer, authorization, &route.remote, &route.object).await;
-            let pass =
-                pass.map_err(|error| login::refusal(error, &peer, &request, Some(&route)).about(&route.remote))?;
-            Task::Pull(route, pass)
-        } else {
+            return Box::pin(next.answer(Admitted::Report(Call { peer, request, body }))).await;
+        }
+        if request.method != Method::GET && request.method != Method::HEAD {
             return Err(Refusal::read_only());
+        }
+        let authorization = request.headers.get(AUTHORIZATION).map(HeaderValue::as_bytes);
+        let Some(route) = Route::parse(&request, &self.upstreams)? else {
+            self.access
+                .greet(&peer, authorization)
+                .await
+                .map_err(|error| login::refusal(error, &peer, &request, None))?;
+            return Ok(documents::ping());
         };
-        next.answer(Admitted { peer, request, task }).await
+        let pass = self.access.admit(&peer, authorization, &route.remote, &route.object).await;
+        let pass = pass.map_err(|error| login::refusal(error, &peer, &request, Some(&route)).about(&route.remote))?;
+        next.answer(Admitted::Pull(Arc::new(Pull { peer, request, route, pass }))).await
     }
 
     async fn answer(self: Arc<Self>, admitted: Admitted, permit: Arc<Permit>) -> Result<Response, Refusal> {
-        let (route, pass) = match admitted.task {
-            Task::Report(body) => return Box::pin(nodes::report(&self.nodes, &admitted.request, body)).await,
-            Task::Pull(ref route, ref pass) => (route, pass),
+        let pull = match admitted {
+            Admitted::Report(call) => {
+                return Box::pin(nodes::report(&self.nodes, &call.request, Body::new(call.body))).await;
+            }
+            Admitted::Pull(pull) => pull,
         };
-        let serve = || self.serve(&admitted.peer, pass, route, &admitted.request, &permit);
-        let mut response = serve().await;
-        // The fetch that the upstream refused may have been one that another client had started, with its credentials.
-        if pass.remote.is_lent() && response.as_ref().is_err_and(|refusal| refusal.status == StatusCode::FORBIDDEN) {
-            response = Box::pin(serve()).await;
-        }
-        if let Some(digest) = route.object.digest()
-            && response.as_ref().is_err_and(|refusal| refusal.may_be_repaired)
-            && Box::pin(self.repair.repair(&pass.remote, digest))
-                .await
-                .map_err(|error| Refusal::failed(&error, &route.object))?
-        {
-            response = Box::pin(serve()).await;
-        }
-        let mut response = response.map_err(|refusal| refusal.about(&route.remote))?;
-        if let Some(namespace) = route.parameter("ns").filter(|_| route.by_namespace) {
+        let mut response = self.serve(&pull, &permit).await.map_err(|refusal| refusal.about(&pull.route.remote))?;
+        if let Some(namespace) = pull.route.parameter("ns").filter(|_| pull.route.by_namespace) {
             response.headers_mut().insert("oci-namespace", text(namespace));
         }
         Ok(response)
     }
 
-    async fn serve(
-        &self,
-        peer: &Peer,
-        pass: &Pass,
-        route: &Route,
-        request: &Parts,
-        permit: &Arc<Permit>,
-    ) -> Result<Response, Refusal> {
+    async fn serve(&self, pull: &Pull, permit: &Arc<Permit>) -> Result<Response, Refusal> {
+        let Pull { peer, request, route, pass } = pull;
         let (registry, remote) = (&self.registry, &pass.remote);
         if let Object::Blob(digest) = route.object {
             return blob::answer(self, remote, digest, peer, request, permit).await;

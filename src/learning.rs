@@ -152,3 +152,6 @@ impl Learning {
         Ok(stored.map(|layout| self.layouts.get_with(ztoc, || layout)))
     }
 }
+
+#[cfg(test)]
+mod tests;

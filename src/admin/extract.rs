@@ -6,6 +6,7 @@ use axum::{
     body::Bytes,
     extract::{FromRequest, FromRequestParts, Query, Request},
     http::request::Parts,
+    response::{IntoResponse, Response},
 };
 use serde::{Deserialize, Serialize};
 
@@ -39,12 +40,12 @@ impl ImageRequest {
 
 /// axum's `Json` would insist on a content type, which `curl -d` and the released commands do not send.
 impl<S: Send + Sync> FromRequest<S> for ImageRequest {
-    type Rejection = Problem;
+    type Rejection = Response;
 
-    async fn from_request(request: Request, state: &S) -> Result<Self, Problem> {
-        let body = Bytes::from_request(request, state).await.map_err(|why| Problem(why.status(), why.body_text()))?;
+    async fn from_request(request: Request, state: &S) -> Result<Self, Response> {
+        let body = Bytes::from_request(request, state).await.map_err(IntoResponse::into_response)?;
         serde_json::from_slice(&body)
-            .map_err(|error| Problem::invalid(format_args!("the request body is invalid: {error}")))
+            .map_err(|error| Problem::invalid(format_args!("the request body is invalid: {error}")).into_response())
     }
 }
 

@@ -51,19 +51,39 @@ impl RepoBlob {
     pub(super) fn load(&self, slots: &mut Slots, index: usize) -> Arc<Slot> {
         let slot = Slot::new(self.blob.id.length_of(index), Urgency::new(true));
         slots.insert(index, slot.clone());
-        let (Self { cache, blob, .. }, loading) = (self.clone(), slot.clone());
+        let load = Load { source: self.clone(), index, slot: slot.clone(), ending: None };
         // The buffer is allocated here, because otherwise each of the many blocking threads would hoard freed chunks.
-        let buffer = Vec::with_capacity(blob.id.length_of(index));
-        tokio::task::spawn_blocking(move || {
-            let chunk = cache.disk.read(&blob.file, index, buffer, |chunk| blob.seal.admits(index, chunk));
-            if let Some(chunk) = chunk.as_ref().filter(|_| blob.is_for_client(&loading)) {
-                cache.memory.insert(&blob, index, chunk.clone());
-                cache.pages.learn(&blob, index, chunk);
-            }
-            blob.vacate(index, &loading);
-            loading.end(chunk.map_or(Ending::Missed, |chunk| Ending::Done(chunk, Tier::Disk)));
-        });
+        let buffer = Vec::with_capacity(self.blob.id.length_of(index));
+        tokio::task::spawn_blocking(move || load.run(buffer));
         slot
+    }
+}
+
+/// The read of one chunk from the disk. Dropping it ends the slot, so a panic fails the waiters and leaves none hanging.
+struct Load {
+    source: RepoBlob,
+    index: usize,
+    slot: Arc<Slot>,
+    ending: Option<Ending>,
+}
+
+impl Load {
+    fn run(mut self, buffer: Vec<u8>) {
+        let (RepoBlob { cache, blob, .. }, index) = (&self.source, self.index);
+        let chunk = cache.disk.read(&blob.file, index, buffer, |chunk| blob.seal.admits(index, chunk));
+        if let Some(chunk) = chunk.as_ref().filter(|_| blob.is_for_client(&self.slot)) {
+            cache.memory.insert(blob, index, chunk.clone());
+            cache.pages.learn(blob, index, chunk);
+        }
+        self.ending = Some(chunk.map_or(Ending::Missed, |chunk| Ending::Done(chunk, Tier::Disk)));
+    }
+}
+
+impl Drop for Load {
+    fn drop(&mut self) {
+        self.source.blob.vacate(self.index, &self.slot);
+        self.slot
+            .end(self.ending.take().unwrap_or_else(|| Ending::Failed(Error::Abandoned, self.source.remote.clone())));
     }
 }
 

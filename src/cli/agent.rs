@@ -2,7 +2,8 @@
 
 use std::{future::pending, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
+use futures_util::future::OptionFuture;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::warn;
 
@@ -41,14 +42,16 @@ pub fn run(Arguments { registry, settings, .. }: Arguments) -> Result<()> {
             (signal(SignalKind::terminate())?, bind(settings.agent_listen.0, "--agent-listen"));
         let agent = Agent::new(registry, settings)?;
         let mut supervisor = Supervisor::default();
-        match listener {
-            Ok(listener) => {
-                let server = Server::new(routed(agent.router()), None, Vec::new(), &LIMITS);
-                drop(supervisor.essential("the metrics listener", server.serve(listener, pending())));
-            }
-            Err(error) => warn!("the agent continues without metrics: {error:#}"),
+        let listener = listener.inspect_err(|error| warn!("the agent continues without metrics: {error:#}")).ok();
+        let serving = listener.map(|listener| {
+            let server = Server::new(routed(agent.router()), None, Vec::new(), &LIMITS);
+            supervisor.essential("the metrics listener", server.serve(listener, pending()))
+        });
+        tokio::select! {
+            outcome = agent.run(terminate.recv()) => Ok(outcome?),
+            // systemd then starts the agent again, as it does after a panic of any other task.
+            Some(_) = OptionFuture::from(serving) => bail!("the metrics listener has panicked"),
         }
-        Ok(agent.run(terminate.recv()).await?)
     });
     runtime.shutdown_background();
     outcome

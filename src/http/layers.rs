@@ -1,4 +1,4 @@
-//! The tower layers that every pull request passes through: tracing and metrics, the time-out, and the quotas.
+//! The tower layers that every pull passes through: tracing and metrics, the time-out, second tries, and the quotas.
 
 use std::{
     convert::Infallible,
@@ -9,7 +9,7 @@ use std::{
 use axum::{
     body::HttpBody,
     http::{
-        Method,
+        Method, StatusCode,
         header::{CONTENT_LENGTH, RANGE},
     },
     response::Response,
@@ -19,7 +19,7 @@ use tower::{Layer, service_fn};
 use tracing::debug;
 
 use super::{
-    Admitted, Task,
+    Admitted,
     error::Refusal,
     is_snapshotter,
     quota::{Permit, Quota},
@@ -28,6 +28,7 @@ use super::{
 };
 use crate::{
     config::Limits,
+    indexes::Repair,
     oci::Object,
     telemetry::{
         metrics::{METRICS, label},
@@ -91,6 +92,30 @@ pub async fn time_out((): (), call: Call, next: impl Answers<Call, Refusal>) -> 
     tokio::time::timeout(patience, next.answer(call)).await.unwrap_or_else(|_| Err(Refusal::late()))
 }
 
+/// Tries a failed pull again where that can help. It lies outside the quotas, so that requests which wait for a repair
+/// hold no permit, and cannot crowd out the reads of running containers.
+pub async fn try_again(
+    repair: Arc<Repair>,
+    admitted: Admitted,
+    next: impl Answers<Admitted, Refusal>,
+) -> Result<Response, Refusal> {
+    let Admitted::Pull(pull) = admitted else { return Box::pin(next.answer(admitted)).await };
+    let (remote, object) = (&pull.pass.remote, &pull.route.object);
+    let attempt = || next.clone().answer(Admitted::Pull(pull.clone()));
+    let mut response = attempt().await;
+    // The fetch that the upstream refused may have been one that another client had started, with its credentials.
+    if remote.is_lent() && response.as_ref().is_err_and(|refusal| refusal.status == StatusCode::FORBIDDEN) {
+        response = Box::pin(attempt()).await;
+    }
+    if let Some(digest) = object.digest()
+        && response.as_ref().is_err_and(|refusal| refusal.may_be_repaired)
+        && Box::pin(repair.repair(remote, digest)).await.map_err(|error| Refusal::failed(&error, object))?
+    {
+        response = Box::pin(attempt()).await;
+    }
+    response
+}
+
 pub struct Quotas {
     blob_answers: Arc<Quota>,
     /// These requests mostly come from nodes that wait for an index. Their quota is half of the connections, which
@@ -113,9 +138,12 @@ pub async fn take_permit(
     admitted: Admitted,
     next: impl Answers<(Admitted, Arc<Permit>), Refusal>,
 ) -> Result<Response, Refusal> {
-    let is_blob = matches!(&admitted.task, Task::Pull(route, _) if matches!(route.object, Object::Blob(_)));
-    let quota = if is_blob { &quotas.blob_answers } else { &quotas.other_requests };
-    match quota.take(admitted.peer.address) {
+    let (quota, peer) = match &admitted {
+        Admitted::Pull(pull) if matches!(pull.route.object, Object::Blob(_)) => (&quotas.blob_answers, &pull.peer),
+        Admitted::Pull(pull) => (&quotas.other_requests, &pull.peer),
+        Admitted::Report(call) => (&quotas.other_requests, &call.peer),
+    };
+    match quota.take(peer.address) {
         Some(permit) => next.answer((admitted, permit.into())).await,
         None => Err(Refusal::overloaded("too many requests are under way, in all or from this address")),
     }

@@ -80,3 +80,16 @@ fn a_lost_ztoc_is_generated_again_but_no_blob_of_the_upstream_is() {
         assert!(!bench.repair.repair(remote, layer).await.unwrap());
     });
 }
+
+#[test]
+fn a_variant_is_served_unless_the_upstream_has_that_tag_itself() {
+    Bench::with("", async |bench| {
+        let source = digest(&bench.push("v1", &[1]).manifest.digest);
+        let (first, second) = tokio::join!(bench.pull("v1-soci"), bench.pull("v1-soci"));
+        assert_eq!((soci::source_of(&first), first.digest), (Some(source), second.digest));
+        let entry = bench.catalog.entry(bench.remote.id(), source).await.unwrap();
+        assert_eq!(entry.variants, [first.digest].into());
+        let theirs = digest(&bench.push("v1-soci", &[2]).manifest.digest);
+        assert_eq!(bench.pull("v1-soci").await.digest, theirs);
+    });
+}

@@ -64,3 +64,22 @@ fn retention_withdraws_the_index_of_an_unused_image_but_not_of_a_pinned_one() {
         }
     });
 }
+
+#[test]
+fn publishing_moves_a_tag_that_someone_else_made_only_by_force() {
+    Bench::with("", async |bench| {
+        bench.push("v1", &[1]);
+        bench.push("v1-soci", &[2]);
+        let publish = async |force| {
+            let (version, platforms) = (crate::config::SociVersion::V2, Vec::new());
+            let options =
+                Publication { version, to: None, tag: None, platforms, prefetch: false, force, dry_run: true };
+            let published = bench.publisher().publish(&bench.remote, &tag("v1"), &options, &drop).await;
+            published.map(|names| names.len()).map_err(|error| error.fault())
+        };
+        assert_eq!(publish(false).await, Err(Fault::Impossible));
+        assert_eq!(bench.origin.blob_bytes(), 0, "the tag is checked before any work");
+        assert_eq!(publish(true).await, Ok(1));
+        assert_eq!(bench.origin.count("PUT", "") + bench.origin.count("POST", ""), 0);
+    });
+}

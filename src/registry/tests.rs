@@ -1,7 +1,7 @@
 //! Tests the front for pulls.
 
 use super::*;
-use crate::testing::{Bench, MIB, digest};
+use crate::testing::{Bench, MIB, digest, until};
 
 #[test]
 fn a_read_of_a_layer_points_only_to_images_whose_layers_are_certainly_wanted() {
@@ -41,5 +41,25 @@ fn stopping_lazy_starts_hides_an_index_without_withdrawing_it() {
             assert_eq!(bench.indexes_of(image, Asker::Snapshotter(None)).await, listed);
         }
         assert_eq!(bench.traffic.starts(bench.remote.id(), image).lazy, 2);
+    });
+}
+
+#[test]
+fn only_a_large_blob_is_redirected_and_its_url_is_reused_unless_a_fresh_one_is_wanted() {
+    Bench::with("redirect = 'always'\nredirect_ttl = '1h'", async |bench| {
+        bench.origin.behave(|origin| origin.redirect = true);
+        let find = async |size| {
+            let bytes = rig::noise(1, size);
+            bench.origin.push_blob("app", &bytes);
+            (Digest::of(&bytes), bench.registry.blob(&bench.remote, Digest::of(&bytes), Wanted::Size).await.unwrap())
+        };
+        let ((_, small), (digest, large)) = (find(MIB - 1).await, find(MIB).await);
+        assert_eq!([&small, &large].map(|blob| bench.redirects.are_wanted(bench.remote.id(), blob)), [false, true]);
+        let url = async |afresh| bench.redirects.signed_url(&bench.remote, digest, &large, afresh).await;
+        until(async || url(false).await.is_some()).await;
+        let first = url(false).await;
+        bench.origin.behave(|origin| origin.generation += 1);
+        assert_eq!(url(false).await, first);
+        until(async || url(true).await.is_some_and(|fresh| Some(fresh) != first)).await;
     });
 }

@@ -23,8 +23,9 @@ impl Store {
             .collect())
     }
 
-    /// Like [`Store::list`], but includes what the bucket has lost and the folder still has.
-    pub async fn list_everywhere(&self, under: &Prefix) -> Result<Vec<(Key, Timestamp)>, Error> {
+    /// Like [`Store::list`], but includes what the bucket has lost and the folder still has. A folder that
+    /// cannot be read adds nothing, and is no failure.
+    pub async fn list_with_folder_best_effort(&self, under: &Prefix) -> Result<Vec<(Key, Timestamp)>, Error> {
         let own = self.list_own(under).await.unwrap_or_default();
         Ok(HashMap::<_, _>::from_iter(own.into_iter().chain(self.list(under).await?)).into_iter().collect())
     }

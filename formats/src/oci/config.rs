@@ -1,9 +1,10 @@
 //! An image's config, of which the proxy needs only the platform and the layers' diff IDs.
 
 use oci_spec::image::ImageConfiguration;
-use serde_json::{Map, Value};
+use serde::Deserialize;
+use serde_json::{Value, json};
 
-use super::{Digest, Platform};
+use super::{Digest, Platform, platform::architecture_named};
 
 pub struct ImageConfig {
     pub platform: Platform,
@@ -11,21 +12,32 @@ pub struct ImageConfig {
     pub diff_ids: Vec<Digest>,
 }
 
+/// The fields that oci-spec is given. containerd runs images whose configs lack required fields, or have odd values in
+/// fields that we do not need, and oci-spec would refuse those. A field that appears twice is an error.
+#[derive(Deserialize)]
+struct Needed {
+    #[serde(default)]
+    architecture: String,
+    #[serde(default)]
+    os: String,
+    variant: Option<String>,
+    rootfs: NeededOfRootFs,
+}
+
+#[derive(Deserialize)]
+struct NeededOfRootFs {
+    diff_ids: Value,
+}
+
 impl ImageConfig {
     /// Returns `None` if the config is malformed.
-    ///
-    /// containerd runs images whose configs lack required fields, or have odd values in fields that we do not need.
-    /// So oci-spec sees only the fields that we need, and a missing text is empty, as it is in Go.
     pub fn parse(json: &[u8]) -> Option<Self> {
-        let mut fields: Map<String, Value> = serde_json::from_slice(json).ok()?;
-        fields.retain(|key, _| matches!(key.as_str(), "architecture" | "os" | "variant" | "rootfs"));
-        for key in ["architecture", "os"] {
-            fields.entry(key).or_insert("".into());
-        }
-        fields.get_mut("rootfs")?.as_object_mut()?.insert("type".into(), "layers".into());
-        let config: ImageConfiguration = serde_json::from_value(fields.into()).ok()?;
+        let Needed { architecture, os, variant, rootfs } = serde_json::from_slice(json).ok()?;
+        let rootfs = json!({ "type": "layers", "diff_ids": rootfs.diff_ids });
+        let needed = json!({ "architecture": architecture, "os": os, "variant": variant, "rootfs": rootfs });
+        let config: ImageConfiguration = serde_json::from_value(needed).ok()?;
         Some(Self {
-            platform: Platform::new(config.os().clone(), config.architecture().clone(), config.variant().clone()),
+            platform: Platform::new(config.os().clone(), architecture_named(&architecture), config.variant().clone()),
             diff_ids: config.rootfs().diff_ids().iter().map(|id| id.parse().ok()).collect::<Option<_>>()?,
         })
     }
@@ -33,8 +45,6 @@ impl ImageConfig {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     #[test]
@@ -50,5 +60,13 @@ mod tests {
         assert_eq!(read(full), Some(("linux/arm/v7".into(), vec![id])));
         assert_eq!(read(json!({ "rootfs": { "diff_ids": ["md5:00"] } })), None);
         assert_eq!(read(json!({ "os": "linux" })), None);
+    }
+
+    /// Go would merge the two, so containerd could see other diff IDs than the ones that we check.
+    #[test]
+    fn a_config_that_gives_its_diff_ids_twice_is_malformed() {
+        assert!(ImageConfig::parse(br#"{"rootfs":{"diff_ids":[]}}"#).is_some());
+        assert!(ImageConfig::parse(br#"{"rootfs":{"diff_ids":[]},"rootfs":{"diff_ids":[]}}"#).is_none());
+        assert!(ImageConfig::parse(br#"{"rootfs":{"diff_ids":[],"diff_ids":[]}}"#).is_none());
     }
 }

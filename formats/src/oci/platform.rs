@@ -8,12 +8,13 @@ use std::{
 };
 
 use oci_spec::image::{Arch, Os};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 /// Stored formats depend on both the order of these fields and the order in which platforms sort.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Platform {
+    #[serde(deserialize_with = "read_architecture")]
     architecture: Arch,
     os: Os,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -28,6 +29,15 @@ impl Default for Platform {
     }
 }
 
+/// oci-spec 0.10 reads `armbe` as `arm64be`, which would change the digest of a variant.
+pub(super) fn architecture_named(name: &str) -> Arch {
+    if name == "armbe" { Arch::ARMbe } else { name.into() }
+}
+
+fn read_architecture<'de, D: Deserializer<'de>>(from: D) -> Result<Arch, D::Error> {
+    String::deserialize(from).map(|name| architecture_named(&name))
+}
+
 impl Platform {
     pub(super) fn new(os: Os, architecture: Arch, variant: Option<String>) -> Self {
         Self { architecture, os, variant }
@@ -37,7 +47,7 @@ impl Platform {
         let architecture = match architecture {
             "x86_64" | "x86-64" => Arch::Amd64,
             "aarch64" => Arch::ARM64,
-            other => other.into(),
+            other => architecture_named(other),
         };
         Self::new(Os::Linux, architecture, None)
     }
@@ -96,5 +106,19 @@ impl fmt::Display for Platform {
         let (architecture, os, variant) = self.names();
         write!(f, "{}/{}", os.escape_default(), architecture.escape_default())?;
         variant.iter().try_for_each(|variant| write!(f, "/{}", variant.escape_default()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn platforms_keep_their_names_and_sort_by_them() {
+        let names = ["linux/386", "linux/amd64", "linux/arm/v7", "linux/arm64", "linux/armbe", "linux/future"];
+        let platforms = names.map(|name| name.parse::<Platform>().unwrap());
+        let stored: [Platform; 6] = serde_json::from_value(serde_json::json!(platforms)).unwrap();
+        assert_eq!(stored.map(|platform| platform.to_string()), names);
+        assert!(platforms.is_sorted());
     }
 }
