@@ -92,7 +92,7 @@ impl Passthrough {
         let verdict = match remembered {
             Some((_, Ok(()))) => Ok(true),
             Some((_, Err(error))) => self.covers(&standing, credential, object).await?.then_some(false).ok_or(error),
-            None => self.ask(&standing, credential, object).await,
+            None => Box::pin(self.ask(&standing, credential, object)).await,
         };
         let is_live = verdict?;
         if let Some(credential) = credential.filter(|_| !standing.state.lock().grant.is_refused()) {

@@ -14,6 +14,7 @@ use aws_sdk_s3::{
     types::{MetadataDirective, ServerSideEncryption},
 };
 use bytes::Bytes;
+use futures_util::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 use tokio::{
     sync::OnceCell,
@@ -118,7 +119,7 @@ impl Bucket {
                 .force_path_style(sdk.endpoint_url().is_some() || env::var_os("AWS_ENDPOINT_URL_S3").is_some());
             Client::from_conf(config.build())
         };
-        self.client.get_or_init(load).await
+        self.client.get_or_init(|| Box::pin(load())).await
     }
 
     fn key(&self, path: &str) -> String {
@@ -139,11 +140,14 @@ impl Bucket {
     }
 
     /// Makes one S3 call, with a timeout and a circuit breaker. `written` is the size of a write, or `None` for a read.
+    ///
+    /// The SDK's futures take tens of KiB. They come boxed, because every caller's future would otherwise contain them,
+    /// and each level of callers would copy them on the stack.
     async fn call<T, E>(
         &self,
         action: &str,
         written: Option<u64>,
-        call: impl Future<Output = Result<T, SdkError<E>>>,
+        call: BoxFuture<'_, Result<T, SdkError<E>>>,
     ) -> Answered<T>
     where
         E: ProvideErrorMetadata + StdError + 'static,
@@ -153,7 +157,7 @@ impl Bucket {
             return Err(Error::Bucket("S3 calls are paused after two failures in a row".into()));
         }
         let patience = PATIENCE + Duration::from_secs(written.unwrap_or(0) / SLOWEST_WRITE);
-        let answer = match timeout(patience, trace::child("bucket.request", Box::pin(call))).await {
+        let answer = match timeout(patience, trace::child("bucket.request", call)).await {
             Ok(Ok(output)) => Ok(Ok(output)),
             Ok(Err(error)) => match (error.raw_response().map(|answer| answer.status().as_u16()), error.code()) {
                 (_, Some("NoSuchBucket")) => Err("it does not exist".into()),
@@ -190,7 +194,7 @@ impl Bucket {
                 answer = async { sleep(HEDGE_AFTER).await; Box::pin(request.send()).await } => answer,
             }
         };
-        Ok(match self.call("s3:GetObject, or s3:ListBucket,", None, hedged).await? {
+        Ok(match self.call("s3:GetObject, or s3:ListBucket,", None, hedged.boxed()).await? {
             Ok(output) => {
                 let whole = output.content_range().and_then(|range| range.rsplit_once('/')?.1.parse().ok());
                 let size = whole.unwrap_or(output.content_length.unwrap_or(0) as u64);
@@ -226,7 +230,7 @@ impl Bucket {
 
     pub async fn head(&self, path: &str) -> Result<Option<Version>, Error> {
         let request = self.client().await.head_object().bucket(&self.url.name).key(self.key(path));
-        let found = self.call("s3:GetObject, or s3:ListBucket,", None, request.send()).await?.ok();
+        let found = self.call("s3:GetObject, or s3:ListBucket,", None, request.send().boxed()).await?.ok();
         Ok(found.map(|found| Version {
             size: found.content_length.unwrap_or(0) as u64,
             etag: found.e_tag.unwrap_or_default(),
@@ -264,7 +268,7 @@ impl Bucket {
             Condition::Unchanged(etag) => request.if_match(etag),
         };
         let answer =
-            self.call("s3:PutObject", Some(size), request.customize().disable_payload_signing().send()).await?;
+            self.call("s3:PutObject", Some(size), request.customize().disable_payload_signing().send().boxed()).await?;
         Ok(answer.map(|output| output.e_tag.unwrap_or_default()))
     }
 
@@ -274,12 +278,12 @@ impl Bucket {
         let source = format!("{}/{}", self.url.name, self.key(path)).replace(':', "%3A").replace('=', "%3D");
         let request = request.copy_source(source).metadata_directive(MetadataDirective::Replace);
         let request = request.set_server_side_encryption(self.encryption()).set_ssekms_key_id(self.kms_key.clone());
-        self.call("s3:PutObject", Some(size), request.send()).await.map(drop)
+        self.call("s3:PutObject", Some(size), request.send().boxed()).await.map(drop)
     }
 
     pub async fn delete(&self, path: &str) -> Result<(), Error> {
         let request = self.client().await.delete_object().bucket(&self.url.name).key(self.key(path));
-        self.call("s3:DeleteObject", Some(0), request.send()).await.map(drop)
+        self.call("s3:DeleteObject", Some(0), request.send().boxed()).await.map(drop)
     }
 
     /// The objects whose paths start with `start`.
@@ -287,7 +291,7 @@ impl Bucket {
         let (mut entries, mut next) = (Vec::new(), None);
         loop {
             let request = self.client().await.list_objects_v2().bucket(&self.url.name).prefix(self.key(start));
-            let page = self.call("s3:ListBucket", None, request.set_continuation_token(next).send()).await?;
+            let page = self.call("s3:ListBucket", None, request.set_continuation_token(next).send().boxed()).await?;
             let page = page.map_err(|status| Error::Bucket(format!("s3:ListBucket gave status {status}")))?;
             entries.extend(page.contents().iter().filter_map(|object| {
                 let modified =

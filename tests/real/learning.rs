@@ -16,6 +16,8 @@ fn later_nodes_fetch_what_the_first_one_read_before_they_start() {
     registry.push("app", "v1", &image);
     let upstream = format!("origin.test:5002={}", registry.url);
     let launch = Launch::new(BINARY, &["--upstream", &upstream, "--span-size", "2MiB"]);
+    // A probe for a replica with a bucket is the deepest call chain. Half the usual stack shows that it has a margin.
+    let launch = launch.variables([("RUST_MIN_STACK", "1048576")]);
     let replicas = [(); 2].map(|()| s3.replica(launch.clone()).start());
     let _balancer =
         Balancer::start(&format!("{}:5000", Network::HOST), &replicas.each_ref().map(|replica| &*replica.address));

@@ -7,7 +7,7 @@ use aws_sdk_s3::{
     types::{CompletedMultipartUpload, CompletedPart},
 };
 use bytes::Bytes;
-use futures_util::{Stream, StreamExt};
+use futures_util::{FutureExt, Stream, StreamExt};
 
 use super::Bucket;
 use crate::{aws, store::Error};
@@ -33,7 +33,12 @@ impl Bucket {
         let (client, name, key) = (self.client().await, &self.url.name, self.key(path));
         let start = client.create_multipart_upload().bucket(name).key(&key);
         let start = start.set_server_side_encryption(self.encryption()).set_ssekms_key_id(self.kms_key.clone());
-        let id = self.call("s3:PutObject", Some(0), start.send()).await?.map_err(lost)?.upload_id.unwrap_or_default();
+        let id = self
+            .call("s3:PutObject", Some(0), start.send().boxed())
+            .await?
+            .map_err(lost)?
+            .upload_id
+            .unwrap_or_default();
         let uploaded = async {
             let (mut pieces, mut done, mut total) = (std::pin::pin!(pieces), Vec::new(), 0);
             while let Some(piece) = pieces.next().await.transpose()? {
@@ -41,7 +46,7 @@ impl Bucket {
                 let request =
                     client.upload_part().bucket(name).key(&key).upload_id(&id).part_number(number).body(piece.into());
                 let sent = self
-                    .call("s3:PutObject", Some(size), request.customize().disable_payload_signing().send())
+                    .call("s3:PutObject", Some(size), request.customize().disable_payload_signing().send().boxed())
                     .await?
                     .map_err(lost)?;
                 done.push(CompletedPart::builder().part_number(number).set_e_tag(sent.e_tag).build());
@@ -49,7 +54,7 @@ impl Bucket {
             }
             let all = CompletedMultipartUpload::builder().set_parts(Some(done)).build();
             let finish = client.complete_multipart_upload().bucket(name).key(&key).upload_id(&id).multipart_upload(all);
-            Ok(self.call("s3:PutObject", Some(total / 50), finish.send()).await?.map(drop).map_err(lost)?)
+            Ok(self.call("s3:PutObject", Some(total / 50), finish.send().boxed()).await?.map(drop).map_err(lost)?)
         };
         let uploaded = uploaded.await;
         if uploaded.is_err() {
@@ -57,7 +62,7 @@ impl Bucket {
                 .call(
                     "s3:AbortMultipartUpload",
                     Some(0),
-                    client.abort_multipart_upload().bucket(name).key(&key).upload_id(&id).send(),
+                    client.abort_multipart_upload().bucket(name).key(&key).upload_id(&id).send().boxed(),
                 )
                 .await;
         }
