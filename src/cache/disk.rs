@@ -88,7 +88,7 @@ impl Disk {
         let found = ChunkFile::open(&self.root, id.clone());
         let mut files = self.files.lock();
         if files.len() == files.capacity() {
-            files.retain(|_, file| Arc::strong_count(file) > 1 || file.chunks().next().is_some());
+            files.retain(|_, file| Arc::strong_count(file) > 1 || file.is_leftover() || file.chunks().next().is_some());
         }
         let file = files.entry(id.clone()).or_insert_with(|| {
             self.used.fetch_add(found.chunks().map(|(index, _)| found.cost(index)).sum(), Relaxed);
@@ -175,6 +175,11 @@ impl Disk {
             .iter()
             .map(|(id, file)| (pinned.contains(&(id.upstream.clone(), id.digest)), file.clone()))
             .collect();
+        // A disk that was read-only for a moment has kept these. Nothing else would ever free their space.
+        for (_, file) in files.iter().filter(|(_, file)| file.is_leftover()) {
+            freed += file.remove_all();
+        }
+        self.used.fetch_sub(freed, Relaxed);
         let chunks = files.iter().flat_map(|(is_pinned, file)| {
             file.ranked().into_iter().map(move |(index, rank)| ((is_pinned, rank), index, file))
         });

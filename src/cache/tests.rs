@@ -1,5 +1,7 @@
 //! The cache's rules, and each way in which a shared fetch can end.
 
+use std::fs;
+
 use futures_util::future::join_all;
 use rig::{Fault, noise};
 
@@ -103,4 +105,20 @@ async fn a_seal_is_made_only_of_one_version_of_each_chunk() {
     assert!(reopened.admits(0, &first) && !reopened.admits(0, &other));
     assert!(matches!(reopened.absorb(0, &other).await, Err(Error::WrongChunk)));
     assert!(!Seal::new(&id, Some(&stored[..32])).is_set());
+}
+
+#[test]
+fn a_file_that_could_not_be_removed_goes_with_the_next_eviction() {
+    Bench::with("cache_size = '2MiB'", async |bench| {
+        let (disk, chunk) = (&bench.cache.disk, Chunk::new(noise(1, MIB)));
+        let file = |name: u8| disk.file(&BlobId::new(bench.remote.registry(), Digest::of(&[name]), CHUNK).unwrap());
+        let (stuck, aside) = (file(0), bench.config.cache_dir.join("aside"));
+        assert!(disk.write(&stuck, 0, &chunk));
+        // Not even root can unlink a folder.
+        fs::rename(&stuck.path, &aside).and_then(|()| fs::create_dir(&stuck.path)).unwrap();
+        disk.remove_all(&stuck);
+        fs::remove_dir(&stuck.path).and_then(|()| fs::rename(&aside, &stuck.path)).unwrap();
+        assert!(disk.write(&file(1), 0, &chunk) && disk.write(&file(2), 0, &chunk));
+        assert!(!stuck.path.exists());
+    });
 }

@@ -8,7 +8,7 @@ use std::{
     ops::Range,
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     time::{SystemTime, UNIX_EPOCH},
 };
 
@@ -36,6 +36,8 @@ pub struct ChunkFile {
     /// it verifies the checksum.
     present: Mutex<usize>,
     hot: Mutex<BTreeSet<usize>>,
+    /// Set while the file holds chunks that are no longer counted, because removing it failed.
+    is_leftover: AtomicBool,
 }
 
 pub fn blob_at(path: &Path) -> Option<BlobId> {
@@ -54,7 +56,14 @@ impl ChunkFile {
         let written_at = written_at.map_or(ABSENT, |time| microseconds(time.min(SystemTime::now())));
         let used_at = table.iter().map(|checksum| if *checksum == [0; CHECKSUM] { ABSENT } else { written_at });
         let present = Mutex::new(used_at.clone().filter(|&time| time != ABSENT).count());
-        Self { path, id, used_at: used_at.map(AtomicU64::new).collect(), present, hot: Mutex::default() }
+        Self {
+            path,
+            id,
+            used_at: used_at.map(AtomicU64::new).collect(),
+            present,
+            hot: Mutex::default(),
+            is_leftover: false.into(),
+        }
     }
 
     pub fn contains(&self, index: usize) -> bool {
@@ -157,8 +166,13 @@ impl ChunkFile {
         *present = 0;
         let dropped = (0..self.used_at.len()).filter(|&index| self.used_at[index].swap(ABSENT, Relaxed) != ABSENT);
         let freed = dropped.map(|index| self.cost(index)).sum();
-        let _ = fs::remove_file(&self.path);
+        let has_failed = fs::remove_file(&self.path).is_err_and(|error| error.kind() != io::ErrorKind::NotFound);
+        self.is_leftover.store(has_failed, Relaxed);
         freed
+    }
+
+    pub fn is_leftover(&self) -> bool {
+        self.is_leftover.load(Relaxed)
     }
 }
 
