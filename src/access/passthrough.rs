@@ -5,7 +5,6 @@
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
-use moka::{policy::EvictionPolicy, sync::Cache};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -15,6 +14,7 @@ use crate::{
     config::Config,
     flight::{Flight, Flights},
     indexes::Announcements,
+    lru::{Lru, lru},
     manifests::Manifests,
     oci::{Digest, Object, Reference, RepositoryId},
     store::{self, Key, Store},
@@ -53,7 +53,7 @@ pub struct Passthrough {
     answer_ttl: Duration,
     grace: Duration,
     stale_ttl: Duration,
-    standings: Cache<Name, Arc<Standing>>,
+    standings: Lru<Name, Arc<Standing>>,
     /// The upstream checks in progress. Each yields the object that was asked about, and the answer.
     checks: Flights<Name, (Object, Result<(), Error>)>,
     /// The counts in progress. Each yields its start time, and whether every read from the store succeeded.
@@ -74,7 +74,7 @@ impl Passthrough {
             answer_ttl: config.access_ttl,
             grace: config.access_grace,
             stale_ttl: config.stale_ttl,
-            standings: Cache::builder().max_capacity(MAX_STANDINGS).eviction_policy(EvictionPolicy::lru()).build(),
+            standings: lru(MAX_STANDINGS).build(),
             checks: Flights::default(),
             counts: Flights::default(),
         })

@@ -2,22 +2,21 @@
 
 use std::sync::Arc;
 
-use moka::{policy::EvictionPolicy, sync::Cache};
-
 use super::{Chunk, blob::Blob};
-use crate::telemetry::metrics::{METRICS, label};
+use crate::{
+    lru::{Lru, lru},
+    telemetry::metrics::{METRICS, label},
+};
 
 /// The memory that an entry uses besides its chunk, including an allowance for the blob's own state.
 const OVERHEAD: u32 = 1024;
 
 /// The key is the blob's address and the chunk's index. An entry holds the blob, so the address cannot be reused.
-pub struct Memory(Cache<(usize, usize), (Chunk, Arc<Blob>)>);
+pub struct Memory(Lru<(usize, usize), (Chunk, Arc<Blob>)>);
 
 impl Memory {
     pub fn new(size: u64) -> Self {
-        // The default policy may refuse a new chunk that a whole fleet is about to ask for.
-        let cache = Cache::builder().max_capacity(size).eviction_policy(EvictionPolicy::lru());
-        let cache = cache.eviction_listener(|_, (chunk, _): (Chunk, _), cause| {
+        let cache = lru(size).eviction_listener(|_, (chunk, _): (Chunk, _), cause| {
             if cause.was_evicted() {
                 METRICS.evicted.add(chunk.bytes.len() as u64, &[label("tier", "memory")]);
             }

@@ -13,9 +13,9 @@ use std::{
 };
 
 use bytes::Bytes;
-use moka::{policy::EvictionPolicy, sync::Cache};
 
 use super::{CHUNK, Chunk, blob::Blob, memory::key};
+use crate::lru::{Lru, lru};
 
 const BLOCK: usize = 16 << 10;
 /// This many entries cover 32 GiB of chunks, and take 16 MiB of memory.
@@ -31,13 +31,13 @@ struct Sums {
 }
 
 pub struct Pages {
-    sums: Cache<(usize, usize), Arc<Sums>>,
+    sums: Lru<(usize, usize), Arc<Sums>>,
     reloads: bool,
 }
 
 impl Pages {
     pub fn new(memory_size: u64) -> Self {
-        let sums = Cache::builder().max_capacity(MAX_CHUNKS).eviction_policy(EvictionPolicy::lru()).build();
+        let sums = lru(MAX_CHUNKS).build();
         Self { sums, reloads: memory_size > CHUNK }
     }
 

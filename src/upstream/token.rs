@@ -3,7 +3,6 @@
 
 use std::time::Duration;
 
-use moka::{policy::EvictionPolicy, sync::Cache};
 use reqwest::header::{AUTHORIZATION, HeaderValue};
 use serde::Deserialize;
 use tokio::time::Instant;
@@ -15,7 +14,12 @@ use super::{
     challenge::{Challenge, Realm},
     document::{Document, in_time},
 };
-use crate::{flight::Flights, oci::Repository, telemetry::Throttle};
+use crate::{
+    flight::Flights,
+    lru::{Lru, lru},
+    oci::Repository,
+    telemetry::Throttle,
+};
 
 /// The lifetime in seconds that the token spec says to assume when a response gives none.
 const DEFAULT_LIFETIME: u64 = 60;
@@ -33,8 +37,8 @@ type Audience = (Origin, Repository, Option<blake3::Hash>, bool);
 
 pub struct Tokens {
     /// The last challenge that was answered successfully for each host and repository. Later requests skip the 401.
-    pub challenges: Cache<(Origin, Repository), Challenge>,
-    held: Cache<Audience, Token>,
+    pub challenges: Lru<(Origin, Repository), Challenge>,
+    held: Lru<Audience, Token>,
     requests: Flights<Audience, Result<HeaderValue, Error>>,
     complaints: Throttle,
 }
@@ -42,8 +46,8 @@ pub struct Tokens {
 impl Default for Tokens {
     fn default() -> Self {
         Self {
-            challenges: Cache::builder().eviction_policy(EvictionPolicy::lru()).max_capacity(MAX_TOKENS).build(),
-            held: Cache::builder().eviction_policy(EvictionPolicy::lru()).max_capacity(MAX_TOKENS).build(),
+            challenges: lru(MAX_TOKENS).build(),
+            held: lru(MAX_TOKENS).build(),
             requests: Flights::default(),
             complaints: Throttle::default(),
         }
