@@ -65,6 +65,11 @@ impl Refusal {
         Self::new(StatusCode::METHOD_NOT_ALLOWED, ErrorCode::Unsupported, message).with(ALLOW, "GET, HEAD")
     }
 
+    pub fn headers_too_large(limit: usize) -> Self {
+        let message = format!("the request's headers are larger than {} KiB", limit >> 10);
+        Self::new(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, ErrorCode::Unsupported, message)
+    }
+
     pub fn no_such_route() -> Self {
         Self::new(StatusCode::NOT_FOUND, ErrorCode::Unsupported, "this path is not part of the registry pull API")
     }

@@ -47,6 +47,9 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_TURNED_AWAY: usize = 256;
 const TURNED_AWAY_FOR: Duration = Duration::from_secs(1);
 const TOO_MANY: &str = "too many connections are open, in all or from this address";
+/// The limit on a request's headers, which is the size of hyper's read buffer. hyper checks it only while the headers
+/// are incomplete, so larger ones get past it if they arrive quickly.
+const MAX_HEADER_BYTES: usize = 408 << 10;
 /// The pause after a failed accept. When file descriptors have run out, retrying at once would only spin.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
@@ -193,13 +196,13 @@ impl<S: Answers> Server<S> {
             has_spoken.store(true, Relaxed);
             let unread = (request.version() == Version::HTTP_2).then(|| unread.clone());
             let (request, body) = request.into_parts();
-            match is_welcome {
-                true => self
+            match refusal(&request, is_welcome) {
+                None => self
                     .service
                     .clone()
                     .answer(Call { peer: peer.clone(), request: request.into(), body })
                     .left_future(),
-                false => ready(Ok(Refusal::overloaded(TOO_MANY).into_response(""))).right_future(),
+                Some(refusal) => ready(Ok(refusal.into_response(""))).right_future(),
             }
             .map_ok(|response| match unread {
                 Some(unread) => response.map(|body| unread.track(body)),
@@ -227,4 +230,13 @@ impl<S: Answers> Server<S> {
         connection.as_mut().graceful_shutdown();
         tokio::select! { _ = connection => (), () = gives_up => () }
     }
+}
+
+/// Why a request is refused before any service sees it.
+fn refusal(request: &Parts, is_welcome: bool) -> Option<Refusal> {
+    if !is_welcome {
+        return Some(Refusal::overloaded(TOO_MANY));
+    }
+    let size: usize = request.headers.iter().map(|(name, value)| name.as_str().len() + value.len()).sum();
+    (size > MAX_HEADER_BYTES).then(|| Refusal::headers_too_large(MAX_HEADER_BYTES))
 }

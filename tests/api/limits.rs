@@ -143,8 +143,11 @@ fn podman_gets_its_thousand_ranges_and_a_400_beyond() {
 #[test]
 fn headers_that_are_too_many_or_too_long_are_refused() {
     let (_origin, proxy) = start(&[]);
-    for headers in ["X: y\r\n".repeat(101), format!("X: {}\r\n", "y".repeat(500_000))] {
-        assert_eq!(status(&mut ask(&proxy, &format!("GET /v2/ HTTP/1.1\r\n{headers}\r\n"))), "431");
+    let answer = |headers: String| status(&mut ask(&proxy, &format!("GET /v2/ HTTP/1.1\r\n{headers}\r\n")));
+    assert_eq!(answer("X: y\r\n".repeat(101)), "431");
+    // Headers just over the limit are complete by the time that hyper checks their size, so it lets them pass.
+    for (size, expected) in [(407 << 10, "200"), (408 << 10, "431"), (500_000, "431")] {
+        assert_eq!(answer(format!("X: {}\r\n", "y".repeat(size))), expected, "{size}");
     }
 }
 
