@@ -194,15 +194,21 @@ impl Change<'_> {
 
     /// Restores the previous files and restarts the daemons, after one of them has failed to start with our settings.
     fn roll_back(&self, earlier: &[(String, Option<String>)], due: &BTreeSet<Service>, cause: &Error) -> Error {
+        // systemd may still be retrying containerd, and each try can apply the plan again, so containerd is stopped
+        // first. That also stops a kubelet that requires it, which the end of the pause starts again.
+        let _pause = due.contains(&Service::Containerd).then(|| {
+            let pause = KubeletPause::begin();
+            let _ = Service::Containerd.order("stop");
+            pause
+        });
         let put_back = Journal::put_back(&self.after.files, earlier);
         let _ = systemctl(&["daemon-reload"]);
-        // Stop the agent only after the reload. Before it, every restart of a failing containerd starts the agent
-        // again.
         let _ = systemctl(&["stop", "--quiet", Service::Agent.unit()]);
         for service in due {
             let _ = systemctl(&["reset-failed", service.unit()]);
             let _ = match service {
                 Service::Snapshotter if !self.before.has_soci_plugin() => service.order("stop"),
+                Service::Containerd => systemctl(&["start", "--no-block", service.unit()]),
                 _ => systemctl(&["restart", "--no-block", service.unit()]),
             };
         }

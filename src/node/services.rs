@@ -71,11 +71,20 @@ impl Service {
 
     /// Whether the unit is active or activating, which includes waiting for an automatic restart.
     pub fn is_active(self) -> bool {
-        let state = Command::new("systemctl").args(["is-active", self.unit()]).output();
-        state.is_ok_and(|state| state.stdout.starts_with(b"activ"))
+        self.state().starts_with(b"activ")
     }
 
+    fn state(self) -> Vec<u8> {
+        let state = Command::new("systemctl").args(["is-active", self.unit()]).output();
+        state.map(|state| state.stdout).unwrap_or_default()
+    }
+
+    /// Gives the unit an order, and waits for the result. If containerd is starting, that start is awaited first: when
+    /// containerd is told to stop while it reconnects to running containers, it deletes its records of them.
     pub fn order(self, verb: &str) -> Result<(), Error> {
+        if self == Self::Containerd && self.state().starts_with(b"activating") {
+            let _ = systemctl(&["start", self.unit()]);
+        }
         systemctl(&[verb, self.unit()])
     }
 }

@@ -131,12 +131,23 @@ fn a_node_that_cannot_be_set_up_stays_as_it_was(site: &Site, node: &Machine, ori
     assert_eq!(settings(node), original);
 
     let refusal = "/run/systemd/system/containerd.service.d/refuse.conf";
-    node.write(refusal, &format!("[Service]\nExecStartPre=/bin/sh -c '! grep -q soci {CONTAINERD}'\n"));
+    // containerd refuses our settings, and systemd keeps trying it. Once the files are back, a start takes three
+    // seconds, and leaves a file behind if it is interrupted.
+    let mark = "/run/starting-${INVOCATION_ID}";
+    node.write(
+        refusal,
+        &format!(
+            "[Unit]\nStartLimitIntervalSec=0\n[Service]\nRestartSec=20ms\n\
+             ExecStartPre=/bin/sh -c '! grep -q soci {CONTAINERD} && touch {mark}'\n\
+             ExecStartPost=/bin/sh -c 'sleep 3 && rm {mark}'\n"
+        ),
+    );
     try_again(site, node, "failed");
     assert_eq!(settings(node), original);
     let states =
         "systemctl show --value --property ActiveState containerd kubelet soci-snapshotter soci-proxy-agent | xargs";
     within(1, "it runs as before", || (node.run(states) == "active active inactive inactive").then_some(()));
+    assert_eq!(node.run("find /run -maxdepth 1 -name 'starting-*'"), "", "containerd was stopped while it started");
     fs::remove_file(node.path(refusal)).unwrap();
 }
 
