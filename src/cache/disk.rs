@@ -70,7 +70,9 @@ impl Disk {
     pub fn survey(&self) {
         let list = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
         let paths = list(&self.root).flat_map(|upstream| list(&upstream));
-        paths.filter_map(|path| file::blob_at(&path)).for_each(|id| drop(self.file(&id)));
+        for id in paths.filter_map(|path| file::blob_at(&path)) {
+            self.used.fetch_sub(self.file(&id).remove_unlisted(), Relaxed);
+        }
         self.store.count();
         self.make_room(0);
     }

@@ -16,6 +16,11 @@ fn is_sealed(proxy: &Proxy) -> Option<()> {
     files(&proxy.cache_dir().join("records/origin.test/seals")).first().map(drop)
 }
 
+fn on_disk(proxy: &Proxy) -> usize {
+    let sizes = files(proxy.cache_dir()).into_iter().filter_map(|file| Some(file.metadata().ok()?.blocks() * 512));
+    sizes.sum::<u64>() as usize
+}
+
 #[test]
 fn a_crowd_on_a_cold_blob_costs_the_origin_each_byte_once() {
     let (origin, proxy) = start(&[]);
@@ -78,10 +83,6 @@ fn chunks_come_from_memory_and_after_a_restart_from_disk_with_the_origin_gone() 
 #[test]
 fn eviction_keeps_to_the_limits_and_spares_what_is_in_use() {
     let (origin, mut proxy) = start(&["--memory-size", "4MiB"]);
-    let on_disk = |proxy: &Proxy| {
-        let sizes = files(proxy.cache_dir()).into_iter().filter_map(|file| Some(file.metadata().ok()?.blocks() * 512));
-        sizes.sum::<u64>() as usize
-    };
     proxy.restart(&["--cache-size", "24MiB"]);
     let paths: Vec<_> = (0..10).map(|seed| origin.push_blob("app", &noise(seed, 6 * MIB))).collect();
     for path in &paths {
@@ -96,6 +97,30 @@ fn eviction_keeps_to_the_limits_and_spares_what_is_in_use() {
     assert_eq!([0, 9, 1].map(|blob| proxy.tier(&paths[blob], 0)), ["disk", "disk", "upstream"]);
     proxy.restart(&["--cache-size", "5MiB"]);
     eventually("a lower limit is met", || (on_disk(&proxy) <= 5 * MIB).then_some(()));
+}
+
+/// A chunk is written before its checksum, so a process that is killed between the two leaves a table without it.
+#[test]
+fn chunks_that_a_crash_left_without_a_checksum_give_their_space_back() {
+    let (mut origin, mut proxy) = start(&[]);
+    let blobs = [noise(1, 5 * MIB), noise(2, 2 * MIB)];
+    let paths = blobs.each_ref().map(|blob| origin.push_blob("app", blob));
+    paths.iter().for_each(|path| drop(proxy.get(path).expect(200)));
+    proxy.stop();
+    let mut chunk_files = files(&proxy.cache_dir().join("chunks"));
+    chunk_files.sort_by_key(|file| file.metadata().unwrap().len());
+    for (file, lost) in [(&chunk_files[0], &[0, 1][..]), (&chunk_files[1], &[0, 2, 4])] {
+        let file = fs::File::options().write(true).open(file).unwrap();
+        lost.iter().for_each(|chunk| file.write_all_at(&[0; 32], chunk * 32).unwrap());
+    }
+
+    origin.stop();
+    proxy.restart(&[]);
+    eventually("only two chunks take space", || (on_disk(&proxy) < 3 * MIB && !chunk_files[0].exists()).then_some(()));
+    for start in [MIB, 3 * MIB] {
+        let kept = proxy.range(&paths[0], &format!("{start}-{}", start + MIB - 1)).expect(206);
+        assert!(kept.body == blobs[0][start..start + MIB]);
+    }
 }
 
 #[test]

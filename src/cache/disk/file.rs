@@ -6,7 +6,7 @@ use std::{
     fs::{self, File},
     io::{self, IoSliceMut},
     ops::Range,
-    os::unix::fs::FileExt,
+    os::unix::fs::{FileExt, MetadataExt},
     path::{Path, PathBuf},
     sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     time::{SystemTime, UNIX_EPOCH},
@@ -151,11 +151,31 @@ impl ChunkFile {
         *present -= 1;
         let punch = || {
             let file = File::options().write(true).open(&self.path)?;
-            let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-            fallocate(&file, hole, self.data_offset(index), self.cost(index) - PAGE)?;
+            self.punch_hole(&file, index)?;
             file.write_all_at(&[0; CHECKSUM], table_offset(index))
         };
         self.cost(index) + if *present > 0 && punch().is_ok() { 0 } else { self.unlink(&mut present) }
+    }
+
+    /// Frees the space of chunks that the table does not list, which a crash leaves when it interrupts a write. Eviction
+    /// would never find them. Returns the counted disk usage that was freed, as `remove` does.
+    pub fn remove_unlisted(&self) -> u64 {
+        let mut present = self.present.lock();
+        let counted: u64 = self.chunks().map(|(index, _)| self.cost(index)).sum();
+        if !fs::metadata(&self.path).is_ok_and(|file| file.blocks() * 512 > counted) {
+            return 0;
+        }
+        let punch = || {
+            let file = File::options().write(true).open(&self.path)?;
+            let mut absent = (0..self.used_at.len()).filter(|&index| !self.contains(index));
+            absent.try_for_each(|index| self.punch_hole(&file, index))
+        };
+        if *present > 0 && punch().is_ok() { 0 } else { self.unlink(&mut present) }
+    }
+
+    fn punch_hole(&self, file: &File, index: usize) -> io::Result<()> {
+        let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        Ok(fallocate(file, hole, self.data_offset(index), self.cost(index) - PAGE)?)
     }
 
     pub fn remove_all(&self) -> u64 {
