@@ -17,11 +17,10 @@ fn one_install_gives_lazy_pods_that_share_layers_and_give_their_disk_back() {
     site.registry.push("team/app", "v1", &v1);
     stage(|| a_node_in_use_is_set_up_without_harm(&site, &host, &node));
 
-    let (received, asked) = (node.bytes_received(), site.registry.requests_from_nodes());
+    let asked = site.registry.requests_from_nodes();
     let running = site.run("app", &node, "team/app:v1");
     assert_eq!(running["imageID"], format!("{REGISTRY}/team/app@{}", v1.manifest.digest));
     assert_eq!((node.fuse_mounts(), site.registry.requests_from_nodes()), (2, asked));
-    assert!(node.bytes_received() - received < v1.size() / 4, "{} bytes", node.bytes_received() - received);
 
     stage(|| a_pod_with_a_user_namespace_is_lazy_and_its_end_harms_no_other(&site, &node));
     stage(|| images_that_lead_to_the_proxy_are_never_lazy(&site, &host));

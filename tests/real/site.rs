@@ -56,10 +56,16 @@ impl Site {
         command
     }
 
-    pub fn node(&self, arguments: &[&str]) -> Node {
-        let mut node =
+    /// A node that is set up, and whose daemons have not started.
+    pub fn stopped_node(&self, arguments: &[&str]) -> Node {
+        let node =
             self.blank_node(if arguments.contains(&"containerd") { Snapshotter::Overlay } else { Snapshotter::Soci });
         output(&mut self.node_config(&node, arguments));
+        node
+    }
+
+    pub fn node(&self, arguments: &[&str]) -> Node {
+        let mut node = self.stopped_node(arguments);
         node.start_daemons();
         node
     }

@@ -14,6 +14,21 @@ fn image() -> Image {
     Image::new(&[Layer::installed("base"), Layer::seeded(1, 100 << 20), Layer::seeded(2, 100)])
 }
 
+fn edit_snapshotter_config(node: &Node, edit: impl FnOnce(&mut toml::Table)) {
+    let path = node.path("/etc/soci-snapshotter-grpc/config.toml");
+    let mut config: toml::Table = fs::read_to_string(&path).unwrap().parse().unwrap();
+    edit(&mut config);
+    fs::write(path, config.to_string()).unwrap();
+}
+
+/// Starts a node's daemons so that it receives only what a start needs. The background fetch pauses only once the first
+/// layer is mounted, and only for 30 s, so what it adds to a count of bytes depends on the machine's speed.
+fn without_background_fetch(mut node: Node) -> Node {
+    edit_snapshotter_config(&node, |config| config["background_fetch"]["disable"] = true.into());
+    node.start_daemons();
+    node
+}
+
 #[track_caller]
 fn assert_starts_lazily(site: &Site, node: &Node, name: &str) {
     node.cri_pull(name, POD);
@@ -32,7 +47,7 @@ fn assert_starts_in_full(node: &Node) {
 fn the_forward_and_dns_ways_share_one_index_and_never_reach_the_registry() {
     let site = Site::new(&image(), "");
     for arguments in [&[][..], &["--way", "dns"], &["--containerd", "1.7"], &["--parallel-fallback"]] {
-        assert_starts_lazily(&site, &site.node(arguments), IMAGE);
+        assert_starts_lazily(&site, &without_background_fetch(site.stopped_node(arguments)), IMAGE);
     }
     assert_eq!(site.proxy.logged("indexed a layer"), 2);
 }
@@ -57,7 +72,8 @@ fn a_signed_image_that_is_pinned_by_digest_is_lazy_and_verifies_through_the_prox
         &format!("{}:5002", Network::HOST),
     ));
 
-    assert_starts_lazily(&site, &site.node(&[]), &format!("{REGISTRY}/team/app@{}", image.manifest.digest));
+    let node = without_background_fetch(site.stopped_node(&[]));
+    assert_starts_lazily(&site, &node, &format!("{REGISTRY}/team/app@{}", image.manifest.digest));
     assert!(output(&mut verify()).contains(&image.manifest.digest));
 }
 
@@ -65,13 +81,9 @@ fn a_signed_image_that_is_pinned_by_digest_is_lazy_and_verifies_through_the_prox
 fn a_soci_tag_is_lazy_with_the_default_pull_modes_and_each_ztoc_is_downloaded_once() {
     let image = Image::docker(&image().layers);
     let site = Site::new(&image, "");
-    let mut node = site.blank_node(Snapshotter::Soci);
-    output(&mut site.node_config(&node, &[]));
-    let path = node.path("/etc/soci-snapshotter-grpc/config.toml");
-    let mut config: toml::Table = fs::read_to_string(&path).unwrap().parse().unwrap();
-    config.remove("pull_modes").unwrap();
-    fs::write(path, config.to_string()).unwrap();
-    node.start_daemons();
+    let node = site.stopped_node(&[]);
+    edit_snapshotter_config(&node, |config| assert!(config.remove("pull_modes").is_some()));
+    let node = without_background_fetch(node);
     assert_starts_lazily(&site, &node, &format!("{IMAGE}-soci"));
 
     let log = site.proxy.daemon.log();
@@ -139,7 +151,7 @@ fn an_arm64_image_gets_its_own_index() {
         "v1",
         &Manifest::list(media_type::INDEX, &[("amd64", &amd64), ("arm64", &arm64)]),
     );
-    let mut node = site.blank_node(Snapshotter::Soci);
+    let node = site.blank_node(Snapshotter::Soci);
     let config = "version = 3\n[[plugins.'io.containerd.transfer.v1.local'.unpack_config]]\nplatform = 'linux/arm64'\nsnapshotter = 'soci'\ndiffer = 'walking'\n";
     node.write("/etc/containerd/config.toml", config);
     node.write(
@@ -149,7 +161,7 @@ fn an_arm64_image_gets_its_own_index() {
     output(&mut site.node_config(&node, &[]));
     let unit = node.path("/etc/systemd/system/soci-snapshotter.service.d/soci-proxy.conf");
     fs::write(&unit, fs::read_to_string(&unit).unwrap() + "Environment=DOCKER_CONFIG=/run/docker\n").unwrap();
-    node.start_daemons();
+    let node = without_background_fetch(node);
 
     output(node.ctr("images pull --platform linux/arm64 --user").args([POD, IMAGE]));
     assert!(node.fuse_mounts() == 1 && node.bytes_received() < 30 << 20);
@@ -200,7 +212,7 @@ fn a_restart_waits_for_lazy_containers_and_is_remembered() {
 #[test]
 fn removing_the_setup_without_systemd_leaves_images_able_to_start() {
     let site = Site::new(&image(), "");
-    let mut node = site.node(&[]);
+    let mut node = without_background_fetch(site.stopped_node(&[]));
     assert_starts_lazily(&site, &node, IMAGE);
     output(node.command(BINARY).args(["node-config", "--remove"]));
     assert_eq!(output(&mut node.ctr("images list --quiet")), "");
