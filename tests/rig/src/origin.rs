@@ -8,7 +8,7 @@ mod dialect;
 
 use std::{
     collections::{BTreeMap, HashMap},
-    net::TcpListener,
+    net::{SocketAddr, TcpListener},
     path::PathBuf,
     sync::{
         Arc,
@@ -88,8 +88,8 @@ struct State {
 pub struct Origin {
     state: Arc<State>,
     runtime: Option<Runtime>,
-    /// Its port once it has stopped, so that no other test gets it.
-    reserved: Option<TcpSocket>,
+    /// These sockets hold its ports without listening, so that no other test gets one after it has stopped.
+    _reserved: [TcpSocket; 2],
 }
 
 impl Origin {
@@ -98,9 +98,15 @@ impl Origin {
     }
 
     pub fn at(address: &str) -> Self {
-        let api = TcpListener::bind(address).expect("a free address");
+        let address: SocketAddr = address.parse().expect("an address");
+        let reserved = [address, SocketAddr::new(address.ip(), 0)].map(|address| {
+            let socket = TcpSocket::new_v4().expect("a socket");
+            socket.set_reuseaddr(true).and_then(|()| socket.bind(address)).expect("a free address");
+            socket
+        });
+        let listen = |socket: &TcpSocket| socket.local_addr().and_then(TcpListener::bind).expect("a reserved port");
+        let [api, storage] = reserved.each_ref().map(listen);
         let local = |listener: &TcpListener| listener.local_addr().expect("a bound socket");
-        let storage = TcpListener::bind((local(&api).ip(), 0)).expect("a free port");
         let state = Arc::new(State {
             address: local(&api).to_string(),
             storage_address: local(&storage).to_string(),
@@ -121,7 +127,7 @@ impl Origin {
                 axum::serve(listener.tap_io(|socket| drop(socket.set_nodelay(true))), router).await
             });
         }
-        Self { state, runtime: Some(runtime), reserved: None }
+        Self { state, runtime: Some(runtime), _reserved: reserved }
     }
 
     pub fn address(&self) -> &str {
@@ -141,8 +147,6 @@ impl Origin {
     /// Closes its sockets, and keeps its record of requests.
     pub fn stop(&mut self) {
         self.runtime = None;
-        let (socket, address) = (TcpSocket::new_v4().expect("a socket"), self.address().parse().expect("an address"));
-        self.reserved = socket.set_reuseaddr(true).and_then(|()| socket.bind(address)).ok().map(|()| socket);
     }
 
     pub fn behave(&self, change: impl FnOnce(&mut Behaviour)) {
