@@ -33,7 +33,7 @@ fn first_and_later_nodes_start_an_unindexed_image_lazily() {
     registry.push("team/app", "v1", &image);
     let proxy = proxy(&network, &registry.url, &[]);
     for _ in ["first", "later"] {
-        let node = Node::start(&network, Snapshotter::Soci);
+        let node = Node::without_background_fetch(&network);
         node.pull(IMAGE);
         assert_runs_lazily(&node, &image);
         assert_eq!(node.digest_of(IMAGE), image.manifest.digest);
@@ -78,7 +78,7 @@ fn a_first_node_stays_lazy_when_the_proxy_is_killed_in_mid_build() {
     origin.push("team/app", "v1", &image);
     origin.hold_from(100 << 20);
     let mut proxy = proxy(&network, &origin.url(), &["--log-level", "debug"]);
-    let node = Node::start(&network, Snapshotter::Soci);
+    let node = Node::without_background_fetch(&network);
     let mut pull = node.pull_command(IMAGE);
     thread::scope(|scope| {
         let pull = scope.spawn(|| output(&mut pull));
@@ -96,7 +96,7 @@ fn a_snapshotter_restarts_with_lazy_images_whatever_the_proxy_is_now_set_to() {
     let registry = Registry::start(&network);
     registry.push("team/app", "v1", &image);
     let mut proxy = proxy(&network, &registry.url, &[]);
-    let mut node = Node::start(&network, Snapshotter::Soci);
+    let mut node = Node::without_background_fetch(&network);
     node.pull(IMAGE);
 
     proxy.restart(&["--min-layer-size", "1TiB", "--log-level", "debug"]);
@@ -140,7 +140,7 @@ fn plain_containerd_pulls_a_docker_image_in_full_and_so_makes_the_next_node_lazy
     assert!(plain.bytes_received() > image.size());
     eventually("the pull has led to an index", || (proxy.logged("has a SOCI index") == 1).then_some(()));
 
-    let lazy = Node::start(&network, Snapshotter::Soci);
+    let lazy = Node::without_background_fetch(&network);
     lazy.pull(IMAGE);
     assert_runs_lazily(&lazy, &image);
 }

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use rig::{Daemon, Image, Layer, Manifest, Network, Node, Origin, Registry, Snapshotter, media_type, output};
+use rig::{Daemon, Image, Layer, Manifest, Network, Node, Origin, Registry, media_type, output};
 use serde_json::json;
 
 use crate::BINARY;
@@ -53,7 +53,7 @@ fn published_images_start_lazily_straight_from_the_registry() {
     assert_eq!(registry.client.with("accept", media_type::DOCKER_LIST).get("/v2/two/manifests/v1").body, list.bytes);
 
     for name in ["origin.test:5002/one:v1", "origin.test:5002/two:v1-soci"] {
-        let node = Node::start(&network, Snapshotter::Soci);
+        let node = Node::without_background_fetch(&network);
         node.pull(name);
         assert_eq!((node.run(name, &["echo", "ran"]).trim(), node.fuse_mounts()), ("ran", 2));
         assert!(node.bytes_received() < image.size() / 3);

@@ -21,8 +21,7 @@ fn edit_snapshotter_config(node: &Node, edit: impl FnOnce(&mut toml::Table)) {
     fs::write(path, config.to_string()).unwrap();
 }
 
-/// Starts a node's daemons so that it receives only what a start needs. The background fetch pauses only once the first
-/// layer is mounted, and only for 30 s, so what it adds to a count of bytes depends on the machine's speed.
+/// Starts the daemons of a node that `node-config` has set up, as [`Node::without_background_fetch`] does.
 fn without_background_fetch(mut node: Node) -> Node {
     edit_snapshotter_config(&node, |config| config["background_fetch"]["disable"] = true.into());
     node.start_daemons();

@@ -74,6 +74,12 @@ impl Node {
         Self::boot(network, snapshotter).by_hand("", &plain_mirrors())
     }
 
+    /// It receives only what a start needs. The background fetch pauses only once the first layer is mounted, and only
+    /// for 30 s, so what it adds to a count of bytes depends on the machine's speed.
+    pub fn without_background_fetch(network: &Network) -> Self {
+        Self::boot(network, Snapshotter::Soci).by_hand("", &(plain_mirrors() + "[background_fetch]\ndisable = true\n"))
+    }
+
     /// It pulls in full, in parallel parts, with the settings of EKS's GPU nodes.
     pub fn parallel(network: &Network, snapshotter: Snapshotter) -> Self {
         let containerd = "max_concurrent_downloads = 20\nconcurrent_layer_fetch_buffer = 16777216\n";
