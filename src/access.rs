@@ -7,6 +7,7 @@ mod grant;
 mod keys;
 mod passthrough;
 mod peer;
+mod turns;
 
 use std::{
     sync::{Arc, OnceLock},
@@ -121,11 +122,16 @@ impl Access {
     /// Starts to load the region's secret, if any access mode needs it. The returned future waits up to `KEYS_WAIT` for
     /// the load to finish.
     pub fn load_keys(&self, supervisor: &mut Supervisor) -> impl Future<Output = ()> + use<> {
-        let loading = (self.has_passthrough || self.has_clients).then(|| {
+        let loading = self.takes_logins().then(|| {
             let shared = (self.store.clone(), self.region_keys.clone());
             supervisor.restarting("the loading of the secret", shared, |(store, keys)| load_keys(store, keys))
         });
         tokio::time::timeout(KEYS_WAIT, OptionFuture::from(loading)).map(drop)
+    }
+
+    /// Whether any upstream asks clients who they are.
+    pub fn takes_logins(&self) -> bool {
+        self.has_passthrough || self.has_clients
     }
 
     /// Whether this address may pull from any upstream at all.
@@ -139,7 +145,7 @@ impl Access {
 
     /// Checks a request for the API's root, from which podman, skopeo and Docker learn whether they need to log in.
     pub async fn greet(&self, peer: &Peer, header: Option<&[u8]>) -> Result<(), Error> {
-        if !self.has_passthrough && !self.has_clients {
+        if !self.takes_logins() {
             return Ok(());
         }
         match self.identify(peer, header).await? {
@@ -152,7 +158,12 @@ impl Access {
     /// Issues a token that stands for `credential`. The token grants nothing by itself.
     pub async fn token(&self, peer: &Peer, credential: Option<Credential>) -> Result<String, Error> {
         if let Some(credential) = credential.as_ref().filter(|_| self.has_clients && !self.has_passthrough)
-            && self.clients.by_credential(credential).await.or_else(|| self.clients.by_certificate(peer)).is_none()
+            && self
+                .clients
+                .by_credential(peer, credential)
+                .await
+                .or_else(|| self.clients.by_certificate(peer))
+                .is_none()
         {
             audit::login_refused(peer, &Who::Holder(self.keys().fingerprint(Some(credential))));
             return Err(Error::UnknownClient);
@@ -218,12 +229,12 @@ impl Access {
         // A named client's password is meant for the proxy, and is never sent to an upstream.
         if let Some(Identity::Holder(credential, fingerprint)) = &identity {
             pass.who = Who::Holder(*fingerprint);
-            match self.passthrough.admit(pass, Some(credential), *fingerprint, object).await {
+            match self.passthrough.admit(peer, pass, Some(credential), *fingerprint, object).await {
                 Err(error) => refusal = Some(error),
                 Ok(()) => return Ok(()),
             }
         }
-        match self.passthrough.admit(pass, None, self.keys().fingerprint(None), object).await {
+        match self.passthrough.admit(peer, pass, None, self.keys().fingerprint(None), object).await {
             Ok(()) => Ok(()),
             // Whatever the upstream told an anonymous request, this client may have credentials that it has not sent
             // yet.
@@ -250,7 +261,7 @@ impl Access {
         };
         let identity = match credential.filter(|credential| !credential.secret().is_empty()) {
             None => Identity::Anonymous,
-            Some(credential) => match self.clients.by_credential(&credential).await {
+            Some(credential) => match self.clients.by_credential(peer, &credential).await {
                 Some(client) => Identity::Client(client),
                 None => Identity::Holder(credential.clone(), self.keys().fingerprint(Some(&credential))),
             },

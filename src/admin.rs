@@ -77,5 +77,6 @@ async fn ready(admin: State<Arc<Admin>>) -> Check {
     if *admin.draining.borrow() {
         return Err((StatusCode::SERVICE_UNAVAILABLE, "draining\n".into()));
     }
+    admin.policy.known_decisions().map_err(|error| (StatusCode::SERVICE_UNAVAILABLE, format!("{error}\n")))?;
     alive(admin).await.and(Ok("ready\n"))
 }

@@ -29,15 +29,9 @@ use std::{sync::Arc, time::Duration};
 use parking_lot::Mutex;
 use tokio::{sync::Semaphore, time::Instant};
 
-use self::{
-    blob::Blobs,
-    chunk::{CHUNK, Chunk},
-    disk::Disk,
-    link::Links,
-    memory::Memory,
-    pages::Pages,
-};
+use self::{blob::Blobs, chunk::Chunk, disk::Disk, link::Links, memory::Memory, pages::Pages};
 pub use self::{
+    chunk::CHUNK,
     link::{RepoBlob, Wanted},
     reader::{Priority, Reader},
     saturation::Saturation,
@@ -147,6 +141,11 @@ impl Cache {
     pub fn use_of_tiers(&self) -> [(&'static str, u64, u64); 2] {
         [(Tier::Memory, self.memory.size()), (Tier::Disk, self.disk.size())]
             .map(|(tier, (used, limit))| (tier.name(), used, limit))
+    }
+
+    /// Returns the bytes of records on the disk, if they take more than half of its limit.
+    pub fn crowding_records(&self) -> Option<u64> {
+        self.disk.crowding_records()
     }
 
     /// Waits until the chunks and records that have arrived are on disk and in the bucket.

@@ -89,7 +89,10 @@ pub struct TlsConfig {
 pub struct Limits {
     pub max_connections: usize,
     pub max_answers: usize,
+    pub answer_memory: u64,
     pub client_timeout: Duration,
+    /// The longest `blob_timeout` of any upstream.
+    pub blob_timeout: Duration,
 }
 
 #[derive(Debug, PartialEq)]
@@ -141,6 +144,7 @@ impl Config {
             (given.allow_from.or(file.allow_from), given.docker_config.or(file.docker_config));
         for upstream in &mut upstreams {
             upstream.access = upstream.access.or(given.access).or(file.access);
+            upstream.blob_timeout = upstream.blob_timeout.or(given.blob_timeout).or(file.blob_timeout);
             upstream.allow_from = upstream.allow_from.take().or_else(|| allow_from.clone());
             upstream.docker_config = upstream.docker_config.take().or_else(|| docker_config.clone());
         }
@@ -157,24 +161,31 @@ impl Config {
             platforms: None,
             prefetch_size: given.prefetch_size.or(file.prefetch_size).map_or(3 << 29, |value| value.0),
             prefetch_variants: false,
+            disable_xattrs: given.disable_xattrs.or(file.disable_xattrs).unwrap_or(false),
             redirect: given.redirect.or(file.redirect).unwrap_or(Redirect::Never),
             span_size: given.span_size.or(file.span_size).unwrap_or_default().0,
             min_layer_size: given.min_layer_size.or(file.min_layer_size).map_or(10 << 20, |value| value.0),
             index_wait: Period::or_seconds(given.index_wait.or(file.index_wait), 600),
         };
+        let memory = usable_memory();
         Self {
             listen: given.listen.or(file.listen).map_or(loopback(5000), |value| value.0),
             admin_listen: given.admin_listen.or(file.admin_listen).map_or(loopback(5001), |value| value.0),
-            upstreams,
             limits: Limits {
                 max_connections: given.max_connections.or(file.max_connections).map_or(40_000, NonZero::get),
                 max_answers: given.max_answers.or(file.max_answers).map_or(4096, NonZero::get),
+                answer_memory: given
+                    .answer_memory
+                    .or(file.answer_memory)
+                    .map_or((memory / 8).min(512 << 20), |value| value.0),
+                blob_timeout: upstreams.iter().map(UpstreamConfig::blob_timeout).max().unwrap_or_default(),
                 // Go's clients keep an idle connection for 90 s, and should be the ones to close it.
                 client_timeout: Period::or_seconds(given.client_timeout.or(file.client_timeout), 120),
             },
+            upstreams,
             cache_dir: cache_dir.ok_or(Error::NoHome)?,
             cache_size: given.cache_size.or(file.cache_size).map_or(100 << 30, |value| value.0),
-            memory_size: given.memory_size.or(file.memory_size).map_or_else(|| usable_memory() / 4, |value| value.0),
+            memory_size: given.memory_size.or(file.memory_size).map_or(memory / 4, |value| value.0),
             tag_ttl: Period::or_seconds(given.tag_ttl.or(file.tag_ttl), 0),
             rules: Rules { otherwise, rules: file.rule.into() },
             // Kubernetes kills a pod 30 s after SIGTERM.

@@ -5,6 +5,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use aws_config::{Region, meta::region::RegionProviderChain};
 use aws_sdk_sqs::{
     Client,
     types::{Message, MessageSystemAttributeName::ApproximateReceiveCount},
@@ -50,7 +51,8 @@ impl Events {
     pub async fn run(self: Arc<Self>) {
         let patience = aws_config::timeout::TimeoutConfig::builder()
             .operation_attempt_timeout(Duration::from_secs(LONG_POLL as u64 + 10));
-        let client = Client::new(&aws_config::from_env().timeout_config(patience.build()).load().await);
+        let region = RegionProviderChain::first_try(region_of(&self.queue)).or_default_provider();
+        let client = Client::new(&aws_config::from_env().region(region).timeout_config(patience.build()).load().await);
         let (events, turns, complaints) = (self, Arc::new(Semaphore::new(AT_ONCE)), Throttle::default());
         while let Ok(turn) = turns.clone().acquire_owned().await {
             let request = client
@@ -147,7 +149,7 @@ impl Events {
             if soci::source_of(&source).is_some() {
                 return Ok(());
             }
-            self.warmer.warm(&remote, &source, &[]).await?;
+            self.warmer.warm(&remote, &reference, &source, &[]).await?;
             info!(repository = %remote, %tag, digest = %source.digest, "warmed a pushed image");
             let Some(version) = rule.and_then(|rule| rule.publish) else { return Ok(()) };
             let options = Publication {
@@ -169,6 +171,39 @@ impl Events {
                 Ok(())
             }
             outcome => outcome,
+        }
+    }
+}
+
+/// Returns the region in a queue's URL. Its host is `sqs.<region>.<domain>`, which a VPC endpoint's name may precede,
+/// or `<region>.queue.<domain>`.
+fn region_of(queue: &str) -> Option<Region> {
+    let url = url::Url::parse(queue).ok()?;
+    let labels = Vec::from_iter(url.domain()?.split('.'));
+    let region = labels.windows(2).find_map(|pair| match *pair {
+        ["sqs" | "sqs-fips", region] | [region, "queue"] => Some(region),
+        _ => None,
+    })?;
+    (region.contains('-') && region.ends_with(|last: char| last.is_ascii_digit()))
+        .then(|| Region::new(region.to_owned()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_queues_region_comes_from_its_url() {
+        for (host, region) in [
+            ("sqs.eu-west-1.amazonaws.com", Some("eu-west-1")),
+            ("sqs-fips.us-gov-west-1.amazonaws.com", Some("us-gov-west-1")),
+            ("sqs.cn-north-1.amazonaws.com.cn", Some("cn-north-1")),
+            ("ap-south-1.queue.amazonaws.com", Some("ap-south-1")),
+            ("vpce-0a1-b2.sqs.us-east-2.vpce.amazonaws.com", Some("us-east-2")),
+            ("sqs.example.com", None),
+            ("127.0.0.1:5000", None),
+        ] {
+            assert_eq!(region_of(&format!("https://{host}/123456789012/pushes")), region.map(Region::from_static));
         }
     }
 }

@@ -10,6 +10,7 @@ mod error;
 mod layers;
 mod login;
 mod nodes;
+mod pieces;
 mod proxy_protocol;
 mod quota;
 mod range;
@@ -37,7 +38,8 @@ use tower::{ServiceBuilder, service_fn};
 use self::{
     error::Refusal,
     layers::{Quotas, around},
-    quota::Permit,
+    pieces::Budget,
+    quota::{Permit, Quota},
     route::Route,
     server::{Answers, Call},
 };
@@ -78,18 +80,26 @@ struct Pull {
 
 impl Api {
     pub fn into_service(self, limits: &Limits) -> impl Answers + use<> {
-        let (api, quotas) = (Arc::new(self), Arc::new(Quotas::new(limits)));
+        let (api, quotas, budget) = (Arc::new(self), Arc::new(Quotas::new(limits)), Budget::new(limits.answer_memory));
+        // This quota is for requests whose access is being checked. It is not that of the requests which wait for an
+        // index, because those must not keep the reads of running containers out.
+        let logins = Quota::new(limits.max_connections.div_ceil(2));
         ServiceBuilder::new()
             .layer(around((), layers::observe))
-            .layer(around((), layers::time_out))
-            .layer(around(api.clone(), Self::admit))
+            .layer(around(limits.blob_timeout, layers::time_out))
+            .layer(around((api.clone(), logins), |(api, logins), call, next| api.admit(logins, call, next)))
             .layer(around(api.repair.clone(), layers::try_again))
             .layer(around(quotas, layers::take_permit))
-            .service(service_fn(move |(admitted, permit)| api.clone().answer(admitted, permit)))
+            .service(service_fn(move |(admitted, permit)| api.clone().answer(admitted, permit, budget.clone())))
     }
 
     /// Parses a request, and checks that its client may have what it asks for. Logins are answered here directly.
-    async fn admit(self: Arc<Self>, call: Call, next: impl Answers<Admitted, Refusal>) -> Result<Response, Refusal> {
+    async fn admit(
+        self: Arc<Self>,
+        logins: Arc<Quota>,
+        call: Call,
+        next: impl Answers<Admitted, Refusal>,
+    ) -> Result<Response, Refusal> {
         let Call { peer, request, body } = call;
         if request.method == Method::CONNECT {
             return Err(Refusal::no_tunnels());
@@ -98,11 +108,17 @@ impl Api {
             return Err(Refusal::looped());
         }
         route::check_target(&request, &self.upstreams)?;
+        let login = self
+            .access
+            .takes_logins()
+            .then(|| logins.take(peer.address).ok_or_else(Refusal::over_quota))
+            .transpose()?;
         if request.uri.path() == login::PATH {
             return Box::pin(login::token(&self.access, &peer, &request, Body::new(body))).await;
         }
         if request.method == Method::PUT && request.uri.path() == Holdings::PATH {
             nodes::admit(&self.access, &peer)?;
+            drop(login);
             return Box::pin(next.answer(Admitted::Report(Call { peer, request, body }))).await;
         }
         if request.method != Method::GET && request.method != Method::HEAD {
@@ -118,28 +134,36 @@ impl Api {
         };
         let pass = self.access.admit(&peer, authorization, &route.remote, &route.object).await;
         let pass = pass.map_err(|error| login::refusal(error, &peer, &request, Some(&route)).about(&route.remote))?;
-        next.answer(Admitted::Pull(Arc::new(Pull { peer, request, route, pass }))).await
+        drop(login);
+        let pull = Arc::new(Pull { peer, request, route, pass });
+        next.answer(Admitted::Pull(pull.clone())).await.map_err(|refusal| login::ask_again_if_stale(refusal, &pull))
     }
 
-    async fn answer(self: Arc<Self>, admitted: Admitted, permit: Arc<Permit>) -> Result<Response, Refusal> {
+    async fn answer(
+        self: Arc<Self>,
+        admitted: Admitted,
+        permit: Arc<Permit>,
+        budget: Budget,
+    ) -> Result<Response, Refusal> {
         let pull = match admitted {
             Admitted::Report(call) => {
                 return Box::pin(nodes::report(&self.nodes, &call.request, Body::new(call.body))).await;
             }
             Admitted::Pull(pull) => pull,
         };
-        let mut response = self.serve(&pull, &permit).await.map_err(|refusal| refusal.about(&pull.route.remote))?;
+        let mut response =
+            self.serve(&pull, &permit, &budget).await.map_err(|refusal| refusal.about(&pull.route.remote))?;
         if let Some(namespace) = pull.route.parameter("ns").filter(|_| pull.route.by_namespace) {
             response.headers_mut().insert("oci-namespace", text(namespace));
         }
         Ok(response)
     }
 
-    async fn serve(&self, pull: &Pull, permit: &Arc<Permit>) -> Result<Response, Refusal> {
+    async fn serve(&self, pull: &Pull, permit: &Arc<Permit>, budget: &Budget) -> Result<Response, Refusal> {
         let Pull { peer, request, route, pass } = pull;
         let (registry, remote) = (&self.registry, &pass.remote);
         if let Object::Blob(digest) = route.object {
-            return blob::answer(self, remote, digest, peer, request, permit).await;
+            return blob::answer(self, remote, digest, peer, request, permit, budget).await;
         }
         // This future is large. Without the box, every blob request would carry it too.
         Box::pin(async {

@@ -3,6 +3,7 @@
 //! - `announcements` records the v1 indexes that nodes have been told of.
 //! - `referrers` finds an image's index: the upstream's own, or else one that it has built.
 //! - `generations` adds what has been learnt since, and `nodes` leaves out the layers that a node already holds.
+//! - `recheck` replaces the indexes that were made under earlier rules for exact mounts.
 //! - `variants` makes the v2 images that `-soci` tags name.
 //! - `repair` generates again what was announced and then lost.
 
@@ -11,6 +12,7 @@ mod backlog;
 mod generations;
 mod nodes;
 mod reachable;
+mod recheck;
 mod referrers;
 mod repair;
 mod variants;
@@ -52,7 +54,7 @@ pub enum Error {
     #[error(transparent)]
     Learning(#[from] learning::Error),
     #[error(transparent)]
-    Denied(#[from] policy::Denied),
+    Policy(#[from] policy::Error),
 }
 
 impl Classify for Error {
@@ -64,7 +66,7 @@ impl Classify for Error {
             Self::Manifests(error) => error.fault(),
             Self::Indexer(error) => error.fault(),
             Self::Learning(error) => error.fault(),
-            Self::Denied(error) => error.fault(),
+            Self::Policy(error) => error.fault(),
         }
     }
 }
@@ -93,6 +95,7 @@ impl Query<'_> {
 }
 
 pub struct Indexes {
+    pub announcements: Arc<Announcements>,
     pub lookups: Arc<Lookups>,
     pub generations: Arc<Generations>,
     pub nodes: Arc<Nodes>,
@@ -115,7 +118,7 @@ impl Indexes {
         let mut found = self.lookups.find(remote, query).await?;
         if let (Referrers::Complete(listed), Asker::Snapshotter(node), true) =
             (&mut found, query.asker, query.wants_index())
-            && let Some(chosen) = self.choose(remote, query.subject, listed, node).await
+            && let Some(chosen) = self.choose(remote, query.subject, listed, node).await?
         {
             listed.retain(|other| *other != chosen);
             listed.insert(0, chosen);
@@ -129,13 +132,16 @@ impl Indexes {
         image: Digest,
         listed: &[Referrer],
         node: Option<NodeId>,
-    ) -> Option<Referrer> {
-        if let Some(node) = node
-            && let Some(shortened) = self.nodes.index_for(node, remote, image, listed).await
-        {
-            return Some(shortened);
-        }
-        self.generations.instead_of_newest(remote, image).await
+    ) -> Result<Option<Referrer>, Error> {
+        let own = match node {
+            Some(node) => self.nodes.index_for(node, remote, image, listed).await,
+            None => match self.announcements.still_mounted(remote.id(), image).await {
+                // What the upstream lists can be used without the store, but an empty list cannot.
+                Err(_) if !listed.is_empty() => None,
+                mounted => mounted?,
+            },
+        };
+        Ok(if own.is_some() { own } else { self.generations.instead_of_newest(remote, image).await })
     }
 }
 

@@ -43,7 +43,7 @@ pub enum Error {
     #[error(transparent)]
     Indexes(#[from] indexes::Error),
     #[error(transparent)]
-    Denied(#[from] policy::Denied),
+    Policy(#[from] policy::Error),
 }
 
 impl Classify for Error {
@@ -57,7 +57,7 @@ impl Classify for Error {
             Self::Indexer(error) => error.fault(),
             Self::Learning(error) => error.fault(),
             Self::Indexes(error) => error.fault(),
-            Self::Denied(error) => error.fault(),
+            Self::Policy(error) => error.fault(),
         }
     }
 }

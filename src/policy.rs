@@ -1,11 +1,15 @@
 //! Keeps and enforces what operators have decided for the region: pins, purges, denied digests, and a stop to lazy
 //! starts. The decisions are one record, which every replica reads again every few seconds.
+//!
+//! A replica keeps a copy of the last decisions that it has read, and falls back on it. If it has neither the record nor
+//! that copy, it cannot know what is denied, and so serves nothing.
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
+use tokio::sync::watch;
+use tracing::warn;
 
 use crate::{
     cache::Cache,
@@ -15,6 +19,7 @@ use crate::{
     oci::{Digest, Reference, RegistryName, Repository, RepositoryId},
     soci,
     store::{self, Key, Store},
+    telemetry::Throttle,
 };
 
 const READ_EVERY: Duration = Duration::from_secs(4);
@@ -22,12 +27,22 @@ const READ_EVERY: Duration = Duration::from_secs(4);
 const PURGES_KEPT: usize = 256;
 
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("{0} is denied by the proxy's operator")]
-pub struct Denied(Digest);
+pub enum Error {
+    #[error("{0} is denied by the proxy's operator")]
+    Denied(Digest),
+    #[error("the operators' policy cannot be read, and this replica has no copy of it")]
+    Unknown,
+    #[error(transparent)]
+    Store(#[from] store::Error),
+}
 
-impl Classify for Denied {
+impl Classify for Error {
     fn fault(&self) -> Fault {
-        Fault::Denied
+        match self {
+            Self::Denied(_) => Fault::Denied,
+            Self::Unknown => Fault::Unavailable,
+            Self::Store(error) => error.fault(),
+        }
     }
 }
 
@@ -39,6 +54,8 @@ pub struct Decisions {
     pub lazy_stopped: bool,
     /// Each purge has a serial number, and a replica remembers the last one that it has carried out.
     purges: Vec<(u64, Contents)>,
+    /// This makes every change rewrite the record, and so replace a damaged one.
+    changed_at: Timestamp,
     /// The fields that a later version has added, which must survive a rollback.
     #[serde(flatten)]
     unknown: Map<String, Value>,
@@ -93,23 +110,37 @@ pub struct Policy {
     store: Arc<Store>,
     cache: Arc<Cache>,
     manifests: Arc<Manifests>,
-    in_force: RwLock<Arc<Decisions>>,
+    /// This is `None` until the decisions are known.
+    in_force: watch::Sender<Option<Arc<Decisions>>>,
+    complaints: Throttle,
     /// This lock is held from reading the record until it is in force, so that an older one cannot overtake a newer.
     turn: tokio::sync::Mutex<()>,
 }
 
 impl Policy {
     pub fn new(store: Arc<Store>, cache: Arc<Cache>, manifests: Arc<Manifests>) -> Arc<Self> {
-        Arc::new(Self { store, cache, manifests, in_force: RwLock::default(), turn: tokio::sync::Mutex::default() })
+        let (in_force, complaints, turn) = Default::default();
+        Arc::new(Self { store, cache, manifests, in_force, complaints, turn })
     }
 
+    pub fn known_decisions(&self) -> Result<Arc<Decisions>, Error> {
+        self.in_force.borrow().clone().ok_or(Error::Unknown)
+    }
+
+    /// Returns no decisions while they are unknown. It is for reports, and for requests that have passed a check.
     pub fn decisions(&self) -> Arc<Decisions> {
-        self.in_force.read().clone()
+        self.known_decisions().unwrap_or_default()
     }
 
-    /// Keeps reading what other replicas have decided. Without a bucket there are none, and this returns at once.
+    pub async fn until_known(&self) {
+        let _ = self.in_force.subscribe().wait_for(Option::is_some).await;
+    }
+
+    /// Keeps reading what other replicas have decided. Without a bucket there are none, and this returns once the
+    /// decisions are known.
     pub async fn follow(self: Arc<Self>) {
-        while self.store.has_bucket() {
+        self.read().await;
+        while self.store.has_bucket() || self.known_decisions().is_err() {
             tokio::time::sleep(READ_EVERY).await;
             self.read().await;
         }
@@ -117,24 +148,55 @@ impl Policy {
 
     pub async fn read(&self) {
         let _turn = self.turn.lock().await;
-        if let Some(decisions) = self.store.get_json_or_miss(&Key::Policy).await {
+        let (stored, is_known) = (self.store.get_json(&Key::Policy).await, self.known_decisions().is_ok());
+        let decisions = match &stored {
+            Ok(Some(stored)) => Some(Decisions::clone(stored)),
+            _ if is_known => None,
+            // A record that is certainly absent is the only case in which nothing has been decided.
+            _ => {
+                self.store.get_json_or_miss(&Key::LastPolicy).await.or_else(|| stored.is_ok().then(Decisions::default))
+            }
+        };
+        if let Some(decisions) = decisions {
             self.enforce(decisions).await;
+        }
+        match (stored, self.known_decisions()) {
+            (Err(error), Err(_)) if self.complaints.allows() => {
+                warn!(record = %Key::Policy, %error, "the policy cannot be read, so this replica serves nothing for now");
+            }
+            (Err(error), Ok(_)) if !matches!(error, store::Error::Bucket(_)) && self.complaints.allows() => {
+                warn!(record = %Key::Policy, %error, "the policy cannot be read, so the last one known stays in force");
+            }
+            _ => {}
         }
     }
 
-    /// Changes the region's decisions, and returns once they are in force on this replica.
-    pub async fn change(&self, change: impl Fn(&mut Decisions)) -> Result<(), store::Error> {
+    /// Changes the region's decisions, and returns once they are in force on this replica. If the record is damaged,
+    /// the change applies to the last decisions that are known.
+    pub async fn change(&self, change: impl Fn(&mut Decisions)) -> Result<(), Error> {
         let _turn = self.turn.lock().await;
-        self.enforce(self.store.update(&Key::Policy, change).await?).await;
+        let last = self.known_decisions()?;
+        let changed = self.store.update(&Key::Policy, |stored: &mut Option<Decisions>| {
+            let decisions = stored.get_or_insert_with(|| Decisions::clone(&last));
+            change(decisions);
+            decisions.changed_at = Timestamp::now();
+        });
+        self.enforce(changed.await?.ok_or(Error::Unknown)?).await;
         Ok(())
     }
 
     async fn enforce(&self, decisions: Decisions) {
-        let decisions = Arc::new(decisions);
-        *self.in_force.write() = decisions.clone();
+        let (copy, decisions) = (store::json(&decisions), Arc::new(decisions));
         self.cache.pin(
             decisions.pins.iter().flat_map(|pin| pin.blobs.iter().map(|(digest, _)| (pin.upstream.clone(), *digest))),
         );
+        self.in_force.send_replace(Some(decisions.clone()));
+        if self.store.get_or_miss(&Key::LastPolicy).await.as_ref() != Some(&copy)
+            && let Err(error) = self.store.put(&Key::LastPolicy, copy).await
+            && self.complaints.allows()
+        {
+            warn!(%error, "this replica cannot keep a copy of the policy");
+        }
         let done = self.store.get_json_or_miss(&Key::Purged).await.unwrap_or(0);
         for (serial, purge) in decisions.purges.iter().filter(|(serial, _)| *serial > done) {
             for &(digest, size) in &purge.blobs {
@@ -144,14 +206,15 @@ impl Policy {
         }
     }
 
-    pub fn check_digest(&self, digest: Digest) -> Result<(), Denied> {
-        if self.in_force.read().denied.contains(&digest) { Err(Denied(digest)) } else { Ok(()) }
+    pub fn check_digest(&self, digest: Digest) -> Result<(), Error> {
+        let is_denied = self.in_force.borrow().as_ref().ok_or(Error::Unknown)?.denied.contains(&digest);
+        if is_denied { Err(Error::Denied(digest)) } else { Ok(()) }
     }
 
     /// Refuses a manifest that is denied, that lists a denied blob, or that is an index or a variant of such a
     /// manifest.
-    pub async fn check_manifest(&self, repository: &RepositoryId, manifest: Digest) -> Result<(), Denied> {
-        let mut next = Some(manifest).filter(|_| !self.in_force.read().denied.is_empty());
+    pub async fn check_manifest(&self, repository: &RepositoryId, manifest: Digest) -> Result<(), Error> {
+        let mut next = (!self.known_decisions()?.denied.is_empty()).then_some(manifest);
         while let Some(digest) = next.take() {
             self.check_digest(digest)?;
             let Some(held) = self.manifests.stored_or_miss(repository, digest).await else { break };

@@ -36,7 +36,7 @@ pub enum Error {
     #[error(transparent)]
     Indexes(#[from] indexes::Error),
     #[error(transparent)]
-    Denied(#[from] policy::Denied),
+    Policy(#[from] policy::Error),
 }
 
 impl Classify for Error {
@@ -45,7 +45,7 @@ impl Classify for Error {
             Self::Cache(error) => error.fault(),
             Self::Manifests(error) => error.fault(),
             Self::Indexes(error) => error.fault(),
-            Self::Denied(error) => error.fault(),
+            Self::Policy(error) => error.fault(),
         }
     }
 }

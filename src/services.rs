@@ -96,13 +96,13 @@ impl Services {
         let rules = || config.rules.clone();
         let converter = wire!(self => Converter { announcements, catalog, images, indexer, learning, manifests, store; rules: rules() });
         let variants = Variants::new(config, converter, self.tags.clone(), self.policy.clone());
-        let indexes = wire!(self => Indexes { lookups, generations, nodes, policy; rules: rules() });
+        let indexes = wire!(self => Indexes { announcements, lookups, generations, nodes, policy; rules: rules() });
         let pulls = Pulls::default();
         wire!(self => Registry { cache, catalog, learning, manifests, policy, tags, traffic; indexes, pulls, variants })
     }
 
     pub fn actions(&self) -> Actions {
-        wire!(self => Actions { cache, images, learning, manifests, policy })
+        wire!(self => Actions { announcements, cache, images, learning, manifests, policy })
     }
 
     pub fn publisher(&self) -> Publisher {
@@ -122,6 +122,6 @@ impl Services {
 
     pub fn warmer(&self) -> Arc<Warmer> {
         let jobs = Default::default();
-        wire!(self => Warmer { cache, catalog, images, lookups, manifests, policy, store; jobs }).into()
+        wire!(self => Warmer { cache, catalog, images, lookups, manifests, policy, store, tags; jobs }).into()
     }
 }

@@ -250,9 +250,12 @@ impl Store {
         }
     }
 
-    /// Waits until the records from [`Store::put_best_effort`] have reached the bucket, or have failed to.
+    /// Waits until no record from [`Store::put_best_effort`] is on its way to the bucket. It takes no permits, because
+    /// a record that finds none is not uploaded.
     pub async fn flush(&self) {
-        let _ = self.uploads.acquire_many(PENDING_UPLOADS as u32).await;
+        while self.uploads.available_permits() < PENDING_UPLOADS {
+            tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+        }
     }
 
     /// Turns a failure into `None` and logs it, except a failure of the bucket, which was logged where it happened.

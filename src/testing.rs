@@ -39,6 +39,7 @@ impl Bench {
         let upstreams = runtime.block_on(Upstreams::new(&config.upstreams)).unwrap();
         let remote = Remote::new(upstreams.first().unwrap(), "app".parse().unwrap());
         let services = Services::new(&config, Store::open(&config).unwrap(), upstreams);
+        runtime.block_on(services.policy.read());
         let bench = Self { registry: services.registry(&config), services, config, origin, remote, _folder: folder };
         runtime.block_on(async { tokio::time::timeout(Duration::from_secs(120), test(&bench)).await }).unwrap();
         // The runtime's tasks use the folder, so they end before it is removed.

@@ -52,8 +52,8 @@ use crate::{
     oci::{ImageName, Reference, RegistryName, RepositoryId},
 };
 
-/// Clients can invent any number of registry names that match a pattern. Once this many upstreams exist, the idle ones
-/// that came from a pattern are dropped.
+/// Clients can invent any number of registry names that match a pattern. Beyond this many upstreams, the idle ones that
+/// came from a pattern are dropped from time to time.
 const MAX_UPSTREAMS: usize = 1024;
 
 pub struct Upstream {
@@ -61,7 +61,6 @@ pub struct Upstream {
     config: Arc<UpstreamConfig>,
     api: Url,
     client: reqwest::Client,
-    dialler: Arc<Dialler>,
     guard: Arc<Guard>,
     login: Login,
     tokens: Tokens,
@@ -80,20 +79,31 @@ pub struct SetupError {
     cause: String,
 }
 
+/// One `[[upstream]]`. The registries that match it share its HTTP client, which takes milliseconds to build.
 struct Entry {
     config: Arc<UpstreamConfig>,
-    dialler: Arc<Dialler>,
+    client: reqwest::Client,
+    /// The guard of the client's resolver.
+    guard: Arc<Guard>,
     logins: Logins,
 }
 
 impl Entry {
-    fn upstream(&self, name: &RegistryName) -> Result<Arc<Upstream>, String> {
+    async fn new(config: &UpstreamConfig) -> Result<Self, String> {
+        let (dialler, logins) = (Dialler::new(config).await?, Logins::new(config).await?);
+        // For a pattern, the resolver judges every host alike, so any name that matches will do.
+        let name = config.name.to_string().replace('*', "x").parse().map_err(|cause| format!("{cause}"))?;
+        let guard = Arc::new(Guard::new(config.api(&name), config.has_url() || config.name.exact().is_some()));
+        Ok(Self { config: Arc::new(config.clone()), client: dialler.client(guard.clone())?, guard, logins })
+    }
+
+    fn upstream(&self, name: &RegistryName) -> Arc<Upstream> {
         let (config, api) = (self.config.clone(), self.config.api(name));
-        let guard = Arc::new(Guard::new(api.clone(), config.has_url() || config.name.exact().is_some()));
-        Ok(Arc::new(Upstream {
+        let is_one_host = config.has_url() || config.name.exact().is_some();
+        Arc::new(Upstream {
             name: name.clone(),
-            client: self.dialler.client(guard.clone(), false)?,
-            dialler: self.dialler.clone(),
+            client: self.client.clone(),
+            guard: if is_one_host { self.guard.clone() } else { Arc::new(Guard::new(api.clone(), false)) },
             login: self.logins.for_registry(&config, name),
             tokens: Tokens::default(),
             permits: Permits::new(config.max_connections),
@@ -103,8 +113,21 @@ impl Entry {
             health: Mutex::default(),
             config,
             api,
-            guard,
-        }))
+        })
+    }
+}
+
+impl Upstream {
+    /// Splits the API's path after its `/v2/`. The second part is the prefix of all repositories, and mostly empty.
+    fn root_and_prefix(&self) -> (&str, &str) {
+        let path = self.api.path();
+        path.split_at(if path.ends_with("/v2/") { path.len() } else { "/v2/".len() })
+    }
+
+    fn root(&self) -> Url {
+        let mut root = self.api.clone();
+        root.set_path(self.root_and_prefix().0);
+        root
     }
 }
 
@@ -119,13 +142,9 @@ impl Upstreams {
     pub async fn new(configs: &[UpstreamConfig]) -> Result<Self, SetupError> {
         let (mut entries, mut made) = (Vec::new(), HashMap::new());
         for config in configs {
-            let wrong = |cause| SetupError { name: config.name.to_string(), cause };
-            let (dialler, logins) =
-                (Dialler::new(config).await.map_err(wrong)?, Logins::new(config).await.map_err(wrong)?);
-            let entry = Entry { config: Arc::new(config.clone()), dialler: Arc::new(dialler), logins };
-            if let Some(name) = config.name.exact() {
-                made.insert(name.clone(), entry.upstream(name).map_err(wrong)?);
-            }
+            let entry =
+                Entry::new(config).await.map_err(|cause| SetupError { name: config.name.to_string(), cause })?;
+            made.extend(config.name.exact().map(|name| (name.clone(), entry.upstream(name))));
             entries.push(entry);
         }
         Ok(Self { entries, made: RwLock::new(made) })
@@ -135,11 +154,11 @@ impl Upstreams {
         if let Some(upstream) = self.made.read().get(name) {
             return Some(upstream.clone());
         }
-        let entry = self.entries.iter().find(|entry| entry.config.name.matches(name))?;
-        let upstream = entry.upstream(name).inspect_err(|cause| tracing::error!(upstream = %name, "{cause}")).ok()?;
-        let mut made = self.made.write();
-        if made.len() >= MAX_UPSTREAMS {
-            made.retain(|_, upstream| upstream.config.name.exact().is_some() || Arc::strong_count(upstream) > 1);
+        let upstream = self.entries.iter().find(|entry| entry.config.name.matches(name))?.upstream(name);
+        // The idle ones are dropped after the lock is released, and looked for only when the map would have to grow.
+        let (mut idle, mut made) = (Vec::new(), self.made.write());
+        if made.len() >= MAX_UPSTREAMS && made.len() == made.capacity() {
+            idle.extend(made.extract_if(|_, own| own.config.name.exact().is_none() && Arc::strong_count(own) == 1));
         }
         Some(made.entry(name.clone()).or_insert(upstream).clone())
     }

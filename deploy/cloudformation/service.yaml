@@ -162,7 +162,13 @@ Resources:
             Statement:
               - { Effect: Allow, Action: ecr:GetAuthorizationToken, Resource: "*" }
               - Effect: Allow
-                Action: [ecr:BatchGetImage, ecr:GetDownloadUrlForLayer, ecr:ListImages]
+                Action:
+                  - ecr:BatchGetImage
+                  - ecr:GetDownloadUrlForLayer
+                  - ecr:ListImages
+                  # The first pull from a pull-through repository needs these two.
+                  - ecr:BatchImportUpstreamImage
+                  - ecr:CreateRepository
                 Resource: !Sub arn:${AWS::Partition}:ecr:${AWS::Region}:${AWS::AccountId}:repository/${Repositories}
               - { Effect: Allow, Action: s3:ListBucket, Resource: !GetAtt Bucket.Arn }
               - Effect: Allow
@@ -188,7 +194,13 @@ Resources:
             Statement:
               - { Effect: Allow, Action: ecr:GetAuthorizationToken, Resource: "*" }
               - Effect: Allow
-                Action: [ecr:BatchCheckLayerAvailability, ecr:BatchGetImage, ecr:GetDownloadUrlForLayer]
+                Action:
+                  - ecr:BatchCheckLayerAvailability
+                  - ecr:BatchGetImage
+                  - ecr:GetDownloadUrlForLayer
+                  # The first pull from a pull-through repository needs these two.
+                  - ecr:BatchImportUpstreamImage
+                  - ecr:CreateRepository
                 Resource: !Sub
                   - arn:${AWS::Partition}:ecr:${AWS::Region}:${AWS::AccountId}:repository/${Name}
                   - Name: !Select [0, !Split [":", !Select [1, !Split [".amazonaws.com/", !Ref Image]]]]

@@ -10,6 +10,7 @@ mod buffers;
 mod builder;
 mod cuts;
 mod decoder;
+mod fit;
 mod guess;
 mod gzip;
 mod holdings;
@@ -29,16 +30,17 @@ mod ztoc;
 
 pub use builder::Builder;
 pub use cuts::Cuts;
+pub use fit::{Cause, FIT_REVISION, Fit, Misfit, Unpacked, has_whiteouts};
 pub use holdings::{Holdings, ShortChain};
 pub use index::{
     EMPTY_CONFIG, INDEX_ANNOTATION, INDEX_V1, IndexedLayer, covered_layers, index, indexed_layers, is_indexable,
-    is_ours, layer_of, referrer, without_layers,
+    is_ours, layer_of, referrer, spans_of, without_layers,
 };
 pub use layout::Layout;
 pub use prefetch::Prefetch;
 pub use usage::{Usage, thread_time};
 pub use variant::{Converted, source_of, tag_behind, variant, variant_tag};
-pub use ztoc::Ztoc;
+pub use ztoc::{Encoded, MAX_ENTRIES, StoredZtoc, Ztoc};
 
 /// This number is in the key of every stored verdict. Raise it when a change to the code would alter any layer's zTOC
 /// or verdict.

@@ -5,10 +5,9 @@ use std::{sync::Arc, time::Duration};
 use moka::sync::Cache;
 use tokio::sync::Semaphore;
 
-use super::Peer;
+use super::{Peer, turns::Turns};
 use crate::{
     config::ClientConfig,
-    flight::Flights,
     upstream::{Credential, Remote},
 };
 
@@ -34,7 +33,7 @@ pub struct Clients {
     tokens: Cache<String, Option<blake3::Hash>>,
     /// Caches whether each password was right. The configured hashes change only with a restart.
     passwords: Cache<blake3::Hash, bool>,
-    checks: Flights<blake3::Hash, bool>,
+    turns: Turns,
     /// Allows one bcrypt check at a time. Each occupies a core for a quarter of a second, and password guessing must
     /// not occupy every core.
     hashing: Arc<Semaphore>,
@@ -46,7 +45,7 @@ impl Clients {
             all: configs.iter().cloned().map(Client).map(Arc::new).collect(),
             tokens: Cache::builder().time_to_live(READ_AGAIN_AFTER).build(),
             passwords: Cache::new(MAX_REMEMBERED),
-            checks: Flights::default(),
+            turns: Turns::new(1),
             hashing: Arc::new(Semaphore::new(1)),
         }
     }
@@ -76,7 +75,7 @@ impl Clients {
 
     /// Finds the client for a user name and password. A client's token is accepted as the password of any user name,
     /// for clients that can send nothing else.
-    pub async fn by_credential(&self, credential: &Credential) -> Option<Arc<Client>> {
+    pub async fn by_credential(&self, peer: &Peer, credential: &Credential) -> Option<Arc<Client>> {
         if let Some(client) = self.by_token(credential.secret()).await {
             return Some(client);
         }
@@ -85,13 +84,13 @@ impl Clients {
         if let Some(is_right) = self.passwords.get(&id) {
             return is_right.then(|| client.clone());
         }
-        let (hashing, passwords, credential) = (self.hashing.clone(), self.passwords.clone(), credential.clone());
-        let check = self.checks.join(id, async move {
-            let _turn = hashing.acquire().await;
-            let verify = move || bcrypt::verify(credential.secret(), &hash).unwrap_or(false);
-            let is_right = tokio::task::spawn_blocking(verify).await.unwrap_or(false);
-            passwords.get_with(id, || is_right)
+        let turns = (self.turns.wait(peer.address).await, self.hashing.clone().acquire_owned().await);
+        let (passwords, credential) = (self.passwords.clone(), credential.clone());
+        let check = tokio::task::spawn_blocking(move || {
+            let _turns = turns;
+            // A fleet logs in with one password, so a request that was ahead in the queue has often checked it.
+            passwords.get_with(id, || bcrypt::verify(credential.secret(), &hash).unwrap_or(false))
         });
-        check.await.then(|| client.clone())
+        check.await.unwrap_or(false).then(|| client.clone())
     }
 }

@@ -8,7 +8,12 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{Pass, grant::Grant, keys::Fingerprint};
+use super::{
+    Pass, Peer,
+    grant::Grant,
+    keys::Fingerprint,
+    turns::{Turn, Turns},
+};
 use crate::{
     clock::Timestamp,
     config::Config,
@@ -26,6 +31,8 @@ const MAX_STANDINGS: u64 = 100_000;
 /// The shortest time between two counts of what a grant covers. Without it, every request for something that is not
 /// covered would cause a new count.
 const RECOUNT_AFTER: Duration = Duration::from_secs(1);
+/// One address may have this many unknown credentials checked at once, which is half of what an upstream allows.
+const CHECKS_AN_ADDRESS: usize = 8;
 
 /// The access state of one credential, or of all anonymous clients, in one repository.
 pub struct Standing {
@@ -37,6 +44,8 @@ pub struct Standing {
 #[derive(Default)]
 struct State {
     answer: Option<(Instant, Result<(), Error>)>,
+    /// When the upstream last let the client list tags. That grants nothing else.
+    listed_at: Option<Instant>,
     grant: Grant,
     stored: Grant,
     /// The digests that the grant's images consist of. `counted_at` is when they were last counted.
@@ -56,6 +65,7 @@ pub struct Passthrough {
     standings: Lru<Name, Arc<Standing>>,
     /// The upstream checks in progress. Each yields the object that was asked about, and the answer.
     checks: Flights<Name, (Object, Result<(), Error>)>,
+    turns: Turns,
     /// The counts in progress. Each yields its start time, and whether every read from the store succeeded.
     counts: Flights<Name, (Instant, bool)>,
 }
@@ -76,29 +86,55 @@ impl Passthrough {
             stale_ttl: config.stale_ttl,
             standings: lru(MAX_STANDINGS).build(),
             checks: Flights::default(),
+            turns: Turns::new(CHECKS_AN_ADDRESS),
             counts: Flights::default(),
         })
     }
 
     pub async fn admit(
         self: &Arc<Self>,
+        peer: &Peer,
         pass: &mut Pass,
         credential: Option<&Credential>,
         fingerprint: Fingerprint,
         object: &Object,
     ) -> Result<(), Error> {
         let standing = self.standing(&pass.remote, fingerprint).await;
-        let remembered = standing.state.lock().answer.clone().filter(|(at, _)| at.elapsed() < self.answer_ttl);
-        let verdict = match remembered {
-            Some((_, Ok(()))) => Ok(true),
-            Some((_, Err(error))) => self.covers(&standing, credential, object).await?.then_some(false).ok_or(error),
-            None => Box::pin(self.ask(&standing, credential, object)).await,
+        let verdict = match self.remembered(&standing) {
+            Some(Ok(())) => Ok(true),
+            _ if *object == Object::Tags => {
+                Box::pin(self.ask_to_list(peer, &standing, credential)).await.map(|()| false)
+            }
+            Some(Err(error)) => self.covers(&standing, credential, object).await?.then_some(false).ok_or(error),
+            None => Box::pin(self.ask(peer, &standing, credential, object)).await,
         };
         let is_live = verdict?;
-        if let Some(credential) = credential.filter(|_| !standing.state.lock().grant.is_refused()) {
+        if let Some(credential) =
+            credential.filter(|_| *object == Object::Tags || !standing.state.lock().grant.is_refused())
+        {
             pass.remote = pass.remote.on_behalf_of(credential);
         }
         pass.standing = is_live.then_some(standing);
+        Ok(())
+    }
+
+    fn remembered(&self, standing: &Standing) -> Option<Result<(), Error>> {
+        standing.state.lock().answer.clone().filter(|(at, _)| at.elapsed() < self.answer_ttl).map(|(_, answer)| answer)
+    }
+
+    /// Asks the upstream whether the client may list tags. Neither answer says whether it may pull.
+    async fn ask_to_list(
+        &self,
+        peer: &Peer,
+        standing: &Standing,
+        credential: Option<&Credential>,
+    ) -> Result<(), Error> {
+        let is_remembered = || standing.state.lock().listed_at.is_some_and(|at| at.elapsed() < self.answer_ttl);
+        if !is_remembered() {
+            let _turn = self.turns.wait(peer.address).await;
+            standing.remote.admits(credential.cloned(), &Object::Tags, Vec::new()).await?;
+            standing.state.lock().listed_at = Some(Instant::now());
+        }
         Ok(())
     }
 
@@ -106,16 +142,29 @@ impl Passthrough {
     /// the images that it has already pulled.
     async fn ask(
         self: &Arc<Self>,
+        peer: &Peer,
         standing: &Arc<Standing>,
         credential: Option<&Credential>,
         object: &Object,
     ) -> Result<bool, Error> {
-        let flight = self.check(standing, credential, object);
+        // A client that the upstream has accepted before does not queue behind strangers, and its check always runs.
+        let is_known = standing.state.lock().grant.confirmed_at.age() < self.grace;
+        let flight = is_known.then(|| self.check(standing, credential, object, None));
         let is_covered = self.holds(standing, credential, object);
         if is_covered && credential.is_some() {
             return Ok(false);
         }
         let answer = async {
+            let flight = match flight {
+                Some(flight) => flight,
+                None => {
+                    let turn = self.turns.wait(peer.address).await;
+                    if let Some(answer) = self.remembered(standing) {
+                        return answer;
+                    }
+                    self.check(standing, credential, object, Some(turn))
+                }
+            };
             match flight.await {
                 (asked, Err(Error::NotFound | Error::Rejected(_))) if asked != *object => {
                     self.put_question(standing, credential, object).await
@@ -143,11 +192,13 @@ impl Passthrough {
         standing: &Arc<Standing>,
         credential: Option<&Credential>,
         object: &Object,
+        turn: Option<Turn>,
     ) -> Flight<(Object, Result<(), Error>)> {
         let (this, standing, credential, object) =
             (self.clone(), standing.clone(), credential.cloned(), object.clone());
         self.checks.join(standing.name(), async move {
             let answer = this.put_question(&standing, credential.as_ref(), &object).await;
+            drop(turn);
             (object, answer)
         })
     }

@@ -81,7 +81,7 @@ async fn image(State(admin): Shared, ImageQuery(request): ImageQuery) -> Result<
 async fn warm(State(admin): Shared, request: ImageRequest) -> Result<(StatusCode, Json<Inspection>), Problem> {
     let (remote, reference, platforms) = request.locate(&admin.upstreams)?;
     let source = admin.images.original(&remote, &reference).await?;
-    let ready = admin.warmer.poll(&remote, &source, &platforms, WARM_WAIT).await.transpose()?.is_some();
+    let ready = admin.warmer.poll(&remote, &reference, &source, &platforms, WARM_WAIT).await.transpose()?.is_some();
     let images = admin.reports.inspect(&remote, &source, &platforms).await?;
     Ok((
         if ready { StatusCode::OK } else { StatusCode::ACCEPTED },
@@ -89,15 +89,15 @@ async fn warm(State(admin): Shared, request: ImageRequest) -> Result<(StatusCode
     ))
 }
 
-async fn policy(State(admin): Shared) -> Json<Value> {
-    let decisions = admin.policy.decisions();
-    Json(json!({ "pins": decisions.pins, "denied": decisions.denied, "lazy_stopped": decisions.lazy_stopped }))
+async fn policy(State(admin): Shared) -> Result<Json<Value>, Problem> {
+    let decisions = admin.policy.known_decisions()?;
+    Ok(Json(json!({ "pins": decisions.pins, "denied": decisions.denied, "lazy_stopped": decisions.lazy_stopped })))
 }
 
 async fn act_on_region(admin: Shared, action: Action) -> Result<Json<Value>, Problem> {
     admin.actions.perform(action, &Target::Region).await?;
     info!(target: AUDIT, %action, "audit of the admin API");
-    Ok(policy(admin).await)
+    policy(admin).await
 }
 
 async fn act_on_image(admin: Shared, action: Action, request: ImageRequest) -> Result<Json<Value>, Problem> {
@@ -107,5 +107,5 @@ async fn act_on_image(admin: Shared, action: Action, request: ImageRequest) -> R
     };
     admin.actions.perform(action, &target).await?;
     info!(target: AUDIT, %action, image = request.image, digest = request.digest.map(display), "audit of the admin API");
-    Ok(policy(admin).await)
+    policy(admin).await
 }

@@ -14,9 +14,10 @@ use std::{
     time::Duration,
 };
 
+use bytesize::ByteSize;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tracing::warn;
+use tracing::{field::display, warn};
 
 pub use self::file::ChunkFile;
 use super::chunk::Chunk;
@@ -48,6 +49,7 @@ pub struct Disk {
     evicting: Mutex<()>,
     pub pinned: Mutex<HashSet<(RegistryName, Digest)>>,
     complaints: Throttle,
+    crowding: Throttle,
 }
 
 impl Disk {
@@ -63,6 +65,7 @@ impl Disk {
             evicting: Mutex::default(),
             pinned: Mutex::default(),
             complaints: Throttle::default(),
+            crowding: Throttle::default(),
         })
     }
 
@@ -80,6 +83,12 @@ impl Disk {
     /// Returns the bytes used, including the store's, and the limit.
     pub fn size(&self) -> (u64, u64) {
         (self.used.load(Relaxed) + self.store.size(), self.limit)
+    }
+
+    /// Returns the bytes of the store's records, if they take more than half of the limit. A limit of 0 asks for no
+    /// chunks at all.
+    pub fn crowding_records(&self) -> Option<u64> {
+        Some(self.store.size()).filter(|&records| self.limit > 0 && records > self.limit / 2)
     }
 
     /// Returns the blob's file. The first call for a blob reads its table of checksums from the disk.
@@ -151,6 +160,13 @@ impl Disk {
     /// Evicts chunks to make room for `cost`, which `used` already includes. Returns false if it would not fit even
     /// with every other chunk evicted.
     fn make_room(&self, cost: u64) -> bool {
+        if let Some(records) = self.crowding_records().filter(|_| self.crowding.allows()) {
+            let (records, cache_size) = (display(ByteSize(records)), display(ByteSize(self.limit)));
+            warn!(
+                records,
+                cache_size, "records leave little or no room for layers: raise cache_size, or shorten retention"
+            );
+        }
         let used = self.used.load(Relaxed);
         let mut room = self.limit.saturating_sub(self.store.size());
         if let Ok(volume) = rustix::fs::statvfs(&self.cache_dir) {

@@ -20,7 +20,7 @@ use super::{
     seal::Absorbed,
     slot::{Ending, Progress, Slot},
 };
-use crate::{telemetry::metrics::SENT, upstream::Interest};
+use crate::{tasks, telemetry::metrics::SENT, upstream::Interest};
 
 /// The read-ahead at the start. A client that hangs up early, as containerd's parallel fetch does, wastes no more than
 /// this.
@@ -78,11 +78,27 @@ impl RepoBlob {
         reader.plan_runs(&mut self.blob.slots.lock(), indexes.start, PART);
         let mut chunks = Vec::new();
         for index in indexes {
-            if let Found::Whole(chunk, _) = reader.find(index, 0..0).await? {
+            if let Found::Whole(chunk, _) = reader.find(index, 0..0, false).await? {
                 chunks.push(chunk);
             }
         }
         Ok(chunks)
+    }
+
+    /// Hashes the next chunk. After the last one it stores the seal, or drops the blob.
+    async fn absorb(self, index: usize, chunk: Chunk) -> Result<(), Error> {
+        match self.blob.seal.absorb(index, &chunk).await? {
+            Absorbed::Consistent => {}
+            Absorbed::Sealed(seal) => {
+                self.cache.store.put_best_effort(&self.blob.id.seal_key(), seal).await;
+                self.upload_later();
+            }
+            Absorbed::Wrong => {
+                self.discard().await;
+                return Err(Error::WrongDigest);
+            }
+        }
+        Ok(())
     }
 }
 
@@ -118,14 +134,25 @@ impl Reader {
         self.range.is_empty()
     }
 
+    /// Returns the next piece, which may keep its whole chunk in memory.
     pub async fn next(&mut self) -> Result<Option<Bytes>, Error> {
+        self.next_up_to(CHUNK as usize).await
+    }
+
+    /// Returns a copy of the next `most` bytes or fewer. Neither that copy nor this reader then holds a chunk.
+    pub async fn next_copy(&mut self, most: usize) -> Result<Option<Bytes>, Error> {
+        Ok(self.next_up_to(most).await?.as_deref().map(Bytes::copy_from_slice))
+    }
+
+    async fn next_up_to(&mut self, most: usize) -> Result<Option<Bytes>, Error> {
         if self.is_done() {
             return Ok(None);
         }
         let index = chunk_at(self.range.start);
         let bytes = self.source.blob.id.bytes_of(index);
-        let wanted = (self.range.start - bytes.start) as usize..(self.range.end.min(bytes.end) - bytes.start) as usize;
-        let (piece, tier) = match self.find(index, wanted.clone()).await? {
+        let end = self.range.end.min(bytes.end).min(self.range.start + most as u64);
+        let wanted = (self.range.start - bytes.start) as usize..(end - bytes.start) as usize;
+        let (piece, tier) = match self.find(index, wanted.clone(), most == CHUNK as usize).await? {
             Found::Unchecked(piece) => {
                 self.unchecked.push(piece.clone());
                 (piece, Tier::Upstream)
@@ -146,7 +173,8 @@ impl Reader {
         Ok(Some(piece))
     }
 
-    async fn find(&mut self, index: usize, wanted: Range<usize>) -> Result<Found, Error> {
+    /// Unless `is_eager`, it waits for the whole chunk, because pieces that are delivered earlier must be kept.
+    async fn find(&mut self, index: usize, wanted: Range<usize>, is_eager: bool) -> Result<Found, Error> {
         let mut failing_since = None;
         loop {
             let RepoBlob { cache, blob, .. } = &self.source;
@@ -165,7 +193,7 @@ impl Reader {
                 return Ok(found);
             }
             let Some(slot) = self.slot(index) else { continue };
-            let ending = match self.may_stream(index) {
+            let ending = match is_eager && self.may_stream(index) {
                 true => match slot.progress(wanted.start, wanted.end).await {
                     Progress::Partial(piece) => return Ok(Found::Unchecked(piece)),
                     Progress::Ended(ending) => ending,
@@ -262,21 +290,12 @@ impl Reader {
         for piece in mem::take(&mut self.unchecked).iter().rev() {
             rest = rest.strip_suffix(&piece[..]).ok_or(Error::WrongChunk)?;
         }
-        let RepoBlob { cache, blob, .. } = &self.source;
+        let blob = &self.source.blob;
         if !self.seals || blob.seal.is_set() {
             return if blob.seal.admits(index, chunk) { Ok(()) } else { Err(Error::WrongChunk) };
         }
-        match blob.seal.absorb(index, chunk).await? {
-            Absorbed::Consistent => {}
-            Absorbed::Sealed(seal) => {
-                cache.store.put_best_effort(&blob.id.seal_key(), seal).await;
-                self.source.upload_later();
-            }
-            Absorbed::Wrong => {
-                self.source.discard().await;
-                return Err(Error::WrongDigest);
-            }
-        }
-        Ok(())
+        // The outcome is known only once, so acting on it must not depend on this reader staying.
+        let absorb = tasks::start_job("the sealing of a blob", self.source.clone().absorb(index, chunk.clone()));
+        absorb.await.ok().flatten().unwrap_or(Err(Error::Abandoned))
     }
 }

@@ -58,6 +58,11 @@ impl Seal {
         self.checksums.get().is_some()
     }
 
+    /// Returns the stored form, once the blob is sealed.
+    pub fn record(&self) -> Option<Bytes> {
+        Some(self.checksums.get()?.iter().flat_map(|checksum| *checksum.as_bytes()).collect())
+    }
+
     pub fn admits(&self, index: usize, chunk: &Chunk) -> bool {
         self.checksums.get().is_none_or(|checksums| checksums[index] == chunk.checksum)
     }
@@ -91,8 +96,8 @@ impl Seal {
             if frontier.hasher.clone().finish() != seal.digest {
                 return Absorbed::Wrong;
             }
-            let checksums = seal.checksums.get_or_init(|| std::mem::take(&mut frontier.checksums).into());
-            Absorbed::Sealed(checksums.iter().flat_map(|checksum| *checksum.as_bytes()).collect())
+            seal.checksums.get_or_init(|| std::mem::take(&mut frontier.checksums).into());
+            Absorbed::Sealed(seal.record().unwrap_or_default())
         })
         .await
     }

@@ -78,7 +78,13 @@ impl RepoBlob {
     pub async fn copy_records_to_bucket(&self) -> Result<(), Error> {
         if self.bucket().is_some() {
             self.put_link().await?;
-            self.cache.store.copy_to_bucket(&self.blob.id.seal_key()).await?;
+            let (store, key) = (&self.cache.store, self.blob.id.seal_key());
+            // The folder may have failed to take the seal, or may be about to.
+            if !store.copy_to_bucket(&key).await?
+                && let Some(seal) = self.blob.seal.record()
+            {
+                store.put(&key, seal).await?;
+            }
         }
         Ok(())
     }

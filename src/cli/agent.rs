@@ -18,7 +18,13 @@ use crate::{
 };
 
 /// The limits are small because the agent's listener serves only Prometheus.
-const LIMITS: Limits = Limits { max_connections: 64, max_answers: 64, client_timeout: Duration::from_secs(120) };
+const LIMITS: Limits = Limits {
+    max_connections: 64,
+    max_answers: 64,
+    answer_memory: 0,
+    client_timeout: Duration::from_secs(120),
+    blob_timeout: Duration::ZERO,
+};
 
 #[derive(clap::Args)]
 pub struct Arguments {

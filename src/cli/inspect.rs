@@ -41,6 +41,9 @@ pub fn run(Arguments { image, json, api }: &Arguments) -> Result<()> {
             index.as_deref().unwrap_or("none"),
             report.asked_at.as_deref().unwrap_or("never")
         )?;
+        if let Some(earlier) = report.earlier_index {
+            writeln!(text, "  Nodes without an agent get the earlier index {earlier} until it is withdrawn.")?;
+        }
         for layer in &report.layers {
             let bucket = layer
                 .in_bucket

@@ -88,6 +88,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
 
     let publish = async {
         let services = Services::new(&config, Store::open(&config)?, Upstreams::new(&config.upstreams).await?);
+        services.policy.read().await;
         let (from, reference) = services.upstreams.locate(&image).map_err(Error::msg)?;
         let to = to.map(|to| services.upstreams.locate(&to)).transpose().map_err(Error::msg)?.map(|(to, _)| to);
         let options = Publication { version, to, tag, platforms, prefetch: profiles.is_some(), force, dry_run };

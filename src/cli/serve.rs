@@ -23,7 +23,6 @@ use super::listen::bind;
 use crate::{
     access::Access,
     admin::{self, Admin},
-    cache::Cache,
     clock::Timestamp,
     config::{AccessMode, Config, LogFormat, Settings},
     events::Events,
@@ -108,9 +107,12 @@ async fn serve(config: &Config, prometheus: prometheus::Registry) -> Result<()> 
         upstreams: services.upstreams.clone(),
     };
     tokio::join!(api.access.load_keys(&mut supervisor), start_upkeep(config, &services, &mut supervisor));
-    // The survey of the cache folder evicts data, so it starts only after the wait for the policy, which holds the
-    // pins.
-    supervisor.restarting("the survey of the cache folder", services.cache.clone(), Cache::survey);
+    // The survey of the cache folder evicts data, so it waits for the policy, which holds the pins.
+    let surveyed = (services.policy.clone(), services.cache.clone());
+    supervisor.restarting("the survey of the cache folder", surveyed, async |(policy, cache)| {
+        policy.until_known().await;
+        cache.survey().await;
+    });
     let tls = config.tls.as_ref().map(Tls::load).transpose()?;
     if let Some(tls) = tls.clone() {
         supervisor.restarting("the reloading of TLS certificates", tls, Tls::follow_files);
@@ -143,8 +145,8 @@ async fn serve(config: &Config, prometheus: prometheus::Registry) -> Result<()> 
     Ok(())
 }
 
-/// Starts the background tasks. Returns once the operators' policy is in force, or after `POLICY_WAIT` if the bucket is
-/// slow to deliver it.
+/// Starts the background tasks. Returns once the operators' policy is in force, or after `POLICY_WAIT` if it cannot
+/// be read. The replica is then unready until it can.
 async fn start_upkeep(config: &Config, services: &Services, supervisor: &mut Supervisor) {
     supervisor
         .restarting("the check of the bucket", services.store.clone(), async |store| store.prepare_bucket().await);
@@ -163,9 +165,7 @@ async fn start_upkeep(config: &Config, services: &Services, supervisor: &mut Sup
     }
     supervisor.restarting("retention", services.retention(config), Retention::run);
     supervisor.restarting("the reader of the policy", services.policy.clone(), Policy::follow);
-    let read = supervisor
-        .restarting("the first read of the policy", services.policy.clone(), async |policy| policy.read().await);
-    let _ = timeout(POLICY_WAIT, read).await;
+    let _ = timeout(POLICY_WAIT, services.policy.until_known()).await;
 }
 
 fn greeting(config: &Config, pulls: SocketAddr, operators: SocketAddr) -> String {

@@ -24,6 +24,7 @@ pub struct RuleConfig {
     redirect: Option<Redirect>,
     prefetch_size: Option<Size>,
     prefetch_variants: Option<bool>,
+    disable_xattrs: Option<bool>,
 }
 
 impl RuleConfig {
@@ -67,6 +68,7 @@ pub struct Rule {
     pub redirect: Redirect,
     pub prefetch_size: u64,
     pub prefetch_variants: bool,
+    pub disable_xattrs: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -102,6 +104,7 @@ impl Rules {
             redirect: rule.redirect.unwrap_or(later.redirect),
             prefetch_size: rule.prefetch_size.map_or(later.prefetch_size, |size| size.0),
             prefetch_variants: rule.prefetch_variants.unwrap_or(later.prefetch_variants),
+            disable_xattrs: rule.disable_xattrs.unwrap_or(later.disable_xattrs),
         })
     }
 }

@@ -56,6 +56,12 @@ pub struct Settings {
     /// The most of an image, uncompressed, that a node prefetches; 0 turns learning off [default: 1.5GiB]
     #[arg(long, env = "SOCI_PROXY_PREFETCH_SIZE", value_name = "SIZE")]
     pub(super) prefetch_size: Option<Size>,
+    /// Mount layers that have no xattrs without support for them, so that listxattr fails there [default: false]
+    #[arg(long, env = "SOCI_PROXY_DISABLE_XATTRS", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    pub(super) disable_xattrs: Option<bool>,
+    /// How long an upstream may take to begin its answer for a blob, as a cache does on a miss [default: 5m]
+    #[arg(long, env = "SOCI_PROXY_BLOB_TIMEOUT", value_name = "DURATION")]
+    pub(super) blob_timeout: Option<Period>,
     /// How long responses in flight may take to finish after SIGTERM [default: 25s]
     #[arg(long, env = "SOCI_PROXY_DRAIN_TIMEOUT", value_name = "DURATION")]
     pub(super) drain_timeout: Option<Period>,
@@ -138,9 +144,12 @@ pub struct Settings {
     /// The most open connections; one address has a quota of at most half [default: 40000]
     #[arg(long, env = "SOCI_PROXY_MAX_CONNECTIONS", value_name = "COUNT", help_heading = "Listener")]
     pub(super) max_connections: Option<NonZero<usize>>,
-    /// The most blob responses in flight, at up to 2 MiB each; one address has a quota of at most half [default: 4096]
+    /// The most blob responses in flight; one address has a quota of at most half [default: 4096]
     #[arg(long, env = "SOCI_PROXY_MAX_ANSWERS", value_name = "COUNT", help_heading = "Listener")]
     pub(super) max_answers: Option<NonZero<usize>>,
+    /// The memory for blob responses that clients have not read yet [default: 512MiB, or an eighth of what is usable]
+    #[arg(long, env = "SOCI_PROXY_ANSWER_MEMORY", value_name = "SIZE", help_heading = "Listener")]
+    pub(super) answer_memory: Option<Size>,
     /// How long a client may send nothing, or read nothing, before it is disconnected [default: 2m]
     #[arg(long, env = "SOCI_PROXY_CLIENT_TIMEOUT", value_name = "DURATION", help_heading = "Listener")]
     pub(super) client_timeout: Option<Period>,
@@ -209,6 +218,7 @@ impl Settings {
         Mistake::unless(self.queue.as_ref().is_none_or(is_url), "queue", "expected the queue's URL")?;
         for (key, period) in [
             ("retention", self.retention),
+            ("blob_timeout", self.blob_timeout),
             ("client_timeout", self.client_timeout),
             ("bucket_renew_after", self.bucket_renew_after),
             ("redirect_ttl", self.redirect_ttl),

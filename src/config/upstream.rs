@@ -1,11 +1,11 @@
 //! The settings of one upstream, from an `[[upstream]]` table or an `--upstream` flag.
 
-use std::{path::PathBuf, str::FromStr};
+use std::{path::PathBuf, str::FromStr, time::Duration};
 
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-use super::{AccessMode, EcrHost, Mistake, Network, Secret, pattern::NamePattern};
+use super::{AccessMode, EcrHost, Mistake, Network, Period, Secret, pattern::NamePattern};
 use crate::oci::RegistryName;
 
 const WELL_KNOWN: [&str; 9] = [
@@ -48,13 +48,25 @@ pub struct UpstreamConfig {
     /// The URL of an outbound proxy. It is a secret because it may hold a password.
     pub proxy: Option<Secret>,
     pub max_connections: Option<u16>,
+    pub(super) blob_timeout: Option<Period>,
 }
 
 impl UpstreamConfig {
-    /// The root of the API of a registry that this entry matches, ending in `/v2/`.
+    /// The URL to which a repository's name is appended, for a registry that this entry matches. It ends in `/v2/`, or
+    /// in a prefix of all its repositories that follows `/v2/`.
     pub fn api(&self, name: &RegistryName) -> Url {
         let by_name = || format!("https://{}", name.host()).parse().expect("a registry name is a valid host");
         self.url.clone().unwrap_or_else(by_name).0
+    }
+
+    /// A cache such as Artifactory downloads a whole blob before it answers. This default allows for 10 GB at 35 MB/s.
+    pub fn blob_timeout(&self) -> Duration {
+        Period::or_seconds(self.blob_timeout, 300)
+    }
+
+    /// The ECR endpoint that the URL names, as it does for a pull-through repository.
+    fn ecr_by_url(&self) -> Option<EcrHost> {
+        EcrHost::recognise(self.url.as_ref()?.0.host_str()?)
     }
 
     pub fn has_url(&self) -> bool {
@@ -63,14 +75,17 @@ impl UpstreamConfig {
 
     /// Returns the ECR endpoint to get a password from, for a registry that this entry matches.
     pub fn ecr(&self, name: &RegistryName) -> Option<EcrHost> {
-        let host = EcrHost::recognise(name.as_str())?;
+        let host = self.ecr_by_url().or_else(|| EcrHost::recognise(name.as_str()))?;
         self.aws.unwrap_or(host != EcrHost::Public || self.role_arn.is_some()).then_some(host)
     }
 
     pub(super) fn has_credentials(&self) -> bool {
         let may_be_ecr = match self.name.exact() {
             Some(name) => self.ecr(name).is_some(),
-            None => self.aws != Some(false) && EcrHost::may_be_among(&self.name.to_string()),
+            None => {
+                self.aws != Some(false)
+                    && (self.ecr_by_url().is_some() || EcrHost::may_be_among(&self.name.to_string()))
+            }
         };
         may_be_ecr
             || self.password.as_ref().or(self.identity_token.as_ref()).is_some()
@@ -99,10 +114,10 @@ impl UpstreamConfig {
             "name",
             "a client could have this credential sent to any host that matches: name one host, or use docker_config",
         )?;
-        let is_ecr = self
-            .name
-            .exact()
-            .map_or(EcrHost::may_be_among(&self.name.to_string()), |name| EcrHost::recognise(name.as_str()).is_some());
+        let is_ecr = self.ecr_by_url().is_some()
+            || self.name.exact().map_or(EcrHost::may_be_among(&self.name.to_string()), |name| {
+                EcrHost::recognise(name.as_str()).is_some()
+            });
         Mistake::unless(is_ecr || self.aws != Some(true), "aws", "the name is not that of an ECR registry")?;
         Mistake::unless(is_ecr || self.role_arn.is_none(), "role_arn", "the name is not that of an ECR registry")?;
         let is_arn = self.role_arn.as_ref().is_none_or(|arn| arn.starts_with("arn:") && arn.contains(":role/"));
@@ -118,6 +133,8 @@ impl UpstreamConfig {
             "client_cert",
             "it needs a client_key",
         )?;
+        let is_positive = self.blob_timeout.is_none_or(|period| period.0.as_secs() > 0);
+        Mistake::unless(is_positive, "blob_timeout", "it must be at least 1s")?;
         Mistake::unless(self.max_connections.is_none_or(|most| most >= 4), "max_connections", "it must be at least 4")
     }
 }
@@ -154,7 +171,9 @@ impl FromStr for Endpoint {
         if !url.username().is_empty() || url.password().is_some() || url.query().is_some() || url.fragment().is_some() {
             return Err("an upstream's URL takes no user, password, query or fragment".into());
         }
-        url.set_path(&format!("{}/v2/", url.path().trim_end_matches('/').trim_end_matches("/v2")));
+        let path = url.path().trim_end_matches('/');
+        let has_prefix = path.starts_with("/v2/") && !path.ends_with("/v2");
+        url.set_path(&if has_prefix { format!("{path}/") } else { format!("{}/v2/", path.trim_end_matches("/v2")) });
         Ok(Self(url))
     }
 }

@@ -17,14 +17,26 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use bytes::Bytes;
-use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use futures_util::{
+    Stream, StreamExt, TryStreamExt,
+    stream::{self, BoxStream},
+};
 use oci_spec::distribution::ErrorCode;
 use tracing::warn;
 
-use super::{Api, CONTENT_DIGEST, error::Refusal, is_snapshotter, quota::Permit, range::Ranges, text, unread::Held};
+use super::{
+    Api, CONTENT_DIGEST,
+    error::Refusal,
+    is_snapshotter,
+    pieces::{Budget, Pieces},
+    quota::Permit,
+    range::Ranges,
+    text,
+    unread::Held,
+};
 use crate::{
     access::Peer,
-    cache::{self, Priority, Reader, RepoBlob, Wanted},
+    cache::{self, Priority, Wanted},
     indexes::Repair,
     oci::{Digest, Object},
     tasks,
@@ -42,6 +54,7 @@ pub async fn answer(
     peer: &Peer,
     request: &Parts,
     permit: &Arc<Permit>,
+    budget: &Budget,
 ) -> Result<Response, Refusal> {
     let object = Object::Blob(digest);
     let is_head = request.method == Method::HEAD;
@@ -85,9 +98,10 @@ pub async fn answer(
         return Ok(response);
     }
 
-    let mut reader = blob.clone().read(first.clone(), Priority::Client).counted();
-    let piece = reader.next().await.map_err(|error| Refusal::failed(&error, &object))?.unwrap_or_default();
-    headers.extend(reader.tier().map(|tier| (TIER, HeaderValue::from_static(tier.name()))));
+    let read = |range| budget.pieces(blob.clone().read(range, Priority::Client).counted(), peer.address);
+    let mut pieces = read(first.clone());
+    let piece = pieces.next().await.map_err(|error| Refusal::failed(&error, &object))?.unwrap_or_default();
+    headers.extend(pieces.reader.tier().map(|tier| (TIER, HeaderValue::from_static(tier.name()))));
     if ranges.len() == 1 {
         headers.insert(CONTENT_RANGE, text(content_range(&first, size)));
     }
@@ -98,13 +112,13 @@ pub async fn answer(
         // A blob cannot contain its own digest, so this boundary occurs in none of its ranges.
         let boundary = digest.dashed()["sha256-".len()..][..64].to_owned();
         headers.insert(CONTENT_TYPE, text(format_args!("multipart/byteranges; boundary={boundary}")));
-        let (length, sections) = multipart(&boundary, blob, &ranges, pieces(Some(piece), reader));
+        let (length, sections) = multipart(&boundary, size, &ranges, after(piece, pieces), read);
         headers.insert(CONTENT_LENGTH, length.into());
         body(digest, ours, permit, sections)
-    } else if reader.is_done() {
+    } else if pieces.reader.is_done() {
         Held::piece(piece, permit).into()
     } else {
-        body(digest, ours, permit, pieces(Some(piece), reader))
+        body(digest, ours, permit, after(piece, pieces))
     };
     if !ranges.is_empty() {
         *response.status_mut() = StatusCode::PARTIAL_CONTENT;
@@ -112,16 +126,16 @@ pub async fn answer(
     Ok(response)
 }
 
-trait Pieces: Stream<Item = Result<Bytes, cache::Error>> + Send + 'static {}
-impl<S: Stream<Item = Result<Bytes, cache::Error>> + Send + 'static> Pieces for S {}
+trait Content: Stream<Item = Result<Bytes, cache::Error>> + Send + 'static {}
+impl<S: Stream<Item = Result<Bytes, cache::Error>> + Send + 'static> Content for S {}
 
-fn pieces(first: Option<Bytes>, reader: Reader) -> impl Pieces {
-    stream::iter(first.map(Ok)).chain(reader.into_stream())
+fn after(first: Bytes, rest: Pieces) -> impl Content {
+    stream::iter([Ok(first)]).chain(rest.into_stream())
 }
 
 /// Streams a response body. `ours` is set for a blob that the proxy generated: if reading it fails, a repair is started
 /// so that the client's next try can succeed.
-fn body(blob: Digest, ours: Option<(Arc<Repair>, Remote)>, permit: Arc<Permit>, pieces: impl Pieces) -> Body {
+fn body(blob: Digest, ours: Option<(Arc<Repair>, Remote)>, permit: Arc<Permit>, pieces: impl Content) -> Body {
     let pieces = pieces.map_ok(move |piece| Held::piece(piece, permit.clone()));
     Body::from_stream(trace::inherit(pieces.inspect_err(move |error| {
         METRICS.cut_answers.add(1, &[]);
@@ -137,17 +151,23 @@ fn content_range(range: &Range<u64>, size: u64) -> impl Display {
 }
 
 /// Returns the length and content of a `multipart/byteranges` body. `first` is the content of the first range.
-fn multipart(boundary: &str, blob: RepoBlob, ranges: &[Range<u64>], first: impl Pieces) -> (u64, impl Pieces) {
+fn multipart(
+    boundary: &str,
+    size: u64,
+    ranges: &[Range<u64>],
+    first: impl Content,
+    read: impl Fn(Range<u64>) -> Pieces,
+) -> (u64, BoxStream<'static, Result<Bytes, cache::Error>>) {
     let literal = |text: String| (text.len() as u64, stream::iter([Ok(text.into())]).boxed());
     let (mut first, mut sections) = (Some(first.boxed()), Vec::new());
     for range in ranges {
-        let (gap, place) = (if first.is_some() { "" } else { "\r\n" }, content_range(range, blob.size()));
+        let (gap, place) = (if first.is_some() { "" } else { "\r\n" }, content_range(range, size));
         sections
             .push(literal(format!("{gap}--{boundary}\r\nContent-Type: {OCTETS}\r\nContent-Range: {place}\r\n\r\n")));
-        let later = || pieces(None, blob.clone().read(range.clone(), Priority::Client).counted()).boxed();
+        let later = || read(range.clone()).into_stream().boxed();
         sections.push((range.end - range.start, first.take().unwrap_or_else(later)));
     }
     sections.push(literal(format!("\r\n--{boundary}--\r\n")));
     let (lengths, sections): (Vec<_>, Vec<_>) = sections.into_iter().unzip();
-    (lengths.iter().sum(), stream::iter(sections).flatten())
+    (lengths.iter().sum(), stream::iter(sections).flatten().boxed())
 }

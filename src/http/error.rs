@@ -33,6 +33,8 @@ pub struct Refusal {
     is_logged: bool,
     /// Whether a repair may help: if the proxy generated the requested object, it has been lost or damaged.
     pub may_be_repaired: bool,
+    /// Whether the upstream refused the credentials that the proxy had for this request.
+    pub lacks_access: bool,
 }
 
 impl Refusal {
@@ -49,6 +51,7 @@ impl Refusal {
             upstream: None,
             is_logged: true,
             may_be_repaired: false,
+            lacks_access: false,
         }
     }
 
@@ -132,6 +135,10 @@ impl Refusal {
         Self { is_logged: false, ..Self::unavailable(cause) }
     }
 
+    pub fn over_quota() -> Self {
+        Self::overloaded("too many requests are under way, in all or from this address")
+    }
+
     pub fn late() -> Self {
         Self::unavailable("the upstream has not answered yet")
     }
@@ -159,6 +166,7 @@ impl Refusal {
         };
         Self {
             may_be_repaired: matches!(error.fault(), Fault::NotFound | Fault::WrongContent | Fault::Damaged),
+            lacks_access: error.fault() == Fault::NoAccess,
             ..refusal
         }
     }

@@ -38,7 +38,7 @@ use crate::{
 
 /// The snapshotter gives up on headers after 3 s. It retries after a 503, and the cache fill continues meanwhile.
 const SNAPSHOTTER_PATIENCE: Duration = Duration::from_millis(2500);
-/// containerd waits 30 s for headers, and hardly ever asks again.
+/// From version 2.3, containerd waits 30 s for headers, and hardly ever asks again.
 const OTHERS_PATIENCE: Duration = Duration::from_secs(28);
 
 /// Makes a layer of an async function that takes its state, the request and the next service. axum's `from_fn` does the
@@ -87,8 +87,13 @@ pub async fn observe((): (), call: Call, next: impl Answers<Call, Refusal>) -> R
 }
 
 /// Answers 503 shortly before the client would give up. tower's own `Timeout` has one limit for all clients.
-pub async fn time_out((): (), call: Call, next: impl Answers<Call, Refusal>) -> Result<Response, Refusal> {
-    let patience = if is_snapshotter(&call.request) { SNAPSHOTTER_PATIENCE } else { OTHERS_PATIENCE };
+pub async fn time_out(for_blobs: Duration, call: Call, next: impl Answers<Call, Refusal>) -> Result<Response, Refusal> {
+    let patience = match is_snapshotter(&call.request) {
+        true => SNAPSHOTTER_PATIENCE,
+        // A client that would wait for a slow upstream itself must not get less from us.
+        false if route::kind(call.request.uri.path()) == "blobs" => OTHERS_PATIENCE.max(for_blobs),
+        false => OTHERS_PATIENCE,
+    };
     tokio::time::timeout(patience, next.answer(call)).await.unwrap_or_else(|_| Err(Refusal::late()))
 }
 
@@ -145,6 +150,6 @@ pub async fn take_permit(
     };
     match quota.take(peer.address) {
         Some(permit) => next.answer((admitted, permit.into())).await,
-        None => Err(Refusal::overloaded("too many requests are under way, in all or from this address")),
+        None => Err(Refusal::over_quota()),
     }
 }

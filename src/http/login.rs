@@ -15,11 +15,14 @@ use oci_spec::distribution::ErrorCode;
 use serde_json::json;
 
 use super::{
+    Pull,
     error::Refusal,
     route::{self, Route},
 };
 use crate::{
     access::{Access, Error, Peer},
+    config::AccessMode,
+    oci::Object,
     upstream::{self, Credential},
 };
 
@@ -54,6 +57,16 @@ pub async fn token(access: &Access, peer: &Peer, request: &Parts, body: Body) ->
     // caches that failure permanently. Without it, the snapshotter asks only after a 401 from us.
     let body = json!({ "token": token, "access_token": token }).to_string();
     Ok(([(CONTENT_TYPE, "application/json"), (CACHE_CONTROL, "no-store")], body).into_response())
+}
+
+/// In `passthrough`, a credential may pass by its grant and then be refused by the upstream, for a blob that we lack.
+/// That needs a challenge too, because the snapshotter takes a 403 as final.
+pub fn ask_again_if_stale(failure: Refusal, Pull { peer, request, route, .. }: &Pull) -> Refusal {
+    let is_passthrough = route.remote.config().access == Some(AccessMode::Passthrough);
+    if !(failure.lacks_access && is_passthrough && matches!(route.object, Object::Blob(_))) {
+        return failure;
+    }
+    refusal(upstream::Error::Denied(StatusCode::UNAUTHORIZED).into(), peer, request, Some(route)).about(&route.remote)
 }
 
 /// Turns an access error into a response. Credentials that the upstream refuses get a 401 too, which makes the

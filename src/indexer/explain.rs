@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Error, Indexer, layer::Verdict, progress::Progress};
+use super::{Error, Indexer, exact::Outcome, layer::Verdict, progress::Progress};
 use crate::{
     config::Rule,
     oci::Descriptor,
@@ -25,7 +25,11 @@ pub enum LayerState {
     Building {
         done: u64,
     },
-    Indexed,
+    Indexed {
+        /// If its zTOC had to be corrected to give the files of a full pull, the first entry that called for that.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        corrected_at: Option<String>,
+    },
     /// Nodes download it whole.
     Unindexed {
         reason: String,
@@ -45,7 +49,8 @@ impl LayerState {
             Self::Queued => "waiting for its turn".into(),
             Self::Elsewhere => "being indexed by another replica".into(),
             Self::Building { done } => format!("being indexed, {}%", done.saturating_mul(10) / size.max(1) * 10),
-            Self::Indexed => "indexed".into(),
+            Self::Indexed { corrected_at: None } => "indexed".into(),
+            Self::Indexed { corrected_at: Some(entry) } => format!("indexed, and corrected for the entry \"{entry}\""),
             Self::Unindexed { reason, .. } => format!("not lazy: {reason}"),
         }
     }
@@ -68,15 +73,20 @@ pub(super) fn passed_over(rule: &Rule, layer: &Descriptor) -> Option<(String, &'
 }
 
 impl Indexer {
-    pub async fn state_of(&self, remote: &Remote, layer: &Descriptor) -> Result<LayerState, Error> {
-        let rule = self.rules.of(remote.id());
+    /// Returns the state of the layer at `at` among an image's `layers`.
+    pub async fn state_of(&self, remote: &Remote, layers: &[Descriptor], at: usize) -> Result<LayerState, Error> {
+        let (rule, layer) = (self.rules.of(remote.id()), &layers[at]);
         Ok(match (passed_over(&rule, layer), self.progress.of(&layer.digest)) {
             (Some((reason, remedy)), _) => LayerState::Unindexed { reason, remedy: remedy.into() },
             (_, Some(Progress::Queued)) => LayerState::Queued,
             (_, Some(Progress::Elsewhere)) => LayerState::Elsewhere,
             (_, Some(Progress::Building(done))) => LayerState::Building { done },
             (None, None) => match self.stored_verdict(remote, layer.digest, &rule.span_size.into()).await? {
-                Some(Verdict::Indexed(_)) => LayerState::Indexed,
+                Some(Verdict::Indexed(_)) => match self.stored_outcome(remote, layers, at).await {
+                    Some(Outcome::Refused(reason)) => LayerState::Unindexed { reason, remedy: REBUILD.into() },
+                    Some(Outcome::Corrected { because, .. }) => LayerState::Indexed { corrected_at: Some(because) },
+                    Some(Outcome::Exact) | None => LayerState::Indexed { corrected_at: None },
+                },
                 Some(Verdict::Refused(reason)) => {
                     let remedy = if reason == Unindexable::Zstd.to_string() { USE_GZIP } else { REBUILD };
                     LayerState::Unindexed { reason, remedy: remedy.into() }

@@ -2,7 +2,8 @@
 //!
 //! A snapshotter that restarts asks for each image's index again, and cannot start if a layer that it had mounted has
 //! no zTOC in the new answer. So an index is stored before it is announced, and it stays listed until retention deletes
-//! its image. It gives up the first place in the list only to an index that covers all its layers.
+//! its image. It gives up the first place in the list only to an index that covers all its layers. The one exception is
+//! an index that `recheck` finds to be wrong.
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
@@ -29,27 +30,57 @@ const HELD_FOR: Duration = Duration::from_secs(5);
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Announced {
     pub referrer: Referrer,
-    layers: BTreeSet<Digest>,
+    pub(super) layers: BTreeSet<Digest>,
     /// The compressed bytes that the index makes a node prefetch. It is `None` for an upstream's index.
     #[serde(default)]
     pub prefetch: Option<u64>,
     /// A probe is given to one node, and is never first in the history.
     #[serde(default)]
     pub is_probe: bool,
+    /// The revision of the rules for exact mounts that the index was made under.
+    #[serde(default)]
+    fit: u32,
+    #[serde(default)]
+    pub(super) standing: Standing,
+}
+
+/// Who is told of an index. It is fetchable in every case.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Standing {
+    #[default]
+    Listed,
+    /// Only snapshotters without an agent are told of it, because they may have mounted it.
+    Mounted,
+    Withdrawn,
 }
 
 impl Announced {
+    fn new(referrer: Referrer, layers: BTreeSet<Digest>, prefetch: Option<u64>) -> Self {
+        Self { referrer, layers, prefetch, is_probe: false, fit: soci::FIT_REVISION, standing: Standing::Listed }
+    }
+
+    /// Whether this is an index of ours that was made under earlier rules for exact mounts.
+    pub(super) fn is_unchecked(&self) -> bool {
+        self.prefetch.is_some() && self.fit < soci::FIT_REVISION
+    }
+
     /// Whether this is our own index with the uniform zTOCs and no prefetch.
     pub fn is_plain(&self) -> bool {
         self.prefetch == Some(0) && !self.is_probe
     }
 }
 
-/// Every index that was announced for one image. The one that nodes take is first.
+/// The indexes that were announced for one image. The one that nodes take is first.
 pub type History = Arc<[Announced]>;
 
+fn listed(all: History) -> History {
+    let is_listed = |known: &Announced| known.standing == Standing::Listed;
+    if all.iter().all(is_listed) { all } else { all.iter().filter(|known| is_listed(known)).cloned().collect() }
+}
+
 pub struct Announcements {
-    store: Arc<Store>,
+    pub(super) store: Arc<Store>,
     cache: Arc<Cache>,
     pub(super) manifests: Arc<Manifests>,
     /// An empty history is never held here, because it could overwrite an announcement that was made while it was read.
@@ -63,7 +94,53 @@ impl Announcements {
         Arc::new(Self { store, cache, manifests, held, probes: Flights::default() })
     }
 
+    /// Returns the indexes that are listed for the image.
     pub async fn history(&self, repository: &RepositoryId, image: Digest) -> Result<History, store::Error> {
+        self.whole_history(repository, image).await.map(listed)
+    }
+
+    /// Returns the earlier index that snapshotters without an agent must still get, if there is one.
+    pub async fn still_mounted(
+        &self,
+        repository: &RepositoryId,
+        image: Digest,
+    ) -> Result<Option<Referrer>, store::Error> {
+        let history = self.whole_history(repository, image).await?;
+        let mounted = history.iter().filter(|known| known.standing == Standing::Mounted);
+        Ok(mounted.min_by_key(|known| !known.is_plain()).map(|known| known.referrer.clone()))
+    }
+
+    /// Stops telling any node of the index that [`Announcements::still_mounted`] returns.
+    pub async fn withdraw(&self, repository: &RepositoryId, image: Digest) -> Result<(), store::Error> {
+        self.reread(repository, image);
+        if self.still_mounted(repository, image).await?.is_some() {
+            self.set_standing(repository, image, |known| known.standing == Standing::Mounted, Standing::Withdrawn)
+                .await?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn set_standing(
+        &self,
+        repository: &RepositoryId,
+        image: Digest,
+        applies: impl Fn(&Announced) -> bool,
+        standing: Standing,
+    ) -> Result<(), store::Error> {
+        let change = |history: &mut Vec<Announced>| {
+            history.iter_mut().filter(|known| applies(known)).for_each(|known| known.standing = standing);
+        };
+        let history = self.store.update(&Key::Announcements(repository.clone(), image), change).await?;
+        self.held.insert((repository.clone(), image), history.into());
+        Ok(())
+    }
+
+    /// Like [`Announcements::history`], but with the indexes that are no longer listed.
+    pub(super) async fn whole_history(
+        &self,
+        repository: &RepositoryId,
+        image: Digest,
+    ) -> Result<History, store::Error> {
         let name = (repository.clone(), image);
         if let Some(history) = self.held.get(&name) {
             return Ok(history);
@@ -89,7 +166,7 @@ impl Announcements {
         let blobs = layers.iter().map(|layer| (layer.ztoc, layer.ztoc_size)).chain(small.await?).collect::<Vec<_>>();
         try_join_all(blobs.into_iter().map(|(digest, size)| self.cache.link_generated(remote, digest, size))).await?;
         let layers = layers.iter().map(async |layer| {
-            self.store.copy_to_bucket(&Key::Layout(remote.registry().clone(), layer.ztoc)).await?;
+            self.store.copy_to_bucket(&Key::Layout(remote.registry().clone(), layer.spans())).await?;
             self.cache.find(remote, layer.layer.digest, Wanted::Size).await?.copy_records_to_bucket().await
         });
         try_join_all(layers).await.map(drop)
@@ -127,7 +204,7 @@ impl Announcements {
         if history.iter().any(|known| known.referrer == referrer) {
             return Ok(referrer);
         }
-        let probe = Announced { referrer: referrer.clone(), layers: covered, prefetch: Some(0), is_probe: true };
+        let probe = Announced { is_probe: true, ..Announced::new(referrer.clone(), covered, Some(0)) };
         let (this, from, name) = (self.clone(), remote.clone(), (remote.id().clone(), index.digest));
         let announce = async move {
             this.prepare(&from, &layers, &index).await?;
@@ -156,7 +233,7 @@ impl Announcements {
         let layers = index.image().map(|index| soci::covered_layers(&index)).unwrap_or_default();
         let is_other = |known: &Announced| known.referrer.digest() != Some(index.digest);
         let may_lead = |history: &[Announced]| {
-            history.first().is_none_or(|first| {
+            history.iter().find(|known| known.standing == Standing::Listed).is_none_or(|first| {
                 first.layers.is_subset(&layers) && (prefetch.is_some() || history.iter().all(is_other))
             })
         };
@@ -167,14 +244,11 @@ impl Announcements {
         let lead = |history: &mut Vec<Announced>| {
             if may_lead(history) {
                 history.retain(is_other);
-                history.insert(
-                    0,
-                    Announced { referrer: referrer.clone(), layers: layers.clone(), prefetch, is_probe: false },
-                );
+                history.insert(0, Announced::new(referrer.clone(), layers.clone(), prefetch));
             }
         };
         let history: History = self.store.update(&Key::Announcements(repository.clone(), image), lead).await?.into();
         self.held.insert((repository.clone(), image), history.clone());
-        Ok(history)
+        Ok(listed(history))
     }
 }

@@ -77,7 +77,8 @@ impl Generations {
         image: Digest,
         history: &History,
     ) -> Result<Option<(Manifest, Vec<IndexedLayer>)>, Error> {
-        let plain = history.iter().find(|known| known.is_plain()).filter(|_| history[0].prefetch.is_some());
+        let plain = history.iter().find(|known| known.is_plain());
+        let plain = plain.filter(|plain| history[0].prefetch.is_some() && !plain.is_unchecked());
         let Some(plain) = plain.and_then(|plain| plain.referrer.digest()) else { return Ok(None) };
         let (index, image) = tokio::try_join!(self.manifests.get(remote, plain), self.manifests.get(remote, image))?;
         let mut layers = index.image().map(|index| soci::indexed_layers(&index)).unwrap_or_default();

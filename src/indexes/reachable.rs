@@ -35,10 +35,11 @@ impl Announcements {
             manifests.extend(manifest.child_digests());
             let Some(image) = manifest.image() else { continue };
             digests.extend(image.blobs().map(|blob| blob.digest));
+            digests.extend(image.layers.iter().filter_map(soci::spans_of));
             manifests
                 .extend(image.annotations.get(soci::INDEX_ANNOTATION).and_then(|index| index.parse::<Digest>().ok()));
             if image.is_runnable() {
-                let history = self.history(repository, digest).await.map_err(&mut note).unwrap_or_default();
+                let history = self.whole_history(repository, digest).await.map_err(&mut note).unwrap_or_default();
                 manifests.extend(history.iter().filter_map(|announced| announced.referrer.digest()));
             }
         }

@@ -12,6 +12,7 @@ use tracing::{info, warn};
 use super::{
     Announcements, Error, Generations, Query,
     announcements::{Announced, History},
+    recheck::Rechecks,
 };
 use crate::{
     config::Rules,
@@ -19,7 +20,7 @@ use crate::{
     indexer::{self, Indexer},
     lru::{Lru, lru},
     manifests::{self, Manifests, Tags},
-    oci::{Digest, Image, Referrer, RepositoryId, Tag},
+    oci::{Digest, Image, Reference, Referrer, RepositoryId, Tag},
     soci::INDEX_V1,
     store,
     telemetry::metrics::Waiting,
@@ -31,6 +32,8 @@ const PAGE_WAIT: Duration = Duration::from_secs(2);
 const UPSTREAM_WAIT: Duration = Duration::from_secs(1);
 /// For this long after a build has failed, nodes are told at once that there is no index.
 const REBUILD_AFTER: Duration = Duration::from_secs(30);
+/// A node waits no longer than this for the check of an earlier index. It may be a snapshotter that is starting.
+const RECHECK_WAIT: Duration = Duration::from_secs(20);
 const MAX_REMEMBERED: u64 = 10_000;
 
 pub enum Referrers {
@@ -51,6 +54,7 @@ pub struct Lookups {
     manifests: Arc<Manifests>,
     tags: Arc<Tags>,
     rules: Rules,
+    rechecks: Arc<Rechecks>,
     upstream_listings: Flights<Subject, Listing>,
     searches: Flights<Subject, Listing>,
     unindexable: Lru<Subject, ()>,
@@ -67,6 +71,7 @@ impl Lookups {
         rules: Rules,
     ) -> Arc<Self> {
         Arc::new(Self {
+            rechecks: Rechecks::new(announcements.clone(), indexer.clone()),
             announcements,
             generations,
             indexer,
@@ -89,7 +94,15 @@ impl Lookups {
         let Query { subject, waited, .. } = query;
         if query.wants_index() {
             let search = self.search(remote, subject);
-            let history = self.announcements.history(remote.id(), subject).await.unwrap_or_default();
+            let mut history = self.announcements.history(remote.id(), subject).await.unwrap_or_default();
+            if let Some(check) = self.rechecks.start_if_due(remote, subject, &history).filter(|_| waited < RECHECK_WAIT)
+            {
+                self.indexer.hurry(subject);
+                if timeout(UPSTREAM_WAIT, check).await.is_err() {
+                    return Ok(Referrers::Building { waited: waited + UPSTREAM_WAIT });
+                }
+                history = self.announcements.history(remote.id(), subject).await?;
+            }
             if !history.is_empty() {
                 let fresh = timeout(UPSTREAM_WAIT, remote.briefly(search)).await.ok().and_then(Result::ok);
                 return Ok(Referrers::Complete(fresh.unwrap_or_else(|| merge(&history, Vec::new(), None))));
@@ -147,6 +160,10 @@ impl Lookups {
             Err(store::Error::Damaged) => History::default(),
             recorded => recorded?,
         };
+        if let Some(check) = self.rechecks.start_if_due(&remote, image, &history) {
+            check.await;
+            history = self.announcements.history(remote.id(), image).await?;
+        }
         let listed = self.upstream_referrers(&remote, image).await;
         if let Some(theirs) = listed.iter().flatten().find(|referrer| referrer.is_of_type(INDEX_V1)) {
             history = self.adopt(&remote, image, history, theirs).await?;
@@ -227,8 +244,13 @@ impl Lookups {
                 return Ok(listed);
             }
             match tags.resolve(&from, &Tag::for_referrers_of(&subject)).await {
+                // Some registries take a tag of this form for the digest itself.
+                Ok(list) if list.manifest.digest == subject => Ok(Vec::new()),
                 Ok(list) => Ok(list.manifest.children()),
                 Err(manifests::Error::Upstream(upstream::Error::NotFound)) => Ok(Vec::new()),
+                Err(manifests::Error::Upstream(error)) if error.may_mean_absent() => {
+                    Ok(from.has_manifest(&Reference::Digest(subject)).await.map(|()| Vec::new())?)
+                }
                 Err(error) => Err(error.into()),
             }
         })

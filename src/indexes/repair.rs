@@ -19,8 +19,8 @@ use crate::{
     learning::Learning,
     lru::{Lru, lru},
     manifests::Manifests,
-    oci::{Digest, Platform, RepositoryId},
-    soci::{self, Converted},
+    oci::{Digest, Manifest, Platform, RepositoryId},
+    soci::{self, Converted, IndexedLayer},
     upstream::Remote,
 };
 
@@ -78,7 +78,7 @@ impl Repair {
         let repair = async move {
             warn!(repository = %from, %digest, "repairing an index whose manifest or blob was lost or damaged");
             this.cache.drop_damaged(&from, digest).await?;
-            this.generate_again(&from, &owner).await
+            Box::pin(this.generate_again(&from, &owner, digest)).await
         };
         self.repairs.join((remote.id().clone(), digest), repair).await.map(|()| true)
     }
@@ -96,20 +96,51 @@ impl Repair {
         Ok(self.generated.get_with(repository, || generated.into()))
     }
 
-    async fn generate_again(&self, remote: &Remote, owner: &Owner) -> Result<(), Error> {
+    /// Makes the image's indexes again, by each recipe that may have given `lost`.
+    async fn generate_again(&self, remote: &Remote, owner: &Owner, lost: Digest) -> Result<(), Error> {
         let manifest = self.manifests.get(remote, owner.image).await?;
-        let mut layers = Vec::new();
+        let Some(image) = manifest.image() else { return Ok(()) };
+        let (mut recipes, mut made) = (HashSet::new(), HashSet::new());
+        self.indexer.hurry(owner.image);
         // An index that is still stored shows the settings that it was made with, which may have changed since.
         for &digest in &owner.reachable {
             let index = self.manifests.stored_or_miss(remote.id(), digest).await.and_then(|manifest| manifest.image());
-            if let Some(index) = index.filter(|index| layers.is_empty() && soci::is_ours(index)) {
-                layers = soci::indexed_layers(&index);
+            let Some(mut layers) = index.filter(soci::is_ours).as_ref().map(soci::indexed_layers) else { continue };
+            let recipe =
+                |own: &IndexedLayer| (own.layer.digest, own.span_size, own.spans_from.is_some(), own.serves_xattrs);
+            if !recipes.insert(Vec::from_iter(layers.iter().map(recipe))) {
+                continue;
             }
+            if layers.iter().any(|layer| layer.spans_from.is_some()) {
+                for fresh in self.indexer.index_again(remote, owner.image, &image, &layers).await? {
+                    if let Some(layer) = layers.iter_mut().find(|layer| layer.layer.digest == fresh.layer.digest) {
+                        *layer = IndexedLayer { serves_xattrs: layer.serves_xattrs, ..fresh };
+                    }
+                }
+            }
+            made.extend(self.store_again(remote, owner, &manifest, layers).await?);
         }
-        if let Some(image) = manifest.image().filter(|_| layers.is_empty()) {
-            self.indexer.hurry(owner.image);
-            layers = self.indexer.index(remote, owner.image, &image).await?;
+        if !made.contains(&lost) {
+            let layers = self.indexer.index(remote, owner.image, &image).await?;
+            made.extend(self.store_again(remote, owner, &manifest, layers).await?);
         }
+        if !made.contains(&lost) {
+            let layers = self.indexer.index_unchecked(remote, owner.image, &image).await?;
+            self.store_again(remote, owner, &manifest, layers).await?;
+        }
+        Ok(())
+    }
+
+    /// Stores the blobs of these layers' indexes, and those of their manifests that were announced. It returns the
+    /// digests of both.
+    async fn store_again(
+        &self,
+        remote: &Remote,
+        owner: &Owner,
+        manifest: &Manifest,
+        mut layers: Vec<IndexedLayer>,
+    ) -> Result<Vec<Digest>, Error> {
+        let mut digests = Vec::new();
         try_join_all(layers.iter_mut().map(|layer| self.learning.restore(remote, layer))).await?;
         for prefetches in [false, true] {
             if prefetches {
@@ -117,11 +148,16 @@ impl Repair {
             }
             self.announcements.link_blobs(remote, &layers).await?;
             // The platform does not matter here, because only a variant's list of platforms names it.
-            let v2 = Converted::new(&manifest, Platform::linux(""), &layers);
-            for made in [soci::index(Some(&manifest), &layers), v2.index, v2.image] {
-                self.manifests.keep(remote.id(), &made).await?;
+            let (v1, v2) =
+                (soci::index(Some(manifest), &layers), Converted::new(manifest, Platform::linux(""), &layers));
+            digests.extend(v1.image().iter().flat_map(|index| index.blobs()).map(|blob| blob.digest));
+            for (made, named_by) in [(&v1, v1.digest), (&v2.index, v2.image.digest), (&v2.image, v2.image.digest)] {
+                if owner.reachable.contains(&named_by) {
+                    self.manifests.keep(remote.id(), made).await?;
+                    digests.push(made.digest);
+                }
             }
         }
-        Ok(())
+        Ok(digests)
     }
 }

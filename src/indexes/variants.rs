@@ -65,7 +65,7 @@ impl Variants {
         let deadline = Instant::now() + self.rules.of(remote.id()).index_wait.min(LONGEST_WAIT);
         let name = (remote.id().clone(), tag.clone());
         let known_before = match self.tags.last_checked(remote.id(), behind).await {
-            Some(last) => matches!(self.converter.recorded(remote.id(), last.digest).await, Ok(Some(_))),
+            Some(last) => self.converter.was_ever_recorded(remote.id(), last.digest).await,
             None => false,
         };
         let theirs = async {
@@ -82,6 +82,7 @@ impl Variants {
         };
         let source = match tokio::join!(theirs, self.tags.resolve(remote, behind)) {
             (Err(Upstream(upstream::Error::NotFound)), source) => source?,
+            (Err(Upstream(error)), Ok(source)) if error.may_mean_absent() => source,
             (Err(Upstream(error)), Ok(source)) if error.is_outage() && known_before => {
                 Resolved { warning: Some(STALE), ..source }
             }

@@ -21,21 +21,21 @@ impl Learning {
     pub async fn add_prefetch(&self, repository: &RepositoryId, layers: &mut [IndexedLayer]) -> Result<(), Error> {
         let hot = try_join_all(layers.iter().map(async |layer| {
             let profile = self.profile(repository, layer.layer.digest).await?;
-            let ztoc =
-                if let Shape::Cut(cut) = &profile.shape { (cut.ztoc, cut.size) } else { (layer.ztoc, layer.ztoc_size) };
-            let layout = if profile.hot.is_empty() { None } else { self.layout(repository, ztoc.0).await? };
+            let cut = if let Shape::Cut(cut) = &profile.shape { Some((cut.ztoc, cut.size)) } else { None };
+            let ztoc = cut.map_or(layer.spans(), |(ztoc, _)| ztoc);
+            let layout = if profile.hot.is_empty() { None } else { self.layout(repository, ztoc).await? };
             let layout = layout.unwrap_or_default();
             let spans = profile.spans(&layout);
             let bytes: u64 = spans.iter().map(|&span| length(&layout.uncompressed(span))).sum();
-            Ok::<_, Error>((spans, bytes, layout, ztoc))
+            Ok::<_, Error>((spans, bytes, layout, cut))
         }))
         .await?;
         let budget = self.rules.of(repository).prefetch_size;
         let fraction = budget as f64 / hot.iter().map(|(_, bytes, ..)| *bytes as f64).sum::<f64>().max(1.0);
-        for (layer, (spans, bytes, layout, ztoc)) in layers.iter_mut().zip(hot) {
+        for (layer, (spans, bytes, layout, cut)) in layers.iter_mut().zip(hot) {
             layer.prefetch = Prefetch::of(within((bytes as f64 * fraction) as u64, spans, &layout), &layout);
-            if layer.prefetch.is_some() {
-                (layer.ztoc, layer.ztoc_size) = ztoc;
+            if let Some(cut) = cut.filter(|_| layer.prefetch.is_some()) {
+                self.indexer.use_spans(&repository.registry, layer, cut).await?;
             }
         }
         Ok(())

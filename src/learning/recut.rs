@@ -20,7 +20,7 @@ impl Learning {
             self.indexer.verdict(remote, digest, recut.cuts.clone()).await?;
         }
         if let Verdict::Indexed(built) = self.indexer.verdict(remote, digest, layer.span_size.into()).await? {
-            (layer.ztoc, layer.ztoc_size) = (built.ztoc, built.ztoc_size);
+            self.indexer.use_spans(remote.registry(), layer, (built.ztoc, built.ztoc_size)).await?;
         }
         Ok(())
     }
@@ -70,7 +70,8 @@ impl Learning {
             let Some(probe) = profile.probe_due(Timestamp::now()) else { return Ok(false) };
             let is_usable = self.layout(remote.id(), probe.ztoc).await?.is_some();
             if is_usable {
-                (layer.ztoc, layer.ztoc_size, layer.prefetch) = (probe.ztoc, probe.size, None);
+                self.indexer.use_spans(remote.registry(), layer, (probe.ztoc, probe.size)).await?;
+                layer.prefetch = None;
             }
             Ok::<_, Error>(is_usable)
         }));
@@ -81,9 +82,9 @@ impl Learning {
     pub async fn claim_probes(&self, remote: &Remote, layers: &[IndexedLayer]) -> Result<bool, Error> {
         let claimed = try_join_all(layers.iter().map(async |layer| {
             let (digest, now, mut is_ours) = (layer.layer.digest, Timestamp::now(), false);
-            let is_due = |profile: &Profile| profile.probe_due(now).is_some_and(|probe| probe.ztoc == layer.ztoc);
+            let is_due = |profile: &Profile| profile.probe_due(now).is_some_and(|probe| probe.ztoc == layer.spans());
             if is_due(&*self.profile(remote.id(), digest).await?)
-                && let Some(layout) = self.layout(remote.id(), layer.ztoc).await?
+                && let Some(layout) = self.layout(remote.id(), layer.spans()).await?
             {
                 let claim = |profile: &mut Profile| {
                     is_ours = is_due(profile);

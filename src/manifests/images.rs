@@ -40,6 +40,7 @@ impl Images {
         };
         match (fetch(reference).await, self.manifests.source_of(remote.id(), reference).await, reference) {
             (Err(Error::Upstream(upstream::Error::NotFound)), Some(source), _) => fetch(&source).await,
+            (Err(Error::Upstream(error)), Some(source), _) if error.may_mean_absent() => fetch(&source).await,
             (Ok(variant), Some(source), Reference::Digest(_)) => Ok(fetch(&source).await.unwrap_or(variant)),
             (manifest, ..) => manifest,
         }
@@ -55,6 +56,9 @@ impl Images {
         let platforms = Some(platforms.to_vec()).filter(|named| !named.is_empty());
         let platforms = platforms.or(self.rules.of(remote.id()).platforms);
         let mut listed = source.images_for(platforms.as_deref().unwrap_or(&[Platform::linux("amd64")]));
+        if platforms.is_none() && listed.is_empty() {
+            listed.extend(source.only_image());
+        }
         if let Some(image) = source.image().filter(Image::is_runnable) {
             let own = config_of(&self.cache, remote, &image).await?.map(|config| config.platform);
             let is_wanted =

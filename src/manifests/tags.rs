@@ -12,6 +12,7 @@ use crate::{
     flight::Flights,
     lru::{Lru, lru},
     oci::{Digest, Manifest, Reference, RepositoryId, Tag},
+    soci,
     store::{self, Key, Store},
     upstream::{self, Remote},
 };
@@ -111,6 +112,14 @@ impl Tags {
         Some(self.checked.get_with(name, || (stored, stored.at)).0)
     }
 
+    /// Stores the tag's last check durably, so that any replica can resolve the tag while the upstream is down.
+    pub async fn keep(&self, repository: &RepositoryId, tag: &Tag) -> Result<(), store::Error> {
+        match self.last_checked(repository, tag).await {
+            Some(last) => self.store.put_json(&Key::Tag(repository.clone(), tag.clone()), &last).await,
+            None => Ok(()),
+        }
+    }
+
     /// The tag that last led this replica to the manifest, directly or through a list of platforms.
     pub fn last_tag_of(&self, repository: &RepositoryId, manifest: Digest) -> Option<Tag> {
         self.last_tags.get(&(repository.clone(), manifest))
@@ -135,10 +144,14 @@ impl Tags {
     async fn head(self: Arc<Self>, remote: Remote, tag: Tag) -> Result<Option<Manifest>, Error> {
         let at = Timestamp::now();
         let (digest, name) = (remote.tag_digest(&tag).await, (remote.id().clone(), tag));
-        if matches!(digest, Err(upstream::Error::NotFound)) && self.checked.remove(&name).is_some() {
-            self.store.delete_best_effort(&key(&name)).await;
-        }
-        let Some(digest) = digest? else { return Ok(None) };
+        // Some registries answer only a GET. But a tag that we ask for on our own is rarely there, and gets no second try.
+        let is_guess = soci::tag_behind(&name.1).is_some() || name.1.as_str().starts_with("sha256-");
+        let digest = match digest {
+            Err(error) if !is_guess && (matches!(error, upstream::Error::NotFound) || error.may_mean_absent()) => None,
+            Err(upstream::Error::NotFound) => return Err(self.forget(&name).await),
+            digest => digest?,
+        };
+        let Some(digest) = digest else { return Ok(None) };
         let held = self.manifests.stored_or_miss(remote.id(), digest).await;
         if let Some(manifest) = &held {
             self.record(name, manifest, at).await;
@@ -148,9 +161,22 @@ impl Tags {
 
     async fn get(self: Arc<Self>, remote: Remote, tag: Tag) -> Result<Manifest, Error> {
         let at = Timestamp::now();
-        let manifest = self.manifests.fetch(&remote, &Reference::Tag(tag.clone())).await?;
-        self.record((remote.id().clone(), tag), &manifest, at).await;
+        let (fetched, name) =
+            (self.manifests.fetch(&remote, &Reference::Tag(tag.clone())).await, (remote.id().clone(), tag));
+        if matches!(fetched, Err(Error::Upstream(upstream::Error::NotFound))) {
+            return Err(self.forget(&name).await);
+        }
+        let manifest = fetched?;
+        self.record(name, &manifest, at).await;
         Ok(manifest)
+    }
+
+    /// Drops a tag that the upstream no longer has, and returns the error for that.
+    async fn forget(&self, name: &Name) -> Error {
+        if self.checked.remove(name).is_some() {
+            self.store.delete_best_effort(&key(name)).await;
+        }
+        upstream::Error::NotFound.into()
     }
 
     /// A tag that has not moved is stored again only every twentieth of `stale_ttl`. After a restart it can therefore

@@ -7,6 +7,7 @@ use futures_util::future::try_join_all;
 use super::Error;
 use crate::{
     cache::Cache,
+    indexes::Announcements,
     learning::Learning,
     manifests::{Images, Manifests},
     oci::{Digest, Manifest, Reference},
@@ -26,6 +27,8 @@ pub enum Action {
     Purge,
     /// Forgets what was learnt of an image's layers, for every image of the repository that has them.
     Reset,
+    /// Stops offering an earlier index that was kept for the nodes which had mounted it.
+    Withdraw,
     Deny,
     Allow,
     StopLazy,
@@ -52,6 +55,7 @@ impl Action {
 }
 
 pub struct Actions {
+    pub announcements: Arc<Announcements>,
     pub cache: Arc<Cache>,
     pub images: Arc<Images>,
     pub learning: Arc<Learning>,
@@ -78,7 +82,12 @@ impl Actions {
                 let forget = |(layer, _)| self.learning.set_profile(remote.id(), layer, Vec::new());
                 try_join_all(self.contents(remote, reference).await?.blobs.into_iter().map(forget)).await?;
             }
-            (Pin | Unpin | Purge | Reset, Region | Digest(_)) | (Deny | Allow, Region) => {
+            (Withdraw, Image(remote, reference)) => {
+                for image in self.images.original(remote, reference).await?.family() {
+                    self.announcements.withdraw(remote.id(), image).await?;
+                }
+            }
+            (Pin | Unpin | Purge | Reset | Withdraw, Region | Digest(_)) | (Deny | Allow, Region) => {
                 return Err(Error::Refused(format!("{action} needs the name of an image")));
             }
         }

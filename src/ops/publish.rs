@@ -6,7 +6,7 @@ mod push;
 
 use std::sync::Arc;
 
-use futures_util::future::try_join_all;
+use futures_util::future::{OptionFuture, try_join_all};
 
 use self::push::Push;
 use super::{Error, required_images};
@@ -57,7 +57,7 @@ impl Publisher {
     ) -> Result<Vec<String>, Error> {
         let (target, source) = (options.to.as_ref().unwrap_or(from), self.images.original(from, reference).await?);
         let (cache, manifests, is_copy) = (&self.cache, &self.manifests, target.id() != from.id());
-        let push = Push { cache, manifests, from, to: Pusher::new(target)?, dry_run: options.dry_run, report };
+        let push = Push { cache, manifests, from, to: Pusher::new(target), dry_run: options.dry_run, report };
         let own_tag = if let Reference::Tag(tag) = reference { Some(tag) } else { None };
         let v2_tag = options.tag.clone().or_else(|| soci::variant_tag(own_tag?));
         let refused = |cause: &str| Err(Error::Refused(cause.into()));
@@ -72,13 +72,10 @@ impl Publisher {
         let copied_tag = own_tag.filter(|_| is_copy);
         let mut taken =
             v2_tag.as_ref().filter(|_| options.version == SociVersion::V2 && earlier.is_some() && made_from.is_none());
-        if let Some(tag) = copied_tag
-            && push
-                .current(tag)
-                .await?
-                .is_some_and(|other| other.digest != source.digest && Some(other.digest) != made_from)
-        {
-            taken = Some(tag);
+        let copied = OptionFuture::from(copied_tag.map(|tag| push.current(tag))).await.transpose()?.flatten();
+        let copied = copied.map(|manifest| manifest.digest);
+        if copied.is_some_and(|other| other != source.digest && Some(other) != made_from) {
+            taken = copied_tag;
         }
         if let Some(tag) = taken.filter(|_| !options.force) {
             return refused(&format!("{target}:{tag} exists, and soci-proxy did not make it: --force moves it"));
@@ -95,7 +92,7 @@ impl Publisher {
                 let why = self
                     .indexer
                     .refusal_of(&manifest.digest)
-                    .unwrap_or("no layer is both large enough and gzip or plain tar".into());
+                    .unwrap_or("none of its layers is both large enough and fit for a lazy mount".into());
                 return Err(Error::Refused(format!("its image for {platform} gets no index: {why}")));
             }
             if options.prefetch {
@@ -134,7 +131,8 @@ impl Publisher {
                 }
             }
         }
-        if let Some(tag) = copied_tag {
+        // A registry with immutable tags refuses a second push, even of the same manifest.
+        if let Some(tag) = copied_tag.filter(|_| copied != Some(source.digest)) {
             push.manifest(Some(tag), &source).await?;
         }
         Ok(published.iter().map(|digest| format!("{target}@{digest}")).collect())

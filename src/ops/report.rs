@@ -14,7 +14,7 @@ use crate::{
     learning::{Learning, Learnt},
     manifests::{Images, Manifests, PlatformImage},
     oci::{Descriptor, Digest, Image, Manifest, Platform},
-    policy::Policy,
+    policy::{self, Policy},
     registry::{Starts, Traffic},
     soci,
     upstream::Remote,
@@ -27,6 +27,9 @@ pub struct ImageReport {
     pub platform: String,
     pub digest: Digest,
     pub index: Option<Digest>,
+    /// An index that gives wrong files or a slow start, and that snapshotters without an agent still get.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub earlier_index: Option<Digest>,
     /// Why the image gets no index, if the cause is not in a single layer.
     pub refusal: Option<String>,
     /// Why its last build failed, if that was a moment ago.
@@ -91,29 +94,31 @@ impl Reports {
     }
 
     async fn report(&self, remote: &Remote, digest: Digest, image: Image) -> Result<ImageReport, Error> {
-        let (id, layers) = (remote.id(), stream::iter(image.layers).map(|layer| self.report_layer(remote, layer)));
+        let id = remote.id();
+        let layers = stream::iter(0..image.layers.len()).map(|at| self.report_layer(remote, &image.layers, at));
         let own_index = image.annotations.get(soci::INDEX_ANNOTATION).and_then(|index| index.parse().ok());
         let history = self.announcements.history(id, digest).await?;
         Ok(ImageReport {
             platform: String::new(),
             digest,
             index: history.first().and_then(|first| first.referrer.digest()).or(own_index),
+            earlier_index: self.announcements.still_mounted(id, digest).await?.and_then(|index| index.digest()),
             refusal: self.indexer.refusal_of(&digest),
             failure: self.lookups.failure_of(id, digest),
             pinned: self.policy.decisions().is_pinned(id, &digest),
-            denied: self.policy.check_manifest(id, digest).await.is_err(),
+            denied: matches!(self.policy.check_manifest(id, digest).await, Err(policy::Error::Denied(_))),
             asked_at: self.catalog.entry(id, digest).await.map(|entry| entry.asked_at.to_string()),
             starts: self.traffic.starts(id, digest),
-            annotations: image.annotations,
             layers: layers.buffered(LAYERS_AT_ONCE).try_collect().await?,
+            annotations: image.annotations,
         })
     }
 
-    async fn report_layer(&self, remote: &Remote, layer: Descriptor) -> Result<LayerReport, Error> {
-        let Descriptor { digest, size, .. } = layer;
+    async fn report_layer(&self, remote: &Remote, layers: &[Descriptor], at: usize) -> Result<LayerReport, Error> {
+        let Descriptor { digest, size, .. } = layers[at];
         let (held, state, profile) = tokio::try_join!(
             self.cache.held(remote.registry(), digest, size).err_into::<Error>(),
-            self.indexer.state_of(remote, &layer).err_into(),
+            self.indexer.state_of(remote, layers, at).err_into(),
             self.learning.learnt(remote.id(), digest).err_into()
         )?;
         Ok(LayerReport { digest, size, on_disk: held.on_disk, in_bucket: held.in_bucket, profile, state })

@@ -12,6 +12,7 @@ use std::{
     time::Duration,
 };
 
+use tokio::time::Instant;
 use tracing::{info, warn};
 
 use super::Error;
@@ -31,6 +32,8 @@ use crate::{
 
 const LONGEST_MARGIN: Duration = Duration::from_secs(86_400);
 const FIRST_ROUND_AFTER: Duration = Duration::from_secs(600);
+/// While a round deletes, it looks this often for images that have come back.
+const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(1);
 
 type Subject = (RegistryName, Digest);
 
@@ -43,6 +46,15 @@ pub struct Retention {
     pub store: Arc<Store>,
     pub upstreams: Arc<Upstreams>,
     pub periods: Periods,
+}
+
+/// What a round has found to be unused.
+pub(super) struct Garbage {
+    /// These are in the order of their deletion.
+    records: Vec<Key>,
+    parts: Vec<Listed>,
+    /// When each entry of the catalog had last been written.
+    entries: HashMap<Key, Timestamp>,
 }
 
 pub struct Periods {
@@ -93,6 +105,10 @@ impl Retention {
     }
 
     pub(super) async fn collect(&self) -> Result<(), Error> {
+        self.delete(self.find_garbage().await?).await
+    }
+
+    pub(super) async fn find_garbage(&self) -> Result<Garbage, Error> {
         let records = self.store.list(&Prefix::All).await?;
         // A link is written again when its blob is read, so its age says when that last happened.
         let mut read_at = HashMap::new();
@@ -100,8 +116,7 @@ impl Retention {
         for (blob, at) in links.filter_map(|(key, at)| Some((key.subject()?, *at))) {
             read_at.entry(blob).and_modify(|last: &mut Timestamp| *last = at.max(*last)).or_insert(at);
         }
-        let bucket = self.store.parts();
-        let objects = match &bucket {
+        let objects = match self.store.parts() {
             Some(bucket) => bucket.list_all().await?,
             None => Vec::new(),
         };
@@ -126,25 +141,64 @@ impl Retention {
             at.age() > period
                 && key.subject().as_ref().is_some_and(|subject| !live.contains(subject) && !is_foreign(&subject.0))
         };
-        let mut unused: Vec<_> = records.iter().filter(|(key, at)| is_unused(key, *at)).map(|(key, _)| key).collect();
+        let mut unused: Vec<_> =
+            records.iter().filter(|(key, at)| is_unused(key, *at)).map(|(key, _)| key.clone()).collect();
         unused.sort_by_key(|key| (key.kind() != Kind::Announcement, key.kind() == Kind::Image));
-        for key in &unused {
-            self.store.delete(key).await?;
-        }
-        let is_orphan = |object: &&Listed| {
+        let is_orphan = |object: &Listed| {
             let blob = (object.blob.upstream.clone(), object.blob.digest);
             object.modified.age() > with_margin
                 && !kept.contains(&blob)
                 && read_at.get(&blob).is_none_or(|at| at.age() > with_margin)
         };
-        let orphans: Vec<_> = objects.iter().filter(is_orphan).collect();
-        for (bucket, object) in bucket.iter().cycle().zip(&orphans) {
-            bucket.delete(&object.blob, object.piece).await?;
+        let parts = objects.into_iter().filter(is_orphan).collect();
+        let entries = records.into_iter().filter(|(key, _)| key.kind() == Kind::Image).collect();
+        Ok(Garbage { records: unused, parts, entries })
+    }
+
+    /// Finding the garbage and deleting it can both take long. The round ends early if some of it is in use again.
+    pub(super) async fn delete(&self, Garbage { records, parts, mut entries }: Garbage) -> Result<(), Error> {
+        let blobs = parts.iter().map(|part| (part.blob.upstream.clone(), part.blob.digest));
+        let doomed: HashSet<_> = records.iter().filter_map(Key::subject).chain(blobs).collect();
+        let (bucket, mut looked_at) = (self.store.parts(), None::<Instant>);
+        for nth in 0..records.len() + parts.len() {
+            if looked_at.is_none_or(|at| at.elapsed() > LOOK_AGAIN_AFTER) {
+                if self.has_come_back(&doomed, &mut entries).await? {
+                    info!("an unused image is in use again, so nothing more is collected until the next round");
+                    return Ok(());
+                }
+                looked_at = Some(Instant::now());
+            }
+            match (nth.checked_sub(records.len()), &bucket) {
+                (None, _) => self.store.delete(&records[nth]).await?,
+                (Some(nth), Some(bucket)) => bucket.delete(&parts[nth].blob, parts[nth].piece).await?,
+                (Some(_), None) => {}
+            }
         }
-        if !unused.is_empty() || !orphans.is_empty() {
-            info!(records = unused.len(), parts = orphans.len(), "collected what nobody uses");
+        if !records.is_empty() || !parts.is_empty() {
+            info!(records = records.len(), parts = parts.len(), "collected what nobody uses");
         }
         Ok(())
+    }
+
+    /// Whether an image that needs any of `doomed` is pinned, or has been asked for since its entry was `seen`.
+    async fn has_come_back(
+        &self,
+        doomed: &HashSet<Subject>,
+        seen: &mut HashMap<Key, Timestamp>,
+    ) -> Result<bool, Error> {
+        let is_doomed = |upstream: &RegistryName, digest| {
+            doomed.contains(&(upstream.clone(), digest)) && self.upstreams.named(upstream).is_some()
+        };
+        for (key, written_at) in self.store.list(&Prefix::Images).await? {
+            if seen.insert(key.clone(), written_at) != Some(written_at)
+                && let Some(entry) = self.store.get_json_unless_damaged::<Entry>(&key).await?
+                && entry.layers.iter().chain([&entry.digest]).any(|&digest| is_doomed(&entry.upstream, digest))
+            {
+                return Ok(true);
+            }
+        }
+        let pins = &self.policy.known_decisions()?.pins;
+        Ok(pins.iter().any(|pin| pin.manifests.iter().any(|&digest| is_doomed(&pin.upstream, digest))))
     }
 
     /// Returns everything that belongs to an image which was in use within `period`.
@@ -154,7 +208,7 @@ impl Retention {
         read_at: &HashMap<Subject, Timestamp>,
         period: Duration,
     ) -> Result<HashSet<Subject>, Error> {
-        let decisions = self.policy.decisions();
+        let decisions = self.policy.known_decisions()?;
         let layers =
             |entry: &Entry| entry.layers.iter().map(|&layer| (entry.upstream.clone(), layer)).collect::<Vec<_>>();
         let is_asked_for = |entry: &&Entry| {

@@ -7,7 +7,7 @@ use crate::testing::{Bench, digest, tag};
 
 async fn warm(bench: &Bench, name: &str) -> Manifest {
     let source = bench.pull(name).await;
-    bench.warmer().warm(&bench.remote, &source, &[]).await.unwrap();
+    bench.warmer().warm(&bench.remote, &tag(name), &source, &[]).await.unwrap();
     source
 }
 
@@ -44,7 +44,8 @@ fn a_purge_spares_the_layers_that_another_pin_holds() {
 fn warming_for_a_platform_that_the_image_lacks_is_refused_for_good() {
     Bench::with("", async |bench| {
         bench.push("v1", &[1]);
-        let warmed = bench.warmer().warm(&bench.remote, &bench.pull("v1").await, &[Platform::linux("s390x")]).await;
+        let warmed =
+            bench.warmer().warm(&bench.remote, &tag("v1"), &bench.pull("v1").await, &[Platform::linux("s390x")]).await;
         assert_eq!(warmed.unwrap_err().fault(), Fault::Impossible);
     });
 }

@@ -11,9 +11,10 @@ use crate::{
     flight::Flights,
     indexes::Lookups,
     lru::{Lru, lru},
-    manifests::{Images, Manifests, PlatformImage},
-    oci::{Descriptor, Digest, Manifest, Platform, RepositoryId},
+    manifests::{Images, Manifests, PlatformImage, Tags},
+    oci::{Descriptor, Digest, Manifest, Platform, Reference, RepositoryId},
     policy::Policy,
+    soci,
     store::Store,
     upstream::Remote,
 };
@@ -22,7 +23,7 @@ const BLOBS_AT_ONCE: usize = 4;
 /// An outcome is kept this long for its caller to ask again.
 const OUTCOME_KEPT: Duration = Duration::from_secs(30);
 
-type Job = (RepositoryId, Digest, Vec<Platform>);
+type Job = (RepositoryId, Reference, Digest, Vec<Platform>);
 
 pub struct Warmer {
     pub cache: Arc<Cache>,
@@ -32,6 +33,7 @@ pub struct Warmer {
     pub manifests: Arc<Manifests>,
     pub policy: Arc<Policy>,
     pub store: Arc<Store>,
+    pub tags: Arc<Tags>,
     pub jobs: Jobs,
 }
 
@@ -52,15 +54,16 @@ impl Warmer {
     pub async fn poll(
         self: &Arc<Self>,
         remote: &Remote,
+        reference: &Reference,
         source: &Manifest,
         platforms: &[Platform],
         patience: Duration,
     ) -> Option<Result<(), Error>> {
-        let job = (remote.id().clone(), source.digest, platforms.to_vec());
+        let job = (remote.id().clone(), reference.clone(), source.digest, platforms.to_vec());
         if !self.jobs.outcomes.contains_key(&job) {
             let (warmer, own, remote, source) = (self.clone(), job.clone(), remote.clone(), source.clone());
             let work = self.jobs.running.join(job.clone(), async move {
-                let outcome = warmer.warm(&remote, &source, &own.2).await;
+                let outcome = warmer.warm(&remote, &own.1, &source, &own.3).await;
                 warmer.jobs.outcomes.insert(own, outcome);
             });
             let _ = tokio::time::timeout(patience, work).await;
@@ -68,8 +71,14 @@ impl Warmer {
         self.jobs.outcomes.remove(&job)
     }
 
-    /// Returns once every replica can serve the image and its index without the upstream.
-    pub async fn warm(&self, remote: &Remote, source: &Manifest, platforms: &[Platform]) -> Result<(), Error> {
+    /// Returns once every replica can serve the image and its index without the upstream. `reference` led to `source`.
+    pub async fn warm(
+        &self,
+        remote: &Remote,
+        reference: &Reference,
+        source: &Manifest,
+        platforms: &[Platform],
+    ) -> Result<(), Error> {
         let (images, id) = (required_images(&self.images, remote, source, platforms).await?, remote.id());
         try_join_all(images.iter().map(async |PlatformImage { manifest, .. }| {
             self.policy.check_manifest(id, manifest.digest).await?;
@@ -82,7 +91,11 @@ impl Warmer {
         let warm =
             |blob: Descriptor| async move { self.cache.find(remote, blob.digest, Wanted::Size).await?.warm().await };
         stream::iter(blobs.clone()).map(warm).buffer_unordered(BLOBS_AT_ONCE).try_collect::<()>().await?;
-        self.store.flush().await;
+        if let Reference::Tag(tag) = reference {
+            for tag in soci::tag_behind(tag).iter().chain([tag]) {
+                self.tags.keep(id, tag).await?;
+            }
+        }
         for blob in blobs.iter().filter(|_| !self.store.has_bucket()) {
             if self.cache.on_disk(remote.registry(), blob.digest, blob.size).await < blob.size {
                 return Err(Error::Refused(

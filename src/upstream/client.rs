@@ -22,9 +22,6 @@ use super::guard::Guard;
 use crate::config::UpstreamConfig;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// The longest wait for response headers, and then between bytes. containerd waits 30 s for our headers, which leaves
-/// time for one retry.
-const SILENCE_TIMEOUT: Duration = Duration::from_secs(12);
 const PROXY_VARIABLES: [&str; 6] = ["HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy"];
 
 pub const PRODUCT: &str = concat!("soci-proxy/", env!("CARGO_PKG_VERSION"));
@@ -68,9 +65,8 @@ impl Dialler {
         Ok(dialler)
     }
 
-    /// Builds a client. One that is `for_uploads` has no read timeout, because the response headers come only after the
-    /// whole body has been sent.
-    pub fn client(&self, guard: Arc<Guard>, for_uploads: bool) -> Result<Client, String> {
+    /// Builds a client. It has no time limit for answers, because that differs from one request to the next.
+    pub fn client(&self, guard: Arc<Guard>) -> Result<Client, String> {
         let mut builder = Client::builder()
             .user_agent(PRODUCT)
             .default_headers(HeaderMap::from_iter([(header::VIA, VIA.clone())]))
@@ -79,9 +75,6 @@ impl Dialler {
             .http1_only()
             .connect_timeout(CONNECT_TIMEOUT)
             .tls_certs_merge(self.authorities.clone());
-        if !for_uploads {
-            builder = builder.read_timeout(SILENCE_TIMEOUT);
-        }
         builder = match &self.proxy {
             Some(proxy) => builder.proxy(proxy.clone()),
             None if guard.is_on_loopback() => builder.no_proxy(),

@@ -10,7 +10,7 @@ use reqwest::{
 };
 use url::Url;
 
-use super::{Error, Remote};
+use super::{Error, Remote, transport::next_piece};
 
 /// The time limit for a whole response. Without it, an upstream could trickle bytes for ever.
 const TIMEOUT: Duration = Duration::from_secs(25);
@@ -30,7 +30,7 @@ impl Document {
             return Err(Error::from_status(response.status()));
         }
         let mut body = Vec::new();
-        while let Some(piece) = response.chunk().await? {
+        while let Some(piece) = next_piece(&mut response).await? {
             if body.len() + piece.len() > MAX_DOCUMENT {
                 return Err(Error::unusable(format!("a manifest or list is over {} MiB", MAX_DOCUMENT >> 20)));
             }
@@ -58,13 +58,17 @@ pub async fn in_time<T>(work: impl Future<Output = Result<T, Error>>) -> Result<
 impl Remote {
     pub(super) async fn document(&self, method: Method, url: Url, headers: HeaderMap) -> Result<Document, Error> {
         let attempt = || async {
-            let _permit = self.upstream.permits.for_metadata().await;
+            let permits = &self.upstream.permits;
+            let _permit = if self.is_checking() { permits.for_check().await } else { permits.for_metadata().await };
             Document::read(self.send(&method, url.clone(), &headers).await?).await
         };
         let pauses =
             ExponentialBuilder::new().with_min_delay(Duration::from_millis(100)).with_max_times(2).with_jitter();
         let document = in_time(attempt.retry(pauses).when(Error::is_retryable)).await;
-        self.upstream.ailing.store(document.as_ref().is_err_and(Error::is_retryable), Relaxed);
+        // A check may have timed out in its own queue, which says nothing about the upstream.
+        if !self.is_checking() || document.is_ok() {
+            self.upstream.ailing.store(document.as_ref().is_err_and(Error::is_retryable), Relaxed);
+        }
         document
     }
 }

@@ -35,6 +35,11 @@ impl Error {
         matches!(self, Self::Unavailable(_) | Self::Unusable(_) | Self::NoLogin(_))
     }
 
+    /// Whether this is the status that some registries give for a missing tag, as an S3 bucket does for a missing key.
+    pub fn may_mean_absent(&self) -> bool {
+        matches!(self, Self::Denied(StatusCode::FORBIDDEN))
+    }
+
     pub(super) fn unusable(cause: impl ToString) -> Self {
         Self::Unusable(cause.to_string())
     }
@@ -43,6 +48,7 @@ impl Error {
         match status.as_u16() {
             404 => Self::NotFound,
             401 | 403 => Self::Denied(status),
+            501 => Self::Rejected(status),
             408 | 429 | 500.. => Self::Unavailable(format!("status {status}")),
             _ => Self::Rejected(status),
         }

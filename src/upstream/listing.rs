@@ -23,13 +23,13 @@ struct TagPage {
 }
 
 impl Remote {
-    pub(super) async fn has_tags(&self) -> Result<(), Error> {
+    pub(super) async fn any_tag(&self) -> Result<Tag, Error> {
         let mut url = self.url("tags", "list");
         url.set_query(Some("n=1"));
         // An empty list may be how a registry hides a repository.
         let page = serde_json::from_slice::<TagPage>(&self.page(url).await?.body)
             .map_err(|_| Error::unusable("a list is malformed"))?;
-        page.tags.filter(|tags| !tags.is_empty()).map(drop).ok_or(Error::NotFound)
+        page.tags.iter().flatten().find_map(|tag| tag.parse().ok()).ok_or(Error::NotFound)
     }
 
     /// Returns all of the repository's tags, sorted.

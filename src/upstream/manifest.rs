@@ -11,6 +11,9 @@ use super::{
 };
 use crate::oci::{Digest, Manifest, Reference, Tag, media_type};
 
+/// The digest of such a manifest covers only a part of its bytes.
+const SIGNED_SCHEMA_1: &str = "application/vnd.docker.distribution.manifest.v1+prettyjws";
+
 impl Remote {
     /// Returns the digest that a tag points to, if a HEAD request reveals it. Docker Hub does not count a HEAD as a
     /// pull.
@@ -22,7 +25,7 @@ impl Remote {
         }
     }
 
-    pub(super) async fn has_manifest(&self, reference: &Reference) -> Result<(), Error> {
+    pub async fn has_manifest(&self, reference: &Reference) -> Result<(), Error> {
         match self.ask_for_manifest(Method::HEAD, reference).await {
             Ok(head) if media_type::MANIFESTS.contains(&content_type(&head.headers)) => Ok(()),
             // A sign-in page comes with status 200 too.
@@ -37,6 +40,11 @@ impl Remote {
             // Digest headers are often absent, and sometimes wrong.
             Reference::Tag(_) => Digest::of(&body),
             Reference::Digest(digest) if digest.matches(&body) => *digest,
+            Reference::Digest(_) if content_type(&headers) == SIGNED_SCHEMA_1 => {
+                return Err(Error::unusable(
+                    "a signed schema 1 manifest cannot be served by its digest: push the image again",
+                ));
+            }
             Reference::Digest(_) => return Err(Error::unusable("the manifest does not match its digest")),
         };
         Manifest::new(digest, content_type(&headers), body).ok_or_else(|| Error::unusable("it is not a manifest"))
@@ -44,7 +52,7 @@ impl Remote {
 
     /// Accepts every manifest type, whatever the client accepts. A registry might otherwise convert the manifest.
     async fn ask_for_manifest(&self, method: Method, reference: &Reference) -> Result<Document, Error> {
-        let accept = HeaderValue::try_from(media_type::MANIFESTS.join(", ")).expect("media types are ASCII");
+        let accept = HeaderValue::try_from(media_type::MANIFESTS.join(", ") + ", */*").expect("media types are ASCII");
         self.document(method, self.url("manifests", reference), HeaderMap::from_iter([(ACCEPT, accept)])).await
     }
 }

@@ -1,5 +1,6 @@
 //! Bounds the requests in flight to one upstream. The pools are separate, so that a read which a
-//! client waits for never queues behind read-ahead or indexing, nor a manifest behind a layer.
+//! client waits for never queues behind read-ahead or indexing, nor a manifest behind a layer, nor
+//! anything behind the checks of clients' credentials.
 
 use std::sync::{
     Arc,
@@ -8,8 +9,8 @@ use std::sync::{
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
-/// Half of the connections are for urgent reads. At the 90 MB/s that S3 gives each, they carry 35 Gbit/s.
-const DEFAULT_CONNECTIONS: u16 = 96;
+/// Of these connections, 48 are for urgent reads. At the 90 MB/s that S3 gives each, they carry 35 Gbit/s.
+const DEFAULT_CONNECTIONS: u16 = 128;
 
 /// Tracks how much a fetch is wanted. While the fetch is queued, a client may start to wait for it, which makes it
 /// urgent, or everyone who wanted it may go away.
@@ -60,14 +61,16 @@ pub struct Permits {
     urgent: Arc<Semaphore>,
     background: Arc<Semaphore>,
     metadata: Arc<Semaphore>,
+    checks: Arc<Semaphore>,
 }
 
 impl Permits {
     pub fn new(connections: Option<u16>) -> Self {
         let all = usize::from(connections.unwrap_or(DEFAULT_CONNECTIONS));
-        let [urgent, background, metadata] =
-            [all - all / 4 * 2, all / 4, all / 4].map(|size| Arc::new(Semaphore::new(size)));
-        Self { urgent, background, metadata }
+        let (quarter, eighth) = (all / 4, all.div_ceil(8));
+        let [urgent, background, metadata, checks] =
+            [all - 2 * quarter - eighth, quarter, quarter, eighth].map(|size| Arc::new(Semaphore::new(size)));
+        Self { urgent, background, metadata, checks }
     }
 
     pub async fn for_blob(&self, urgency: &Urgency) -> OwnedSemaphorePermit {
@@ -82,6 +85,10 @@ impl Permits {
 
     pub async fn for_metadata(&self) -> OwnedSemaphorePermit {
         acquire(&self.metadata).await
+    }
+
+    pub async fn for_check(&self) -> OwnedSemaphorePermit {
+        acquire(&self.checks).await
     }
 }
 

@@ -8,7 +8,11 @@ use reqwest::{
 };
 use url::Url;
 
-use super::{Error, Remote, document::header, transport::Message};
+use super::{
+    Error, Remote,
+    document::header,
+    transport::{Message, next_piece},
+};
 use crate::oci::{Digest, Manifest, Reference};
 
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -18,10 +22,8 @@ const SLOWEST: u64 = 256 << 10;
 pub struct Pusher(Remote);
 
 impl Pusher {
-    pub fn new(remote: &Remote) -> Result<Self, Error> {
-        let uploader =
-            remote.upstream.dialler.client(remote.upstream.guard.clone(), true).map_err(Error::Unavailable)?;
-        Ok(Self(remote.for_pushing(uploader)))
+    pub fn new(remote: &Remote) -> Self {
+        Self(remote.for_pushing())
     }
 
     /// Returns a remote that reads with the push token. Some registries need that for a repository that does not exist
@@ -51,14 +53,10 @@ impl Pusher {
     async fn put(&self, url: Url, media_type: &str, size: u64, body: &(dyn Fn() -> Body + Sync)) -> Result<(), Error> {
         let media_type = HeaderValue::try_from(media_type).map_err(Error::unusable)?;
         let headers = HeaderMap::from_iter([(CONTENT_TYPE, media_type), (CONTENT_LENGTH, size.into())]);
-        let upload = async {
-            accepted(
-                self.0.send_with(Message { method: &Method::PUT, headers: &headers, body: Some(body) }, url).await?,
-            )
-            .await
-        };
-        let in_time = tokio::time::timeout(PATIENCE + Duration::from_secs(size / SLOWEST), upload).await;
-        in_time.map_err(|_| Error::Unavailable("an upload stalled".into()))?.map(drop)
+        // The answer comes only after the whole body has been sent.
+        let patience = PATIENCE + Duration::from_secs(size / SLOWEST);
+        let message = Message { method: &Method::PUT, headers: &headers, body: Some(body), patience };
+        accepted(self.0.send_with(message, url).await?).await.map(drop)
     }
 }
 
@@ -74,7 +72,7 @@ async fn accepted(mut response: Response) -> Result<Response, Error> {
         _ if status.is_success() => Ok(response),
         Error::NotFound | Error::Rejected(_) | Error::Denied(_) => {
             let body: serde_json::Value =
-                serde_json::from_slice(&response.chunk().await?.unwrap_or_default()).unwrap_or_default();
+                serde_json::from_slice(&next_piece(&mut response).await?.unwrap_or_default()).unwrap_or_default();
             let is_code =
                 |code: &&str| code.len() < 40 && code.bytes().all(|byte| byte.is_ascii_uppercase() || byte == b'_');
             let code = body["errors"][0]["code"].as_str().filter(is_code).unwrap_or("no code");

@@ -1,10 +1,13 @@
 //! Fetches and caches bearer tokens. There is one for each host, repository and credential, which is fetched once and
 //! shared by all requests.
 
-use std::time::Duration;
+use std::{collections::HashMap, time::Duration};
 
-use reqwest::header::{AUTHORIZATION, HeaderValue};
-use serde::Deserialize;
+use reqwest::{
+    Response,
+    header::{AUTHORIZATION, HeaderValue, LOCATION},
+};
+use serde_json::Value;
 use tokio::time::Instant;
 use tracing::warn;
 use url::{Origin, Url};
@@ -12,7 +15,8 @@ use url::{Origin, Url};
 use super::{
     Credential, Error, Remote,
     challenge::{Challenge, Realm},
-    document::{Document, in_time},
+    document::{Document, header, in_time},
+    transport::{MAX_REDIRECTS, SILENCE},
 };
 use crate::{
     flight::Flights,
@@ -68,7 +72,7 @@ impl Remote {
             return Ok(challenge.and(credential).map(Credential::basic));
         };
         let (audience, tokens) = (
-            (url.origin(), self.repository().clone(), credential.map(Credential::id), self.uploader.is_some()),
+            (url.origin(), self.repository().clone(), credential.map(Credential::id), self.pushes),
             &self.upstream.tokens,
         );
         if let Some(token) = tokens.held.get(&audience)
@@ -87,28 +91,15 @@ impl Remote {
     }
 
     async fn request_token(&self, realm: &Realm, credential: Option<&Credential>) -> Result<Token, Error> {
-        let (upstream, mut parameters) = (&self.upstream, realm.parameters(self.repository(), self.uploader.is_some()));
-        let is_trusted = upstream.guard.trusts_realm(&realm.url, &upstream.config.token_hosts);
-        if credential.is_some() && !is_trusted && upstream.tokens.complaints.allows() {
-            let host = realm.url.host_str();
-            warn!(upstream = %upstream.name, host, "asking for a token without credentials: its host is not in token_hosts");
+        let repository = format!("{}{}", self.upstream.root_and_prefix().1, self.repository());
+        let parameters = realm.parameters(&repository, self.pushes);
+        // Token services vary in their support for POST, so it is tried first only for refresh tokens, which need it.
+        let posts = credential.is_some_and(Credential::is_identity_token);
+        let mut response = self.ask_token_service(&realm.url, &parameters, credential, posts).await?;
+        if !posts && credential.is_some() && matches!(response.status().as_u16(), 404 | 405) {
+            response = self.ask_token_service(&realm.url, &parameters, credential, true).await?;
         }
-        let credential = credential.filter(|_| is_trusted);
-        // Token services vary in their support for POST, so it is used only for refresh tokens, which require it.
-        let request = match credential.filter(|credential| credential.is_identity_token()) {
-            Some(token) => {
-                let grant =
-                    [("grant_type", "refresh_token"), ("client_id", "soci-proxy"), ("refresh_token", token.secret())];
-                parameters.extend(grant.map(|(key, value)| (key, value.to_owned())));
-                upstream.client.post(realm.url.clone()).form(&parameters)
-            }
-            None => {
-                let mut url = realm.url.clone();
-                url.query_pairs_mut().extend_pairs(parameters);
-                upstream.client.get(url).headers(credential.iter().map(|own| (AUTHORIZATION, own.basic())).collect())
-            }
-        };
-        match Document::read(self.dispatch(request, credential).await?).await {
+        match Document::read(response).await {
             Ok(document) => parse(&document.body).ok_or_else(|| Error::unusable("its token service gave no token")),
             // OAuth answers an invalid grant with a 400.
             Err(Error::Rejected(status)) if status == 400 => Err(Error::Denied(status)),
@@ -117,19 +108,63 @@ impl Remote {
             Err(error) => Err(error),
         }
     }
+
+    /// Follows the token service's redirects. Each host gets the credential only if it is trusted.
+    async fn ask_token_service(
+        &self,
+        realm: &Url,
+        parameters: &[(&str, String)],
+        credential: Option<&Credential>,
+        posts: bool,
+    ) -> Result<Response, Error> {
+        let (upstream, mut url) = (&self.upstream, realm.clone());
+        for hop in 0..=MAX_REDIRECTS {
+            let is_trusted = upstream.guard.trusts_realm(&url, &upstream.config.token_hosts);
+            if credential.is_some() && !is_trusted && upstream.tokens.complaints.allows() {
+                let host = url.host_str();
+                warn!(upstream = %upstream.name, host, "asking for a token without credentials: its host is not in token_hosts");
+            }
+            let credential = credential.filter(|_| is_trusted);
+            let request = match credential.filter(|_| posts) {
+                Some(credential) => upstream.client.post(url.clone()).form(&grant(parameters, credential)),
+                None => {
+                    if hop == 0 {
+                        url.query_pairs_mut().extend_pairs(parameters);
+                    }
+                    upstream
+                        .client
+                        .get(url.clone())
+                        .headers(credential.iter().map(|own| (AUTHORIZATION, own.basic())).collect())
+                }
+            };
+            let response = self.dispatch(request, credential, SILENCE).await?;
+            match header(response.headers(), LOCATION).and_then(|location| url.join(location).ok()) {
+                Some(target) if response.status().is_redirection() => url = target,
+                _ => return Ok(response),
+            }
+        }
+        Err(Error::unusable(format!("its token service redirects more than {MAX_REDIRECTS} times")))
+    }
 }
 
+/// Returns the form of an OAuth request.
+fn grant<'a>(parameters: &'a [(&str, String)], credential: &'a Credential) -> Vec<(&'a str, &'a str)> {
+    let login = match credential.is_identity_token() {
+        true => vec![("grant_type", "refresh_token"), ("refresh_token", credential.secret())],
+        false => vec![("grant_type", "password"), ("username", credential.user()), ("password", credential.secret())],
+    };
+    parameters.iter().map(|(key, value)| (*key, &**value)).chain([("client_id", "soci-proxy")]).chain(login).collect()
+}
+
+/// Reads a token response as Go does, which ignores the case of keys and anything after the first value.
 fn parse(body: &[u8]) -> Option<Token> {
-    #[derive(Deserialize)]
-    struct Issued {
-        token: Option<String>,
-        access_token: Option<String>,
-        expires_in: Option<u64>,
-    }
-    let issued: Issued = serde_json::from_slice(body).ok()?;
-    let token = issued.token.into_iter().chain(issued.access_token).find(|token| !token.is_empty())?;
+    let fields: HashMap<String, Value> = serde_json::Deserializer::from_slice(body).into_iter().next()?.ok()?;
+    let field = |name| fields.iter().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value);
+    let token =
+        ["token", "access_token"].into_iter().find_map(|name| field(name)?.as_str().filter(|own| !own.is_empty()))?;
     let mut authorization = HeaderValue::try_from(format!("Bearer {token}")).ok()?;
     authorization.set_sensitive(true);
-    let lifetime = issued.expires_in.filter(|&seconds| seconds > 0).unwrap_or(DEFAULT_LIFETIME).min(LONGEST_LIFETIME);
+    let lifetime = field("expires_in").and_then(Value::as_u64).filter(|&seconds| seconds > 0);
+    let lifetime = lifetime.unwrap_or(DEFAULT_LIFETIME).min(LONGEST_LIFETIME);
     Some(Token { authorization, renew_at: Instant::now() + Duration::from_secs(lifetime) * 9 / 10 })
 }

@@ -2,16 +2,23 @@
 //! and not by reqwest, so that each host gets only the authorization that it asked for, and only the registry gets
 //! credentials.
 
+use std::time::Duration;
+
+use bytes::Bytes;
 use reqwest::{
     Body, Method, RequestBuilder, Response, StatusCode,
     header::{AUTHORIZATION, HeaderMap, HeaderName, HeaderValue, LOCATION, SERVER},
 };
+use tokio::time::timeout;
 use url::Url;
 
 use super::{Credential, Error, Remote, challenge::Challenge, document::header, pauses::Lane, remote::Asker};
 use crate::telemetry::trace;
 
-const MAX_REDIRECTS: usize = 10;
+pub const MAX_REDIRECTS: usize = 10;
+/// The longest wait between the bytes of a body, and for any headers but a blob's. containerd waits 30 s for our
+/// headers, which leaves time for one retry.
+pub const SILENCE: Duration = Duration::from_secs(12);
 
 type Answer = Result<Response, Error>;
 
@@ -21,12 +28,22 @@ pub struct Message<'a> {
     pub headers: &'a HeaderMap,
     /// Makes a new body for each attempt.
     pub body: Option<&'a (dyn Fn() -> Body + Sync)>,
+    /// The longest wait for the response's headers.
+    pub patience: Duration,
+}
+
+fn silent_for(time: Duration) -> Error {
+    Error::Unavailable(format!("it sent nothing for {} s", time.as_secs()))
+}
+
+pub async fn next_piece(response: &mut Response) -> Result<Option<Bytes>, Error> {
+    Ok(timeout(SILENCE, response.chunk()).await.map_err(|_| silent_for(SILENCE))??)
 }
 
 impl Remote {
     /// Returns the final response after all challenges and redirects, whatever its status.
     pub(super) async fn send(&self, method: &Method, url: Url, headers: &HeaderMap) -> Answer {
-        self.send_with(Message { method, headers, body: None }, url).await
+        self.send_with(Message { method, headers, body: None, patience: SILENCE }, url).await
     }
 
     pub(super) async fn send_with(&self, message: Message<'_>, url: Url) -> Answer {
@@ -56,7 +73,7 @@ impl Remote {
     }
 
     pub async fn is_soci_proxy(&self) -> Result<bool, Error> {
-        let root = self.dispatch(self.upstream.client.get(self.upstream.api.clone()), None).await?;
+        let root = self.dispatch(self.upstream.client.get(self.upstream.root()), None, SILENCE).await?;
         Ok(header(root.headers(), SERVER).is_some_and(|server| server.starts_with("soci-proxy/")))
     }
 
@@ -90,12 +107,28 @@ impl Remote {
             let mut headers = message.headers.clone();
             headers.extend(authorization.map(|value| (AUTHORIZATION, value)));
             let request = client.request(message.method.clone(), url.clone()).headers(headers);
-            self.dispatch(message.body.into_iter().fold(request, |request, body| request.body(body())), credential)
+            let request = message.body.into_iter().fold(request, |request, body| request.body(body()));
+            self.dispatch(request, credential, message.patience)
         };
         let place = (url.origin(), self.repository().clone());
         let known = challenges.get(&place);
         let first = self.authorization(url, known.as_ref(), credential, None).await?;
         let mut response = send(first.clone()).await?;
+        let at_root = async || {
+            Ok::<_, Error>(Challenge::find(
+                &self.dispatch(client.get(self.upstream.root()), credential, SILENCE).await?,
+            ))
+        };
+        // Some registries hide a repository from a request without a login, and challenge only at the API's root.
+        if matches!(response.status().as_u16(), 403 | 404)
+            && (credential.is_some() && known.is_none())
+            && let Ok(Some(challenge)) = at_root().await
+            && let Ok(login) = self.authorization(url, Some(&challenge), credential, None).await
+            && let Some(second) = Some(send(login).await?).filter(|second| second.status() != StatusCode::UNAUTHORIZED)
+        {
+            challenges.insert(place, challenge);
+            return Ok(second);
+        }
         if response.status() != StatusCode::UNAUTHORIZED {
             return Ok(response);
         }
@@ -103,9 +136,7 @@ impl Remote {
             // Harbor answers an expired token with a Basic challenge.
             (Some(bearer @ Challenge::Bearer(_)), _) | (_, Some(bearer @ Challenge::Bearer(_))) => Some(bearer),
             // gcr.io has been known to send its challenge only at the API's root.
-            (None, None) if self.is_home(url) => {
-                Challenge::find(&self.dispatch(client.get(self.upstream.api.clone()), credential).await?)
-            }
+            (None, None) if self.is_home(url) => at_root().await?,
             (basic, _) => basic,
         };
         let second = self.authorization(url, challenge.as_ref(), credential, first.as_ref()).await?;
@@ -120,13 +151,17 @@ impl Remote {
     }
 
     /// Every outgoing request passes through here, for the guard, `Retry-After` pauses, tracing and metrics.
-    pub(super) async fn dispatch(&self, request: RequestBuilder, credential: Option<&Credential>) -> Answer {
+    pub(super) async fn dispatch(
+        &self,
+        request: RequestBuilder,
+        credential: Option<&Credential>,
+        patience: Duration,
+    ) -> Answer {
         let (upstream, mut request) = (&self.upstream, request.build()?);
         let refuse = |cause| Error::unusable(format!("not following a redirect or token realm: {cause}"));
         upstream.guard.check(request.url()).map_err(refuse)?;
         let lane = Lane::of(&request, credential);
         upstream.pauses.wait(&lane).await?;
-        let client = self.uploader.as_ref().filter(|_| request.method() == Method::PUT).unwrap_or(&upstream.client);
         let exchange = async {
             // The span records only the host, because the path and query may hold a signature.
             let host = request.url().host_str().unwrap_or_default();
@@ -136,7 +171,8 @@ impl Remote {
             request
                 .headers_mut()
                 .extend(trace::parent_header().map(|parent| (HeaderName::from_static("traceparent"), parent)));
-            let answer = client.execute(request).await.map_err(Error::from);
+            let answer = timeout(patience, upstream.client.execute(request)).await;
+            let answer = answer.map_or_else(|_| Err(silent_for(patience)), |answer| answer.map_err(Error::from));
             upstream.note(&answer);
             answer
         };

@@ -1,6 +1,5 @@
 """Prints one line for each file of a container's image: all its metadata, and a hash of its content."""
 
-import errno
 import hashlib
 import os
 import stat
@@ -8,21 +7,12 @@ import stat
 MADE_BY_THE_RUNTIME = {b"/dev", b"/proc", b"/run", b"/sys"}
 
 
-def xattr_names(path: bytes) -> list[str]:
-    """The snapshotter mounts a layer that has no xattrs without support for them."""
-    try:
-        return sorted(os.listxattr(path, follow_symlinks=False))
-    except OSError as error:
-        if error.errno != errno.ENOTSUP:
-            raise
-        return []
-
-
 def describe(path: bytes) -> None:
     status = os.lstat(path)
     facts: list[object] = [path, oct(status.st_mode), status.st_uid, status.st_gid, status.st_rdev]
     facts.append(status.st_mtime_ns)
-    facts.append([(name, os.getxattr(path, name, follow_symlinks=False)) for name in xattr_names(path)])
+    xattrs = sorted(os.listxattr(path, follow_symlinks=False))
+    facts.append([(name, os.getxattr(path, name, follow_symlinks=False)) for name in xattrs])
     if stat.S_ISREG(status.st_mode):
         with open(path, "rb") as file:
             facts += [status.st_size, status.st_nlink, hashlib.file_digest(file, "sha256").hexdigest()]

@@ -9,6 +9,7 @@ mod deploy;
 mod doctor;
 mod ecr;
 mod events;
+mod files;
 mod learning;
 mod monitoring;
 mod node;

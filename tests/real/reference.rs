@@ -8,12 +8,9 @@ use std::{
 };
 
 use flate2::{Compression, GzBuilder, write::GzEncoder};
-use rig::{gzip, installed, noise, output};
+use rig::{Archive, Header, gzip, installed, noise, output};
 
-use crate::{
-    BINARY,
-    awkward::{self, Archive, Header},
-};
+use crate::{BINARY, awkward};
 
 const SPAN: u64 = 64 << 10;
 

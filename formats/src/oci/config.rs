@@ -1,7 +1,9 @@
 //! An image's config, of which the proxy needs only the platform and the layers' diff IDs.
 
+use std::collections::BTreeMap;
+
 use oci_spec::image::ImageConfiguration;
-use serde::Deserialize;
+use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Value, json};
 
 use super::{Digest, Platform, platform::architecture_named};
@@ -22,17 +24,25 @@ struct Needed {
     os: String,
     variant: Option<String>,
     rootfs: NeededOfRootFs,
+    #[serde(flatten)]
+    others: BTreeMap<String, IgnoredAny>,
 }
 
 #[derive(Deserialize)]
 struct NeededOfRootFs {
     diff_ids: Value,
+    #[serde(flatten)]
+    others: BTreeMap<String, IgnoredAny>,
 }
 
 impl ImageConfig {
     /// Returns `None` if the config is malformed.
     pub fn parse(json: &[u8]) -> Option<Self> {
-        let Needed { architecture, os, variant, rootfs } = serde_json::from_slice(json).ok()?;
+        let Needed { architecture, os, variant, rootfs, others } = serde_json::from_slice(json).ok()?;
+        // Go ignores the case of a key, so containerd could read other diff IDs than the ones that we check.
+        if others.keys().chain(rootfs.others.keys()).any(|key| matches!(&*key.to_uppercase(), "ROOTFS" | "DIFF_IDS")) {
+            return None;
+        }
         let rootfs = json!({ "type": "layers", "diff_ids": rootfs.diff_ids });
         let needed = json!({ "architecture": architecture, "os": os, "variant": variant, "rootfs": rootfs });
         let config: ImageConfiguration = serde_json::from_value(needed).ok()?;
@@ -68,5 +78,7 @@ mod tests {
         assert!(ImageConfig::parse(br#"{"rootfs":{"diff_ids":[]}}"#).is_some());
         assert!(ImageConfig::parse(br#"{"rootfs":{"diff_ids":[]},"rootfs":{"diff_ids":[]}}"#).is_none());
         assert!(ImageConfig::parse(br#"{"rootfs":{"diff_ids":[],"diff_ids":[]}}"#).is_none());
+        assert!(ImageConfig::parse(br#"{"rootfs":{"diff_ids":[]},"RootFS":{"diff_ids":[]}}"#).is_none());
+        assert!(ImageConfig::parse(r#"{"rootfs":{"diff_ids":[],"diff_idſ":[]}}"#.as_bytes()).is_none());
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use oci_spec::image::MediaType;
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de::IgnoredAny};
 use serde_json::{Map, Value, json};
 
 use super::{Digest, Platform};
@@ -41,13 +41,17 @@ impl Manifest {
         #[derive(Deserialize)]
         #[serde(rename_all = "camelCase")]
         struct Head {
-            #[serde(rename = "schemaVersion")]
-            _schema_version: u32,
+            schema_version: u32,
             media_type: Option<String>,
+            manifests: Option<IgnoredAny>,
         }
-        let Head { media_type: declared, .. } = serde_json::from_slice(&bytes).ok()?;
+        let Head { schema_version, media_type: declared, manifests } = serde_json::from_slice(&bytes).ok()?;
         let media_type = match declared {
             Some(declared) if !media_type::MANIFESTS.contains(&content_type) => declared,
+            // A file server gives no useful type, and only OCI's manifests may leave out their own.
+            None if schema_version == 2 && !content_type.starts_with("application/vnd.") => {
+                if manifests.is_some() { media_type::OCI_INDEX } else { media_type::OCI_MANIFEST }.into()
+            }
             _ => content_type.to_owned(),
         };
         let printable = (1..=255).contains(&media_type.len()) && media_type.bytes().all(|byte| byte.is_ascii_graphic());
@@ -75,6 +79,13 @@ impl Manifest {
     pub fn images_for(&self, platforms: &[Platform]) -> Vec<(Digest, Platform)> {
         let images = self.children().into_iter().filter_map(|child| child.digest().zip(child.platform()));
         images.filter(|(_, own)| platforms.iter().any(|wanted| wanted.includes(own))).collect()
+    }
+
+    /// Returns the image that this index lists, if it lists exactly one for Linux. Attestations name no system.
+    pub fn only_image(&self) -> Option<(Digest, Platform)> {
+        let images = self.children().into_iter().filter_map(|child| child.digest().zip(child.platform()));
+        let [only] = Vec::from_iter(images.filter(|(_, own)| own.is_linux())).try_into().ok()?;
+        Some(only)
     }
 
     pub fn descriptor(&self) -> Descriptor {

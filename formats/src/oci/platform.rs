@@ -52,6 +52,10 @@ impl Platform {
         Self::new(Os::Linux, architecture, None)
     }
 
+    pub fn is_linux(&self) -> bool {
+        self.os == Os::Linux
+    }
+
     /// Whether asking for this platform selects `other`. A platform without a variant selects every variant.
     pub fn includes(&self, other: &Self) -> bool {
         let implied = (other.architecture == Arch::ARM64).then_some("v8");

@@ -11,6 +11,8 @@ pub enum Key {
     Secret,
     /// What operators have decided for the region.
     Policy,
+    /// This replica's copy of the last policy that it has read.
+    LastPolicy,
     /// The bucket to which this folder's records have been copied.
     Joined,
     /// The last purge that this replica has carried out.
@@ -31,13 +33,14 @@ pub enum Key {
     /// What starts read of this layer.
     Profile(RepositoryId, Digest),
     Tag(RepositoryId, Tag),
-    /// The v2 variant of this manifest. The text stands for the platforms that were converted.
+    /// The v2 variant of this manifest. The text stands for the platforms that were converted, and the rules.
     Variant(RepositoryId, Digest, String),
     /// What the credential with this fingerprint has pulled.
     Grant(RepositoryId, blake3::Hash),
     /// The seal of the blob with this digest and size.
     Seal(RegistryName, Digest, u64),
-    /// A layer's zTOC, or the reason that it has none. The text stands for the builder's revision and the cuts.
+    /// What was made of a layer, or the reason that nothing was. The text stands for the builder's revision and for the
+    /// recipe, such as the cuts.
     Verdict(RegistryName, Digest, String),
     /// Where the spans of this zTOC lie.
     Layout(RegistryName, Digest),
@@ -84,8 +87,10 @@ impl Key {
         Self::Event(blake3::hash(body.as_bytes()))
     }
 
-    pub fn variant(repository: &RepositoryId, source: Digest, platforms: &[Platform]) -> Self {
-        let platforms: String = platforms.iter().map(|platform| format!("{platform},")).collect();
+    /// `fit` is the revision of the rules for exact mounts. It is 0 for a variant that was made without them.
+    pub fn variant(repository: &RepositoryId, source: Digest, platforms: &[Platform], fit: u32) -> Self {
+        let revision = (fit > 0).then(|| format!("fit{fit}"));
+        let platforms: String = platforms.iter().map(|platform| format!("{platform},")).chain(revision).collect();
         Self::Variant(repository.clone(), source, blake3::hash(platforms.as_bytes()).to_hex()[..16].into())
     }
 
@@ -96,7 +101,7 @@ impl Key {
     pub fn kind(&self) -> Kind {
         match self {
             Self::Secret | Self::Policy => Kind::Permanent,
-            Self::Joined | Self::Purged => Kind::Local,
+            Self::Joined | Self::LastPolicy | Self::Purged => Kind::Local,
             Self::Image(..) => Kind::Image,
             Self::Event(_) | Self::Node(_) | Self::Reading(..) | Self::Tag(..) | Self::Grant(..) => Kind::Expiring,
             Self::Announcements(..) | Self::Variant(..) | Self::Profile(..) => Kind::Announcement,
@@ -157,6 +162,7 @@ impl Key {
             ["_secret"] => Self::Secret,
             ["_policy"] => Self::Policy,
             ["_local", "bucket"] => Self::Joined,
+            ["_local", "policy"] => Self::LastPolicy,
             ["_local", "purged"] => Self::Purged,
             ["_events", hash] => Self::Event(hash.parse().ok()?),
             ["_nodes", hash] => Self::Node(hash.parse().ok()?),
@@ -198,6 +204,7 @@ impl fmt::Display for Key {
             Self::Secret => f.write_str("_secret"),
             Self::Policy => f.write_str("_policy"),
             Self::Joined => f.write_str("_local/bucket"),
+            Self::LastPolicy => f.write_str("_local/policy"),
             Self::Purged => f.write_str("_local/purged"),
             Self::Event(hash) => write!(f, "_events/{hash}"),
             Self::Node(hash) => write!(f, "_nodes/{hash}"),
@@ -245,6 +252,7 @@ mod tests {
             (Key::Secret, "_secret"),
             (Key::Policy, "_policy"),
             (Key::Joined, "_local/bucket"),
+            (Key::LastPolicy, "_local/policy"),
             (Key::Purged, "_local/purged"),
             (Key::event(""), "_events/HASH"),
             (Key::Node(hash), "_nodes/HASH"),
@@ -255,7 +263,7 @@ mod tests {
             (Key::Announcements(id(), digest), "REPOSITORY/_indexes/DIGEST"),
             (Key::Profile(id(), digest), "REPOSITORY/_profiles/DIGEST"),
             (Key::Tag(id(), "v1".parse().unwrap()), "REPOSITORY/_tags/v1"),
-            (Key::variant(&id(), digest, &[]), "REPOSITORY/_variants/DIGEST-af1349b9f5f9a1a6"),
+            (Key::variant(&id(), digest, &[], 0), "REPOSITORY/_variants/DIGEST-af1349b9f5f9a1a6"),
             (Key::Grant(id(), hash), "REPOSITORY/_grants/HASH"),
             (Key::Seal(registry.clone(), digest, 7), "host:5000/seals/DIGEST-7"),
             (Key::verdict(&registry, digest, 1, "4096"), "host:5000/layers/DIGEST/r1-4096"),

@@ -85,6 +85,9 @@ impl GzipSpans {
         self.last_byte = input.last().copied().unwrap_or(self.last_byte);
         self.consumed += input.len() as u64;
         self.produced += output.len() as u64;
+        if self.produced > ANY_EXPANSION + MAX_EXPANSION * self.consumed {
+            return Err(Unindexable::Expands);
+        }
         self.crc.update(output);
         self.window.push(output);
         table.push(output)
@@ -106,9 +109,6 @@ impl GzipSpans {
     fn start_span(&mut self, bits: u8) -> Result<(), Unindexable> {
         if self.digests.len() * CHECKPOINT > MAX_ZTOC {
             return Err(Unindexable::TooLarge);
-        }
-        if self.produced > ANY_EXPANSION + MAX_EXPANSION * self.consumed {
-            return Err(Unindexable::Expands);
         }
         let mut hasher = Hasher::sha256();
         if bits != 0 {

@@ -22,6 +22,8 @@ const LAYER_MEDIA_TYPE: &str = "com.amazon.soci.image-layer-mediaType";
 const SPAN_SIZE: &str = "com.amazon.soci.span-size";
 const BUILD_TOOL: &str = "com.amazon.soci.build-tool-identifier";
 const NO_XATTRS: &str = "com.amazon.soci.disable-xattrs";
+/// The annotation on a corrected zTOC that names the uncorrected zTOC with the same spans.
+const SPANS_FROM: &str = "soci-proxy.spans-from";
 const ZTOC: &str = "application/octet-stream";
 const PREFETCH: &str = "application/vnd.amazon.soci.prefetch.v1+json";
 
@@ -31,7 +33,10 @@ pub struct IndexedLayer {
     pub ztoc: Digest,
     pub ztoc_size: u64,
     pub span_size: u64,
-    pub uses_xattrs: bool,
+    /// If `ztoc` has a corrected table of files, this is the uncorrected zTOC whose spans it shares.
+    pub spans_from: Option<Digest>,
+    /// Whether the snapshotter is to answer requests for xattrs. It must, if the layer has any.
+    pub serves_xattrs: bool,
     pub prefetch: Option<Prefetch>,
 }
 
@@ -63,7 +68,8 @@ pub fn indexed_layers(index: &Image) -> Vec<IndexedLayer> {
             ztoc: ztoc.digest,
             ztoc_size: ztoc.size,
             span_size: said(SPAN_SIZE)?.parse().ok()?,
-            uses_xattrs: said(NO_XATTRS).is_none(),
+            spans_from: spans_of(ztoc),
+            serves_xattrs: said(NO_XATTRS).is_none(),
             prefetch: None,
         })
     };
@@ -104,6 +110,11 @@ pub fn layer_of(entry: &Descriptor) -> Option<Digest> {
     entry.annotations.get(LAYER_DIGEST)?.parse().ok()
 }
 
+/// The uncorrected zTOC whose spans a corrected one shares.
+pub fn spans_of(entry: &Descriptor) -> Option<Digest> {
+    entry.annotations.get(SPANS_FROM)?.parse().ok()
+}
+
 /// Builds a v1 index if `subject` is given, and a v2 index otherwise. A v1 index points to its image through the
 /// `subject` field. A v2 index has no such field, because the image points to the index.
 pub fn index(subject: Option<&Manifest>, layers: &[IndexedLayer]) -> Manifest {
@@ -130,6 +141,11 @@ pub fn referrer(index: &Manifest) -> Referrer {
 }
 
 impl IndexedLayer {
+    /// The zTOC under which the layout of this layer's spans is stored.
+    pub fn spans(&self) -> Digest {
+        self.spans_from.unwrap_or(self.ztoc)
+    }
+
     fn prefetch_descriptor(&self) -> Option<Descriptor> {
         let artifact = &self.prefetch.as_ref()?.artifact;
         let annotations = [(LAYER_DIGEST.into(), self.layer.digest.to_string())].into();
@@ -143,7 +159,8 @@ impl IndexedLayer {
             (LAYER_MEDIA_TYPE.into(), self.layer.media_type.clone()),
             (SPAN_SIZE.into(), self.span_size.to_string()),
         ]);
-        if !self.uses_xattrs {
+        ztoc.annotations.extend(self.spans_from.map(|source| (SPANS_FROM.into(), source.to_string())));
+        if !self.serves_xattrs {
             ztoc.annotations.insert(NO_XATTRS.into(), "true".into());
         }
         ztoc

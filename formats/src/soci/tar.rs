@@ -13,6 +13,8 @@ use super::Unindexable;
 
 /// Go's limit for a PAX block or a GNU long name.
 const MAX_EXTENSION: u64 = 1 << 20;
+/// The key of a PAX record that holds an xattr starts with this.
+pub const XATTR: &[u8] = b"SCHILY.xattr.";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
@@ -25,7 +27,7 @@ pub enum Kind {
     Fifo,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Entry {
     pub name: Vec<u8>,
     pub kind: Kind,
@@ -41,6 +43,25 @@ pub struct Entry {
     pub modified: Timestamp,
     pub device: (i64, i64),
     pub pax: pax::Records,
+}
+
+impl Entry {
+    pub fn xattrs(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
+        self.pax.iter().filter_map(|(key, value)| Some((key.strip_prefix(XATTR)?, &value[..])))
+    }
+}
+
+/// Splits a path as Go cleans it, so that `a/b`, `./a//b/` and `/a/c/../b` give the same names.
+pub fn components(path: &[u8]) -> Vec<&[u8]> {
+    let mut components = Vec::new();
+    for component in path.split(|&byte| byte == b'/') {
+        match component {
+            b"" | b"." => {}
+            b".." => drop(components.pop()),
+            _ => components.push(component),
+        }
+    }
+    components
 }
 
 #[derive(Default)]

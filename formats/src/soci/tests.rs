@@ -25,7 +25,8 @@ fn every_generated_manifest_follows_the_image_spec() {
             ztoc: Digest::of(b"ztoc"),
             ztoc_size: 4,
             span_size: 1 << 22,
-            uses_xattrs: false,
+            spans_from: Some(Digest::of(b"uncorrected")),
+            serves_xattrs: false,
             prefetch: Prefetch::of(vec![0], &layout),
         }));
         let v1 = index(Some(&source), &indexed);

@@ -29,6 +29,15 @@ pub async fn page(State(admin): State<Arc<Admin>>) -> Response {
         (sum.0 + lazy, sum.1 + full, sum.2.saturating_add(size.saturating_mul(lazy + full)))
     });
     let content = html! {
+        @if let Err(error) = admin.policy.known_decisions() {
+            p.notice.bad { "This replica serves nothing, because " (error) "." }
+        }
+        @if let Some(records) = admin.cache.crowding_records() {
+            p.notice.bad {
+                "Records take " (size(records)) " of the cache folder, and leave little or no room for layers. "
+                "Raise cache_size, or shorten retention."
+            }
+        }
         section.figures {
             (figure("Lazy starts", &lazy.to_string(), &format!("and {full} in full")))
             (figure("Sent to nodes", &size(all_sent), &format!("for {} of images", size(whole))))

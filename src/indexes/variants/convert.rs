@@ -1,5 +1,6 @@
 //! Makes and records an image's v2 variant. A variant is recorded once everything that it names is stored, and then
-//! stays that image's variant. Variants with prefetch, which a rule can ask for, are made beside it.
+//! stays that image's variant until the rules for exact mounts change. Variants with prefetch, which a rule can ask for,
+//! are made beside it.
 
 use std::sync::Arc;
 
@@ -37,10 +38,19 @@ impl Converter {
     }
 
     pub(super) async fn recorded(&self, repository: &RepositoryId, source: Digest) -> Result<Option<Manifest>, Error> {
-        let Some(digest) = self.store.get_json_unless_damaged(&self.key(repository, source)).await? else {
-            return Ok(None);
-        };
+        let key = self.key(repository, source, soci::FIT_REVISION);
+        let Some(digest) = self.store.get_json_unless_damaged(&key).await? else { return Ok(None) };
         Ok(self.manifests.stored(repository, digest).await?)
+    }
+
+    /// Whether a variant of `source` has been recorded, under the present rules or earlier ones.
+    pub(super) async fn was_ever_recorded(&self, repository: &RepositoryId, source: Digest) -> bool {
+        for fit in (0..=soci::FIT_REVISION).rev() {
+            if self.store.get_or_miss(&self.key(repository, source, fit)).await.is_some() {
+                return true;
+            }
+        }
+        false
     }
 
     /// Returns the recorded variant, which is made first if there is none. `None` means that the image can have none.
@@ -53,7 +63,7 @@ impl Converter {
             unconverted => return Ok(unconverted),
         };
         // A replica with other settings may have recorded its variant first.
-        let key = self.key(remote.id(), source.digest);
+        let key = self.key(remote.id(), source.digest, soci::FIT_REVISION);
         let unless_recorded = |recorded: &mut Option<Digest>| *recorded = recorded.or(Some(variant.digest));
         if self.store.update(&key, unless_recorded).await? != Some(variant.digest) {
             match self.recorded(remote.id(), source.digest).await? {
@@ -98,9 +108,9 @@ impl Converter {
         Ok(Some(variant))
     }
 
-    fn key(&self, repository: &RepositoryId, source: Digest) -> Key {
+    fn key(&self, repository: &RepositoryId, source: Digest, fit: u32) -> Key {
         let mut platforms = self.rules.of(repository).platforms.unwrap_or_default();
         platforms.sort();
-        Key::variant(repository, source, &platforms)
+        Key::variant(repository, source, &platforms, fit)
     }
 }

@@ -146,7 +146,8 @@ mod tests {
             ztoc: Digest::of(name.as_bytes()),
             ztoc_size: 7,
             span_size: 1,
-            uses_xattrs: false,
+            spans_from: None,
+            serves_xattrs: false,
             prefetch: None,
         });
         let index = soci::index(None, &[mounted.clone(), removed]).bytes;

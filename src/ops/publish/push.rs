@@ -38,6 +38,8 @@ impl Push<'_> {
     pub async fn current(&self, tag: &Tag) -> Result<Option<Manifest>, upstream::Error> {
         match self.to.remote().manifest(&Reference::Tag(tag.clone())).await {
             Err(upstream::Error::NotFound) => Ok(None),
+            // If the login is at fault, the first upload says so.
+            Err(error) if error.may_mean_absent() => Ok(None),
             found => found.map(Some),
         }
     }
@@ -107,7 +109,7 @@ impl Push<'_> {
             return Ok(());
         }
         let tag = Tag::for_referrers_of(&subject);
-        let earlier = self.current(&tag).await?;
+        let earlier = self.current(&tag).await?.filter(|earlier| earlier.digest != subject);
         if earlier.as_ref().is_some_and(|earlier| earlier.media_type != media_type::OCI_INDEX) {
             return Err(Error::Refused(format!("{}:{tag} is not a list of referrers", self.to)));
         }

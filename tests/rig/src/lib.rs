@@ -1,11 +1,13 @@
 //! Everything that the tests and `loadtest` start. Each value owns its processes, sockets and folders,
 //! and ends them when it is dropped. Any failure panics, with the logs that explain it.
 
+mod archive;
 mod authority;
 mod balancer;
 mod client;
 mod cluster;
 mod collector;
+mod differential;
 mod fixture;
 mod image;
 mod moto;
@@ -20,11 +22,13 @@ mod storm;
 
 use std::path::{Path, PathBuf};
 
+pub use archive::{Archive, Header};
 pub use authority::{Authority, Issued};
 pub use balancer::Balancer;
 pub use client::{Answer, Client};
 pub use cluster::{Cluster, Machine};
 pub use collector::Collector;
+pub use differential::{Compared, Differential, Tally, known_stacks};
 pub use fixture::{assert_serves_fixture, fixture_image, fixture_launch, fixture_versions};
 pub use image::{Image, Layer, Manifest, archive, digest, digest_of, gzip, media_type, noise};
 pub use moto::{Moto, aws_variables};

@@ -1,0 +1,61 @@
+//! Checks that a lazy mount of a layer shows the files that containerd would unpack, and corrects the zTOC if not.
+//!
+//! containerd applies an archive to a real file system, entry by entry. The snapshotter only files each entry under its
+//! name. [`Unpacked::new`] replays containerd's steps in memory, and notes whether the snapshotter could end up with
+//! anything else. If so, [`Unpacked::fit`] writes a new table of files that describes containerd's result directly.
+//!
+//! The snapshotter compares a regular file's entry with its tar header before the first read, and checks no other entry.
+//! So everything except the attributes of regular files can be corrected.
+
+mod attributes;
+mod correct;
+mod tree;
+mod unpack;
+
+pub use self::unpack::{Unpacked, has_whiteouts};
+use super::tar::Entry;
+
+/// This number is stored with every check. Raise it when a change here would alter any layer's outcome, and the images
+/// that were indexed earlier are checked again.
+pub const FIT_REVISION: u32 = 1;
+
+const WHITEOUT: &[u8] = b".wh.";
+const OPAQUE: &[u8] = b".wh..wh..opq";
+
+pub enum Fit {
+    /// The archive's own table of files gives the right mount.
+    Exact,
+    /// The zTOC needs these entries in place of the archive's. `because` names the first entry that called for that.
+    Corrected { entries: Vec<Entry>, because: String },
+}
+
+/// Why no zTOC can give the files of a full pull.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("a lazy mount would differ from a full pull at the entry \"{name}\": {cause}")]
+pub struct Misfit {
+    name: String,
+    pub cause: Cause,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+pub enum Cause {
+    #[error("its folder has no entry, and takes its owner and mode from a lower layer that the proxy cannot read")]
+    LowerLayerUnknown,
+    #[error("containerd cannot unpack it, because {0}")]
+    Fails(&'static str),
+    #[error("{0}")]
+    Differs(&'static str),
+}
+
+impl Cause {
+    fn at(self, entry: &Entry) -> Misfit {
+        Misfit { name: printable(&entry.name), cause: self }
+    }
+}
+
+fn printable(name: &[u8]) -> String {
+    name[..name.len().min(200)].escape_ascii().to_string()
+}
+
+#[cfg(test)]
+mod tests;

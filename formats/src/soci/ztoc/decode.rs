@@ -1,0 +1,119 @@
+//! Reads a zTOC that the proxy wrote. The flatbuffers crate reads only through unsafe calls, so the few field types
+//! that a zTOC has are read here.
+
+use bytes::Bytes;
+
+use super::{
+    Compression, Spans,
+    encode::{Encoded, Encoder, slot, type_name},
+};
+use crate::soci::{
+    Layout, Unindexable,
+    tar::{Entry, Kind},
+};
+
+const KINDS: [Kind; 7] = [Kind::File, Kind::Folder, Kind::Symlink, Kind::HardLink, Kind::Char, Kind::Block, Kind::Fifo];
+
+#[derive(Default)]
+pub struct StoredZtoc {
+    pub entries: Vec<Entry>,
+    spans: Spans,
+    archive_size: u64,
+}
+
+impl StoredZtoc {
+    /// Returns `None` if the bytes are not a zTOC.
+    pub fn decode(bytes: &Bytes) -> Option<Self> {
+        let root = Table { bytes, at: follow(bytes, 0)? };
+        let compression = root.table(5)?;
+        let digest = |at| str::from_utf8(string(bytes, at)?).ok()?.parse().ok();
+        let spans = Spans {
+            compression: if compression.number(0) == [2] { Compression::None } else { Compression::Gzip },
+            layer_size: u64::from_le_bytes(root.number(2)),
+            digests: compression.list(2, digest)?,
+            checkpoints: vec![bytes.slice_ref(compression.string(3)?)],
+            layout: Layout::default(),
+        };
+        let entries = root.table(4)?.list(0, |at| entry(Table { bytes, at }))?;
+        Some(Self { entries, spans, archive_size: u64::from_le_bytes(root.number(3)) })
+    }
+
+    pub fn encode(self) -> Result<Encoded, Unindexable> {
+        let mut encoder = Encoder::new();
+        self.entries.iter().try_for_each(|entry| encoder.add(entry))?;
+        encoder.finish(self.spans, self.archive_size)
+    }
+}
+
+fn entry(table: Table) -> Option<Entry> {
+    let record = |at| {
+        let record = Table { at, ..table };
+        Some((record.string(0)?.to_vec(), record.string(1)?.to_vec()))
+    };
+    let (kind, signed) = (table.string(1)?, |field| i64::from_le_bytes(table.number(field)));
+    Some(Entry {
+        name: table.string(0)?.to_vec(),
+        kind: KINDS.into_iter().find(|&known| type_name(known).as_bytes() == kind)?,
+        offset: u64::from_le_bytes(table.number(2)),
+        size: u64::from_le_bytes(table.number(3)),
+        link: table.string(4)?.to_vec(),
+        mode: signed(5),
+        uid: u32::from_le_bytes(table.number(6)),
+        gid: u32::from_le_bytes(table.number(7)),
+        user: table.string(8)?.to_vec(),
+        group: table.string(9)?.to_vec(),
+        modified: str::from_utf8(table.string(10)?).ok()?.parse().ok()?,
+        device: (signed(11), signed(12)),
+        pax: table.list(13, record)?.into_iter().collect(),
+    })
+}
+
+#[derive(Clone, Copy)]
+struct Table<'a> {
+    bytes: &'a [u8],
+    at: usize,
+}
+
+impl<'a> Table<'a> {
+    /// Returns the position of a field, or `None` if the table leaves it out.
+    fn field(self, field: u16) -> Option<usize> {
+        let vtable = self.at.checked_add_signed(-(i32::from_le_bytes(read(self.bytes, self.at)?) as isize))?;
+        let short = |at| read(self.bytes, vtable + usize::from(at)).map(u16::from_le_bytes);
+        let offset = short(slot(field)).filter(|&offset| offset > 0 && Some(slot(field)) < short(0))?;
+        Some(self.at + usize::from(offset))
+    }
+
+    fn number<const N: usize>(self, field: u16) -> [u8; N] {
+        self.field(field).and_then(|at| read(self.bytes, at)).unwrap_or([0; N])
+    }
+
+    fn table(self, field: u16) -> Option<Self> {
+        Some(Self { at: follow(self.bytes, self.field(field)?)?, ..self })
+    }
+
+    fn string(self, field: u16) -> Option<&'a [u8]> {
+        string(self.bytes, self.table(field)?.at)
+    }
+
+    /// Reads a vector of tables or strings. `item` is given the position of each.
+    fn list<T>(self, field: u16, item: impl Fn(usize) -> Option<T>) -> Option<Vec<T>> {
+        let at = self.table(field)?.at;
+        (1..=length(self.bytes, at)?).map(|nth| item(follow(self.bytes, at + 4 * nth)?)).collect()
+    }
+}
+
+fn read<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {
+    bytes.get(at..)?.first_chunk().copied()
+}
+
+fn length(bytes: &[u8], at: usize) -> Option<usize> {
+    read(bytes, at).map(|length| u32::from_le_bytes(length) as usize)
+}
+
+fn follow(bytes: &[u8], at: usize) -> Option<usize> {
+    Some(at + length(bytes, at)?)
+}
+
+fn string(bytes: &[u8], at: usize) -> Option<&[u8]> {
+    bytes.get(at + 4..)?.get(..length(bytes, at)?)
+}

@@ -1,0 +1,224 @@
+//! Makes the zTOCs of an image's layers give the files of a full pull, and stores the outcome for each layer.
+//!
+//! A folder without an entry takes its owner and mode from the layers below. The outcome for a layer therefore depends
+//! on those, and they are read if they matter, even if they are too small to be indexed.
+
+use std::sync::Arc;
+
+use futures_util::future::try_join_all;
+use serde::{Deserialize, Serialize};
+use tracing::info;
+
+use super::{Error, Indexer, Verdict, corrected::Stored};
+use crate::{
+    oci::{Descriptor, Digest, RegistryName},
+    soci::{self, Cause, Fit, MAX_ENTRIES, StoredZtoc, Unindexable, Unpacked},
+    store::{self, Key},
+    tasks::unblock,
+    upstream::Remote,
+};
+
+const AT_ODDS: &str = "the image uses it twice, and its folders would need different owners or modes each time";
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Exact,
+    Corrected {
+        ztoc: Stored,
+        /// The first entry that called for a correction.
+        because: String,
+    },
+    Refused(String),
+}
+
+impl Outcome {
+    /// Combines the outcomes of one layer at each of its places in an image, because an index has one zTOC for it.
+    pub fn for_all(outcomes: impl IntoIterator<Item = Self>) -> Option<Self> {
+        outcomes.into_iter().reduce(|one, other| match (one, other) {
+            (refused @ Self::Refused(_), _) | (_, refused @ Self::Refused(_)) => refused,
+            (one, other) if one == other => one,
+            _ => Self::Refused(AT_ODDS.into()),
+        })
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Record {
+    /// The hash of the diff IDs that the image claimed for the lower layers. The outcome holds only for those.
+    claims: Digest,
+    outcome: Outcome,
+}
+
+/// An image's layers, lowest first.
+pub(super) struct Stack<'a> {
+    pub remote: &'a Remote,
+    pub image: Digest,
+    pub layers: &'a [Descriptor],
+    pub diff_ids: &'a [Digest],
+    pub span_size: u64,
+}
+
+impl Stack<'_> {
+    fn key(&self, at: usize) -> Key {
+        key(self.remote.registry(), self.layers, at, self.span_size)
+    }
+
+    fn claims(&self, at: usize) -> Digest {
+        Digest::of(&store::json(&&self.diff_ids[..at]))
+    }
+}
+
+fn key(registry: &RegistryName, layers: &[Descriptor], at: usize, span_size: u64) -> Key {
+    let lower = Vec::from_iter(layers[..at].iter().map(|layer| (layer.digest, soci::is_indexable(&layer.media_type))));
+    let name = format!("fit{}-{span_size}-{}", soci::FIT_REVISION, blake3::hash(&store::json(&lower)));
+    Key::verdict(registry, layers[at].digest, soci::REVISION, &name)
+}
+
+/// Tools write an empty archive as up to one record of twenty zero blocks.
+fn is_of_empty_archive(diff_id: Digest) -> bool {
+    (0..=20).any(|blocks| diff_id.matches(&vec![0; blocks * 512]))
+}
+
+impl Indexer {
+    /// Returns the outcome for the layer at each of these `places`, which are in ascending order.
+    pub(super) async fn outcomes(self: &Arc<Self>, stack: &Stack<'_>, places: &[usize]) -> Result<Vec<Outcome>, Error> {
+        let mut outcomes = try_join_all(places.iter().map(|&at| self.outcome_alone(stack, at))).await?;
+        let Some(last) = outcomes.iter().rposition(Option::is_none) else {
+            return Ok(outcomes.into_iter().flatten().collect());
+        };
+        let known = self.which_are_known(stack, places[last]).await?;
+        let _turn = self.checks.acquire().await;
+        let (mut lower, mut files) = (Vec::new(), 0);
+        for (at, is_known) in known.into_iter().chain([true]).enumerate() {
+            let pending = places.binary_search(&at).ok().filter(|&nth| outcomes[nth].is_none());
+            if !is_known || (files > MAX_ENTRIES && pending.is_none()) {
+                lower.push(None);
+                continue;
+            }
+            let ztoc = self.read_ztoc(stack, at).await?;
+            let (unpacked, fit);
+            (lower, unpacked, fit) = unblock(move || {
+                let unpacked = Unpacked::new(&ztoc.entries, &lower);
+                let fit = pending.map(|nth| (nth, fit_of(&unpacked, ztoc)));
+                (lower, unpacked.ok(), fit)
+            })
+            .await;
+            files += unpacked.as_ref().map_or(0, Unpacked::files);
+            lower.push(unpacked.filter(|_| files <= MAX_ENTRIES));
+            if let Some((nth, fit)) = fit {
+                outcomes[nth] = Some(self.record(stack, at, fit).await?);
+            }
+        }
+        Ok(outcomes.into_iter().flatten().collect())
+    }
+
+    /// Returns the outcome that is stored, or that the layer alone decides. `None` means that it needs the lower layers.
+    async fn outcome_alone(self: &Arc<Self>, stack: &Stack<'_>, at: usize) -> Result<Option<Outcome>, Error> {
+        let stored = self.store.get_json_or_miss::<Record>(&stack.key(at)).await;
+        match stored.filter(|record| record.claims == stack.claims(at)).map(|record| record.outcome) {
+            Some(Outcome::Corrected { ztoc, .. }) if !self.holds(stack.remote.registry(), &ztoc).await? => {}
+            Some(outcome) => return Ok(Some(outcome)),
+            None => {}
+        }
+        let _turn = self.checks.acquire().await;
+        let ztoc = self.read_ztoc(stack, at).await?;
+        let fit = unblock(move || match Unpacked::new(&ztoc.entries, &[None][..at.min(1)]) {
+            Err(misfit) if misfit.cause == Cause::LowerLayerUnknown => None,
+            unpacked => Some(fit_of(&unpacked, ztoc)),
+        });
+        let Some(fit) = fit.await else { return Ok(None) };
+        self.record(stack, at, fit).await.map(Some)
+    }
+
+    /// Indexes the layers below `top`, and says of each whether its files are known.
+    ///
+    /// A node that holds a layer with the claimed diff ID never downloads the blob that we read. An image could thus
+    /// name another image's layers, and have us correct them by a forged layer below. So a false claim makes a layer
+    /// unknown.
+    async fn which_are_known(self: &Arc<Self>, stack: &Stack<'_>, top: usize) -> Result<Vec<bool>, Error> {
+        let layers = &stack.layers[..top];
+        let _listed = self.queue.list(stack.image, &Vec::from_iter(layers)).ok_or(Error::QueueFull)?;
+        try_join_all(layers.iter().zip(stack.diff_ids).map(async |(layer, &diff_id)| {
+            if !soci::is_indexable(&layer.media_type) {
+                return Ok(false);
+            }
+            Ok(match self.verdict(stack.remote, layer.digest, stack.span_size.into()).await? {
+                Verdict::Indexed(built) => built.diff_id == diff_id,
+                Verdict::Refused(reason) => reason == Unindexable::Empty.to_string() && is_of_empty_archive(diff_id),
+            })
+        }))
+        .await
+    }
+
+    /// Whether the lowest layer, if it can be read, has whiteouts that the snapshotter would unpack wrongly.
+    pub(super) async fn lowest_has_whiteouts(self: &Arc<Self>, stack: &Stack<'_>) -> Result<bool, Error> {
+        let name = format!("fit{}-whiteouts", soci::FIT_REVISION);
+        let key = Key::verdict(stack.remote.registry(), stack.layers[0].digest, soci::REVISION, &name);
+        if let Some(has_whiteouts) = self.store.get_json_or_miss(&key).await {
+            return Ok(has_whiteouts);
+        }
+        if !self.which_are_known(stack, 1).await?[0] {
+            return Ok(false);
+        }
+        let _turn = self.checks.acquire().await;
+        let ztoc = self.read_ztoc(stack, 0).await?;
+        let has_whiteouts = unblock(move || soci::has_whiteouts(&ztoc.entries)).await;
+        self.store.put_best_effort(&key, store::json(&has_whiteouts)).await;
+        Ok(has_whiteouts)
+    }
+
+    /// Returns what is stored of the layer at `at`, for all its places in the image. It starts no work.
+    pub(super) async fn stored_outcome(&self, remote: &Remote, layers: &[Descriptor], at: usize) -> Option<Outcome> {
+        let (span_size, mut outcomes) = (self.rules.of(remote.id()).span_size, Vec::new());
+        for place in (0..layers.len()).filter(|&place| layers[place].digest == layers[at].digest) {
+            let record = self.store.get_json_or_miss::<Record>(&key(remote.registry(), layers, place, span_size)).await;
+            outcomes.extend(record.map(|record| record.outcome));
+        }
+        Outcome::for_all(outcomes)
+    }
+
+    /// Reads the layer's uncorrected zTOC, which is built again if it is damaged. An empty layer has no entries.
+    async fn read_ztoc(self: &Arc<Self>, stack: &Stack<'_>, at: usize) -> Result<StoredZtoc, Error> {
+        let read = async || match self.verdict(stack.remote, stack.layers[at].digest, stack.span_size.into()).await? {
+            Verdict::Indexed(built) => self.decode(stack.remote.registry(), built.ztoc, built.ztoc_size).await,
+            Verdict::Refused(_) => Ok(StoredZtoc::default()),
+        };
+        match read().await {
+            Err(Error::Store(store::Error::Damaged)) => read().await,
+            read => read,
+        }
+    }
+
+    async fn record(&self, stack: &Stack<'_>, at: usize, fit: Encoding) -> Result<Outcome, Error> {
+        let (repository, layer) = (stack.remote, stack.layers[at].digest);
+        let outcome = match fit {
+            Ok(None) => Outcome::Exact,
+            Ok(Some((ztoc, because))) => {
+                info!(%repository, %layer, entry = because, "corrected a layer's table of files");
+                Outcome::Corrected { ztoc: self.keep(repository.registry(), ztoc).await?, because }
+            }
+            Err(reason) => {
+                info!(%repository, %layer, "the layer is served without an index: {reason}");
+                Outcome::Refused(reason)
+            }
+        };
+        let record = Record { claims: stack.claims(at), outcome };
+        self.store.put_best_effort(&stack.key(at), store::json(&record)).await;
+        Ok(record.outcome)
+    }
+}
+
+/// The corrected zTOC and the entry that called for it, if the layer needs one, or else the reason that it can have none.
+type Encoding = Result<Option<(soci::Encoded, String)>, String>;
+
+fn fit_of(unpacked: &Result<Unpacked, soci::Misfit>, mut ztoc: StoredZtoc) -> Encoding {
+    let unpacked = unpacked.as_ref().map_err(ToString::to_string)?;
+    match unpacked.fit(&ztoc.entries).map_err(|misfit| misfit.to_string())? {
+        Fit::Exact => Ok(None),
+        Fit::Corrected { entries, because } => {
+            ztoc.entries = entries;
+            Ok(Some((ztoc.encode().map_err(|reason| reason.to_string())?, because)))
+        }
+    }
+}
