@@ -149,16 +149,19 @@ impl Policy {
     pub async fn read(&self) {
         let _turn = self.turn.lock().await;
         let (stored, is_known) = (self.store.get_json(&Key::Policy).await, self.known_decisions().is_ok());
-        let decisions = match &stored {
-            Ok(Some(stored)) => Some(Decisions::clone(stored)),
-            _ if is_known => None,
-            // A record that is certainly absent is the only case in which nothing has been decided.
-            _ => {
-                self.store.get_json_or_miss(&Key::LastPolicy).await.or_else(|| stored.is_ok().then(Decisions::default))
-            }
-        };
-        if let Some(decisions) = decisions {
-            self.enforce(decisions).await;
+        match &stored {
+            Ok(Some(decisions)) => self.enforce(Decisions::clone(decisions)).await,
+            _ if is_known => {}
+            _ => match self.store.get_json_or_miss(&Key::LastPolicy).await {
+                Some(last) => self.enforce(last).await,
+                // A record that is certainly absent is the only case in which nothing has been decided. With a bucket,
+                // even that is worth a copy, for a restart during an outage.
+                None if stored.is_ok() && self.store.has_bucket() => self.enforce(Decisions::default()).await,
+                None if stored.is_ok() || self.store.lacks_its_bucket() => {
+                    drop(self.in_force.send_replace(Some(Arc::default())))
+                }
+                None => {}
+            },
         }
         match (stored, self.known_decisions()) {
             (Err(error), Err(_)) if self.complaints.allows() => {

@@ -87,6 +87,11 @@ impl Store {
         self.bucket.is_some()
     }
 
+    /// Whether the configured bucket does not exist, and so holds no records.
+    pub fn lacks_its_bucket(&self) -> bool {
+        self.bucket.as_ref().is_some_and(|bucket| bucket.is_missing())
+    }
+
     pub fn bucket_status(&self) -> Option<BucketStatus> {
         self.bucket
             .as_ref()

@@ -5,8 +5,11 @@ mod bench;
 mod build;
 mod cold;
 mod faults;
+mod files;
 mod fleet;
+mod floods;
 mod generator;
+mod left_out;
 mod nginx;
 mod parallel;
 mod region;
@@ -60,6 +63,14 @@ enum Measure {
     Scale,
     /// A thousand random faults
     Faults,
+    /// Two thousand stalled readers, and a thousand invented registry names
+    Floods,
+    /// A thousand random stacks of awkward layers, lazily and in full
+    Files,
+    /// A learned start with and without disable_xattrs
+    Xattrs,
+    /// Pulls with an index that leaves out more and more of the image
+    LeftOut,
 }
 
 #[derive(Parser)]
@@ -69,7 +80,7 @@ struct Arguments {
     /// Timings are medians of this many runs, interleaved with the peer's
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
     runs: u8,
-    /// Of the faults
+    /// Of the faults, and of the stacks of layers
     #[arg(long, default_value_t = 2)]
     seed: u64,
     /// Measure only the starts of this image: a folder made by `skopeo copy docker://IMAGE oci:FOLDER`
@@ -108,6 +119,10 @@ fn main() {
             Measure::Region => region::measure(&bench, &mut report),
             Measure::Scale => scale::measure(&bench, &mut report),
             Measure::Faults => faults::measure(&bench, seed, &mut report),
+            Measure::Floods => floods::measure(&bench, &mut report),
+            Measure::Files => files::measure(&bench, seed, &mut report),
+            Measure::Xattrs => start::xattrs(&bench, &mut report),
+            Measure::LeftOut => left_out::measure(&bench, &mut report),
             Measure::Fleet => fleet::measure(&bench, &mut report),
             Measure::Memory => cold::memory(&bench, &mut report),
         }

@@ -2,7 +2,7 @@
 
 use std::{thread, time::Duration};
 
-use rig::{Manifest, Node, Snapshotter};
+use rig::{Image, Layer, Manifest, Node, Proxy, Snapshotter};
 
 use crate::{
     bench::{Bench, seconds},
@@ -53,7 +53,10 @@ fn alone(bench: &Bench, workload: &Workload) -> (Start, f64) {
 
 /// The first node; the second, which prefetches; and the fourth, after a probe has had the spans cut.
 fn through(bench: &Bench, workload: &Workload) -> [Start; 3] {
-    let proxy = bench.proxy(&[]);
+    teach(bench, &bench.proxy(&[]), workload)
+}
+
+fn teach(bench: &Bench, proxy: &Proxy, workload: &Workload) -> [Start; 3] {
     let [first, second, _, fourth] = [1, 2, 3, 4].map(|nth| {
         if nth > 1 {
             thread::sleep(LEARNING);
@@ -147,6 +150,21 @@ pub fn large(bench: &Bench, report: &mut Report) {
     let measure = format!("A {image:.1} GB image with a layer of {layer:.1} GB: the first node");
     compare(report, &measure, first.total, ("containerd alone", alone.total), Target::None);
     compare(report, "The same, learned", learned.total, ("containerd alone", alone.total), Target::None);
+}
+
+/// An index keeps the setting that it was made with, and profiles belong to layers. So two images with the same large
+/// layers, indexed under different settings, differ in nothing else.
+pub fn xattrs(bench: &Bench, report: &mut Report) {
+    let (mut proxy, workload) = (bench.proxy(&[]), &bench.pytorch);
+    teach(bench, &proxy, workload);
+    proxy.restart(&["--disable-xattrs"]);
+    let twin = Image::new(&[&workload.image.layers[..], &[Layer::seeded(1, 10)]].concat());
+    bench.origin.push(workload.repository, "twin", &twin);
+    let images = [proxied(workload), proxied(workload).replace(":v1", ":twin")];
+    lazily(bench, workload, &images[1]);
+    let [with, without] = bench.medians(|| images.each_ref().map(|image| lazily(bench, workload, image).total));
+    let (ours, peer) = (format!("{with:.1} s"), format!("With disable_xattrs: {without:.1} s"));
+    report.add("PyTorch: a learned start", ours, peer, with / without, Target::AtMost(1.05));
 }
 
 /// On a node whose profile comes from another workload, so that the first epoch still has to fetch.

@@ -122,3 +122,16 @@ fn a_file_that_could_not_be_removed_goes_with_the_next_eviction() {
         assert!(!stuck.path.exists());
     });
 }
+
+#[test]
+fn a_seal_is_stored_even_if_its_reader_leaves_as_it_is_made() {
+    Bench::with("cache_size = 0", async |bench| {
+        let (_, blob) = cold(bench).await;
+        let mut read = Box::pin(blob.clone().read_all());
+        while !blob.blob.seal.is_set() && futures_util::poll!(&mut read).is_pending() {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+        drop(read);
+        until(async || bench.store.get_or_miss(&blob.blob.id.seal_key()).await.is_some()).await;
+    });
+}

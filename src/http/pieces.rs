@@ -53,3 +53,35 @@ impl Pieces {
         stream::try_unfold(self, async |mut pieces| Ok(pieces.next().await?.map(|piece| (piece, pieces))))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::{
+        cache::{Priority, Wanted},
+        oci::Digest,
+        testing::{Bench, MIB},
+    };
+
+    #[test]
+    fn beyond_its_share_of_the_budget_an_answer_holds_one_small_piece() {
+        Bench::with("", async |bench| {
+            let bytes = rig::noise(1, 4 * MIB);
+            bench.origin.push_blob("app", &bytes);
+            let blob = bench.cache.find(&bench.remote, Digest::of(&bytes), Wanted::Size).await.unwrap();
+            blob.clone().read_all().await.unwrap();
+            let budget = Budget::new(2 * CHUNK);
+            let answer =
+                |host| budget.pieces(blob.clone().read(0..blob.size(), Priority::Client), [10, 0, 0, host].into());
+            let mut stalled = answer(1);
+            let held = [stalled.next().await, stalled.next().await].map(|piece| piece.unwrap().unwrap());
+            assert_eq!(held.each_ref().map(Bytes::len), [MIB, SMALL_PIECE]);
+            assert!(tokio::time::timeout(Duration::from_millis(100), stalled.next()).await.is_err());
+            assert_eq!(answer(2).next().await.unwrap().unwrap().len(), MIB);
+            drop(held);
+            assert!(stalled.next().await.unwrap().unwrap() == bytes[MIB + SMALL_PIECE..2 * MIB]);
+        });
+    }
+}

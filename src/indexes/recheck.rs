@@ -88,3 +88,6 @@ impl Rechecks {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -249,7 +249,8 @@ impl Lookups {
                 Ok(list) => Ok(list.manifest.children()),
                 Err(manifests::Error::Upstream(upstream::Error::NotFound)) => Ok(Vec::new()),
                 Err(manifests::Error::Upstream(error)) if error.may_mean_absent() => {
-                    Ok(from.has_manifest(&Reference::Digest(subject)).await.map(|()| Vec::new())?)
+                    // The login is not at fault if it opens the subject.
+                    Ok(from.manifest(&Reference::Digest(subject)).await.map(|_| Vec::new())?)
                 }
                 Err(error) => Err(error.into()),
             }

@@ -1,8 +1,9 @@
-use rig::{Image, Layer};
+use rig::{Archive, Header, Image, Layer};
 
 use crate::{
     cache::Wanted,
-    soci::IndexedLayer,
+    soci::{IndexedLayer, StoredZtoc},
+    store::Key,
     testing::{Bench, MIB, until},
 };
 
@@ -44,5 +45,31 @@ fn of_two_nodes_that_are_offered_a_probe_together_one_gets_it() {
         let claim = async || bench.learning.claim_probes(remote, &layers).await.unwrap();
         let (first, second) = tokio::join!(claim(), claim());
         assert_ne!(first, second);
+    });
+}
+
+#[test]
+fn a_corrected_layer_keeps_its_files_when_it_gets_other_spans() {
+    Bench::with(SETTINGS, async |bench| {
+        let base = Layer::gzip(&Archive::default().empty(Header::new("seeded/", b'5').mode(0o700)).end());
+        bench.origin.push("app", "v1", &Image::new(&[base, Layer::seeded(1, 8 * MIB)]));
+        let (remote, image) = (&bench.remote, bench.pull("v1").await);
+        let mut layers = bench.indexer.index(remote, image.digest, &image.image().unwrap()).await.unwrap();
+        let plain = layers[1].clone();
+        let layout = bench.learning.layout(remote.id(), plain.spans()).await.unwrap().unwrap();
+        let hot = (0..8).map(|nth| layout.uncompressed(2 * nth)).collect();
+        bench.learning.set_profile(remote.id(), plain.layer.digest, hot).await.unwrap();
+        until(async || bench.learning.add_probes(remote, &mut layers).await.unwrap()).await;
+        assert!(bench.learning.claim_probes(remote, &layers).await.unwrap());
+
+        let read = |ztoc| {
+            let path =
+                bench.config.cache_dir.join(format!("records/{}", Key::Generated(remote.registry().clone(), ztoc)));
+            StoredZtoc::decode(&std::fs::read(path).unwrap().into()).unwrap()
+        };
+        let (probe, mut expected) = (&layers[1], read(layers[1].spans()));
+        assert!(probe.spans() != plain.spans() && expected.entries != read(plain.ztoc).entries);
+        expected.entries = read(plain.ztoc).entries;
+        assert_eq!(expected.encode().unwrap().digest, probe.ztoc);
     });
 }

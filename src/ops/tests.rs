@@ -84,3 +84,22 @@ fn publishing_moves_a_tag_that_someone_else_made_only_by_force() {
         assert_eq!(bench.origin.count("PUT", "") + bench.origin.count("POST", ""), 0);
     });
 }
+
+#[test]
+fn retention_spares_what_comes_back_into_use_while_a_round_is_under_way() {
+    for returning in ["old", "rebuilt"] {
+        Bench::with("retention = '1s'", async |bench| {
+            bench.push("old", &[1]);
+            bench.push("rebuilt", &[1, 2]);
+            warm(bench, "old").await;
+            tokio::time::sleep(Duration::from_millis(2500)).await;
+            let retention = bench.retention(&bench.config);
+            let garbage = retention.find_garbage().await.unwrap();
+            warm(bench, returning).await;
+            let records = async || bench.store.list(&store::Prefix::All).await.unwrap().len();
+            let before = records().await;
+            retention.delete(garbage).await.unwrap();
+            assert!(records().await >= before, "{returning}");
+        });
+    }
+}

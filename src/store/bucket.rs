@@ -42,6 +42,8 @@ const PATIENCE: Duration = Duration::from_secs(3);
 /// A write's timeout allows for a rate as low as this, in bytes a second.
 const SLOWEST_WRITE: u64 = 1 << 20;
 
+const MISSING: &str = "it does not exist";
+
 pub enum Condition<'a> {
     Always,
     Absent,
@@ -135,6 +137,11 @@ impl Bucket {
         self.failure.lock().clone().filter(|(at, _)| at.age().as_secs() < 60).map(|(_, cause)| cause)
     }
 
+    /// Whether the last call that failed did so because there is no such bucket.
+    pub fn is_missing(&self) -> bool {
+        self.recent_failure().is_some_and(|cause| cause == MISSING)
+    }
+
     pub fn takes_writes(&self) -> bool {
         !self.writes.is_open()
     }
@@ -160,7 +167,7 @@ impl Bucket {
         let answer = match timeout(patience, trace::child("bucket.request", call)).await {
             Ok(Ok(output)) => Ok(Ok(output)),
             Ok(Err(error)) => match (error.raw_response().map(|answer| answer.status().as_u16()), error.code()) {
-                (_, Some("NoSuchBucket")) => Err("it does not exist".into()),
+                (_, Some("NoSuchBucket")) => Err(MISSING.into()),
                 (Some(status @ (404 | 409 | 412 | 416)), _) => Ok(Err(status)),
                 (Some(403), code) => {
                     Err(format!("{action} was refused ({})", code.unwrap_or("status 403").escape_debug()))
@@ -179,7 +186,7 @@ impl Bucket {
         }
         answer.map_err(Error::Bucket).inspect_err(|error| {
             if self.complaints.allows() {
-                warn!(bucket = %self.url, "{error}; pulls go on without it");
+                warn!(bucket = %self.url, "{error}; carrying on without it");
             }
         })
     }

@@ -25,7 +25,7 @@ impl Remote {
         }
     }
 
-    pub async fn has_manifest(&self, reference: &Reference) -> Result<(), Error> {
+    pub(super) async fn has_manifest(&self, reference: &Reference) -> Result<(), Error> {
         match self.ask_for_manifest(Method::HEAD, reference).await {
             Ok(head) if media_type::MANIFESTS.contains(&content_type(&head.headers)) => Ok(()),
             // A sign-in page comes with status 200 too.

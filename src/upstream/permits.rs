@@ -9,7 +9,7 @@ use std::sync::{
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
-/// Of these connections, 48 are for urgent reads. At the 90 MB/s that S3 gives each, they carry 35 Gbit/s.
+/// Half of the connections are for urgent reads. At the 90 MB/s that S3 gives each, they carry 45 Gbit/s.
 const DEFAULT_CONNECTIONS: u16 = 128;
 
 /// Tracks how much a fetch is wanted. While the fetch is queued, a client may start to wait for it, which makes it
@@ -67,9 +67,9 @@ pub struct Permits {
 impl Permits {
     pub fn new(connections: Option<u16>) -> Self {
         let all = usize::from(connections.unwrap_or(DEFAULT_CONNECTIONS));
-        let (quarter, eighth) = (all / 4, all.div_ceil(8));
+        let (quarter, eighth) = (all / 4, (all / 8).max(1));
         let [urgent, background, metadata, checks] =
-            [all - 2 * quarter - eighth, quarter, quarter, eighth].map(|size| Arc::new(Semaphore::new(size)));
+            [all - 2 * quarter, quarter, eighth, eighth].map(|size| Arc::new(Semaphore::new(size)));
         Self { urgent, background, metadata, checks }
     }
 

@@ -189,3 +189,28 @@ fn an_outbound_proxy_is_used_and_a_far_upstream_cannot_redirect_to_loopback() {
         );
     }
 }
+
+#[test]
+fn invented_names_under_a_pattern_are_forgotten_and_one_in_use_is_not() {
+    run(async {
+        let upstreams = Upstreams::new(&["*.registry.invalid".parse().unwrap()]).await.unwrap();
+        let named = |nth: usize| upstreams.named(&format!("n{nth}.registry.invalid").parse().unwrap()).unwrap();
+        let in_use = named(0);
+        (1..10_000).for_each(|nth| drop(named(nth)));
+        assert!(upstreams.made.read().len() <= 4 * MAX_UPSTREAMS && Arc::ptr_eq(&in_use, &named(0)));
+        assert_eq!(named(7).api.as_str(), "https://n7.registry.invalid/v2/");
+    });
+}
+
+#[test]
+fn a_url_with_a_prefix_names_it_in_paths_and_scopes_and_logs_in_to_its_ecr() {
+    let (origin, image) = origin(dialect("GitLab"));
+    origin.push("hub/team/app", "v1", &image);
+    run(async {
+        remote_at(&format!("{}/v2/hub/", origin.url()), WITH_LOGIN).await.manifest(&v1()).await.unwrap();
+        assert!(origin.count("GET", "/v2/hub/team/app/manifests/v1") > 0);
+    });
+    let config: UpstreamConfig =
+        "docker.io=https://123456789012.dkr.ecr.eu-west-1.amazonaws.com/v2/hub".parse().unwrap();
+    assert!(config.ecr(&"docker.io".parse().unwrap()).is_some());
+}

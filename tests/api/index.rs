@@ -64,7 +64,8 @@ fn a_layer_request_indexes_the_platform_being_pulled_and_no_other() {
 #[test]
 fn a_layer_that_cannot_be_indexed_is_left_out_served_and_logged_once() {
     let (origin, mut proxy) = start(&[]);
-    let (good, content) = (Layer::seeded(0, 2 * MIB), archive(&[("file", &noise(1, 2 * MIB))]));
+    let (good, content) =
+        (Layer::gzip(&archive(&[("good", &noise(0, 2 * MIB))])), archive(&[("file", &noise(1, 2 * MIB))]));
     let mut sparse = tar::Header::new_gnu();
     sparse.set_entry_type(tar::EntryType::GNUSparse);
     sparse.set_cksum();
@@ -157,7 +158,7 @@ fn a_damaged_announcement_is_made_again_and_is_never_an_empty_list() {
 /// Nodes hold these digests. A change to them needs a new builder revision.
 #[test]
 fn generated_digests_are_stable() {
-    let (origin, proxy) = start(&["--span-size", "256KiB"]);
+    let (origin, proxy) = start(&["--span-size", "256KiB", "--disable-xattrs"]);
     let content = archive(&[("a", &noise(1, 2 * MIB)), ("b", b"text")]);
     // Stored blocks, so that the stream does not depend on a compressor's version.
     let mut stream = b"\x1f\x8b\x08\0\0\0\0\0\0\xff".to_vec();

@@ -31,7 +31,7 @@ fn status(socket: &mut TcpStream) -> String {
     line[9..].escape_ascii().to_string()
 }
 
-fn from_another_address(proxy: &Proxy) -> Client {
+pub fn from_another_address(proxy: &Proxy) -> Client {
     Client::build(proxy.base().into(), |http| http.tls_certs_only([]).local_address(Some([127, 0, 0, 2].into())))
 }
 
@@ -172,5 +172,12 @@ fn a_layer_of_a_terabyte_of_zeros_is_refused() {
     header.set_size(1 << 40);
     header.set_cksum();
     let said = refusal_of(&[&gzip(header.as_bytes())[..], &gzip(&vec![0; 64 * MIB]).repeat(400)].concat());
+    assert!(said.contains("expands over 200 times"), "{said}");
+}
+
+#[test]
+fn zeros_after_the_end_of_the_archive_count_as_expansion() {
+    let archive = gzip(&rig::archive(&[("file", b"x")]));
+    let said = refusal_of(&[&archive[..], &gzip(&vec![0; 64 * MIB]).repeat(400)].concat());
     assert!(said.contains("expands over 200 times"), "{said}");
 }

@@ -1,8 +1,8 @@
-//! The proxy's own logins, and how many connections it opens.
+//! The proxy's own logins, how many connections it opens, and how long it waits.
 
 use std::{fs, os::unix::fs::PermissionsExt, thread, time::Duration};
 
-use rig::{Image, Launch, Layer, Origin, Proxy, eventually, noise};
+use rig::{Fault, Image, Launch, Layer, Manifest, Origin, Proxy, eventually, media_type, noise, output};
 
 use crate::{BINARY, MIB};
 
@@ -89,4 +89,51 @@ fn connections_to_an_upstream_are_bounded() {
         origin.release();
         assert_eq!(open, 6);
     });
+}
+
+#[test]
+fn a_cache_that_spools_a_blob_before_it_answers_is_waited_for() {
+    let (origin, blob) = (Origin::start(), noise(1, 1000));
+    let path = origin.push_blob("app", &blob);
+    origin.inject(|_| Some(Fault::Delay(Duration::from_secs(31))));
+    let [patient, hasty] = ["", "blob_timeout = '1s'"].map(|settings| launch(&origin, "origin.test", settings).start());
+    thread::scope(|scope| {
+        scope.spawn(|| assert!(hasty.get(&path).expect(503).text().contains("it sent nothing for 1 s")));
+        assert_eq!(patient.get(&path).expect(200).body, blob);
+    });
+}
+
+#[test]
+fn a_request_for_a_blob_that_is_never_answered_is_raced_by_a_second() {
+    let (origin, blob, mut is_first) = (Origin::start(), noise(1, 1000), true);
+    let path = origin.push_blob("app", &blob);
+    origin.inject(move |_| std::mem::take(&mut is_first).then_some(Fault::Delay(Duration::from_secs(600))));
+    assert_eq!(launch(&origin, "origin.test", "").start().get(&path).expect(200).body, blob);
+}
+
+#[test]
+fn an_index_of_one_platform_and_an_attestation_is_warmed_and_published_for_that_platform() {
+    let (origin, proxy) = crate::start(&[]);
+    let [image, attestation] =
+        [2 * MIB, 10].map(|size| Image::new(&[Layer::seeded(1, size)]).for_architecture("arm64"));
+    let mut list = Manifest::list(media_type::INDEX, &[("arm64", &image), ("unknown", &attestation)]).json();
+    list["manifests"][1]["platform"]["os"] = "unknown".into();
+    [&image, &attestation].iter().for_each(|image| origin.push("app", &image.manifest.digest, image));
+    origin.push_manifest("app", "v1", &Manifest::new(&list));
+    assert!(output(proxy.command("warm").arg("origin.test/app:v1")).ends_with("ready\n"));
+    assert!(output(proxy.command("inspect").arg("origin.test/app:v1")).starts_with("linux/arm64 "));
+    let mut publish = rig::Daemon::command(BINARY);
+    publish.args(["publish", "--dry-run", "--min-layer-size", "0", "origin.test/app:v1", "--upstream"]);
+    assert!(output(publish.arg(format!("origin.test={}", origin.url()))).starts_with("origin.test/app@sha256:"));
+}
+
+#[test]
+fn a_signed_schema_1_manifest_is_named_as_such() {
+    let (origin, proxy) = crate::start(&[]);
+    let signed = r#"{"schemaVersion":1,"signatures":[]}"#;
+    origin
+        .inject(move |_| Some(Fault::Page("application/vnd.docker.distribution.manifest.v1+prettyjws", signed.into())));
+    assert_eq!(proxy.get("/v2/app/manifests/v1").expect(200).body, signed);
+    let by_digest = proxy.get(&format!("/v2/app/manifests/{}", rig::digest(br#"{"schemaVersion":1}"#)));
+    assert!(by_digest.expect(502).text().contains("signed schema 1"));
 }

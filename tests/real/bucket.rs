@@ -2,7 +2,7 @@
 
 use std::{fs, path::Path, time::Duration};
 
-use rig::{Balancer, Fault, Image, Layer, Network, Origin, S3, aws_variables, eventually, media_type, output};
+use rig::{Balancer, Fault, Image, Layer, Network, Origin, Proxy, S3, aws_variables, eventually, media_type, output};
 
 use crate::{launch, path_of};
 
@@ -71,10 +71,11 @@ fn a_bucket_that_hangs_costs_no_pull_and_nothing_is_announced_until_it_is_back()
 }
 
 #[test]
-fn a_missing_bucket_or_permission_and_ignored_conditions_are_named_while_pulls_go_on() {
+fn a_missing_bucket_or_permission_and_ignored_conditions_are_named() {
     let (s3, origin, image) = site(2 * MIB);
     let lax = Origin::start();
-    lax.inject(|_| Some(Fault::Page("application/xml", "<ListBucketResult></ListBucketResult>".into())));
+    let anything = Fault::Page("application/xml", "<ListBucketResult></ListBucketResult>".into());
+    lax.inject(move |seen| Some(if seen.path.ends_with("_policy") { Fault::Status(404) } else { anything.clone() }));
     let with = |bucket, endpoint: &str| launch(&origin, &["--bucket", bucket]).variables(aws_variables(endpoint));
     let endpoint = format!("http://{}", s3.address);
     for (launch, cause) in [
@@ -83,12 +84,54 @@ fn a_missing_bucket_or_permission_and_ignored_conditions_are_named_while_pulls_g
         (with(S3::BUCKET, &lax.url()), "ignores conditional writes"),
     ] {
         let replica = launch.start();
-        assert!(replica.get(&path_of(&image.layers[0])).body == image.layers[0].bytes);
+        // A bucket that may not be read could hold a policy that denies the layer.
+        assert_eq!(replica.get(&path_of(&image.layers[0])).status, if cause.contains("refused") { 503 } else { 200 });
         eventually(cause, || {
             replica.daemon.log().lines().any(|line| line.contains("ERROR") && line.contains(cause)).then_some(())
         });
         assert_eq!(replica.logged("rig-secret"), 0);
     }
+}
+
+#[test]
+fn without_its_bucket_a_replica_keeps_the_policy_that_it_knew_and_a_new_one_is_unready() {
+    let (s3, origin, image) = site(100);
+    let wire = Balancer::start("127.0.0.1:0", &[&s3.address]);
+    let launch = || s3.replica_through(&wire.address, launch(&origin, &[])).start();
+    let statuses = |replica: &Proxy| [replica.get("/v2/app/manifests/v1").status, replica.admin.get("/readyz").status];
+    let mut old = launch();
+    for (is_denied, status) in [(false, 200), (true, 403)] {
+        wire.point_at(&[&s3.address]);
+        if is_denied {
+            old.restart(&[]);
+            old.order("deny", &format!("origin.test/app@{}", image.manifest.digest));
+        }
+        eventually("it has a copy", || old.cache_dir().join("records/_local/policy").exists().then_some(()));
+        wire.point_at(&[]);
+        old.restart(&[]);
+        eventually("it has given up on the bucket", || (statuses(&old) == [status, 200]).then_some(()));
+    }
+    let new = launch();
+    assert_eq!(statuses(&new), [503, 503]);
+    wire.point_at(&[&s3.address]);
+    eventually("it has read the policy", || (statuses(&new) == [403, 200]).then_some(()));
+}
+
+#[test]
+fn a_warmed_tag_is_in_the_bucket_even_if_its_first_write_was_lost() {
+    let (s3, mut origin, _) = site(100);
+    let names = Vec::from_iter((2..10).map(|seed| {
+        origin.push("app", &format!("v{seed}"), &Image::new(&[Layer::seeded(seed, 100)]));
+        format!("origin.test/app:v{seed}")
+    }));
+    let replica = s3.replica(launch(&origin, &[])).start();
+    for _ in ["at once", "again"] {
+        s3.list("_tags/").iter().for_each(|tag| s3.delete(&tag.key));
+        output(replica.command("warm").args(&names));
+        assert_eq!(s3.list("_tags/").len(), names.len());
+    }
+    origin.stop();
+    s3.replica(launch(&origin, &[])).start().get("/v2/app/manifests/v9").expect(200);
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod awkward;
 mod bucket;
 mod clients;
 mod deploy;
+mod dialects;
 mod doctor;
 mod ecr;
 mod events;

@@ -49,6 +49,9 @@ fn published_images_start_lazily_straight_from_the_registry() {
         "origin.test:5002/two",
     ];
     let printed = output(&mut publish(&registry, &copy));
+    assert_eq!(output(&mut publish(&registry, &copy)), printed);
+    let tag_writes = registry.daemon.log().matches("\"PUT /v2/two/manifests/v1").count();
+    assert_eq!(tag_writes, 2, "each tag is written once, as a registry with immutable tags requires");
     assert_eq!(registry.client.with("accept", media_type::INDEX).get(&referrers).json()["manifests"][1], signature);
     assert_eq!(registry.client.with("accept", media_type::DOCKER_LIST).get("/v2/two/manifests/v1").body, list.bytes);
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use oci_spec::image::MediaType;
-use serde::{Deserialize, Deserializer, Serialize, de::IgnoredAny};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::{Digest, Platform};
@@ -41,17 +41,13 @@ impl Manifest {
         #[derive(Deserialize)]
         #[serde(rename_all = "camelCase")]
         struct Head {
-            schema_version: u32,
+            #[serde(rename = "schemaVersion")]
+            _schema_version: u32,
             media_type: Option<String>,
-            manifests: Option<IgnoredAny>,
         }
-        let Head { schema_version, media_type: declared, manifests } = serde_json::from_slice(&bytes).ok()?;
+        let Head { media_type: declared, .. } = serde_json::from_slice(&bytes).ok()?;
         let media_type = match declared {
             Some(declared) if !media_type::MANIFESTS.contains(&content_type) => declared,
-            // A file server gives no useful type, and only OCI's manifests may leave out their own.
-            None if schema_version == 2 && !content_type.starts_with("application/vnd.") => {
-                if manifests.is_some() { media_type::OCI_INDEX } else { media_type::OCI_MANIFEST }.into()
-            }
             _ => content_type.to_owned(),
         };
         let printable = (1..=255).contains(&media_type.len()) && media_type.bytes().all(|byte| byte.is_ascii_graphic());

@@ -27,7 +27,7 @@ impl Bucket {
                 error!(bucket = %self.url, "the bucket ignores conditional writes, so replicas will repeat each other's work and may lose each other's changes")
             }
             Err(error) => {
-                error!(bucket = %self.url, "{error}; until it works, pulls go on but no new index is announced")
+                error!(bucket = %self.url, "{error}; until it works, no new index is announced")
             }
         }
     }

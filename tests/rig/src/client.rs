@@ -130,6 +130,10 @@ impl Answer {
         self.headers.get(name).map_or("", |value| value.to_str().expect("an ASCII header"))
     }
 
+    pub fn text(&self) -> String {
+        String::from_utf8_lossy(&self.body).into()
+    }
+
     pub fn json(&self) -> Value {
         serde_json::from_slice(&self.body).expect("a JSON body")
     }

@@ -29,12 +29,15 @@ pub enum Compared {
     Same { lazy: usize },
     /// Neither node can unpack the image.
     BothFail,
+    /// containerd cannot unpack the image, so there are no files to compare with. A layer that the snapshotter has
+    /// failed to unpack goes to containerd half done, and that second attempt can succeed.
+    OnlyFullFails,
 }
 
 #[derive(Debug, Default)]
 pub struct Tally {
     pub stacks: usize,
-    /// The stacks that both nodes refused.
+    /// The stacks that containerd cannot unpack.
     pub refused: usize,
     /// The layers of the other stacks that were large enough to be indexed, and those of them that were lazy.
     pub large_layers: usize,
@@ -47,8 +50,8 @@ pub struct Tally {
 
 pub struct Differential<'a> {
     nodes: [Node; 2],
-    pub proxy: Proxy,
-    origin: Origin,
+    proxy: Proxy,
+    origin: &'a Origin,
     network: &'a Network,
     stacks: usize,
 }
@@ -59,7 +62,7 @@ fn new_nodes(network: &Network) -> [Node; 2] {
 
 impl<'a> Differential<'a> {
     /// `origin` must be at `origin.test:5002`.
-    pub fn start(network: &'a Network, origin: Origin, binary: &Path) -> Self {
+    pub fn start(network: &'a Network, origin: &'a Origin, binary: &Path) -> Self {
         let (listen, least) = (format!("{}:5000", Network::HOST), INDEXED_FROM.to_string());
         let proxy = origin.launch(binary, &["--listen", &listen, "--min-layer-size", &least]).start();
         Self { nodes: new_nodes(network), proxy, origin, network, stacks: 0 }
@@ -79,7 +82,7 @@ impl<'a> Differential<'a> {
         let tag = format!("v{}", self.stacks);
         self.origin.push("stack", &tag, &Image::new(&Vec::from_iter(layers)));
 
-        let (began, mounts) = (SystemTime::now(), self.nodes[1].fuse_mounts());
+        let (began, mounts) = (SystemTime::now(), self.nodes[1].lazy_mounts());
         let view = |node: &Node, registry: &str| {
             let (image, target) = (format!("{registry}/stack:{tag}"), format!("/run/{tag}"));
             let pulled = node.pull_command(&image).output().expect("ctr runs");
@@ -92,11 +95,14 @@ impl<'a> Differential<'a> {
         };
         match (view(&self.nodes[0], "origin.test:5002"), view(&self.nodes[1], "proxy.test:5000/origin.test")) {
             (Ok(full), Ok(lazy)) => match describe::differences(&full, &lazy, began) {
-                none if none.is_empty() => Ok(Compared::Same { lazy: self.nodes[1].fuse_mounts() - mounts }),
+                none if none.is_empty() => {
+                    Ok(Compared::Same { lazy: self.nodes[1].lazy_mounts().difference(&mounts).count() })
+                }
                 differences => Err(differences.join("\n")),
             },
             (Err(_), Err(_)) => Ok(Compared::BothFail),
-            (full, lazy) => Err(format!("only one pull failed: full {:?}, lazy {:?}", full.err(), lazy.err())),
+            (Err(_), Ok(_)) => Ok(Compared::OnlyFullFails),
+            (Ok(_), Err(error)) => Err(format!("only the lazy pull failed: {error}")),
         }
     }
 
@@ -111,7 +117,7 @@ impl<'a> Differential<'a> {
                     tally.large_layers += stack.iter().filter(|layer| layer.is_large).count();
                     tally.lazy_layers += lazy;
                 }
-                Ok(Compared::BothFail) => tally.refused += 1,
+                Ok(Compared::BothFail | Compared::OnlyFullFails) => tally.refused += 1,
                 Err(differences) => tally.differences.push(format!("Seed {seed}:\n{listing}{differences}\n")),
             }
         }

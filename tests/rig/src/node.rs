@@ -2,6 +2,7 @@
 //! their own. Ending its first process removes every daemon and mount.
 
 use std::{
+    collections::BTreeSet,
     env,
     ffi::OsStr,
     fs,
@@ -246,6 +247,11 @@ impl Node {
         fuse_mounts(self.pid)
     }
 
+    /// The mount table's lines for the layers that are mounted lazily.
+    pub fn lazy_mounts(&self) -> BTreeSet<String> {
+        lazy_mounts(self.pid)
+    }
+
     /// All that its network interface has received.
     pub fn bytes_received(&self) -> u64 {
         bytes_received(self.pid)
@@ -253,8 +259,16 @@ impl Node {
 }
 
 pub(crate) fn fuse_mounts(pid: u32) -> usize {
+    lazy_mounts(pid).len()
+}
+
+fn lazy_mounts(pid: u32) -> BTreeSet<String> {
     let mounts = fs::read_to_string(format!("/proc/{pid}/mounts")).expect("the node's mounts");
-    mounts.lines().filter(|mount| mount.contains("/var/lib/soci-snapshotter-grpc/") && mount.contains(" fuse")).count()
+    mounts
+        .lines()
+        .filter(|mount| mount.contains("/var/lib/soci-snapshotter-grpc/") && mount.contains(" fuse"))
+        .map(String::from)
+        .collect()
 }
 
 pub(crate) fn bytes_received(pid: u32) -> u64 {

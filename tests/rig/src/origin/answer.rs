@@ -53,14 +53,17 @@ pub(super) struct Exchange {
 impl Exchange {
     fn route(&self) -> Response {
         let Self { state, behaviour, seen, .. } = self;
-        if seen.path == self.realm() {
+        let elsewhere = |location: String| (StatusCode::TEMPORARY_REDIRECT, [("location", location)]).into_response();
+        if seen.path == self.realm() && behaviour.has(Quirk::TokenMoved) {
+            return elsewhere(format!("/moved?{}", seen.query));
+        }
+        if seen.path == self.realm() || seen.path == "/moved" {
             return self.token();
         }
         let Some((area, path)) = seen.path[1..].split_once('/') else { return refuse(404, "UNSUPPORTED") };
         let [last, kind, name] = path.rsplitn(3, '/').collect::<Vec<_>>()[..] else {
             return self.guard("", behaviour.bearer).unwrap_or_else(|| "{}".into_response());
         };
-        let elsewhere = |location: String| (StatusCode::TEMPORARY_REDIRECT, [("location", location)]).into_response();
         let refusal = match area {
             "storage" => self.check_signature(),
             "v2" if behaviour.has(Quirk::RedirectsToAnotherRegistry) => {
@@ -70,6 +73,7 @@ impl Exchange {
         };
         let odd = behaviour.quirks.iter().find_map(|quirk| match (quirk, kind) {
             (&Quirk::BlobHead(status), "blobs") if seen.method == "HEAD" => Some(status),
+            (&Quirk::ManifestHead(status), "manifests") if seen.method == "HEAD" => Some(status),
             (Quirk::RangesFail, "blobs") if seen.headers.contains_key("range") => Some(400),
             (&Quirk::NoReferrers(status), "referrers") => Some(status),
             _ => None,
@@ -79,7 +83,8 @@ impl Exchange {
         }
         let repositories = state.repositories.lock();
         let Some(repository) = repositories.get(name) else { return refuse(404, "NAME_UNKNOWN") };
-        match (kind, repository.manifests.get(last), repository.blobs.get(last)) {
+        let reference = if behaviour.has(Quirk::DigestTags) { last.replace("sha256-", "sha256:") } else { last.into() };
+        match (kind, repository.manifests.get(&reference), repository.blobs.get(last)) {
             // As distribution does: `*/*` does not count.
             ("manifests", Some(manifest), _) if self.accepts(&manifest.media_type) => {
                 let digest = (seen.method == "HEAD" || !behaviour.has(Quirk::NoDigestOnGet))
@@ -101,6 +106,7 @@ impl Exchange {
             }
             ("referrers", ..) if behaviour.referrers_api => referrers(repository, last),
             ("blobs", ..) => refuse(404, "BLOB_UNKNOWN"),
+            ("manifests", ..) if behaviour.has(Quirk::MissingTagIs403) => refuse(403, "DENIED"),
             _ => refuse(404, "MANIFEST_UNKNOWN"),
         }
     }

@@ -44,11 +44,16 @@ impl Exchange {
         expiry.and_then(|expiry| expiry.parse().ok()).is_some_and(|expiry: u64| self.behaviour.clock < expiry)
     }
 
-    /// The only POST that works is that of a refresh token, which is the login `<token>:…`.
+    /// Unless a quirk says otherwise, the only POST that works is that of a refresh token, which is the login `<token>:…`.
     pub(super) fn token(&self) -> Response {
         let Self { behaviour, seen, .. } = self;
         let login = match (&*seen.method, seen.parameter("refresh_token")) {
             ("POST", Some(token)) => Some(format!("<token>:{token}")),
+            ("POST", None) if behaviour.has(Quirk::TokenByPost) => seen
+                .parameter("username")
+                .zip(seen.parameter("password"))
+                .map(|(user, password)| format!("{user}:{password}")),
+            ("GET", _) if behaviour.has(Quirk::TokenByPost) => return refuse(405, "UNSUPPORTED"),
             ("POST", None) => return refuse(400, "UNSUPPORTED"),
             _ => self.basic(),
         };
@@ -59,8 +64,12 @@ impl Exchange {
             return refuse(400, "UNSUPPORTED");
         }
         let (scope, login) = (seen.parameter("scope").unwrap_or_default(), hex::encode(login.unwrap_or_default()));
-        let key = if behaviour.has(Quirk::AccessTokenOnly) { "access_token" } else { "token" };
-        let mut body = json!({ key: format!("{}|{scope}|{login}", self.issue("token", behaviour.token_life)) });
+        let token = format!("{}|{scope}|{login}", self.issue("token", behaviour.token_life));
+        if behaviour.has(Quirk::SloppyToken) {
+            return format!("{}\nok", json!({ "Token": token, "expires_in": -1 })).into_response();
+        }
+        let is_oauth = behaviour.has(Quirk::AccessTokenOnly) || behaviour.has(Quirk::TokenByPost);
+        let mut body = json!({ if is_oauth { "access_token" } else { "token" }: token });
         if let Some(life) = behaviour.token_life.filter(|_| !behaviour.has(Quirk::NoExpiresIn)) {
             body["expires_in"] = life.into();
         }
@@ -81,9 +90,16 @@ impl Exchange {
             _ => Some(self.basic().unwrap_or_default()),
         };
         let is_public = behaviour.logins.is_none() || repository.starts_with("public/");
+        let lists_only =
+            |login: &str| behaviour.quirks.iter().any(|quirk| matches!(quirk, Quirk::ListsOnly(own) if *own == login));
         match login {
+            Some(login) if lists_only(&login) && !seen.path.ends_with("/tags/list") => {
+                return Some(refuse(403, "DENIED"));
+            }
             Some(login) if is_public || self.is_login(&login) => return None,
-            Some(_) if behaviour.has(Quirk::HidesRepositories) => return Some(refuse(404, "NAME_UNKNOWN")),
+            Some(_) if behaviour.has(Quirk::HidesRepositories) && !repository.is_empty() => {
+                return Some(refuse(404, "NAME_UNKNOWN"));
+            }
             _ => {}
         }
         let was_authorized = seen.headers.contains_key("authorization");
@@ -95,6 +111,7 @@ impl Exchange {
         }
         let challenge = match bearer && !(was_authorized && behaviour.has(Quirk::BasicAfterAnyAuthorization)) {
             true => self.bearer_challenge(Some(scope).filter(|_| !repository.is_empty())),
+            false if behaviour.has(Quirk::UnquotedRealm) => "Basic realm=/".into(),
             false => r#"Basic realm="origin""#.into(),
         };
         let page = || (StatusCode::UNAUTHORIZED, [("content-type", "text/html")], "<h1>401</h1>").into_response();

@@ -63,10 +63,14 @@ pub(super) fn blob(exchange: &Exchange, blob: Arc<[Bytes]>) -> Response {
             Ok(Some((piece, next)))
         }
     });
-    let partial = asked.map(|_| [("content-range", format!("bytes {start}-{}/{size}", end - 1))]);
-    let status = if partial.is_some() { StatusCode::PARTIAL_CONTENT } else { StatusCode::OK };
-    let length = (!exchange.behaviour.has(Quirk::NoBlobLength)).then(|| [("content-length", end - start)]);
-    (status, partial, length, [("accept-ranges", "bytes")], Body::from_stream(pieces)).into_response()
+    let has = |quirk| exchange.behaviour.has(quirk);
+    let status = if asked.is_some() && !has(Quirk::RangesAs200) { StatusCode::PARTIAL_CONTENT } else { StatusCode::OK };
+    let total = if has(Quirk::UnknownTotal) { "*".into() } else { size.to_string() };
+    let partial = asked.filter(|_| !has(Quirk::NoContentRange));
+    let partial = partial.map(|_| [("content-range", format!("bytes {start}-{}/{total}", end - 1))]);
+    let label = has(Quirk::BlobsAreHtml).then_some([("content-type", "text/html; charset=utf-8")]);
+    let length = (!has(Quirk::NoBlobLength)).then(|| [("content-length", end - start)]);
+    (status, partial, length, label, [("accept-ranges", "bytes")], Body::from_stream(pieces)).into_response()
 }
 
 fn piece_at(blob: &[Bytes], mut at: usize) -> Bytes {

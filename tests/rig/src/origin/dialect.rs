@@ -57,11 +57,58 @@ pub enum Quirk {
     /// Without the referrers API, its path gets this status.
     NoReferrers(u16),
     DigestsAmongTags,
+    /// A 206 ends its `Content-Range` with `/*`.
+    UnknownTotal,
+    NoContentRange,
+    /// A range comes with its `Content-Range`, but with status 200.
+    RangesAs200,
+    BlobsAreHtml,
+    /// The challenge is `Basic realm=/`.
+    UnquotedRealm,
+    MissingTagIs403,
+    /// The tag `sha256-<hex>` names the manifest with that digest.
+    DigestTags,
+    /// A HEAD of a manifest gets this status.
+    ManifestHead(u16),
+    /// The realm redirects to the token service.
+    TokenMoved,
+    /// The token service takes a password only by POST.
+    TokenByPost,
+    /// The token's key is capitalised, its lifetime is negative, and text follows the JSON.
+    SloppyToken,
+    /// The login `user:password` may list tags, and nothing else.
+    ListsOnly(&'static str),
 }
 
 impl Behaviour {
     pub(super) fn has(&self, quirk: Quirk) -> bool {
         self.quirks.contains(&quirk)
+    }
+
+    /// Behaviours that break a specification, and that containerd or skopeo tolerates.
+    pub fn oddities(login: &str) -> Vec<(&'static str, Self)> {
+        use Quirk::*;
+        let basic =
+            |quirks: &[Quirk]| Self { logins: Some(vec![login.into()]), quirks: quirks.into(), ..Self::default() };
+        let bearer = |quirks: &[Quirk]| Self { bearer: true, ..basic(quirks) };
+        vec![
+            ("a range of unknown total", basic(&[UnknownTotal])),
+            ("a range of unknown total, and no HEAD", basic(&[UnknownTotal, BlobHead(405)])),
+            ("a 206 without its range", basic(&[NoContentRange])),
+            ("a range with status 200", basic(&[RangesAs200])),
+            ("blobs as HTML", basic(&[BlobsAreHtml])),
+            ("whole blobs as HTML", Self { ignore_range: true, ..basic(&[BlobsAreHtml, NoBlobLength]) }),
+            ("an unquoted realm", basic(&[UnquotedRealm])),
+            ("403 for a missing tag", bearer(&[MissingTagIs403])),
+            ("digests as tags", basic(&[DigestTags])),
+            ("403 for a HEAD", basic(&[ManifestHead(403)])),
+            ("404 for a HEAD", basic(&[ManifestHead(404)])),
+            ("501 for a HEAD", basic(&[ManifestHead(501)])),
+            ("a token service that has moved", bearer(&[TokenMoved])),
+            ("tokens by POST alone", bearer(&[TokenByPost])),
+            ("a sloppy token", bearer(&[SloppyToken])),
+            ("404 until the login", basic(&[HidesRepositories, ChallengesOnlyAtRoot])),
+        ]
     }
 
     /// By the registry's name. Those that can ask for a login accept `login`.

@@ -1,0 +1,87 @@
+//! Which layers are corrected or left out so that lazy mounts equal full pulls, and what operators are told of that.
+
+use rig::{Archive, Header, Image, Layer, Origin, Proxy, media_type, noise, output};
+use serde_json::Value;
+
+use crate::{MIB, index::covered, start};
+
+/// It is large enough to be indexed.
+fn large(archive: Archive) -> Layer {
+    Layer::gzip(&archive.file("padding", noise(1, 2 * MIB)).end())
+}
+
+fn with_tmp(mode: u32) -> Layer {
+    Layer::gzip(&Archive::default().empty(Header::new("tmp/", b'5').mode(mode)).end())
+}
+
+fn bazel() -> Layer {
+    large(Archive::default().file("tmp/a", "a"))
+}
+
+fn ztocs(origin: &Origin, proxy: &Proxy, layers: &[Layer]) -> Vec<Value> {
+    let image = Image::new(layers);
+    origin.push("app", "v1", &image);
+    let Some(index) = proxy.soci_indexes("app", &image.manifest.digest).into_iter().next() else { return Vec::new() };
+    let index = proxy.get(&format!("/v2/app/manifests/{}", index["digest"].as_str().unwrap())).json();
+    index["layers"].as_array().unwrap().clone()
+}
+
+fn inspect(proxy: &Proxy) -> String {
+    output(proxy.command("inspect").arg("origin.test/app:v1"))
+}
+
+#[test]
+fn one_layer_gets_another_ztoc_on_each_base_and_is_downloaded_once() {
+    let (origin, proxy) = start(&[]);
+    let on = |mode| ztocs(&origin, &proxy, &[with_tmp(mode), Layer::gzip(&[0; 1024]), bazel()]).remove(0);
+    let [plain, private, sticky] = [0o755, 0o700, 0o1777].map(on);
+    assert!(sticky["digest"] != private["digest"] && origin.blob_bytes() < 3 * MIB as u64);
+    let source = |ztoc: &Value| ztoc["annotations"]["soci-proxy.spans-from"].clone();
+    assert_eq!(
+        [&plain, &private, &sticky].map(source),
+        [Value::Null, plain["digest"].clone(), plain["digest"].clone()]
+    );
+    assert!(inspect(&proxy).contains(r#"indexed, and corrected for the entry "tmp/a""#));
+}
+
+#[test]
+fn inspect_names_the_entry_for_which_a_layer_is_left_out() {
+    let (origin, proxy) = start(&[]);
+    let zstd = Layer::new(media_type::ZSTD, noise(2, 100), b"unread");
+    let unfit = large(Archive::default().xattrs(&[("user.a", b""), ("user.b", b"")]).file("etc/odd", "a"));
+    let forged = Layer { diff_id: with_tmp(0o755).diff_id, ..with_tmp(0o777) };
+    for (layers, said) in [
+        (vec![unfit], r#"at the entry "etc/odd": it has an empty xattr"#),
+        (vec![zstd, bazel()], r#"at the entry "tmp/a": its folder has no entry"#),
+        (vec![forged, bazel()], "a lower layer that the proxy cannot read"),
+        (vec![with_tmp(0o700), bazel(), with_tmp(0o777), bazel()], "the image uses it twice"),
+    ] {
+        assert_eq!(ztocs(&origin, &proxy, &layers), [(); 0].map(Value::from), "{said}");
+        assert!(inspect(&proxy).contains(said), "{}", inspect(&proxy));
+    }
+    assert_eq!(ztocs(&origin, &proxy, &[with_tmp(0o777), bazel()]).len(), 1, "the forgery spoils no honest image");
+}
+
+#[test]
+fn xattrs_are_disabled_only_on_request_and_only_where_there_are_none() {
+    let inherits = Layer::gzip(&Archive::default().xattrs(&[("user.a", b"b")]).folder("tmp/").end());
+    for (more, expected) in [(&[][..], [false, false]), (&["--disable-xattrs"], [true, false])] {
+        let (origin, proxy) = start(more);
+        let is_disabled = |base: &Layer| {
+            ztocs(&origin, &proxy, &[base.clone(), bazel()])[0]["annotations"]["com.amazon.soci.disable-xattrs"]
+                == "true"
+        };
+        assert_eq!([&with_tmp(0o700), &inherits].map(is_disabled), expected);
+    }
+}
+
+#[test]
+fn an_index_that_would_leave_out_most_of_a_large_image_is_neither_built_nor_announced() {
+    let (origin, proxy) = start(&[]);
+    let whole = |size| Layer::new(media_type::ZSTD, noise(2, size * MIB), b"unread");
+    let image = Image::new(&[bazel(), whole(70)]);
+    origin.push("app", "v1", &image);
+    assert!(covered(&proxy, &image).is_empty() && origin.count("GET", &image.layers[0].digest) == 0);
+    assert!(inspect(&proxy).contains("an index would leave out 70.0 MiB of its 72.0 MiB"), "{}", inspect(&proxy));
+    assert_eq!(ztocs(&origin, &proxy, &[bazel(), whole(10)]).len(), 1);
+}
