@@ -23,8 +23,8 @@ use crate::{
 const MAX_LAYERS: usize = 1000;
 
 /// With an index, a node downloads and unpacks the other layers strictly one after another. With none, containerd
-/// downloads while it unpacks. An index that leaves out more than this share of an image's bytes is therefore slower
-/// than none. `loadtest left-out` measures the point.
+/// downloads while it unpacks. An index that leaves out more than this share of an image's bytes therefore gains
+/// little, and soon loses. `loadtest left-out` measures the point.
 const MOST_LEFT_OUT: f64 = 2.0 / 3.0;
 /// Leaving out this much costs about a second either way.
 const NEGLIGIBLE: f64 = (64 << 20) as f64;
@@ -207,5 +207,7 @@ fn covers_enough<'a>(image: &Image, covered: impl Iterator<Item = &'a Descriptor
         return Ok(());
     }
     let [left_out, whole] = [left_out, whole].map(|size| ByteSize(size as u64));
-    Err(format!("an index would leave out {left_out} of its {whole}, and nodes pull that much faster without one"))
+    Err(format!(
+        "an index would leave out {left_out} of its {whole}, and a node pulls what is left out one layer at a time"
+    ))
 }

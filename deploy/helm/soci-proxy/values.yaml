@@ -106,7 +106,7 @@ monitoring:
   enabled: false
   labels: {}
 
-# A quarter of the memory limit becomes the memory tier.
+# A quarter of the memory limit becomes the memory tier. Responses that clients have not read yet may hold an eighth.
 resources:
   requests: { cpu: "2", memory: 8Gi }
   limits: { memory: 8Gi }
