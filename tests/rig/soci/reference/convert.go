@@ -30,7 +30,7 @@ func convert(folder, descriptor string) error {
 	if err != nil {
 		return err
 	}
-	builder, err := soci.NewIndexBuilder(content, blobs, soci.WithArtifactsDb(db), soci.WithOptimizations([]soci.Optimization{soci.XAttrOptimization}))
+	builder, err := soci.NewIndexBuilder(content, blobs, soci.WithArtifactsDb(db))
 	if err != nil {
 		return err
 	}
