@@ -163,6 +163,12 @@ pub fn xattrs(bench: &Bench, report: &mut Report) {
     let images = [proxied(workload), proxied(workload).replace(":v1", ":twin")];
     lazily(bench, workload, &images[1]);
     let [with, without] = bench.medians(|| images.each_ref().map(|image| lazily(bench, workload, image).total));
+    for (image, is_disabled) in [(&workload.image, false), (&twin, true)] {
+        let listed = proxy.soci_indexes(workload.repository, &image.manifest.digest);
+        let digest = listed[0]["digest"].as_str().expect("a digest");
+        let index = proxy.get(&format!("/v2/{}/manifests/{digest}", workload.repository)).json().to_string();
+        assert!(index.contains("soci.prefetch") && index.contains("disable-xattrs") == is_disabled, "{index}");
+    }
     let (ours, peer) = (format!("{with:.1} s"), format!("With disable_xattrs: {without:.1} s"));
     report.add("PyTorch: a learned start", ours, peer, with / without, Target::AtMost(1.05));
 }
