@@ -5,6 +5,7 @@ mod audit;
 mod clients;
 mod grant;
 mod keys;
+mod mounts;
 mod passthrough;
 mod peer;
 mod turns;
@@ -14,7 +15,7 @@ use std::{
     time::Duration,
 };
 
-use futures_util::{FutureExt, future::OptionFuture};
+use futures_util::FutureExt;
 use tokio::time::Instant;
 
 pub use self::peer::Peer;
@@ -119,14 +120,12 @@ impl Access {
         }
     }
 
-    /// Starts to load the region's secret, if any access mode needs it. The returned future waits up to `KEYS_WAIT` for
-    /// the load to finish.
+    /// Starts to load the region's secret. The returned future waits up to `KEYS_WAIT` for the load to finish.
     pub fn load_keys(&self, supervisor: &mut Supervisor) -> impl Future<Output = ()> + use<> {
-        let loading = self.takes_logins().then(|| {
-            let shared = (self.store.clone(), self.region_keys.clone());
-            supervisor.restarting("the loading of the secret", shared, |(store, keys)| load_keys(store, keys))
-        });
-        tokio::time::timeout(KEYS_WAIT, OptionFuture::from(loading)).map(drop)
+        let shared = (self.store.clone(), self.region_keys.clone());
+        let loading =
+            supervisor.restarting("the loading of the secret", shared, |(store, keys)| load_keys(store, keys));
+        tokio::time::timeout(KEYS_WAIT, loading).map(drop)
     }
 
     /// Whether any upstream asks clients who they are.
@@ -276,7 +275,7 @@ async fn load_keys(store: Arc<Store>, into: Arc<OnceLock<Keys>>) {
         match Keys::load(&store).await {
             Ok(keys) => return drop(into.set(keys)),
             Err(error) if complaints.allows() => {
-                tracing::warn!(%error, "until the secret can be read, tokens and grants hold only in this process")
+                tracing::warn!(%error, "until the secret can be read, tokens, grants and traces hold only in this process")
             }
             Err(_) => {}
         }

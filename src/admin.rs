@@ -13,7 +13,10 @@ use std::sync::Arc;
 use axum::{Router, extract::State, http::StatusCode, middleware, routing::get};
 use tokio::sync::watch;
 
-pub use self::{api::Inspection, extract::ImageRequest};
+pub use self::{
+    api::Inspection,
+    extract::{ImageRequest, Login},
+};
 use crate::{
     cache::Cache,
     catalog::Catalog,

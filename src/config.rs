@@ -13,6 +13,7 @@ mod settings;
 mod show;
 mod upstream;
 mod value;
+mod warm;
 
 use std::{
     net::SocketAddr,
@@ -33,6 +34,7 @@ pub use self::{
     settings::Settings,
     upstream::UpstreamConfig,
     value::{Address, LogFormat, Period, Size, SpanSize},
+    warm::{WarmPods, is_kubernetes_name},
 };
 pub use crate::ecr::EcrHost;
 
@@ -124,6 +126,8 @@ pub struct Config {
     pub bucket_renew_after: Duration,
     pub queue: Option<String>,
     pub on_push: Vec<PushRule>,
+    pub warm_images: Vec<String>,
+    pub warm_pods: Option<WarmPods>,
     /// The sending rate at which the proxy counts as saturated, in bytes a second.
     pub saturated_at: u64,
     pub redirect_ttl: Duration,
@@ -159,12 +163,13 @@ impl Config {
         let otherwise = Rule {
             index: true,
             platforms: None,
-            prefetch_size: given.prefetch_size.or(file.prefetch_size).map_or(3 << 29, |value| value.0),
+            prefetch_size: given.prefetch_size.or(file.prefetch_size).map(|value| value.0),
+            profile_group: None,
             prefetch_variants: false,
             disable_xattrs: given.disable_xattrs.or(file.disable_xattrs).unwrap_or(false),
             redirect: given.redirect.or(file.redirect).unwrap_or(Redirect::Never),
             span_size: given.span_size.or(file.span_size).unwrap_or_default().0,
-            min_layer_size: given.min_layer_size.or(file.min_layer_size).map_or(10 << 20, |value| value.0),
+            min_layer_size: given.min_layer_size.or(file.min_layer_size).map(|value| value.0),
             index_wait: Period::or_seconds(given.index_wait.or(file.index_wait), 600),
         };
         let memory = usable_memory();
@@ -203,6 +208,8 @@ impl Config {
             bucket_renew_after: Period::or_seconds(given.bucket_renew_after.or(file.bucket_renew_after), 3 * 86_400),
             queue: given.queue.or(file.queue),
             on_push: file.on_push,
+            warm_images: given.warm_images.or(file.warm_images).unwrap_or_default(),
+            warm_pods: file.warm_pods,
             saturated_at: given.saturated_at.or(file.saturated_at).map_or(1_000_000_000, |value| value.0),
             redirect_ttl: Period::or_seconds(given.redirect_ttl.or(file.redirect_ttl), 900),
             clients: file.client,

@@ -155,6 +155,7 @@ impl Events {
             let options = Publication {
                 version,
                 to: None,
+                profiles: None,
                 tag: None,
                 platforms: Vec::new(),
                 prefetch: self.rules.of(remote.id()).prefetch_variants,

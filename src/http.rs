@@ -10,6 +10,7 @@ mod error;
 mod layers;
 mod login;
 mod nodes;
+mod pages;
 mod pieces;
 mod proxy_protocol;
 mod quota;
@@ -49,7 +50,7 @@ use crate::{
     indexes::{Asker, Nodes, Repair},
     oci::Object,
     registry::{Redirects, Registry},
-    soci::Holdings,
+    soci::{Holdings, Pages},
     upstream::{self, Upstreams},
 };
 
@@ -67,7 +68,7 @@ pub struct Api {
 /// A request that has passed the access check.
 enum Admitted {
     Pull(Arc<Pull>),
-    /// An agent's report.
+    /// An agent's report, or its question whether one is wanted.
     Report(Call),
 }
 
@@ -116,7 +117,10 @@ impl Api {
         if request.uri.path() == login::PATH {
             return Box::pin(login::token(&self.access, &peer, &request, Body::new(body))).await;
         }
-        if request.method == Method::PUT && request.uri.path() == Holdings::PATH {
+        if matches!(
+            (&request.method, request.uri.path()),
+            (&Method::PUT, Holdings::PATH) | (&Method::GET | &Method::PUT, Pages::PATH)
+        ) {
             nodes::admit(&self.access, &peer)?;
             drop(login);
             return Box::pin(next.answer(Admitted::Report(Call { peer, request, body }))).await;
@@ -146,6 +150,9 @@ impl Api {
         budget: Budget,
     ) -> Result<Response, Refusal> {
         let pull = match admitted {
+            Admitted::Report(call) if call.request.uri.path() == Pages::PATH => {
+                return Box::pin(pages::answer(&self, &call.request, Body::new(call.body))).await;
+            }
             Admitted::Report(call) => {
                 return Box::pin(nodes::report(&self.nodes, &call.request, Body::new(call.body))).await;
             }
@@ -163,7 +170,7 @@ impl Api {
         let Pull { peer, request, route, pass } = pull;
         let (registry, remote) = (&self.registry, &pass.remote);
         if let Object::Blob(digest) = route.object {
-            return blob::answer(self, remote, digest, peer, request, permit, budget).await;
+            return blob::answer(self, pull, digest, permit, budget).await;
         }
         // This future is large. Without the box, every blob request would carry it too.
         Box::pin(async {

@@ -7,6 +7,7 @@ mod image;
 mod layer;
 mod progress;
 mod queue;
+mod refine;
 
 use std::sync::Arc;
 
@@ -15,7 +16,7 @@ use tokio::sync::Semaphore;
 use self::{corrected::Stored, queue::Queue};
 pub use self::{
     explain::LayerState,
-    layer::Verdict,
+    layer::{Built, Verdict},
     progress::{Builds, Progress},
 };
 use crate::{
@@ -24,7 +25,7 @@ use crate::{
     fault::{Classify, Fault},
     flight::Flights,
     oci::{Digest, RegistryName},
-    soci::{Cuts, Unindexable},
+    soci::{Cuts, IndexedLayer, Unindexable},
     store::{self, Key, Store},
 };
 
@@ -95,6 +96,11 @@ impl Indexer {
     /// Notes that a node is waiting for this image, which moves its builds forward.
     pub fn hurry(&self, manifest: Digest) {
         self.queue.hurry(manifest);
+    }
+
+    /// Ranks further builds of these layers as the image's own, for as long as the result is held.
+    pub fn rank_as(&self, image: Digest, layers: &[IndexedLayer]) -> impl Send + use<> {
+        self.queue.list(image, &Vec::from_iter(layers.iter().map(|layer| &layer.layer)))
     }
 
     pub fn refusal_of(&self, image: &Digest) -> Option<String> {

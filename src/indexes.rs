@@ -19,6 +19,9 @@ mod variants;
 
 use std::{sync::Arc, time::Duration};
 
+use futures_util::future::OptionFuture;
+
+use self::generations::Choice;
 pub use self::{
     announcements::Announcements,
     generations::Generations,
@@ -31,13 +34,18 @@ use crate::{
     cache,
     config::{Rules, is_essential},
     fault::{Classify, Fault},
-    indexer, learning, manifests,
+    indexer,
+    learning::{self, STOCK_MOUNT_TIMEOUT},
+    manifests,
     oci::{Digest, Referrer},
     policy::{self, Policy},
     soci::INDEX_V1,
     store,
     upstream::{self, Remote},
 };
+
+/// A node's mount timeout is rounded down to one of these seconds, because each can have an index of its own.
+const MOUNT_TIMEOUTS: [u64; 6] = [STOCK_MOUNT_TIMEOUT.as_secs(), 60, 120, 300, 600, 1800];
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
@@ -118,10 +126,15 @@ impl Indexes {
         let mut found = self.lookups.find(remote, query).await?;
         if let (Referrers::Complete(listed), Asker::Snapshotter(node), true) =
             (&mut found, query.asker, query.wants_index())
-            && let Some(chosen) = self.choose(remote, query.subject, listed, node).await?
         {
-            listed.retain(|other| *other != chosen);
-            listed.insert(0, chosen);
+            match Box::pin(self.choose(remote, query, listed, node)).await? {
+                Choice::Index(chosen) => {
+                    listed.retain(|other| *other != chosen);
+                    listed.insert(0, chosen);
+                }
+                Choice::Listed => {}
+                Choice::Later(longer) => found = Referrers::Building { waited: query.waited + longer },
+            }
         }
         Ok(found)
     }
@@ -129,20 +142,39 @@ impl Indexes {
     async fn choose(
         &self,
         remote: &Remote,
-        image: Digest,
+        query: Query<'_>,
         listed: &[Referrer],
         node: Option<NodeId>,
-    ) -> Result<Option<Referrer>, Error> {
-        let own = match node {
-            Some(node) => self.nodes.index_for(node, remote, image, listed).await,
-            None => match self.announcements.still_mounted(remote.id(), image).await {
+    ) -> Result<Choice, Error> {
+        let Query { subject: image, waited, .. } = query;
+        if node.is_none() {
+            match self.announcements.still_mounted(remote.id(), image).await {
+                Ok(Some(mounted)) => return Ok(Choice::Index(mounted)),
                 // What the upstream lists can be used without the store, but an empty list cannot.
-                Err(_) if !listed.is_empty() => None,
-                mounted => mounted?,
-            },
+                Err(error) if listed.is_empty() => return Err(error.into()),
+                _ => {}
+            }
+        }
+        let Some(first) = listed.first() else { return Ok(Choice::Listed) };
+        let holdings =
+            OptionFuture::from(node.map(|node| self.nodes.holdings(node))).await.flatten().unwrap_or_default();
+        let mount_timeout = timeout_class(holdings.mount_timeout);
+        let whole = match self.generations.choose(remote, image, mount_timeout, waited).await {
+            Choice::Index(chosen) => chosen,
+            Choice::Listed => first.clone(),
+            later => return Ok(later),
         };
-        Ok(if own.is_some() { own } else { self.generations.instead_of_newest(remote, image).await })
+        if let Some(shortened) = self.nodes.index_for(&holdings, remote, image, &whole).await {
+            return Ok(Choice::Index(shortened));
+        }
+        let may_wait = waited < self.rules.of(remote.id()).index_wait;
+        Ok(self.generations.take_turn(remote, image, whole, mount_timeout, may_wait).await)
     }
+}
+
+fn timeout_class(seconds: Option<u64>) -> Duration {
+    let class = MOUNT_TIMEOUTS.into_iter().rfind(|&class| Some(class) <= seconds);
+    class.map_or(STOCK_MOUNT_TIMEOUT, Duration::from_secs)
 }
 
 #[cfg(test)]

@@ -1,12 +1,21 @@
 //! Learns what a container reads when it starts, so that later nodes fetch exactly that, all at once.
 //!
-//! Each layer of each repository has a profile in the store. `watch` feeds it with the snapshotters' reads, and
-//! `profile` holds the rules by which those become hot spans. `prefetch` turns profiles into the prefetch of an index.
-//! `recut` has further zTOCs built, whose spans fit the profile.
+//! - `watch` gathers the reads that come through mount URLs, and `start` keeps them as the traces of a few starts.
+//! - `demand` tells a container's reads from the background fetch, and `study` makes lessons of them.
+//! - `teach` applies lessons and agents' reports to each layer's `profile`.
+//! - `lenders` gives a new layer the profile of an earlier one, through the `files` that both have.
+//! - `recut` has zTOCs built whose spans fit the profiles, and `prefetch` turns profiles into an index's prefetch.
 
+mod demand;
+mod files;
+mod lenders;
 mod prefetch;
 mod profile;
+mod ranges;
 mod recut;
+mod start;
+mod study;
+mod teach;
 mod watch;
 
 use std::{ops::Range, sync::Arc, time::Duration};
@@ -14,23 +23,38 @@ use std::{ops::Range, sync::Arc, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use self::{
+    files::Files,
+    lenders::Lending,
     profile::{Profile, Shape},
+    recut::Recuts,
+    start::Starts,
     watch::Watches,
+};
+pub use self::{
+    prefetch::{Audience, STOCK_MOUNT_TIMEOUT},
+    start::Mount,
 };
 use crate::{
     config::{Config, Rules},
     fault::{Classify, Fault},
-    indexer::{self, Indexer},
+    flight::Flights,
+    indexer::{self, Built, Indexer},
+    lru::{Lru, lru},
     oci::{Digest, RepositoryId},
-    soci::Layout,
+    soci::{FileParts, Layout},
     store::{self, Key, Store},
+    tasks::unblock,
 };
 
 /// After this time a profile is read from the store again, because another replica may have learnt more.
 const PROFILE_HELD_FOR: Duration = Duration::from_secs(5);
 const PROFILES_HELD: u64 = 1024;
+/// Agents ask about their starts every second, so the record is reused for that long.
+const STARTS_HELD_FOR: Duration = Duration::from_secs(1);
 /// The layouts in memory have this many spans in all, at 16 bytes each. That describes 2 TiB of files.
 const SPANS_HELD: u64 = 512 << 10;
+/// The tables in memory list this many files in all, at about 130 bytes each.
+const FILES_HELD: u64 = 2 * files::MAX_FILES as u64;
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
@@ -50,7 +74,7 @@ impl Classify for Error {
 }
 
 /// A layer's profile, as operators see it.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Learnt {
     /// The uncompressed ranges that a start reads, in the order in which it first reads them.
     pub hot: Vec<Range<u64>>,
@@ -59,26 +83,36 @@ pub struct Learnt {
     pub settled: bool,
     /// Whether the layer's spans have been cut to fit the profile.
     pub cut: bool,
+    /// The same ranges as parts of files. This list and the next are filled in only on request.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub files: Vec<FileParts>,
+    /// The pages that agents have seen a start read.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pages: Vec<FileParts>,
 }
 
 impl Learnt {
     pub fn bytes(&self) -> u64 {
-        self.hot.iter().map(length).fold(0, u64::saturating_add)
+        ranges::total(&self.hot)
     }
 }
 
-fn length(bytes: &Range<u64>) -> u64 {
-    bytes.end.saturating_sub(bytes.start)
-}
+/// A layer in a repository.
+type Name = (RepositoryId, Digest);
 
 pub struct Learning {
     indexer: Arc<Indexer>,
     store: Arc<Store>,
     rules: Rules,
     watches: Watches,
-    profiles: moka::sync::Cache<(RepositoryId, Digest), Arc<Profile>>,
-    /// The key is the zTOC's digest.
-    layouts: moka::sync::Cache<Digest, Arc<Layout>>,
+    lending: Lending,
+    recuts: Recuts,
+    profiles: Lru<Name, Arc<Profile>>,
+    starts: Lru<RepositoryId, Arc<Starts>>,
+    /// The key of this cache and the next is a zTOC's digest.
+    layouts: Lru<Digest, Arc<Layout>>,
+    files: Lru<Digest, Arc<Files>>,
+    listings: Flights<Digest, Result<Arc<Files>, Error>>,
 }
 
 impl Learning {
@@ -88,30 +122,43 @@ impl Learning {
             store,
             rules: config.rules.clone(),
             watches: Watches::default(),
-            profiles: moka::sync::Cache::builder().max_capacity(PROFILES_HELD).time_to_live(PROFILE_HELD_FOR).build(),
-            layouts: moka::sync::Cache::builder()
-                .max_capacity(SPANS_HELD)
-                .weigher(|_, layout: &Arc<Layout>| 16 + layout.spans() as u32)
-                .build(),
+            lending: Lending::default(),
+            recuts: Recuts::default(),
+            profiles: lru(PROFILES_HELD).time_to_live(PROFILE_HELD_FOR).build(),
+            starts: lru(64).time_to_live(STARTS_HELD_FOR).build(),
+            layouts: lru(SPANS_HELD).weigher(|_, layout: &Arc<Layout>| 16 + layout.spans() as u32).build(),
+            files: lru(FILES_HELD).weigher(|_, files: &Arc<Files>| 16 + files.count() as u32).build(),
+            listings: Flights::default(),
         })
     }
 
-    /// Returns `None` until a start has been seen.
+    /// Returns `None` until a start has been seen, or a profile has been borrowed.
     pub async fn learnt(&self, repository: &RepositoryId, layer: Digest) -> Result<Option<Learnt>, Error> {
         let profile = self.profile(repository, layer).await?;
-        let (starts, generation, settled) = (profile.starts(), profile.generation, profile.is_settled());
-        let cut = matches!(profile.shape, Shape::Cut(_));
-        Ok((starts > 0).then(|| Learnt { hot: profile.hot.clone(), starts, generation, settled, cut }))
+        Ok((profile.starts > 0 || !profile.hot.is_empty()).then(|| Learnt {
+            hot: profile.hot.clone(),
+            starts: profile.starts,
+            generation: profile.generation,
+            settled: profile.is_settled(),
+            cut: matches!(profile.shape, Shape::Cut(_)),
+            ..Learnt::default()
+        }))
     }
 
-    /// Replaces everything that is known of the layer's starts with these hot ranges.
-    pub async fn set_profile(
-        &self,
-        repository: &RepositoryId,
-        layer: Digest,
-        hot: Vec<Range<u64>>,
-    ) -> Result<(), Error> {
-        self.change_profile(repository, layer, |profile| *profile = Profile::given(hot.clone())).await.map(drop)
+    /// Fills in the files of a profile that [`Learning::learnt`] has returned.
+    pub async fn name_files(&self, repository: &RepositoryId, layer: Digest, learnt: &mut Learnt) -> Result<(), Error> {
+        let (files, profile) = (self.files(repository, layer).await?, self.profile(repository, layer).await?);
+        (learnt.files, learnt.pages) = (files.parts_of(&learnt.hot), files.parts_of(profile.pages.iter()));
+        Ok(())
+    }
+
+    /// Forgets all that is known of these layers' starts. They borrow no profile afterwards.
+    pub async fn forget(&self, repository: &RepositoryId, layers: &[Digest]) -> Result<(), Error> {
+        self.change_starts(repository, |starts| starts.forget(layers)).await?;
+        for &layer in layers {
+            self.change_profile(repository, layer, |profile| *profile = Profile::given(Vec::new(), Vec::new())).await?;
+        }
+        Ok(())
     }
 
     async fn profile(&self, repository: &RepositoryId, layer: Digest) -> Result<Arc<Profile>, Error> {
@@ -119,29 +166,68 @@ impl Learning {
         if let Some(profile) = self.profiles.get(&name) {
             return Ok(profile);
         }
-        let profile = self.store.get_json_unless_damaged(&Key::Profile(repository.clone(), layer)).await?;
-        Ok(self.profiles.get_with(name, || profile.unwrap_or_default()))
+        let stored = self.store.get_json_unless_damaged(&Key::Profile(repository.clone(), layer)).await?;
+        let mut profile: Profile = stored.unwrap_or_default();
+        profile.upgrade();
+        Ok(self.profiles.get_with(name, || profile.into()))
     }
 
     async fn change_profile(
         &self,
         repository: &RepositoryId,
         layer: Digest,
-        change: impl FnMut(&mut Profile),
+        mut change: impl FnMut(&mut Profile),
     ) -> Result<Arc<Profile>, Error> {
+        let change = |profile: &mut Profile| {
+            profile.upgrade();
+            change(profile);
+        };
         let changed = Arc::new(self.store.update(&Key::Profile(repository.clone(), layer), change).await?);
         self.profiles.insert((repository.clone(), layer), changed.clone());
-        self.watches.resume(&(repository.clone(), layer));
+        self.watches.mark_again(&(repository.clone(), layer));
         Ok(changed)
     }
 
-    /// Returns the layout of the layer's first zTOC, whose spans all have the configured size.
-    async fn uniform_layout(&self, repository: &RepositoryId, layer: Digest) -> Result<Option<Arc<Layout>>, Error> {
-        let cuts = self.rules.of(repository).span_size.into();
-        match self.indexer.built_ztoc(&repository.registry, layer, &cuts).await {
-            Some(ztoc) => self.layout(repository, ztoc).await,
-            None => Ok(None),
+    async fn starts(&self, repository: &RepositoryId) -> Result<Arc<Starts>, Error> {
+        if let Some(starts) = self.starts.get(repository) {
+            return Ok(starts);
         }
+        let stored = self.store.get_json_unless_damaged(&Key::Starts(repository.clone())).await?;
+        Ok(self.starts.get_with(repository.clone(), || stored.unwrap_or_default()))
+    }
+
+    async fn change_starts(
+        &self,
+        repository: &RepositoryId,
+        change: impl FnMut(&mut Starts),
+    ) -> Result<Arc<Starts>, Error> {
+        let changed = Arc::new(self.store.update(&Key::Starts(repository.clone()), change).await?);
+        self.starts.insert(repository.clone(), changed.clone());
+        Ok(changed)
+    }
+
+    fn span_size(&self, repository: &RepositoryId) -> u64 {
+        self.rules.of(repository).span_size
+    }
+
+    /// Returns the layer's first zTOC, whose spans all have the configured size.
+    async fn uniform(&self, repository: &RepositoryId, layer: Digest) -> Option<Built> {
+        self.indexer.built(&repository.registry, layer, &self.span_size(repository).into()).await
+    }
+
+    /// Returns the zTOC that the profile's prefetch is for, and its layout.
+    async fn current_layout(
+        &self,
+        repository: &RepositoryId,
+        layer: Digest,
+        profile: &Profile,
+    ) -> Result<Option<(Digest, Arc<Layout>)>, Error> {
+        let ztoc = match profile.cut() {
+            Some(cut) => Some(cut.ztoc),
+            None => self.uniform(repository, layer).await.map(|built| built.ztoc),
+        };
+        let Some(ztoc) = ztoc else { return Ok(None) };
+        Ok(self.layout(repository, ztoc).await?.map(|layout| (ztoc, layout)))
     }
 
     async fn layout(&self, repository: &RepositoryId, ztoc: Digest) -> Result<Option<Arc<Layout>>, Error> {
@@ -150,6 +236,22 @@ impl Learning {
         }
         let stored = self.store.get_json_unless_damaged(&Key::Layout(repository.registry.clone(), ztoc)).await?;
         Ok(stored.map(|layout| self.layouts.get_with(ztoc, || layout)))
+    }
+
+    /// Returns the layer's files. The table is empty if the layer has no zTOC.
+    async fn files(&self, repository: &RepositoryId, layer: Digest) -> Result<Arc<Files>, Error> {
+        let Some(built) = self.uniform(repository, layer).await else { return Ok(Arc::default()) };
+        if let Some(files) = self.files.get(&built.ztoc) {
+            return Ok(files);
+        }
+        let (indexer, held, registry) = (self.indexer.clone(), self.files.clone(), repository.registry.clone());
+        let listing = self.listings.join(built.ztoc, async move {
+            let entries = indexer.entries(&registry, &built).await?;
+            let files = Arc::new(unblock(move || Files::of(&entries)).await);
+            held.insert(built.ztoc, files.clone());
+            Ok(files)
+        });
+        listing.await
     }
 }
 

@@ -10,6 +10,7 @@ mod node;
 mod admin;
 mod events;
 mod http;
+mod upcoming;
 
 mod access;
 mod services;

@@ -14,6 +14,7 @@ mod journal;
 mod kubernetes;
 mod leftovers;
 mod mounts;
+mod page_cache;
 mod plan;
 mod processes;
 mod removal;

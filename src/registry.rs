@@ -17,7 +17,7 @@ use crate::{
     catalog::Catalog,
     fault::{Classify, Fault},
     indexes::{self, Asker, Indexes, Query, Referrers, Variants},
-    learning::Learning,
+    learning::{Learning, Mount},
     manifests::{self, Manifests, Resolved, Tags},
     oci::{Digest, Reference},
     policy::{self, Policy},
@@ -112,7 +112,15 @@ impl Registry {
     }
 
     /// Notes a request for one range of a blob, or for all of it.
-    pub fn observe(&self, remote: &Remote, digest: Digest, blob: &RepoBlob, range: Range<u64>, is_snapshotter: bool) {
+    pub fn observe(
+        &self,
+        remote: &Remote,
+        digest: Digest,
+        blob: &RepoBlob,
+        range: Range<u64>,
+        is_snapshotter: bool,
+        mount: Option<Mount>,
+    ) {
         if blob.is_generated() || range.is_empty() {
             return;
         }
@@ -122,7 +130,7 @@ impl Registry {
             }
         } else if is_snapshotter {
             self.traffic.snapshotter_read(remote.id(), digest, blob.size(), &range);
-            self.learning.observe(remote, digest, blob, range);
+            self.learning.observe(remote, digest, blob, mount, range);
         }
     }
 }

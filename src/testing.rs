@@ -1,12 +1,17 @@
 //! Runs the real services in the test's own process, in front of the fake registry.
 
-use std::{fs, ops::Deref, time::Duration};
+use std::{
+    fs,
+    ops::{Deref, Range},
+    time::Duration,
+};
 
 use rig::{Image, Layer, Origin};
 
 use crate::{
     config::{Config, Settings},
     indexes::{Asker, Query, Referrers},
+    learning::Learnt,
     oci::{Digest, Manifest, Reference},
     registry::Registry,
     services::Services,
@@ -51,6 +56,12 @@ impl Bench {
         let image = Image::new(&Vec::from_iter(seeds.iter().map(|&seed| Layer::seeded(seed, 50_000))));
         self.origin.push("app", tag, &image);
         image
+    }
+
+    /// Gives an indexed layer a profile, and cuts its spans if that is worthwhile.
+    pub async fn set_profile(&self, layer: Digest, hot: Vec<Range<u64>>) {
+        let learnt = [(layer, Learnt { hot, ..Learnt::default() })].into();
+        self.learning.adopt(&self.remote, &[layer], &learnt).await.unwrap();
     }
 
     pub async fn pull(&self, name: &str) -> Manifest {

@@ -43,6 +43,7 @@ pub use self::{
     credential::Credential,
     error::Error,
     health::Health,
+    login::docker::DockerConfig,
     permits::{Interest, Urgency},
     push::Pusher,
     remote::Remote,
@@ -93,17 +94,16 @@ impl Entry {
         let (dialler, logins) = (Dialler::new(config).await?, Logins::new(config).await?);
         // For a pattern, the resolver judges every host alike, so any name that matches will do.
         let name = config.name.to_string().replace('*', "x").parse().map_err(|cause| format!("{cause}"))?;
-        let guard = Arc::new(Guard::new(config.api(&name), config.has_url() || config.name.exact().is_some()));
+        let guard = Arc::new(Guard::new(config.api(&name), config.is_one_host()));
         Ok(Self { config: Arc::new(config.clone()), client: dialler.client(guard.clone())?, guard, logins })
     }
 
     fn upstream(&self, name: &RegistryName) -> Arc<Upstream> {
         let (config, api) = (self.config.clone(), self.config.api(name));
-        let is_one_host = config.has_url() || config.name.exact().is_some();
         Arc::new(Upstream {
             name: name.clone(),
             client: self.client.clone(),
-            guard: if is_one_host { self.guard.clone() } else { Arc::new(Guard::new(api.clone(), false)) },
+            guard: if config.is_one_host() { self.guard.clone() } else { Arc::new(Guard::new(api.clone(), false)) },
             login: self.logins.for_registry(&config, name),
             tokens: Tokens::default(),
             permits: Permits::new(config.max_connections),

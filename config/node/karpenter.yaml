@@ -85,6 +85,9 @@ spec:
 
     mkdir -p '/etc/soci-snapshotter-grpc'
     cat >'/etc/soci-snapshotter-grpc/config.toml' <<'END'
+    mount_timeout_sec = 600
+    resolve_result_entry = 512
+
     [pull_modes.soci_v1]
     enable = true
 

@@ -17,10 +17,12 @@ mod holdings;
 mod index;
 mod inflate;
 mod layout;
+mod pages;
 mod parallel;
 mod plain;
 mod pool;
 mod prefetch;
+mod refine;
 mod stage;
 pub mod tar;
 mod usage;
@@ -37,7 +39,9 @@ pub use index::{
     is_ours, layer_of, referrer, spans_of, without_layers,
 };
 pub use layout::Layout;
-pub use prefetch::Prefetch;
+pub use pages::{FileParts, Pages, PagesWanted};
+pub use prefetch::{Prefetch, ReadAhead};
+pub use refine::Refinement;
 pub use usage::{Usage, thread_time};
 pub use variant::{Converted, source_of, tag_behind, variant, variant_tag};
 pub use ztoc::{Encoded, MAX_ENTRIES, StoredZtoc, Ztoc};

@@ -67,7 +67,7 @@ impl Bench {
 }
 
 /// Runs a command at the top of the checkout.
-fn prepare(command: &[&str]) {
+pub fn prepare(command: &[&str]) {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
     let status = Command::new(command[0]).args(&command[1..]).current_dir(root).status();
     assert!(status.is_ok_and(|status| status.success()), "{} failed", command.join(" "));

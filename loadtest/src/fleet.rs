@@ -9,7 +9,6 @@ use crate::{
     bench::{Bench, REPOSITORY, peak_mib},
     generator::Connection,
     report::{Report, Target},
-    start::{proxied, start},
 };
 
 const NODES: usize = 1000;
@@ -19,7 +18,11 @@ pub fn measure(bench: &Bench, report: &mut Report) {
     assert_eq!(proxy.soci_indexes(REPOSITORY, &bench.image.manifest.digest).len(), 1);
     proxy.stop();
     proxy.restart(&["--log-level", "debug"]);
-    start(&Node::start(&bench.network, Snapshotter::Soci), &bench.pytorch, &proxied(&bench.pytorch), true);
+    let (node, image) =
+        (Node::start(&bench.network, Snapshotter::Soci), format!("proxy.test:5000/origin.test/{REPOSITORY}:v1"));
+    node.pull(&image);
+    bench.pytorch.run(&node, &image);
+    drop(node);
     let request = |line: &str| {
         let (path, rest) = line.split_once("method=GET path=\"")?.1.split_once('"')?;
         let range = rest.split('"').nth(1).map(|range| format!("Range: {range}\r\n")).unwrap_or_default();

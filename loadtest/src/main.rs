@@ -8,13 +8,17 @@ mod faults;
 mod files;
 mod fleet;
 mod floods;
+mod gang;
 mod generator;
 mod left_out;
 mod nginx;
+mod pages;
 mod parallel;
+mod pending;
 mod region;
 mod report;
 mod scale;
+mod site;
 mod start;
 mod telemetry;
 mod warm;
@@ -31,9 +35,25 @@ use self::{bench::Bench, report::Report, workload::Workload};
 enum Measure {
     /// From the pull to the first training step, on real nodes
     Start,
-    /// The same for an image of model weights, which reads most of itself
+    /// The first node of a rebuild of that image, warmed and not
+    Rebuild,
+    /// The starts of a model server
+    Serving,
+    /// The starts of a JVM application
+    Jvm,
+    /// The starts of an image of 80 layers
+    Layers,
+    /// That image with smaller and smaller layers indexed
+    MinLayerSize,
+    /// Learned starts with and without the agent
+    Agent,
+    /// What fifty simulated nodes teach with a start of three minutes
+    Gang,
+    /// A pod that is pending while its node boots
+    Pending,
+    /// The starts of an image of model weights, which reads most of itself
     Weights,
-    /// The same for a 12.5 GB image, once
+    /// The starts of a 12.5 GB image, once
     Large,
     /// A first epoch against a second
     Epochs,
@@ -99,13 +119,21 @@ fn main() {
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).expect("the hard limit");
     let (bench, mut report) = (Bench::prepare(runs.into()), Report::default());
     if let Some(own) = own {
-        start::measure(&bench, &own, true, &mut report);
+        start::measure(&bench, &own, &mut report);
         return print!("{report}");
     }
     for measure in if measures.is_empty() { Measure::value_variants() } else { &measures } {
         match measure {
-            Measure::Start => start::measure(&bench, &bench.pytorch, false, &mut report),
-            Measure::Weights => start::measure(&bench, &Workload::gpt2(), true, &mut report),
+            Measure::Start => start::measure(&bench, &bench.pytorch, &mut report),
+            Measure::Rebuild => start::rebuild(&bench, &mut report),
+            Measure::Serving => start::measure(&bench, &Workload::serving(&bench.pytorch), &mut report),
+            Measure::Jvm => start::measure(&bench, &Workload::jvm(), &mut report),
+            Measure::Layers => start::measure(&bench, &Workload::many_layers(), &mut report),
+            Measure::MinLayerSize => start::min_layer_size(&bench, &mut report),
+            Measure::Agent => start::agent(&bench, &mut report),
+            Measure::Gang => gang::measure(&bench, &mut report),
+            Measure::Pending => pending::measure(&bench, &mut report),
+            Measure::Weights => start::measure(&bench, &Workload::gpt2(), &mut report),
             Measure::Large => start::large(&bench, &mut report),
             Measure::Epochs => start::epochs(&bench, &mut report),
             Measure::Busy => warm::while_indexing(&bench, &mut report),

@@ -1,135 +1,116 @@
 //! From the start of the pull to the end of the workload, each time on a new node.
 
-use std::{thread, time::Duration};
-
-use rig::{Image, Layer, Manifest, Node, Proxy, Snapshotter};
+use rig::{Image, Layer, Manifest, Node, Snapshotter};
 
 use crate::{
     bench::{Bench, seconds},
+    pages::compressed_pages,
     report::{Report, Target},
+    site::{REGISTRY, Site, Start},
     workload::Workload,
 };
 
-/// The proxy concludes that a start is over within this time.
-const LEARNING: Duration = Duration::from_secs(7);
-
-#[derive(Clone, Copy)]
-pub struct Start {
-    pull: f64,
-    total: f64,
-    bytes: f64,
+/// Pulls from the origin with `ctr`, on a node that is set up by hand.
+fn direct(node: &Node, workload: &Workload, repository: &str, is_lazy: bool) -> Start {
+    let image = format!("{REGISTRY}/{repository}:v1");
+    Start::of(node, workload, &image, || node.pull(&image), is_lazy)
 }
 
-fn direct(repository: &str) -> String {
-    format!("origin.test:5002/{repository}:v1")
-}
-
-pub fn proxied(workload: &Workload) -> String {
-    format!("proxy.test:5000/origin.test/{}:v1", workload.repository)
-}
-
-fn run(node: &Node, workload: &Workload, image: &str) {
-    node.run(image, &Vec::from_iter(workload.command.iter().map(String::as_str)));
-}
-
-pub fn start(node: &Node, workload: &Workload, image: &str, is_lazy: bool) -> Start {
-    let pull = seconds(|| node.pull(image));
-    let started = std::time::Instant::now();
-    run(node, workload, image);
-    let total = pull + started.elapsed().as_secs_f64();
-    assert_eq!(node.fuse_mounts() > 0, is_lazy, "whether {image} started lazily");
-    Start { pull, total, bytes: node.bytes_received() as f64 }
-}
-
-fn lazily(bench: &Bench, workload: &Workload, image: &str) -> Start {
-    start(&Node::start(&bench.network, Snapshotter::Soci), workload, image, true)
-}
-
-/// With the time of a second run on the same node.
+/// With the time from local disk, which is the median of three more runs on the same node.
 fn alone(bench: &Bench, workload: &Workload) -> (Start, f64) {
-    let (node, image) = (Node::start(&bench.network, Snapshotter::Overlay), direct(workload.repository));
-    (start(&node, workload, &image, false), seconds(|| run(&node, workload, &image)))
+    let node = Node::start(&bench.network, Snapshotter::Overlay);
+    let start = direct(&node, workload, workload.repository, false);
+    let mut again = [(); 3].map(|()| seconds(|| workload.run(&node, &workload.name_at_origin())));
+    again.sort_by(f64::total_cmp);
+    (start, again[1])
 }
 
-/// The first node; the second, which prefetches; and the fourth, after a probe has had the spans cut.
-fn through(bench: &Bench, workload: &Workload) -> [Start; 3] {
-    teach(bench, &bench.proxy(&[]), workload)
+/// The faster of containerd's parallel fetch and the snapshotter's parallel pull.
+fn in_parallel(bench: &Bench, workload: &Workload) -> f64 {
+    let pull = |snapshotter| direct(&Node::parallel(&bench.network, snapshotter), workload, workload.repository, false);
+    pull(Snapshotter::Overlay).total.min(pull(Snapshotter::Soci).total)
 }
 
-fn teach(bench: &Bench, proxy: &Proxy, workload: &Workload) -> [Start; 3] {
-    let [first, second, _, fourth] = [1, 2, 3, 4].map(|nth| {
-        if nth > 1 {
-            thread::sleep(LEARNING);
-            (0..600).take_while(|_| proxy.metric("soci_proxy_builds") > 0.0).for_each(|_| thread::sleep(LEARNING / 7));
-        }
-        lazily(bench, workload, &proxied(workload))
-    });
-    [first, second, fourth]
-}
-
-fn compare(report: &mut Report, measure: &str, ours: f64, (peer, theirs): (&str, f64), target: Target) {
+/// The ratio is how many times faster we are.
+fn faster(report: &mut Report, measure: &str, ours: f64, (peer, theirs): (&str, f64), target: Target) {
     report.add(measure, format!("{ours:.1} s"), format!("{peer}: {theirs:.1} s"), theirs / ours, target);
 }
 
-/// `against_parallel` adds the parallel full pulls, for a workload that reads most of its image.
-pub fn measure(bench: &Bench, workload: &Workload, against_parallel: bool, report: &mut Report) {
+/// The ratio is how many times longer we take.
+pub fn longer(report: &mut Report, measure: &str, ours: f64, (peer, theirs): (&str, f64), target: Target) {
+    report.add(measure, format!("{ours:.1} s"), format!("{peer}: {theirs:.1} s"), ours / theirs, target);
+}
+
+/// Measures the first node, the second, and later ones.
+pub fn measure(bench: &Bench, workload: &Workload, report: &mut Report) {
     bench.origin.push(workload.repository, "v1", &workload.image);
-    let (indexed, name) = (put_index_at_origin(bench, workload), workload.name);
+    let (indexed, name, mut pages) = (put_index_at_origin(bench, workload), workload.name, None);
     let [
-        second,
-        alone,
-        floor,
-        ready,
         first,
+        second,
         learned,
-        alone_pull,
-        ready_pull,
+        alone,
+        ready,
+        floor,
+        parallel,
         first_pull,
         learned_pull,
+        alone_pull,
+        ready_pull,
         moved,
-        containerd,
-        soci,
+        received,
     ] = bench.medians(|| {
-        let ((alone, floor), ready) = (alone(bench, workload), lazily(bench, workload, &direct(&indexed)));
-        let [first, second, learned] = through(bench, workload);
-        let [containerd, soci] = [Snapshotter::Overlay, Snapshotter::Soci].map(|snapshotter| match against_parallel {
-            true => {
-                start(&Node::parallel(&bench.network, snapshotter), workload, &direct(workload.repository), false).total
-            }
-            false => f64::INFINITY,
-        });
-        let [a, b, c, d] = [alone, ready, first, learned];
+        let site = Site::new(bench, |launch| launch);
+        let [first, second] = [(); 2].map(|()| site.teach(workload, &[]));
+        let learned = site.learned(workload, &[]);
+        pages.get_or_insert_with(|| compressed_pages(workload, &site.inspect(workload)));
+        drop(site);
+        let ((alone, floor), parallel) = (alone(bench, workload), in_parallel(bench, workload));
+        let ready = direct(&Node::start(&bench.network, Snapshotter::Soci), workload, &indexed, true);
+        let [a, b, c, d] = [first, learned, alone, ready];
         [
-            second.total,
             a.total,
-            floor,
+            second.total,
             b.total,
             c.total,
             d.total,
+            floor,
+            parallel,
             a.pull,
             b.pull,
             c.pull,
             d.pull,
-            first.bytes,
-            containerd,
-            soci,
+            a.bytes,
+            b.bytes,
         ]
     });
+    let (fastest, of_pytorch) =
+        (
+            ("The fastest full pull", parallel.min(alone)),
+            |target| if name == "PyTorch" { target } else { Target::None },
+        );
     let (alone, ready) = (("containerd alone", alone), ("SOCI with a ready index at the origin", ready));
-    compare(report, &format!("{name}: a start, learned"), learned, ready, Target::AtLeast(2.5));
-    compare(report, "The same", learned, alone, Target::AtLeast(6.0));
-    compare(report, "The same", learned, ("A second run on a node that has it all", floor), Target::None);
-    if against_parallel {
-        let full = [alone, ("containerd's parallel fetch", containerd), ("SOCI's parallel pull", soci)];
-        let fastest = full.into_iter().min_by(|one, other| one.1.total_cmp(&other.1)).expect("three peers");
-        compare(report, "The same, against the fastest full pull", learned, fastest, Target::AtLeast(1.0));
-    }
-    compare(report, &format!("{name}: the second node"), second, alone, Target::None);
-    compare(report, &format!("{name}: the first node, empty cache"), first, alone, Target::AtLeast(2.0));
-    let size = workload.image.size() as f64;
-    let (ours, image) = (format!("{:.0} MB", moved / 1e6), format!("The image: {:.0} MB", size / 1e6));
-    let target = if name == "PyTorch" { Target::AtMost(0.2) } else { Target::None };
-    report.add("Bytes that the first node received", ours, image, moved / size, target);
+    longer(report, &format!("{name}: a start, learned"), learned, ("From local disk", floor), workload.over_local_disk);
+    faster(report, "The same", learned, ready, of_pytorch(Target::AtLeast(2.5)));
+    faster(report, "The same", learned, alone, of_pytorch(Target::AtLeast(6.0)));
+    faster(report, "The same", learned, fastest, Target::AtLeast(1.0));
+    longer(report, &format!("{name}: the second node"), second, ("Its learned start", learned), Target::AtMost(1.2));
+    faster(report, "The same", second, fastest, Target::AtLeast(1.0));
+    faster(report, &format!("{name}: the first node, empty cache"), first, alone, of_pytorch(Target::AtLeast(2.0)));
+
+    let (size, megabytes) = (workload.image.size() as f64, |bytes: f64| format!("{:.0} MB", bytes / 1e6));
+    let image = format!("The image: {}", megabytes(size));
+    report.add(
+        "Bytes that the first node received",
+        megabytes(moved),
+        image,
+        moved / size,
+        of_pytorch(Target::AtMost(0.2)),
+    );
+    let (pages, aside) = pages.expect("a run");
+    let peer = format!("The pages that it reads, compressed: {}", megabytes(pages));
+    let measure = "Bytes that a learned start received, without weights and unindexed layers";
+    report.add(measure, megabytes(received - aside), peer, (received - aside) / pages, Target::AtMost(1.6));
     let bars = [
         (alone.0, alone_pull, alone.1),
         ("SOCI, ready index", ready_pull, ready.1),
@@ -140,49 +121,106 @@ pub fn measure(bench: &Bench, workload: &Workload, against_parallel: bool, repor
     report.chart(name, &bars);
 }
 
+/// The first node of a rebuild of PyTorch, in another repository, after the original has been learnt.
+pub fn rebuild(bench: &Bench, report: &mut Report) {
+    let (original, [warmed, cold]) = (&bench.pytorch, Workload::rebuilds());
+    [&warmed, &cold].iter().for_each(|own| bench.origin.push(own.repository, "v1", &own.image));
+    let [learned, cold_node, warmed_node, alone] = bench.medians(|| {
+        let site = Site::new(bench, |launch| launch);
+        (0..2).for_each(|_| _ = site.teach(original, &[]));
+        let learned = site.learned(original, &[]);
+        // Neither rebuild can borrow from the other, since this one is indexed before that one starts.
+        site.warm(&warmed);
+        let [cold_node, warmed_node] = [&cold, &warmed].map(|own| site.start(own).total);
+        drop(site);
+        [learned.total, cold_node, warmed_node, alone(bench, &cold).0.total]
+    });
+    let peer = ("The original's learned start", learned);
+    longer(report, "A rebuild of PyTorch: the first node, warmed", warmed_node, peer, Target::AtMost(1.2));
+    faster(report, "The same, not warmed", cold_node, ("containerd alone", alone), Target::AtLeast(2.5));
+}
+
+/// What the agent adds to a learned start, with its report of pages and with its reading ahead.
+pub fn agent(bench: &Bench, report: &mut Report) {
+    let (workload, site) = (&bench.pytorch, Site::new(bench, |launch| launch));
+    let without = Vec::from_iter((0..6).map(|_| site.teach(workload, &["--no-agent"])));
+    drop(site);
+    let site = Site::new(bench, |launch| launch);
+    (0..2).for_each(|_| _ = site.teach(workload, &[]));
+    let [with, unread] = bench.medians(|| [&[][..], &["--no-read-ahead"]].map(|own| site.learned(workload, own).total));
+    let peer = ("With all of the agent", with);
+    longer(report, "PyTorch, learned, with --no-read-ahead", unread, peer, Target::None);
+    let slowest = without[1..5].iter().map(|start| start.total).fold(0.0, f64::max);
+    longer(report, "With no agent, once: the slowest of the second to fifth nodes", slowest, peer, Target::None);
+    longer(report, "With no agent, once: the sixth node", without[5].total, peer, Target::None);
+}
+
+/// Learned starts of the image of 80 layers, with more and more of its layers indexed.
+pub fn min_layer_size(bench: &Bench, report: &mut Report) {
+    let workload = Workload::many_layers();
+    bench.origin.push(workload.repository, "v1", &workload.image);
+    let sizes = ["10MiB", "1MiB", "100KiB", "1B"];
+    let times = bench.medians(|| {
+        sizes.map(|size| {
+            let site = Site::new(bench, |launch| launch.variables([("SOCI_PROXY_MIN_LAYER_SIZE", size)]));
+            site.teach(&workload, &[]);
+            site.learned(&workload, &[]).total
+        })
+    });
+    for (size, time) in sizes.iter().zip(times).skip(1) {
+        longer(
+            report,
+            &format!("80 layers, learned, with min_layer_size = {size}"),
+            time,
+            ("With 10MiB", times[0]),
+            Target::None,
+        );
+    }
+}
+
 /// One run each: it takes a quarter of an hour, and 55 GB of disk.
 pub fn large(bench: &Bench, report: &mut Report) {
     let workload = Workload::large(&bench.pytorch);
     bench.origin.push(workload.repository, "v1", &workload.image);
-    let (alone, [first, _, learned]) = (alone(bench, &workload).0, through(bench, &workload));
+    let (alone, site) = (alone(bench, &workload).0, Site::new(bench, |launch| launch));
+    let (first, learned) = (site.teach(&workload, &[]), site.start(&workload));
     let [image, layer] =
         [workload.image.size(), workload.image.layers[3].bytes.len() as u64].map(|size| size as f64 / 1e9);
     let measure = format!("A {image:.1} GB image with a layer of {layer:.1} GB: the first node");
-    compare(report, &measure, first.total, ("containerd alone", alone.total), Target::None);
-    compare(report, "The same, learned", learned.total, ("containerd alone", alone.total), Target::None);
+    faster(report, &measure, first.total, ("containerd alone", alone.total), Target::None);
+    faster(report, "The same, learned", learned.total, ("containerd alone", alone.total), Target::None);
 }
 
 /// An index keeps the setting that it was made with, and profiles belong to layers. So two images with the same large
 /// layers, indexed under different settings, differ in nothing else.
 pub fn xattrs(bench: &Bench, report: &mut Report) {
-    let (mut proxy, workload) = (bench.proxy(&[]), &bench.pytorch);
-    teach(bench, &proxy, workload);
-    proxy.restart(&["--disable-xattrs"]);
-    let twin = Image::new(&[&workload.image.layers[..], &[Layer::seeded(1, 10)]].concat());
-    bench.origin.push(workload.repository, "twin", &twin);
-    let images = [proxied(workload), proxied(workload).replace(":v1", ":twin")];
-    lazily(bench, workload, &images[1]);
-    let [with, without] = bench.medians(|| images.each_ref().map(|image| lazily(bench, workload, image).total));
-    for (image, is_disabled) in [(&workload.image, false), (&twin, true)] {
-        let listed = proxy.soci_indexes(workload.repository, &image.manifest.digest);
-        let digest = listed[0]["digest"].as_str().expect("a digest");
-        let index = proxy.get(&format!("/v2/{}/manifests/{digest}", workload.repository)).json().to_string();
+    let (mut site, workload) = (Site::new(bench, |launch| launch), &bench.pytorch);
+    site.teach(workload, &[]);
+    site.proxy.restart(&["--disable-xattrs"]);
+    let image = Image::new(&[&workload.image.layers[..], &[Layer::seeded(1, 10)]].concat());
+    let twin = Workload { image, tag: "twin", command: workload.command.clone(), ..*workload };
+    bench.origin.push(twin.repository, twin.tag, &twin.image);
+    site.start(&twin);
+    let [with, without] = bench.medians(|| [workload, &twin].map(|own| site.start(own).total));
+    for (own, is_disabled) in [(workload, false), (&twin, true)] {
+        let index = site.inspect(own)["index"].take();
+        let index = site
+            .client()
+            .get(&format!("/v2/{}/manifests/{}", own.repository, index.as_str().expect("a digest")))
+            .text();
         assert!(index.contains("soci.prefetch") && index.contains("disable-xattrs") == is_disabled, "{index}");
     }
-    let (ours, peer) = (format!("{with:.1} s"), format!("With disable_xattrs: {without:.1} s"));
-    report.add("PyTorch: a learned start", ours, peer, with / without, Target::AtMost(1.05));
+    longer(report, "PyTorch: a learned start", with, ("With disable_xattrs", without), Target::AtMost(1.05));
 }
 
 /// On a node whose profile comes from another workload, so that the first epoch still has to fetch.
 pub fn epochs(bench: &Bench, report: &mut Report) {
-    let (_proxy, image) = (bench.proxy(&[]), proxied(&bench.pytorch));
-    lazily(bench, &bench.pytorch, &image);
-    thread::sleep(LEARNING);
-    let node = Node::start(&bench.network, Snapshotter::Soci);
-    node.pull(&image);
+    let (site, image) = (Site::new(bench, |launch| launch), bench.pytorch.name_at_origin());
+    site.teach(&bench.pytorch, &[]);
+    let node = site.node(&[]);
+    node.cri_pull(&image, "");
     let times = Vec::from_iter(node.run(&image, &["python3", "/epochs.py"]).lines().flat_map(str::parse::<f64>));
-    let (first, second) = (format!("{:.1} s", times[0]), format!("The second: {:.1} s", times[1]));
-    report.add("A first epoch on a lazy node", first, second, times[0] / times[1], Target::None);
+    longer(report, "A first epoch on a lazy node", times[0], ("The second", times[1]), Target::None);
 }
 
 /// Gives the repository that has it. The tests show that our zTOCs equal the reference builder's, which takes

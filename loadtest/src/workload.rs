@@ -2,34 +2,99 @@
 
 use std::{fs, io, path::Path};
 
-use rig::{Image, Layer, Manifest, media_type};
+use rig::{Image, Layer, Manifest, Node, media_type};
 use serde_json::Value;
+
+use crate::{
+    bench::{REPOSITORY, prepare},
+    report::Target,
+    site::REGISTRY,
+};
+
+/// What NVIDIA's container hook does before a workload: it has `ldconfig` read every library's header.
+const LDCONFIG: &str = "/sbin/ldconfig /usr/local/lib/python3.11/dist-packages/nvidia/*/lib";
+/// Spark needs its host's name to resolve.
+const SPARK: &str = "echo \"127.0.0.1 localhost $(cat /proc/sys/kernel/hostname)\" >/etc/hosts && cd /tmp && \
+    JAVA_HOME=/opt/java/lib/jvm SPARK_HOME=/opt/spark/pyspark /opt/spark/pyspark/bin/spark-sql --master local \
+    --conf spark.ui.enabled=false -e 'select sum(id) from range(1000)' | grep 499500";
 
 pub struct Workload {
     pub name: &'static str,
     pub repository: &'static str,
+    pub tag: &'static str,
     pub image: Image,
     pub command: Vec<String>,
+    /// The target for a learned start, against one from local disk.
+    pub over_local_disk: Target,
+}
+
+/// Returns layers of `more-layers.sh`, which makes those of `kind` first if they are not there.
+fn more_layers<const N: usize>(kind: &str, names: [&str; N]) -> Vec<Layer> {
+    prepare(&["bash", "loadtest/more-layers.sh", kind]);
+    names.map(Layer::installed).into()
 }
 
 impl Workload {
-    fn python(name: &'static str, repository: &'static str, mut layers: Vec<Layer>, script: &str) -> Self {
-        let scripts: [(_, &[u8]); 3] = [
+    fn new(name: &'static str, repository: &'static str, mut layers: Vec<Layer>, script: &str) -> Self {
+        let scripts: [(_, &[u8]); 5] = [
             ("train.py", include_bytes!("train.py")),
             ("epochs.py", include_bytes!("epochs.py")),
             ("generate.py", include_bytes!("generate.py")),
+            ("serve.py", include_bytes!("serve.py")),
+            ("analyse.py", include_bytes!("analyse.py")),
         ];
         layers.push(Layer::gzip(&rig::archive(&scripts)));
-        Self { name, repository, image: Image::new(&layers), command: vec!["python3".into(), script.into()] }
+        let (image, command) = (Image::new(&layers), ["sh", "-c", script].map(String::from).into());
+        Self { name, repository, tag: "v1", image, command, over_local_disk: Target::None }
+    }
+
+    fn training(name: &'static str, repository: &'static str, layers: Vec<Layer>) -> Self {
+        Self::new(name, repository, layers, &format!("{LDCONFIG} && python3 /train.py"))
+    }
+
+    pub fn name_at_origin(&self) -> String {
+        format!("{REGISTRY}/{}:{}", self.repository, self.tag)
+    }
+
+    pub fn run(&self, node: &Node, image: &str) {
+        node.run(image, &Vec::from_iter(self.command.iter().map(String::as_str)));
     }
 
     pub fn pytorch() -> Self {
         let layers = ["base", "nvidia", "torch"].map(Layer::installed);
-        Self::python("PyTorch", crate::bench::REPOSITORY, layers.into(), "/train.py")
+        Self { over_local_disk: Target::AtMost(2.0), ..Self::training("PyTorch", REPOSITORY, layers.into()) }
+    }
+
+    /// Two rebuilds of PyTorch. They differ only in the time in each gzip header, which gives them their own digests.
+    pub fn rebuilds() -> [Self; 2] {
+        let layers = more_layers("rebuilt", ["base-rebuilt", "nvidia-rebuilt", "torch-rebuilt"]);
+        let stamped = |layer: &Layer| {
+            let bytes = [&layer.bytes[..4], &[1], &layer.bytes[5..]].concat();
+            Layer { digest: rig::digest(&bytes), bytes: bytes.into(), ..layer.clone() }
+        };
+        let twins = layers.iter().map(stamped).collect();
+        [("team/warmed", layers), ("team/cold", twins)]
+            .map(|(repository, own)| Self::training("Rebuild", repository, own))
     }
 
     pub fn gpt2() -> Self {
-        Self::python("GPT-2", "ml/gpt2", ["base", "numpy", "gpt2"].map(Layer::installed).into(), "/generate.py")
+        Self::new("GPT-2", "ml/gpt2", ["base", "numpy", "gpt2"].map(Layer::installed).into(), "python3 /generate.py")
+    }
+
+    pub fn serving(pytorch: &Self) -> Self {
+        let layers = [&pytorch.image.layers[..3], &more_layers("serving", ["serving", "gpt2"])].concat();
+        let serving = Self::new("Serving", "ml/serving", layers, &format!("{LDCONFIG} && python3 /serve.py"));
+        Self { over_local_disk: Target::AtMost(2.5), ..serving }
+    }
+
+    pub fn jvm() -> Self {
+        Self::new("Spark", "data/spark", more_layers("jvm", ["base", "java", "jvm"]), SPARK)
+    }
+
+    pub fn many_layers() -> Self {
+        let mut layers = more_layers("many", ["base"]);
+        layers.extend((0..78).map(|nth| Layer::installed(&format!("many-{nth}"))));
+        Self::new("80 layers", "data/notebook", layers, "python3 /analyse.py")
     }
 
     /// PyTorch with one more layer, whose only file is five copies of the NVIDIA layer's archive. Gzip members
@@ -46,7 +111,7 @@ impl Workload {
         let bytes = [&[&head[..]][..], &[&nvidia[..]; COPIES], &[&tail[..]]].concat().concat();
         let diff_id = rig::digest_of(inflated(&bytes[..]));
         let ballast = Layer { media_type: media_type::GZIP, digest: rig::digest(&bytes), diff_id, bytes: bytes.into() };
-        Self::python("Large", "ml/large", [&pytorch.image.layers[..3], &[ballast]].concat(), "/train.py")
+        Self::training("Large", "ml/large", [&pytorch.image.layers[..3], &[ballast]].concat())
     }
 
     /// The first image of an OCI layout.
@@ -65,6 +130,6 @@ impl Workload {
         let layer = |descriptor| Ok(Layer::new(media_type::GZIP, blob(descriptor)?.into(), &[]));
         let layers = manifest["layers"].as_array().into_iter().flatten().map(layer).collect::<Result<_, String>>()?;
         let image = Image { config: blob(&manifest["config"])?.into(), manifest: Manifest::new(&manifest), layers };
-        Ok(Self { name: "Your image", repository: "own", image, command })
+        Ok(Self { name: "Your image", repository: "own", tag: "v1", image, command, over_local_disk: Target::None })
     }
 }

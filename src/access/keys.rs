@@ -1,4 +1,4 @@
-//! Derives keys from the proxy's secret, and uses them to fingerprint credentials and to encrypt tokens.
+//! Derives keys from the proxy's secret, and uses them to fingerprint credentials, encrypt tokens and sign mount URLs.
 //!
 //! A token is its holder's credential and an expiry time, encrypted. The proxy therefore stores neither, and any
 //! process that uses the same store can decrypt a token.
@@ -19,13 +19,16 @@ pub type Fingerprint = blake3::Hash;
 pub struct Keys {
     fingerprints: [u8; 32],
     tokens: LessSafeKey,
+    signatures: [u8; 32],
 }
 
 impl Keys {
     fn from_secret(secret: &[u8]) -> Self {
         let tokens = UnboundKey::new(&AES_256_GCM_SIV, &blake3::derive_key("soci-proxy tokens", secret));
         let tokens = LessSafeKey::new(tokens.expect("the key has 32 bytes"));
-        Self { fingerprints: blake3::derive_key("soci-proxy fingerprints", secret), tokens }
+        let [fingerprints, signatures] =
+            ["soci-proxy fingerprints", "soci-proxy signatures"].map(|purpose| blake3::derive_key(purpose, secret));
+        Self { fingerprints, tokens, signatures }
     }
 
     pub fn random() -> Self {
@@ -45,6 +48,10 @@ impl Keys {
     /// Returns a keyed hash of a credential. `None` stands for an anonymous client.
     pub fn fingerprint(&self, credential: Option<&Credential>) -> Fingerprint {
         blake3::keyed_hash(&self.fingerprints, credential.map_or("", Credential::pair).as_bytes())
+    }
+
+    pub fn sign(&self, message: &[u8]) -> [u8; 32] {
+        blake3::keyed_hash(&self.signatures, message).into()
     }
 
     pub fn seal(&self, credential: Option<&Credential>, lasts: Duration) -> String {
@@ -67,7 +74,7 @@ impl Keys {
     }
 }
 
-fn random<const N: usize>() -> [u8; N] {
+pub fn random<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
     aws_lc_rs::rand::fill(&mut bytes).expect("the system gives random bytes");
     bytes

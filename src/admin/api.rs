@@ -15,7 +15,7 @@ use tracing::info;
 
 use super::{
     Admin,
-    extract::{ImageFilter, ImageQuery, ImageRequest},
+    extract::{ImageFilter, ImageQuery, ImageRequest, Login},
     problem::Problem,
 };
 use crate::{
@@ -71,15 +71,24 @@ async fn images(State(admin): Shared, filter: ImageFilter) -> Result<Json<Value>
     Ok(Json(json!({ "images": listed.collect::<Vec<_>>() })))
 }
 
-async fn image(State(admin): Shared, ImageQuery(request): ImageQuery) -> Result<Json<Inspection>, Problem> {
-    let (remote, reference, platforms) = request.locate(&admin.upstreams)?;
+async fn image(State(admin): Shared, login: Login, query: ImageQuery) -> Result<Json<Inspection>, Problem> {
+    let (remote, reference, platforms) = query.request.locate(&admin.upstreams)?;
+    let remote = login.lend_to(remote)?;
     let source = admin.images.original(&remote, &reference).await?;
-    let images = admin.reports.inspect(&remote, &source, &platforms).await?;
+    let mut images = admin.reports.inspect(&remote, &source, &platforms).await?;
+    if query.files {
+        admin.reports.name_files(&remote, &mut images).await?;
+    }
     Ok(Json(Inspection { digest: source.digest, ready: false, images }))
 }
 
-async fn warm(State(admin): Shared, request: ImageRequest) -> Result<(StatusCode, Json<Inspection>), Problem> {
+async fn warm(
+    State(admin): Shared,
+    login: Login,
+    request: ImageRequest,
+) -> Result<(StatusCode, Json<Inspection>), Problem> {
     let (remote, reference, platforms) = request.locate(&admin.upstreams)?;
+    let remote = login.lend_to(remote)?;
     let source = admin.images.original(&remote, &reference).await?;
     let ready = admin.warmer.poll(&remote, &reference, &source, &platforms, WARM_WAIT).await.transpose()?.is_some();
     let images = admin.reports.inspect(&remote, &source, &platforms).await?;

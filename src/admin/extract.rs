@@ -5,7 +5,7 @@ use std::{str::FromStr, time::Duration};
 use axum::{
     body::Bytes,
     extract::{FromRequest, FromRequestParts, Query, Request},
-    http::request::Parts,
+    http::{HeaderValue, request::Parts},
     response::{IntoResponse, Response},
 };
 use serde::{Deserialize, Serialize};
@@ -14,7 +14,7 @@ use super::problem::Problem;
 use crate::{
     config::Period,
     oci::{Digest, Platform, Reference},
-    upstream::{Remote, Upstreams},
+    upstream::{Credential, Remote, Upstreams},
 };
 
 const LISTED_BY_DEFAULT: usize = 1000;
@@ -67,7 +67,11 @@ impl Parameters {
 }
 
 /// The image that the parameters `name` and `platform` name.
-pub struct ImageQuery(pub ImageRequest);
+pub struct ImageQuery {
+    pub request: ImageRequest,
+    /// Whether the profiles are to name their files.
+    pub files: bool,
+}
 
 impl<S: Sync> FromRequestParts<S> for ImageQuery {
     type Rejection = Problem;
@@ -75,7 +79,39 @@ impl<S: Sync> FromRequestParts<S> for ImageQuery {
     async fn from_request_parts(request: &mut Parts, _: &S) -> Result<Self, Problem> {
         let query = Parameters::of(request)?;
         let (image, platforms) = (query.all("name").pop().unwrap_or_default(), query.all("platform"));
-        Ok(Self(ImageRequest { image, platforms, digest: None }))
+        let files = query.last("files").map_err(|_| Problem::invalid("files must be true or false"))?;
+        Ok(Self { request: ImageRequest { image, platforms, digest: None }, files: files.unwrap_or(false) })
+    }
+}
+
+/// The registry login that a request brings, in a header that is written like HTTP's `Authorization: Basic`.
+pub struct Login(Option<Credential>);
+
+impl Login {
+    pub const HEADER: &str = "soci-proxy-registry-authorization";
+
+    pub fn lend_to(&self, remote: Remote) -> Result<Remote, Problem> {
+        match &self.0 {
+            Some(login) if remote.takes_logins() => Ok(remote.on_behalf_of(login)),
+            Some(_) => Err(Problem::invalid(format_args!(
+                "a login needs access = \"passthrough\" for {}: otherwise clients could pull the image without one",
+                remote.registry()
+            ))),
+            None => Ok(remote),
+        }
+    }
+}
+
+impl<S: Sync> FromRequestParts<S> for Login {
+    type Rejection = Problem;
+
+    async fn from_request_parts(request: &mut Parts, _: &S) -> Result<Self, Problem> {
+        let parse = |header: &HeaderValue| Credential::from_base64(header.to_str().ok()?.strip_prefix("Basic ")?);
+        let login = request
+            .headers
+            .get(Self::HEADER)
+            .map(|header| parse(header).ok_or("the login is not `Basic <base64 of USER:PASSWORD>`"));
+        login.transpose().map(Self).map_err(Problem::invalid)
     }
 }
 

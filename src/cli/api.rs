@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use reqwest::{Client, RequestBuilder, StatusCode};
+use reqwest::{Client, RequestBuilder, StatusCode, redirect};
 use url::Url;
 
 use crate::{
-    admin::{ImageRequest, Inspection},
+    admin::{ImageRequest, Inspection, Login},
     oci::Platform,
+    upstream::Credential,
 };
 
 #[derive(clap::Args)]
@@ -22,6 +23,9 @@ pub struct Api {
     /// The platform of the image; repeat the flag for several [default: those of the proxy's rule, or linux/amd64]
     #[arg(long, value_name = "OS/ARCH", value_delimiter = ',')]
     platform: Vec<Platform>,
+    /// A login for the image's registry, for a proxy in passthrough mode [default: the proxy's own]
+    #[arg(long, env = "SOCI_PROXY_LOGIN", value_name = "USER:PASSWORD", hide_env_values = true)]
+    login: Option<String>,
     #[arg(skip)]
     client: std::sync::OnceLock<Client>,
 }
@@ -47,7 +51,8 @@ impl From<Failure> for anyhow::Error {
 
 impl Api {
     fn client(&self) -> &Client {
-        self.client.get_or_init(Client::new)
+        // A redirect would carry the login to another host.
+        self.client.get_or_init(|| Client::builder().redirect(redirect::Policy::none()).build().unwrap_or_default())
     }
 
     fn url(&self, route: &str) -> Url {
@@ -56,10 +61,11 @@ impl Api {
         url
     }
 
-    pub async fn inspect(&self, image: &str) -> Result<Inspection, Failure> {
+    pub async fn inspect(&self, image: &str, with_files: bool) -> Result<Inspection, Failure> {
         let mut url = self.url("image");
         url.query_pairs_mut()
             .append_pair("name", image)
+            .extend_pairs(with_files.then_some(("files", "true")))
             .extend_pairs(self.platform.iter().map(|platform| ("platform", platform.to_string())));
         self.send(self.client().get(url)).await
     }
@@ -75,6 +81,11 @@ impl Api {
 
     async fn send(&self, request: RequestBuilder) -> Result<Inspection, Failure> {
         let request = self.admin_token.iter().fold(request, |request, token| request.bearer_auth(token.trim()));
+        let request = match self.login.as_deref().map(str::trim).filter(|login| !login.is_empty()) {
+            Some(login) if login.contains(':') => request.header(Login::HEADER, Credential::from_pair(login).basic()),
+            Some(_) => return Err(Failure::Lasting(anyhow!("--login: expected USER:PASSWORD"))),
+            None => request,
+        };
         let answer = async {
             let response = request.timeout(Duration::from_secs(120)).send().await?;
             Ok((response.status(), response.bytes().await?))

@@ -23,7 +23,7 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { image, json, api }: &Arguments) -> Result<()> {
-    let inspection = super::block_on(api.inspect(image))??;
+    let inspection = super::block_on(api.inspect(image, *json))??;
     let mut text = String::new();
     for report in &inspection.images {
         let marks: String = [(report.pinned, ", pinned"), (report.denied, ", denied")]
@@ -59,7 +59,11 @@ pub fn run(Arguments { image, json, api }: &Arguments) -> Result<()> {
             if let Some(learnt) = &layer.profile {
                 let (size, starts, generation) = (ByteSize(learnt.bytes()), learnt.starts, learnt.generation);
                 let cut = if learnt.cut { "; its spans are cut to that" } else { "" };
-                let stage = if learnt.settled { "settled" } else { "still learning" };
+                let stage = match (learnt.starts, learnt.settled) {
+                    (0, _) => "borrowed from a layer with the same files",
+                    (_, true) => "settled",
+                    (_, false) => "still learning",
+                };
                 writeln!(
                     text,
                     "    A start reads {size} (starts seen: {starts}; generation {generation}, {stage}{cut})"

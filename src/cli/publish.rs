@@ -4,7 +4,6 @@ use std::{
     collections::HashMap,
     env,
     io::{self, Write},
-    ops::Range,
     path::{Path, PathBuf},
 };
 
@@ -13,6 +12,7 @@ use anyhow::{Context, Error, Result, ensure};
 use crate::{
     admin::Inspection,
     config::{Config, Settings, Size, SociVersion, SpanSize, UpstreamConfig},
+    learning::Learnt,
     oci::{Digest, ImageName, Platform, Tag},
     ops::Publication,
     services::Services,
@@ -37,7 +37,8 @@ pub struct Arguments {
     /// The platform to index; repeat the flag for several [default: linux/amd64, or the image's only platform]
     #[arg(long, value_name = "OS/ARCH", value_delimiter = ',')]
     platform: Vec<Platform>,
-    /// Include the prefetch that a proxy has learnt. FILE is the output of `inspect --json`, or - for standard input
+    /// Include the prefetch that a proxy has learnt of this image, or of an earlier build. FILE is the output of
+    /// `inspect --json`, or - for standard input
     #[arg(long, value_name = "FILE")]
     profile: Option<PathBuf>,
     /// Overwrite the tag even if soci-proxy did not create it
@@ -55,7 +56,7 @@ pub struct Arguments {
     /// How much of a layer, uncompressed, a node fetches at a time [default: 4MiB]
     #[arg(long, value_name = "SIZE")]
     span_size: Option<SpanSize>,
-    /// Layers smaller than this are not indexed [default: 10MiB]
+    /// Layers smaller than this are not indexed [default: 10MiB, or 100KiB in an image with 16 layers under 10MiB]
     #[arg(long, value_name = "SIZE")]
     min_layer_size: Option<Size>,
 }
@@ -91,17 +92,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
         services.policy.read().await;
         let (from, reference) = services.upstreams.locate(&image).map_err(Error::msg)?;
         let to = to.map(|to| services.upstreams.locate(&to)).transpose().map_err(Error::msg)?.map(|(to, _)| to);
-        let options = Publication { version, to, tag, platforms, prefetch: profiles.is_some(), force, dry_run };
-        if let Some(profiles) = profiles {
-            let source = services.images.original(&from, &reference).await?;
-            let images = services.reports().inspect(&from, &source, &options.platforms).await?;
-            let is_known =
-                images.iter().flat_map(|image| &image.layers).any(|layer| profiles.contains_key(&layer.digest));
-            ensure!(is_known, "--profile has no profile for any layer of {image}");
-            for (layer, hot) in profiles {
-                services.learning.set_profile(from.id(), layer, hot).await?;
-            }
-        }
+        let options =
+            Publication { version, to, tag, platforms, prefetch: profiles.is_some(), profiles, force, dry_run };
         let published = services.publisher().publish(&from, &reference, &options, &|step| eprintln!("{step}")).await;
         published.map_err(|error| Error::new(error).context(format!("cannot publish {image}")))
     };
@@ -112,9 +104,9 @@ pub fn run(arguments: Arguments) -> Result<()> {
     Ok(writeln!(io::stdout(), "{}", super::block_on(interruptible)??.join("\n"))?)
 }
 
-fn profiles(path: &Path) -> Result<HashMap<Digest, Vec<Range<u64>>>> {
+fn profiles(path: &Path) -> Result<HashMap<Digest, Learnt>> {
     let inspection: Inspection = serde_json::from_str(&super::read_text(path)?)
         .with_context(|| format!("{} is not the output of `soci-proxy inspect --json`", path.display()))?;
     let layers = inspection.images.into_iter().flat_map(|image| image.layers);
-    Ok(layers.filter_map(|layer| Some((layer.digest, layer.profile?.hot))).filter(|(_, hot)| !hot.is_empty()).collect())
+    Ok(layers.filter_map(|layer| Some((layer.digest, layer.profile?))).filter(|(_, own)| !own.hot.is_empty()).collect())
 }

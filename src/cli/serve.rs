@@ -37,6 +37,7 @@ use crate::{
     store::Store,
     tasks::Supervisor,
     telemetry::{self, Export},
+    upcoming::{Upcoming, watch_pods},
     upstream::Upstreams,
 };
 
@@ -162,6 +163,16 @@ async fn start_upkeep(config: &Config, services: &Services, supervisor: &mut Sup
             store: services.store.clone(),
         };
         supervisor.restarting("the reader of push events", Arc::new(events), Events::run);
+    }
+    let upcoming = Upcoming::new(services.images.clone(), services.upstreams.clone(), services.warmer());
+    if !config.warm_images.is_empty() {
+        let shared = (upcoming.clone(), config.warm_images.clone());
+        supervisor.restarting("the warming of listed images", shared, |(upcoming, listed)| upcoming.keep_warm(listed));
+    }
+    if let Some(settings) = config.warm_pods.clone() {
+        supervisor.restarting("the watch of pods", (upcoming, settings), |(upcoming, settings)| {
+            watch_pods(upcoming, settings)
+        });
     }
     supervisor.restarting("retention", services.retention(config), Retention::run);
     supervisor.restarting("the reader of the policy", services.policy.clone(), Policy::follow);

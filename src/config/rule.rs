@@ -24,6 +24,7 @@ pub struct RuleConfig {
     redirect: Option<Redirect>,
     prefetch_size: Option<Size>,
     prefetch_variants: Option<bool>,
+    profile_group: Option<String>,
     disable_xattrs: Option<bool>,
 }
 
@@ -63,10 +64,14 @@ pub struct Rule {
     /// platform.
     pub platforms: Option<Vec<Platform>>,
     pub span_size: u64,
-    pub min_layer_size: u64,
+    /// `None` means that it follows the image's number of small layers.
+    pub min_layer_size: Option<u64>,
     pub index_wait: Duration,
     pub redirect: Redirect,
-    pub prefetch_size: u64,
+    /// `None` means that it follows each node's mount timeout.
+    pub prefetch_size: Option<u64>,
+    /// The repositories of an upstream that have the same group borrow each other's profiles.
+    pub profile_group: Option<String>,
     pub prefetch_variants: bool,
     pub disable_xattrs: bool,
 }
@@ -99,10 +104,11 @@ impl Rules {
                 .map(|named| named.iter().map(|platform| platform.0.clone()).collect())
                 .or(later.platforms),
             span_size: rule.span_size.map_or(later.span_size, |size| size.0),
-            min_layer_size: rule.min_layer_size.map_or(later.min_layer_size, |size| size.0),
+            min_layer_size: rule.min_layer_size.map(|size| size.0).or(later.min_layer_size),
             index_wait: rule.index_wait.map_or(later.index_wait, |wait| wait.0),
             redirect: rule.redirect.unwrap_or(later.redirect),
-            prefetch_size: rule.prefetch_size.map_or(later.prefetch_size, |size| size.0),
+            prefetch_size: rule.prefetch_size.map(|size| size.0).or(later.prefetch_size),
+            profile_group: rule.profile_group.clone().or(later.profile_group),
             prefetch_variants: rule.prefetch_variants.unwrap_or(later.prefetch_variants),
             disable_xattrs: rule.disable_xattrs.unwrap_or(later.disable_xattrs),
         })

@@ -12,9 +12,11 @@ use serde::Deserialize;
 
 use super::{
     AccessMode, BucketUrl, Certificate, ClientConfig, Mistake, Network, PushRule, Redirect, Secret, UpstreamConfig,
+    WarmPods,
     rule::RuleConfig,
     value::{Address, Level, LogFormat, Period, Size, SpanSize},
 };
+use crate::oci::ImageName;
 
 #[derive(Default, clap::Args, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -47,13 +49,15 @@ pub struct Settings {
     /// How much of a layer, uncompressed, a node fetches at a time [default: 4MiB]
     #[arg(long, env = "SOCI_PROXY_SPAN_SIZE", value_name = "SIZE")]
     pub(super) span_size: Option<SpanSize>,
-    /// Smaller layers are not indexed, and nodes download them whole [default: 10MiB]
+    /// Smaller layers are not indexed, and nodes download them whole [default: 10MiB, or 100KiB in an image with 16
+    /// layers under 10MiB]
     #[arg(long, env = "SOCI_PROXY_MIN_LAYER_SIZE", value_name = "SIZE")]
     pub(super) min_layer_size: Option<Size>,
     /// How long a node waits for an index before it pulls in full [default: 10m]
     #[arg(long, env = "SOCI_PROXY_INDEX_WAIT", value_name = "DURATION")]
     pub(super) index_wait: Option<Period>,
-    /// The most of an image, uncompressed, that a node prefetches; 0 turns learning off [default: 1.5GiB]
+    /// The most of an image, uncompressed, that a node prefetches; 0 turns learning off
+    /// [default: 1.5GiB for each 30 s of the node's mount timeout]
     #[arg(long, env = "SOCI_PROXY_PREFETCH_SIZE", value_name = "SIZE")]
     pub(super) prefetch_size: Option<Size>,
     /// Mount layers that have no xattrs without support for them, so that listxattr fails there [default: false]
@@ -103,6 +107,11 @@ pub struct Settings {
     #[arg(skip)]
     #[serde(default)]
     pub(super) on_push: Vec<PushRule>,
+    /// An image that the proxy keeps cached and indexed, following its tag. Repeat it for more
+    #[arg(long, env = "SOCI_PROXY_WARM_IMAGES", value_name = "IMAGE", value_delimiter = ',')]
+    pub(super) warm_images: Option<Vec<String>>,
+    #[arg(skip)]
+    pub(super) warm_pods: Option<WarmPods>,
 
     /// A Docker config.json to take upstream credentials from
     #[arg(long, env = "SOCI_PROXY_DOCKER_CONFIG", value_name = "FILE", help_heading = "Access")]
@@ -230,6 +239,12 @@ impl Settings {
             "redirect_ttl",
             "S3 allows at most 7d",
         )?;
+        if let Some(images) = &mut self.warm_images {
+            *images = images.iter().map(|image| image.trim().to_owned()).filter(|image| !image.is_empty()).collect();
+            let check = |image: &String| image.parse::<ImageName>().map(drop);
+            images.iter().try_for_each(check).map_err(|cause| Mistake::new("warm_images", cause))?;
+        }
+        self.warm_pods.iter().try_for_each(WarmPods::check)?;
         check_each("upstream", &self.upstream, |upstream| Some(upstream.name.to_string()), UpstreamConfig::check)?;
         check_each("rule", &self.rule, |_| None, RuleConfig::check)?;
         check_each("client", &self.client, |client| Some(client.name.clone()), ClientConfig::check)

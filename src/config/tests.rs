@@ -56,6 +56,8 @@ fn a_mistake_is_named_with_its_file_line_key_and_cause() {
             "[[client]]\nname = 'a'\npassword_hash = 'hunter2'\nrepositories = []",
             "proxy.toml:3: client[0].password_hash",
         ),
+        ("warm_images = ['a b']", "proxy.toml:1: warm_images: \"a b\" is not an image's name"),
+        ("[warm_pods]\nnamespaces = ['ml-*']", "proxy.toml:2: warm_pods.namespaces: \"ml-*\" is not a namespace"),
         ("access = 'closed'", "proxy.toml:1: access: \"closed\" is not one of"),
         ("access = 'clients'", "no [[client]]"),
         ("listen = ':1'\n[[upstream]]\nname = '*.dkr.ecr.*.amazonaws.com'", "Choose --access"),

@@ -69,6 +69,11 @@ impl UpstreamConfig {
         EcrHost::recognise(self.url.as_ref()?.0.host_str()?)
     }
 
+    /// Whether every registry that matches its name is reached at the same host.
+    pub fn is_one_host(&self) -> bool {
+        self.has_url() || self.name.exact().is_some()
+    }
+
     pub fn has_url(&self) -> bool {
         self.url.is_some()
     }

@@ -11,8 +11,7 @@ use axum::{
     body::Body,
     http::{
         HeaderName, HeaderValue, Method, StatusCode,
-        header::{ACCEPT_RANGES, CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE, LOCATION, RANGE},
-        request::Parts,
+        header::{ACCEPT_RANGES, CACHE_CONTROL, CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE, LOCATION, RANGE},
     },
     response::{IntoResponse, Response},
 };
@@ -25,9 +24,9 @@ use oci_spec::distribution::ErrorCode;
 use tracing::warn;
 
 use super::{
-    Api, CONTENT_DIGEST,
+    Api, CONTENT_DIGEST, Pull,
     error::Refusal,
-    is_snapshotter,
+    is_snapshotter, nodes,
     pieces::{Budget, Pieces},
     quota::Permit,
     range::Ranges,
@@ -35,9 +34,9 @@ use super::{
     unread::Held,
 };
 use crate::{
-    access::Peer,
     cache::{self, Priority, Wanted},
     indexes::Repair,
+    learning::Mount,
     oci::{Digest, Object},
     tasks,
     telemetry::{metrics::METRICS, trace},
@@ -45,18 +44,18 @@ use crate::{
 };
 
 const TIER: HeaderName = HeaderName::from_static("soci-proxy-tier");
+/// The parameter that makes a URL a mount URL.
+const MOUNT: &str = "mount";
 const OCTETS: &str = "application/octet-stream";
 
 pub async fn answer(
-    Api { registry, redirects, repair, .. }: &Api,
-    remote: &Remote,
+    Api { access, registry, redirects, repair, .. }: &Api,
+    Pull { peer, request, route, pass }: &Pull,
     digest: Digest,
-    peer: &Peer,
-    request: &Parts,
     permit: &Arc<Permit>,
     budget: &Budget,
 ) -> Result<Response, Refusal> {
-    let object = Object::Blob(digest);
+    let (object, remote) = (Object::Blob(digest), &pass.remote);
     let is_head = request.method == Method::HEAD;
     let ranges = Ranges::parse(request.headers.get(RANGE).filter(|_| !is_head));
     if matches!(ranges, Ranges::TooMany) {
@@ -71,13 +70,14 @@ pub async fn answer(
     let size = blob.size();
     let ranges = ranges.within(size).map_err(|cause| Refusal::invalid_range(cause, size))?;
     let first = ranges.first().cloned().unwrap_or(0..size);
+    let (is_snapshotter, label) = (is_snapshotter(request), route.parameter(MOUNT));
     if !is_head && ranges.len() < 2 {
-        registry.observe(remote, digest, &blob, first.clone(), is_snapshotter(request));
+        let mount = label.as_ref().and_then(|label| access.mount_of(label, remote.id(), digest));
+        registry.observe(remote, digest, &blob, first.clone(), is_snapshotter, mount);
     }
 
     if !is_head && ranges.len() < 2 && redirects.are_wanted(remote.id(), &blob) {
-        // The snapshotter asks for the first two bytes when it wants a URL that it will keep using.
-        let url = Box::pin(redirects.signed_url(remote, digest, &blob, first == (0..2))).await;
+        let url = Box::pin(redirects.signed_url(remote, digest, &blob, first == Mount::FIRST_RANGE)).await;
         // A redirect to plain HTTP would downgrade a TLS client. A client that uses us as its forward proxy would send
         // the redirected request back here.
         let takes_plain = !peer.is_tls && request.uri.scheme().is_none();
@@ -85,6 +85,15 @@ pub async fn answer(
             return Ok((StatusCode::TEMPORARY_REDIRECT, [(LOCATION, text(url)), (CONTENT_DIGEST, text(digest))])
                 .into_response());
         }
+    }
+    // The snapshotter sends every read of a mount to wherever its first request ends up. The location is only a query,
+    // so it holds under whatever scheme, host and path the client knows us by.
+    if is_snapshotter && label.is_none() && ranges == [Mount::FIRST_RANGE] && !blob.is_generated() {
+        let label = access.label_mount(peer, nodes::sender(request), remote.id(), digest);
+        let location = text(format_args!("?{}", route.query_with(MOUNT, &label)));
+        return Ok(
+            (StatusCode::TEMPORARY_REDIRECT, [(LOCATION, location), (CACHE_CONTROL, text("no-store"))]).into_response()
+        );
     }
 
     let mut response = Response::new(Body::empty());

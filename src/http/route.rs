@@ -44,14 +44,18 @@ impl Route {
 
     /// A `Link` to this same URL, with one parameter set.
     pub fn next_page(&self, key: &str, value: &str) -> String {
+        format!("<{}?{}>; rel=\"next\"", self.request.uri.path(), self.query_with(key, value))
+    }
+
+    /// This URL's query, with one parameter set.
+    pub fn query_with(&self, key: &str, value: &str) -> String {
         let kept = form_urlencoded::parse(self.request.uri.query().unwrap_or_default().as_bytes());
         let mut query = form_urlencoded::Serializer::new(String::new());
-        query.extend_pairs(kept.filter(|(other, _)| other != key)).append_pair(key, value);
-        format!("<{}?{}>; rel=\"next\"", self.request.uri.path(), query.finish())
+        query.extend_pairs(kept.filter(|(other, _)| other != key)).append_pair(key, value).finish()
     }
 }
 
-fn parameter<'a>(uri: &'a Uri, key: &str) -> Option<Cow<'a, str>> {
+pub fn parameter<'a>(uri: &'a Uri, key: &str) -> Option<Cow<'a, str>> {
     let mut pairs = form_urlencoded::parse(uri.query()?.as_bytes());
     pairs.find(|(name, value)| name == key && !value.is_empty()).map(|(_, value)| value)
 }

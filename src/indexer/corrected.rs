@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Error, Indexer};
+use super::{Built, Error, Indexer};
 use crate::{
     oci::{Digest, RegistryName},
-    soci::{self, Encoded, IndexedLayer, StoredZtoc},
+    soci::{self, Encoded, IndexedLayer, StoredZtoc, tar::Entry},
     store::{self, Key},
     tasks::unblock,
 };
@@ -61,6 +61,12 @@ impl Indexer {
         let joined = self.keep(registry, unblock(|| ztoc.encode()).await.map_err(Error::Unindexable)?).await?;
         self.store.put_best_effort(key, store::json(&joined)).await;
         Ok(joined)
+    }
+
+    /// Reads the table of files from a zTOC.
+    pub async fn entries(&self, registry: &RegistryName, built: &Built) -> Result<Vec<Entry>, Error> {
+        let _turn = self.checks.acquire().await;
+        Ok(self.decode(registry, built.ztoc, built.ztoc_size).await?.entries)
     }
 
     /// Reads a zTOC from the store. A damaged one is removed, so that it is made again.

@@ -15,6 +15,9 @@ const SET_INDEX: &str = "Set index = true in a rule, if the image is worth index
 const USE_GZIP: &str = "Push the image with gzip layers.";
 const REBUILD: &str = "Build that layer without it, or move it to a small layer of its own.";
 
+pub(super) const USUAL_MIN_LAYER_SIZE: u64 = 10 << 20;
+const MANY_LAYERS: usize = 16;
+
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(tag = "state", rename_all = "snake_case")]
 pub enum LayerState {
@@ -56,15 +59,19 @@ impl LayerState {
     }
 }
 
+/// Returns the size below which this image's layers are not indexed. A node downloads and unpacks those one after
+/// another, which takes a tenth of a second even for a tiny one. That matters only if there are many.
+pub(super) fn min_layer_size(rule: &Rule, layers: &[Descriptor]) -> u64 {
+    let are_many = layers.iter().filter(|layer| layer.size < USUAL_MIN_LAYER_SIZE).count() >= MANY_LAYERS;
+    rule.min_layer_size.unwrap_or(if are_many { 100 << 10 } else { USUAL_MIN_LAYER_SIZE })
+}
+
 /// Why a layer gets no zTOC, as far as its descriptor tells, and the remedy.
-pub(super) fn passed_over(rule: &Rule, layer: &Descriptor) -> Option<(String, &'static str)> {
+pub(super) fn passed_over(rule: &Rule, smallest: u64, layer: &Descriptor) -> Option<(String, &'static str)> {
     if !rule.index {
         Some(("a rule turns indexing off, or nodes need this image to reach the proxy".into(), SET_INDEX))
-    } else if layer.size < rule.min_layer_size {
-        Some((
-            format!("it is smaller than min_layer_size, {}", bytesize::ByteSize(rule.min_layer_size)),
-            CHANGE_SETTING,
-        ))
+    } else if layer.size < smallest {
+        Some((format!("it is smaller than min_layer_size, {}", bytesize::ByteSize(smallest)), CHANGE_SETTING))
     } else if !soci::is_indexable(&layer.media_type) {
         Some((format!("SOCI cannot load {:?} lazily", layer.media_type), USE_GZIP))
     } else {
@@ -76,7 +83,7 @@ impl Indexer {
     /// Returns the state of the layer at `at` among an image's `layers`.
     pub async fn state_of(&self, remote: &Remote, layers: &[Descriptor], at: usize) -> Result<LayerState, Error> {
         let (rule, layer) = (self.rules.of(remote.id()), &layers[at]);
-        Ok(match (passed_over(&rule, layer), self.progress.of(&layer.digest)) {
+        Ok(match (passed_over(&rule, min_layer_size(&rule, layers), layer), self.progress.of(&layer.digest)) {
             (Some((reason, remedy)), _) => LayerState::Unindexed { reason, remedy: remedy.into() },
             (_, Some(Progress::Queued)) => LayerState::Queued,
             (_, Some(Progress::Elsewhere)) => LayerState::Elsewhere,

@@ -51,7 +51,8 @@ impl Indexer {
         name: Digest,
         image: &Image,
     ) -> Result<Vec<IndexedLayer>, Error> {
-        self.follow(remote, name, image, self.recipe(remote, image)).await
+        let smallest = explain::min_layer_size(&self.rules.of(remote.id()), &image.layers);
+        self.follow(remote, name, image, self.recipe(remote, image, smallest)).await
     }
 
     /// Like [`Indexer::index`], but with the layers and the span size of an earlier index, whatever the settings are now.
@@ -70,27 +71,33 @@ impl Indexer {
         self.follow(remote, name, image, recipe).await
     }
 
-    /// Returns the zTOCs that version 0.1.0 would have announced, which did not check mounts. They are for repairs only.
-    pub async fn index_unchecked(
+    /// Returns the zTOCs that an earlier version would have announced, for repairs. Those versions had one default
+    /// `min_layer_size` for all images, and version 0.1.0 did not check mounts.
+    pub async fn index_as_before(
         self: &Arc<Self>,
         remote: &Remote,
         name: Digest,
         image: &Image,
+        is_checked: bool,
     ) -> Result<Vec<IndexedLayer>, Error> {
-        let recipe = Recipe { disable_xattrs: true, is_checked: false, ..self.recipe(remote, image) };
+        let smallest = self.rules.of(remote.id()).min_layer_size.unwrap_or(explain::USUAL_MIN_LAYER_SIZE);
+        let recipe = self.recipe(remote, image, smallest);
+        let recipe = Recipe { disable_xattrs: recipe.disable_xattrs || !is_checked, is_checked, ..recipe };
         self.follow(remote, name, image, recipe).await
     }
 
-    fn recipe<'a>(&self, remote: &Remote, image: &'a Image) -> Recipe<'a> {
+    fn recipe<'a>(&self, remote: &Remote, image: &'a Image, smallest: u64) -> Recipe<'a> {
         let rule = self.rules.of(remote.id());
-        let layers =
-            distinct(image).take(MAX_LAYERS + 1).filter(|layer| self.is_chosen(remote, &rule, layer)).collect();
+        let layers = distinct(image)
+            .take(MAX_LAYERS + 1)
+            .filter(|layer| self.is_chosen(remote, &rule, smallest, layer))
+            .collect();
         Recipe { layers, span_size: rule.span_size, disable_xattrs: rule.disable_xattrs, is_checked: true }
     }
 
-    fn is_chosen(&self, remote: &Remote, rule: &Rule, layer: &Descriptor) -> bool {
-        let Some((reason, _)) = explain::passed_over(rule, layer) else { return true };
-        if rule.index && layer.size >= rule.min_layer_size && self.logged.entry(layer.digest).or_default().is_fresh() {
+    fn is_chosen(&self, remote: &Remote, rule: &Rule, smallest: u64, layer: &Descriptor) -> bool {
+        let Some((reason, _)) = explain::passed_over(rule, smallest, layer) else { return true };
+        if rule.index && layer.size >= smallest && self.logged.entry(layer.digest).or_default().is_fresh() {
             info!(repository = %remote, layer = %layer.digest, "the layer is served without an index: {reason}");
         }
         false

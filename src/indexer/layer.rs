@@ -40,7 +40,7 @@ const CHUNKS_A_TURN: usize = 64;
 const HEAD_START: Duration = Duration::from_millis(150);
 const FOLLOW_EVERY: Duration = Duration::from_millis(400);
 /// Builds run at a lower priority, so that serving comes first when the CPU is busy.
-const NICENESS: i32 = 10;
+pub(super) const NICENESS: i32 = 10;
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -68,10 +68,10 @@ impl Indexer {
         self.builds.join((remote.registry().clone(), digest, cuts), work).await
     }
 
-    /// Returns the digest of the layer's zTOC for these cuts, if one has been built. It starts no build.
-    pub async fn built_ztoc(&self, registry: &RegistryName, layer: Digest, cuts: &Cuts) -> Option<Digest> {
+    /// Returns the layer's zTOC for these cuts, if one has been built. It starts no build.
+    pub async fn built(&self, registry: &RegistryName, layer: Digest, cuts: &Cuts) -> Option<Built> {
         match self.store.get_json_or_miss(&key(registry, layer, cuts)).await? {
-            Verdict::Indexed(built) => Some(built.ztoc),
+            Verdict::Indexed(built) => Some(built),
             Verdict::Refused(_) => None,
         }
     }
@@ -145,7 +145,11 @@ impl Indexer {
     ) -> Result<Verdict, Error> {
         let (started, layer_size) = (Instant::now(), layer.size());
         trace::describe(|| [("layer", digest.to_string()), ("size", layer_size.to_string())]);
-        let verdict = match build(layer.clone(), cuts.clone(), turn, progress).await? {
+        let built = match cuts.is_refining() {
+            true => Box::pin(self.refine(remote, digest, &layer, cuts.clone(), turn)).await?,
+            false => build(layer.clone(), cuts.clone(), turn, progress).await?,
+        };
+        let verdict = match built {
             Ok(Ztoc { pieces, digest: ztoc, size: ztoc_size, diff_id, uses_xattrs, entries, layout }) => {
                 self.cache.put_generated(remote, &ztoc, pieces).await?;
                 self.store.put_best_effort(&Key::Layout(remote.registry().clone(), ztoc), store::json(&layout)).await;

@@ -13,7 +13,6 @@ use serde::{Deserialize, Serialize};
 use super::Error;
 use crate::{
     cache::{self, Cache, Wanted},
-    flight::Flights,
     lru::{Lru, lru},
     manifests::Manifests,
     oci::{Digest, Manifest, Referrer, RepositoryId},
@@ -34,7 +33,7 @@ pub struct Announced {
     /// The compressed bytes that the index makes a node prefetch. It is `None` for an upstream's index.
     #[serde(default)]
     pub prefetch: Option<u64>,
-    /// A probe is given to one node, and is never first in the history.
+    /// Version 0.1.0 gave an index with finer spans and no prefetch to single nodes.
     #[serde(default)]
     pub is_probe: bool,
     /// The revision of the rules for exact mounts that the index was made under.
@@ -79,19 +78,22 @@ fn listed(all: History) -> History {
     if all.iter().all(is_listed) { all } else { all.iter().filter(|known| is_listed(known)).cloned().collect() }
 }
 
+fn prefetch_of(layers: &[IndexedLayer]) -> u64 {
+    layers.iter().filter_map(|layer| Some(layer.prefetch.as_ref()?.compressed)).sum()
+}
+
 pub struct Announcements {
     pub(super) store: Arc<Store>,
     cache: Arc<Cache>,
     pub(super) manifests: Arc<Manifests>,
     /// An empty history is never held here, because it could overwrite an announcement that was made while it was read.
     held: Lru<(RepositoryId, Digest), History>,
-    probes: Flights<(RepositoryId, Digest), Result<(), Error>>,
 }
 
 impl Announcements {
     pub fn new(store: Arc<Store>, cache: Arc<Cache>, manifests: Arc<Manifests>) -> Arc<Self> {
         let held = lru(MAX_HELD).time_to_live(HELD_FOR).build();
-        Arc::new(Self { store, cache, manifests, held, probes: Flights::default() })
+        Arc::new(Self { store, cache, manifests, held })
     }
 
     /// Returns the indexes that are listed for the image.
@@ -187,37 +189,28 @@ impl Announcements {
     ) -> Result<History, Error> {
         self.prepare(remote, layers, image).await?;
         let index = soci::index(Some(image), layers);
-        let prefetch = layers.iter().filter_map(|layer| Some(layer.prefetch.as_ref()?.compressed)).sum();
-        self.announce(remote.id(), image.digest, &[], (soci::referrer(&index), Some(prefetch)), &index).await
+        self.announce(remote.id(), image.digest, &[], (soci::referrer(&index), Some(prefetch_of(layers))), &index).await
     }
 
-    /// Adds a probe to the end of the history. The work goes on if its caller stops waiting.
-    pub(super) async fn announce_probe(
-        self: &Arc<Self>,
+    /// Adds an index that is only for some nodes to the end of the history.
+    pub(super) async fn announce_aside(
+        &self,
         remote: &Remote,
-        image: Manifest,
+        image: &Manifest,
         layers: &[IndexedLayer],
-        history: &History,
-    ) -> Result<Referrer, Error> {
-        let (index, layers) = (soci::index(Some(&image), layers), layers.to_vec());
-        let (referrer, covered) = (soci::referrer(&index), layers.iter().map(|layer| layer.layer.digest).collect());
-        if history.iter().any(|known| known.referrer == referrer) {
-            return Ok(referrer);
-        }
-        let probe = Announced { is_probe: true, ..Announced::new(referrer.clone(), covered, Some(0)) };
-        let (this, from, name) = (self.clone(), remote.clone(), (remote.id().clone(), index.digest));
-        let announce = async move {
-            this.prepare(&from, &layers, &index).await?;
-            let add = |history: &mut Vec<Announced>| {
-                if !history.is_empty() && history.iter().all(|known| known.referrer != probe.referrer) {
-                    history.push(probe.clone());
-                }
-            };
-            this.store.update(&Key::Announcements(from.id().clone(), image.digest), add).await?;
-            this.reread(from.id(), image.digest);
-            Ok(())
+    ) -> Result<History, Error> {
+        let (index, covered) =
+            (soci::index(Some(image), layers), layers.iter().map(|layer| layer.layer.digest).collect());
+        let aside = Announced::new(soci::referrer(&index), covered, Some(prefetch_of(layers)));
+        self.prepare(remote, layers, &index).await?;
+        let add = |history: &mut Vec<Announced>| {
+            if !history.is_empty() && history.iter().all(|known| known.referrer != aside.referrer) {
+                history.push(aside.clone());
+            }
         };
-        self.probes.join(name, announce).await.map(|()| referrer)
+        let history = self.store.update(&Key::Announcements(remote.id().clone(), image.digest), add).await?;
+        self.reread(remote.id(), image.digest);
+        Ok(listed(history.into()))
     }
 
     /// Puts `index` first in the history, unless it lacks a layer that the present first one covers. An index of ours

@@ -1,32 +1,51 @@
 //! Keeps an image's index up to date with what has been learnt. A generation covers the same layers as the plain index,
 //! with the spans and the prefetch that their profiles call for at that time.
+//!
+//! A job waits for its slowest node, so all nodes that ask together get the same generation. If this replica could not
+//! send one more prefetch before the node's mounts time out, the node waits for its turn.
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::time::{Instant, timeout};
+use tokio::time::timeout;
 
 use super::{Announcements, Error, announcements::History, backlog::Backlog};
 use crate::{
-    cache::Saturation,
     config::Config,
-    learning::Learning,
+    flight::Flights,
+    learning::{Audience, Learning, STOCK_MOUNT_TIMEOUT},
+    lru::{Lru, lru},
     manifests::Manifests,
-    oci::{Digest, Manifest, Referrer},
+    oci::{Digest, Manifest, Referrer, RepositoryId},
     soci::{self, IndexedLayer},
     upstream::Remote,
 };
 
-/// A replica promises nodes no more prefetch than it can send in this time at `saturated_at`. A mount fails if its
-/// prefetch takes 30 s.
-const LONGEST_BACKLOG: Duration = Duration::from_secs(10);
-/// The snapshotter waits 3 s for its list of referrers, so preparing a probe may take only some of that time.
-const PROBE_WAIT: Duration = Duration::from_secs(1);
+/// The prefetch that a replica has promised must take no more than one part in this many of a mount's timeout, at
+/// `saturated_at`.
+const MARGIN: u32 = 3;
+/// The snapshotter waits 3 s for a page of referrers, so each step here may take only some of that time.
+const PATIENCE: Duration = Duration::from_millis(500);
+/// A node that waits for its turn asks this often. A generation is worked out only once in this time.
+const TURN: Duration = Duration::from_secs(1);
+/// A node waits no longer than this for a new generation to be stored.
+const LONGEST_WAIT: Duration = Duration::from_secs(10);
+
+/// Which index a node gets.
+pub(super) enum Choice {
+    Index(Referrer),
+    /// The first that is listed.
+    Listed,
+    /// The node is to ask again, and has waited this much longer.
+    Later(Duration),
+}
 
 pub struct Generations {
     announcements: Arc<Announcements>,
     manifests: Arc<Manifests>,
     learning: Arc<Learning>,
-    saturation: Arc<Saturation>,
+    announcing: Flights<(RepositoryId, Digest), Result<History, Error>>,
+    /// The generation that was chosen a moment ago, for an image and a mount timeout.
+    chosen: Lru<(RepositoryId, Digest, Duration), Referrer>,
     /// The prefetch that this replica has told nodes to ask for, and has not sent yet.
     backlog: Backlog,
 }
@@ -37,10 +56,14 @@ impl Generations {
         announcements: Arc<Announcements>,
         manifests: Arc<Manifests>,
         learning: Arc<Learning>,
-        saturation: Arc<Saturation>,
     ) -> Arc<Self> {
-        let backlog = Backlog::new(config.saturated_at as f64, LONGEST_BACKLOG);
-        Arc::new(Self { announcements, manifests, learning, saturation, backlog })
+        let (chosen, backlog) = (lru(4096).time_to_live(TURN).build(), Backlog::new(config.saturated_at as f64));
+        Arc::new(Self { announcements, manifests, learning, announcing: Flights::default(), chosen, backlog })
+    }
+
+    /// Lets the layers of a new image borrow profiles, so that its first node already gets the cuts and the prefetch.
+    pub(super) async fn prepare_first(&self, remote: &Remote, image: Digest, layers: &[IndexedLayer]) {
+        self.learning.borrow(remote, layers, Some(image)).await;
     }
 
     /// Announces the generation that the profiles call for now, unless an upstream's index is first in the history.
@@ -50,28 +73,82 @@ impl Generations {
         image: Digest,
         history: History,
     ) -> Result<History, Error> {
-        match self.newest(remote, image, &history).await? {
-            Some((image, layers))
-                if Some(soci::index(Some(&image), &layers).digest) != history[0].referrer.digest() =>
-            {
-                self.announcements.announce_ours(remote, &image, &layers).await
-            }
-            _ => Ok(history),
+        let Some((image, mut layers)) = self.plain(remote, image, &history).await? else { return Ok(history) };
+        self.learning.borrow(remote, &layers, None).await;
+        self.learning.add_prefetch(remote.id(), &mut layers, Audience::Nodes(STOCK_MOUNT_TIMEOUT)).await?;
+        match soci::index(Some(&image), &layers).digest {
+            index if Some(index) == history[0].referrer.digest() => Ok(history),
+            index => self.announce(remote, image, layers, index, true).await,
         }
     }
 
-    /// Returns the index that the asking node should take in place of the newest generation. That is the plain index if
-    /// this replica could not send the prefetch in time, or a probe if one is due.
-    pub(super) async fn instead_of_newest(&self, remote: &Remote, image: Digest) -> Option<Referrer> {
-        let history = self.announcements.history(remote.id(), image).await.ok()?;
-        let bytes = history.first()?.prefetch.filter(|&bytes| bytes > 0)?;
-        if self.saturation.is_saturated() || !self.backlog.admits(bytes) {
-            return history.iter().find(|known| known.is_plain()).map(|plain| plain.referrer.clone());
+    /// Chooses the generation for a node whose mounts time out after `mount_timeout`.
+    pub(super) async fn choose(
+        &self,
+        remote: &Remote,
+        image: Digest,
+        mount_timeout: Duration,
+        waited: Duration,
+    ) -> Choice {
+        let name = (remote.id().clone(), image, mount_timeout);
+        if let Some(chosen) = self.chosen.get(&name) {
+            return Choice::Index(chosen);
         }
-        timeout(PROBE_WAIT, self.probe(remote, image, &history)).await.ok()?.ok()?
+        let Ok(Ok(Some((history, image, layers)))) = timeout(PATIENCE, self.newest(remote, image, mount_timeout)).await
+        else {
+            return Choice::Listed;
+        };
+        let index = soci::index(Some(&image), &layers).digest;
+        let find = |history: &History| {
+            history.iter().map(|known| &known.referrer).find(|known| known.digest() == Some(index)).cloned()
+        };
+        if let Some(known) = find(&history) {
+            return Choice::Index(self.chosen.get_with(name, || known));
+        }
+        let leads = mount_timeout == STOCK_MOUNT_TIMEOUT;
+        match timeout(PATIENCE, self.announce(remote, image, layers, index, leads)).await {
+            Ok(Ok(history)) => find(&history).map_or(Choice::Listed, Choice::Index),
+            Err(_) if waited < LONGEST_WAIT => Choice::Later(PATIENCE),
+            _ => Choice::Listed,
+        }
+    }
+
+    /// Gives the node `index` once its prefetch can be sent in time. If that cannot be waited for, it gets the plain one.
+    pub(super) async fn take_turn(
+        &self,
+        remote: &Remote,
+        image: Digest,
+        index: Referrer,
+        mount_timeout: Duration,
+        may_wait: bool,
+    ) -> Choice {
+        let history = self.announcements.history(remote.id(), image).await.unwrap_or_default();
+        let bytes = history.iter().find(|known| known.referrer == index).and_then(|known| known.prefetch).unwrap_or(0);
+        let longest = mount_timeout / MARGIN;
+        if bytes == 0 || self.backlog.admits(bytes, longest) {
+            return Choice::Index(index);
+        }
+        if may_wait && self.backlog.could_admit(bytes, longest) {
+            tokio::time::sleep(TURN).await;
+            return Choice::Later(TURN);
+        }
+        Choice::Index(history.iter().find(|known| known.is_plain()).map_or(index, |plain| plain.referrer.clone()))
     }
 
     async fn newest(
+        &self,
+        remote: &Remote,
+        image: Digest,
+        mount_timeout: Duration,
+    ) -> Result<Option<(History, Manifest, Vec<IndexedLayer>)>, Error> {
+        let history = self.announcements.history(remote.id(), image).await?;
+        let Some((image, mut layers)) = self.plain(remote, image, &history).await? else { return Ok(None) };
+        self.learning.add_prefetch(remote.id(), &mut layers, Audience::Nodes(mount_timeout)).await?;
+        Ok(Some((history, image, layers)))
+    }
+
+    /// Returns the image's manifest and the layers of its plain index, unless an upstream's index leads.
+    async fn plain(
         &self,
         remote: &Remote,
         image: Digest,
@@ -79,22 +156,27 @@ impl Generations {
     ) -> Result<Option<(Manifest, Vec<IndexedLayer>)>, Error> {
         let plain = history.iter().find(|known| known.is_plain());
         let plain = plain.filter(|plain| history[0].prefetch.is_some() && !plain.is_unchecked());
-        let Some(plain) = plain.and_then(|plain| plain.referrer.digest()) else { return Ok(None) };
+        let Some(plain) = plain.map(|plain| &plain.referrer).and_then(Referrer::digest) else { return Ok(None) };
         let (index, image) = tokio::try_join!(self.manifests.get(remote, plain), self.manifests.get(remote, image))?;
-        let mut layers = index.image().map(|index| soci::indexed_layers(&index)).unwrap_or_default();
-        self.learning.add_prefetch(remote.id(), &mut layers).await?;
-        Ok(Some((image, layers)))
+        Ok(Some((image, index.image().map(|index| soci::indexed_layers(&index)).unwrap_or_default())))
     }
 
-    /// The probe is claimed last. If the bucket is too slow for this node, the probe is thus left for the next one.
-    async fn probe(&self, remote: &Remote, image: Digest, history: &History) -> Result<Option<Referrer>, Error> {
-        let began = Instant::now();
-        let Some((image, mut layers)) = self.newest(remote, image, history).await? else { return Ok(None) };
-        if !self.learning.add_probes(remote, &mut layers).await? {
-            return Ok(None);
-        }
-        let probe = self.announcements.announce_probe(remote, image, &layers, history).await?;
-        let has_time = began.elapsed() < PROBE_WAIT / 2;
-        Ok((has_time && self.learning.claim_probes(remote, &layers).await?).then_some(probe))
+    /// The work goes on if its caller stops waiting. Only an index that every node can use `leads` the history.
+    async fn announce(
+        &self,
+        remote: &Remote,
+        image: Manifest,
+        layers: Vec<IndexedLayer>,
+        index: Digest,
+        leads: bool,
+    ) -> Result<History, Error> {
+        let (announcements, from) = (self.announcements.clone(), remote.clone());
+        let announce = async move {
+            match leads {
+                true => Box::pin(announcements.announce_ours(&from, &image, &layers)).await,
+                false => Box::pin(announcements.announce_aside(&from, &image, &layers)).await,
+            }
+        };
+        self.announcing.join((remote.id().clone(), index), announce).await
     }
 }

@@ -40,6 +40,11 @@ impl NodeId {
     pub fn of(key: &[u8]) -> Self {
         Self(blake3::hash(key))
     }
+
+    /// The first 64 bits, which is how a mount URL names the node.
+    pub fn short(self) -> u64 {
+        self.0.as_bytes().first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes))
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -61,7 +66,7 @@ impl Nodes {
     pub fn new(store: Arc<Store>, cache: Arc<Cache>, manifests: Arc<Manifests>) -> Arc<Self> {
         let size = |_: &_, report: &Arc<Report>| 256 + 12 * report.holdings.chains.len() as u32;
         let reports = lru(MEMORY_FOR_REPORTS).weigher(size).time_to_live(REPORT_LASTS).build();
-        Arc::new(Self { store, cache, manifests, reports, writes: Backlog::new(WRITES_A_SECOND, WRITE_BURST) })
+        Arc::new(Self { store, cache, manifests, reports, writes: Backlog::new(WRITES_A_SECOND) })
     }
 
     /// Returns false if the bucket could not take the report just now, so that the agent must send it again.
@@ -71,7 +76,7 @@ impl Nodes {
         }
         let report = Report { received_at: Timestamp::now(), holdings };
         let is_stored = !self.store.has_bucket()
-            || (self.writes.admits(1)
+            || (self.writes.admits(1, WRITE_BURST)
                 && self.store.put_in_bucket(&Key::Node(node.0), store::json(&report)).await.is_ok());
         if is_stored {
             self.reports.insert(node, report.into());
@@ -80,24 +85,23 @@ impl Nodes {
     }
 
     /// Reads the newest report, which another replica may have received.
-    async fn holdings(&self, node: NodeId) -> Option<Holdings> {
+    pub(super) async fn holdings(&self, node: NodeId) -> Option<Holdings> {
         let stored = timeout(PATIENCE, self.store.get_json_or_miss(&Key::Node(node.0))).await.ok().flatten();
         let reports = self.reports.get(&node).into_iter().chain(stored.map(Arc::new));
         let newest = reports.max_by_key(|report: &Arc<Report>| report.received_at)?;
         (newest.received_at.age() < REPORT_LASTS).then(|| newest.holdings.clone())
     }
 
-    /// Returns the first index of `listed` without the layers that this node holds, or `None` if it holds none of them.
+    /// Returns the index `whole` without the layers that a node holds, or `None` if it holds none of them.
     pub(super) async fn index_for(
         &self,
-        node: NodeId,
+        holdings: &Holdings,
         remote: &Remote,
         image: Digest,
-        listed: &[Referrer],
+        whole: &Referrer,
     ) -> Option<Referrer> {
-        let whole = listed.first()?.digest()?;
-        let holdings = self.holdings(node).await.filter(|holdings| !holdings.chains.is_empty())?;
-        timeout(PATIENCE, self.leave_out(remote, image, whole, &holdings)).await.ok()?.ok()?
+        let whole = whole.digest().filter(|_| !holdings.chains.is_empty())?;
+        timeout(PATIENCE, self.leave_out(remote, image, whole, holdings)).await.ok()?.ok()?
     }
 
     async fn leave_out(

@@ -38,7 +38,7 @@ const MAX_REMEMBERED: u64 = 10_000;
 
 pub enum Referrers {
     Complete(Vec<Referrer>),
-    /// The index is being built. The client is to ask again, and to say that it has waited this long.
+    /// The index is being built, or it is not this node's turn yet. The client is to ask again, and to say that it has waited this long.
     Building {
         waited: Duration,
     },
@@ -225,6 +225,7 @@ impl Lookups {
                 self.unindexable.insert(subject.clone(), ());
                 return Ok(History::default());
             }
+            Box::pin(self.generations.prepare_first(remote, image, &layers)).await;
             let history = self.announcements.announce_ours(remote, &manifest, &layers).await?;
             info!(repository = %remote, manifest = %image, layers = layers.len(), "the image has a SOCI index");
             Ok(history)

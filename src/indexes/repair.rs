@@ -10,13 +10,13 @@ use std::{
 use futures_util::future::try_join_all;
 use tracing::warn;
 
-use super::{Announcements, Error};
+use super::{Announcements, Error, MOUNT_TIMEOUTS};
 use crate::{
     cache::Cache,
     catalog::Catalog,
     flight::Flights,
     indexer::Indexer,
-    learning::Learning,
+    learning::{Audience, Learning},
     lru::{Lru, lru},
     manifests::Manifests,
     oci::{Digest, Manifest, Platform, RepositoryId},
@@ -124,9 +124,11 @@ impl Repair {
             let layers = self.indexer.index(remote, owner.image, &image).await?;
             made.extend(self.store_again(remote, owner, &manifest, layers).await?);
         }
-        if !made.contains(&lost) {
-            let layers = self.indexer.index_unchecked(remote, owner.image, &image).await?;
-            self.store_again(remote, owner, &manifest, layers).await?;
+        for is_checked in [true, false] {
+            if !made.contains(&lost) {
+                let layers = self.indexer.index_as_before(remote, owner.image, &image, is_checked).await?;
+                made.extend(self.store_again(remote, owner, &manifest, layers).await?);
+            }
         }
         Ok(())
     }
@@ -140,11 +142,16 @@ impl Repair {
         manifest: &Manifest,
         mut layers: Vec<IndexedLayer>,
     ) -> Result<Vec<Digest>, Error> {
-        let mut digests = Vec::new();
+        let (mut digests, mut made) = (Vec::new(), HashSet::new());
         try_join_all(layers.iter_mut().map(|layer| self.learning.restore(remote, layer))).await?;
-        for prefetches in [false, true] {
-            if prefetches {
-                self.learning.add_prefetch(remote.id(), &mut layers).await?;
+        let of_nodes = MOUNT_TIMEOUTS.map(|seconds| Some(Audience::Nodes(Duration::from_secs(seconds))));
+        for audience in [None, Some(Audience::Lasting)].into_iter().chain(of_nodes) {
+            let mut layers = layers.clone();
+            if let Some(audience) = audience {
+                self.learning.add_prefetch(remote.id(), &mut layers, audience).await?;
+            }
+            if !made.insert(soci::index(None, &layers).digest) {
+                continue;
             }
             self.announcements.link_blobs(remote, &layers).await?;
             // The platform does not matter here, because only a variant's list of platforms names it.

@@ -41,7 +41,7 @@ fn a_learnt_generation_comes_first_unless_its_prefetch_could_not_be_sent_in_time
             let layer = digest(&bench.push("v1", &[1]).layers[0].digest);
             let image = bench.pull("v1").await.digest;
             let plain = bench.indexes_of(image, Asker::Other).await[0];
-            bench.learning.set_profile(bench.remote.id(), layer, vec![0..10, 20..30]).await.unwrap();
+            bench.set_profile(layer, vec![0..10, 20..30]).await;
             bench.lookups.index_now(&bench.remote, image).await.unwrap();
             let listed = bench.indexes_of(image, Asker::Snapshotter(None)).await;
             assert_eq!((listed.len(), listed[0] != plain), (2, is_learnt));
@@ -50,12 +50,25 @@ fn a_learnt_generation_comes_first_unless_its_prefetch_could_not_be_sent_in_time
 }
 
 #[test]
+fn a_node_with_a_longer_mount_timeout_gets_the_prefetch_that_would_be_too_much_for_others() {
+    Bench::with("saturated_at = '1kB'", async |bench| {
+        let layer = digest(&bench.push("v1", &[1]).layers[0].digest);
+        let (image, node) = (bench.pull("v1").await.digest, NodeId::of(b"patient"));
+        let plain = bench.indexes_of(image, Asker::Other).await[0];
+        bench.set_profile(layer, vec![0..10, 20..30]).await;
+        assert!(bench.nodes.receive(node, Holdings { mount_timeout: Some(600), ..Holdings::default() }).await);
+        assert_ne!(bench.indexes_of(image, Asker::Snapshotter(Some(node))).await[0], plain);
+        assert_eq!(bench.indexes_of(image, Asker::Snapshotter(None)).await[0], plain);
+    });
+}
+
+#[test]
 fn only_the_node_that_holds_a_layer_gets_an_index_without_it() {
     Bench::with("", async |bench| {
         let pushed = bench.push("v1", &[1, 2]);
         let (image, [holder, other]) = (bench.pull("v1").await.digest, [b"a", b"b"].map(|key| NodeId::of(key)));
         let chains = [digest(&pushed.layers[0].diff_id).into()].into();
-        assert!(bench.nodes.receive(holder, Holdings { revision: 1, chains }).await);
+        assert!(bench.nodes.receive(holder, Holdings { revision: 1, chains, mount_timeout: None }).await);
         let shortened = bench.indexes_of(image, Asker::Snapshotter(Some(holder))).await[0];
         assert_eq!(covered(bench, shortened).await, [digest(&pushed.layers[1].digest)]);
         let listed = bench.indexes_of(image, Asker::Snapshotter(Some(other))).await;

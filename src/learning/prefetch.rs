@@ -1,12 +1,33 @@
-//! Chooses the spans that a node fetches before it mounts an image's layers.
+//! Chooses the spans that a node fetches before it mounts an image's layers, and the pages that its agent reads ahead.
+
+use std::{sync::Arc, time::Duration};
 
 use futures_util::future::try_join_all;
 
-use super::{Error, Learning, length, profile::Shape};
+use super::{
+    Error, Learning,
+    profile::Profile,
+    ranges::{inside, length},
+};
 use crate::{
     oci::RepositoryId,
-    soci::{IndexedLayer, Layout, Prefetch},
+    soci::{IndexedLayer, Layout, Prefetch, ReadAhead},
 };
+
+/// The snapshotter's default. When a mount times out, the node pulls the layer whole while its prefetch goes on.
+pub const STOCK_MOUNT_TIMEOUT: Duration = Duration::from_secs(30);
+/// Unless `prefetch_size` is set, a node is given this many bytes, uncompressed, for each 30 s that its mounts may take.
+/// Two cores fetch and inflate that much in under 10 s.
+const STOCK_PREFETCH: u64 = 3 << 29;
+
+/// Who an index is made for.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Audience {
+    /// A variant or a published index lasts, so it has no trial.
+    Lasting,
+    /// A v1 index is for the next nodes, whose mounts time out after this long.
+    Nodes(Duration),
+}
 
 /// Returns as many of the first `spans` as fit in `budget`, which counts uncompressed bytes.
 pub fn within(mut budget: u64, spans: Vec<usize>, layout: &Layout) -> Vec<usize> {
@@ -14,30 +35,80 @@ pub fn within(mut budget: u64, spans: Vec<usize>, layout: &Layout) -> Vec<usize>
     spans.into_iter().take_while(|span| fits(span).is_some()).collect()
 }
 
+/// Returns the most that any one layer may have, if layers that want these sizes share `budget`.
+fn fair_share(mut budget: u64, mut wanted: Vec<u64>) -> u64 {
+    wanted.sort_unstable();
+    for (nth, &size) in wanted.iter().enumerate() {
+        let share = budget / (wanted.len() - nth) as u64;
+        if size > share {
+            return share;
+        }
+        budget -= size;
+    }
+    u64::MAX
+}
+
+struct Hot {
+    profile: Arc<Profile>,
+    layout: Arc<Layout>,
+    spans: Vec<usize>,
+}
+
 impl Learning {
+    pub(super) fn budget(&self, repository: &RepositoryId, audience: Audience) -> u64 {
+        let timeout = if let Audience::Nodes(timeout) = audience { timeout } else { STOCK_MOUNT_TIMEOUT };
+        let by_timeout = (STOCK_PREFETCH as f64 * timeout.div_duration_f64(STOCK_MOUNT_TIMEOUT)) as u64;
+        self.rules.of(repository).prefetch_size.unwrap_or(by_timeout)
+    }
+
     /// Gives each layer a prefetch of its hot spans, and the zTOC that is cut to fit them if there is one. If the
-    /// image's hot spans exceed `prefetch_size`, each layer keeps the same fraction of its own: those that are read
-    /// first.
-    pub async fn add_prefetch(&self, repository: &RepositoryId, layers: &mut [IndexedLayer]) -> Result<(), Error> {
-        let hot = try_join_all(layers.iter().map(async |layer| {
-            let profile = self.profile(repository, layer.layer.digest).await?;
-            let cut = if let Shape::Cut(cut) = &profile.shape { Some((cut.ztoc, cut.size)) } else { None };
-            let ztoc = cut.map_or(layer.spans(), |(ztoc, _)| ztoc);
-            let layout = if profile.hot.is_empty() { None } else { self.layout(repository, ztoc).await? };
-            let layout = layout.unwrap_or_default();
-            let spans = profile.spans(&layout);
-            let bytes: u64 = spans.iter().map(|&span| length(&layout.uncompressed(span))).sum();
-            Ok::<_, Error>((spans, bytes, layout, cut))
-        }))
-        .await?;
-        let budget = self.rules.of(repository).prefetch_size;
-        let fraction = budget as f64 / hot.iter().map(|(_, bytes, ..)| *bytes as f64).sum::<f64>().max(1.0);
-        for (layer, (spans, bytes, layout, cut)) in layers.iter_mut().zip(hot) {
-            layer.prefetch = Prefetch::of(within((bytes as f64 * fraction) as u64, spans, &layout), &layout);
-            if let Some(cut) = cut.filter(|_| layer.prefetch.is_some()) {
-                self.indexer.use_spans(&repository.registry, layer, cut).await?;
+    /// image's hot spans exceed the budget, the layers with the most of them keep only those that are read first.
+    pub async fn add_prefetch(
+        &self,
+        repository: &RepositoryId,
+        layers: &mut [IndexedLayer],
+        audience: Audience,
+    ) -> Result<(), Error> {
+        let hot = try_join_all(layers.iter().map(|layer| self.hot(repository, layer, audience))).await?;
+        let size = |hot: &Hot| hot.spans.iter().map(|&span| length(&hot.layout.uncompressed(span))).sum();
+        let share = fair_share(self.budget(repository, audience), hot.iter().map(size).collect());
+        for (layer, Hot { profile, layout, spans }) in layers.iter_mut().zip(hot) {
+            let (spans, digest) = (within(share, spans, &layout), layer.layer.digest);
+            let pages = inside(&Vec::from_iter(spans.iter().map(|&span| layout.uncompressed(span))), &profile.pages);
+            let read_ahead = match pages.is_empty() {
+                true => None,
+                false => {
+                    Some(ReadAhead { layer: digest, pages: self.files(repository, digest).await?.parts_of(&pages) })
+                }
+            };
+            layer.prefetch = Prefetch::of(spans, &layout, read_ahead);
+            if let Some(cut) = profile.cut().filter(|_| layer.prefetch.is_some()) {
+                self.indexer.use_spans(&repository.registry, layer, (cut.ztoc, cut.size)).await?;
             }
         }
         Ok(())
+    }
+
+    async fn hot(&self, repository: &RepositoryId, layer: &IndexedLayer, audience: Audience) -> Result<Hot, Error> {
+        let profile = self.profile(repository, layer.layer.digest).await?;
+        let ztoc = profile.cut().map_or(layer.spans(), |cut| cut.ztoc);
+        let layout = if profile.hot.is_empty() { None } else { self.layout(repository, ztoc).await? };
+        let layout = layout.unwrap_or_default();
+        let trial = if audience == Audience::Lasting { Vec::new() } else { profile.trial(&layout) };
+        let mut spans = profile.spans(&layout);
+        spans.retain(|span| trial.binary_search(span).is_err());
+        Ok(Hot { profile, layout, spans })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn weights_cannot_take_the_budget_from_the_libraries() {
+        assert_eq!(fair_share(1000, vec![20_000, 100, 0, 300]), 600);
+        assert_eq!(fair_share(1000, vec![600, 400]), u64::MAX);
+        assert_eq!(fair_share(0, vec![1]), 0);
     }
 }

@@ -1,101 +1,133 @@
-//! Records what container starts have read of one layer, and decides which spans are hot. This module does no I/O and
-//! never reads the clock.
-//!
-//! Reads are not traced to nodes, because nodes share addresses and spread their reads over replicas. A node fetches a
-//! span only once, so a span's read count is the number of nodes that read it, and the highest count is the number of
-//! starts. A span that nodes were told to prefetch is in the profile already, so reads of it add nothing.
+//! What is known of the starts of one layer, and the rules by which that changes. This module does no I/O and never
+//! reads the clock. Any replica may apply the same lesson again, which changes nothing.
 
 mod shape;
-mod sweep;
+mod trial;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    ops::Range,
-};
+use std::{collections::BTreeSet, ops::Range};
 
 use serde::{Deserialize, Serialize};
 
-pub use self::shape::{Recut, Shape};
-use crate::{clock::Timestamp, soci::Layout};
+pub use self::{
+    shape::{Recut, Shape},
+    trial::Trial,
+};
+use super::{
+    ranges::{Ranges, inside, needed_for, outside, set_of, total},
+    study::HARMLESS,
+};
+use crate::{clock::Timestamp, oci::Digest, soci::Layout};
 
-/// Reads that come more than this long after a mount do not count towards a start. This time and the next four are in
-/// milliseconds.
-const EPISODE: u64 = 120_000;
-/// The snapshotter pauses its background fetch for 30 s after a mount, so reads within this time are a container's.
-const RESTING: u64 = 28_000;
-/// This long after a mount, the background fetches of earlier nodes are taken to have ended.
-const SWEPT_AFTER: u64 = 900_000;
-/// A start is over when it has read nothing new for this long.
-const QUIET: u64 = 4_000;
-/// A start is taken to be over after this long anyway, because a fleet of nodes may never stop reading.
-const LONGEST_START: u64 = 45_000;
-/// The background fetches of more nodes than this cannot be told apart.
-const FEW: u32 = 8;
-/// A start that reads more bytes than this, or more than three quarters of the layer, looks like a scan. Another start
-/// must confirm it.
-const PLAUSIBLE: u64 = 2 << 30;
-const MAX_GENERATIONS: u32 = 4;
-const MAX_EPISODES: u32 = 20;
+/// After this many starts, a profile is settled, and only one start in `SETTLED_PAUSE` milliseconds is followed.
+const SETTLED_AFTER: u32 = 20;
+const SETTLED_PAUSE: u64 = 3_600_000;
+/// The profile grows only by more than one part in this many, since each change is a new generation.
+const NEGLIGIBLE: u64 = 50;
+/// The lists of starts and addresses keep this many entries.
+const REMEMBERED: usize = 16;
 
-/// All offsets are uncompressed.
+/// All offsets are uncompressed. The first four fields are a released format.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Profile {
     /// In the order in which they were first read.
     pub hot: Vec<Range<u64>>,
-    /// How often `hot` has grown.
+    /// How often `hot` has changed.
     pub generation: u32,
     pub shape: Shape,
-    /// This field and the next two sum up the episodes before the last: how many there were, how many starts they had,
-    /// and how many nodes read each span.
-    episodes: u32,
-    starts: u32,
-    votes: BTreeMap<u64, u32>,
-    episode: Option<Episode>,
+    pub starts: u32,
+    /// It is false in a record of version 0.1.0, which has none of the fields below.
+    is_traced: bool,
+    /// The hot bytes that agents have seen a container read, with their files' headers.
+    pub pages: Ranges,
+    /// The hot bytes that are known only as whole spans, of which a start may need little.
+    pub coarse: Ranges,
+    /// The hot bytes that were borrowed, or that only the addresses in `teachers` vouch for.
+    unproven: Ranges,
+    teachers: Vec<u64>,
+    /// A large addition that waits for a second start to read it too, and the start that read it first.
+    doubted: (Ranges, u64),
+    /// How many starts in a row have not needed the trial.
+    strikes: u32,
+    /// How many more trials will narrow the coarse bytes.
+    rounds: u32,
+    /// For how many milliseconds a start goes on reading.
+    pub lasts: Option<u64>,
+    /// Whether the profile has been borrowed or set. That happens only once.
+    pub was_given: bool,
+    /// How often the layer has been cut, and the zTOC before the last cut, which nodes may still be given.
+    recuts: u32,
+    pub earlier: Option<Digest>,
+    counted: Vec<u64>,
+    judged: Vec<u64>,
+    counted_at: Timestamp,
 }
 
-/// The two minutes after a mount.
-#[derive(Clone, Serialize, Deserialize)]
-struct Episode {
-    began: Timestamp,
-    /// No earlier node is still fetching in the background.
-    is_alone: bool,
-    had_prefetch: bool,
-    reads: BTreeMap<u64, Reads>,
+/// What one start has read of a layer, beyond its prefetch.
+#[derive(Clone, Default)]
+pub struct Lesson {
+    pub start: u64,
+    pub address: u64,
+    /// Whole spans, in the order of their reading.
+    pub read: Vec<Range<u64>>,
+    /// The files that were read from end to end.
+    pub whole: Ranges,
+    pub lasts: u64,
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Reads {
-    pub count: u32,
-    pub first: Timestamp,
-    pub last: Timestamp,
+/// Adds `item` to the list, and returns whether it is new.
+fn remember(list: &mut Vec<u64>, item: u64) -> bool {
+    let is_new = !list.contains(&item);
+    list.extend(is_new.then_some(item));
+    list.drain(..list.len().saturating_sub(REMEMBERED));
+    is_new
 }
 
-impl Reads {
-    pub fn at(time: Timestamp, count: u32) -> Self {
-        Self { count, first: time, last: time }
-    }
-
-    pub fn add(&mut self, more: Self) {
-        *self = Self {
-            count: self.count.saturating_add(more.count),
-            first: self.first.min(more.first),
-            last: self.last.max(more.last),
-        };
-    }
+fn remove<'a>(set: &mut Ranges, ranges: impl IntoIterator<Item = &'a Range<u64>>) {
+    ranges.into_iter().filter(|range| !range.is_empty()).for_each(|range| set.remove(range.clone()));
 }
 
 impl Profile {
-    pub fn given(hot: Vec<Range<u64>>) -> Self {
-        Self { hot, ..Self::default() }
+    pub fn given(hot: Vec<Range<u64>>, pages: Vec<Range<u64>>) -> Self {
+        Self { hot, pages: set_of(&pages), is_traced: true, was_given: true, ..Self::default() }
+    }
+
+    /// Takes what was learnt of other layers, once that has been placed in this one.
+    pub fn borrow(&mut self, placed: Self, lenders: &[&Self]) {
+        if self.may_borrow() && !placed.hot.is_empty() {
+            *self = Self {
+                generation: 1,
+                unproven: set_of(&placed.hot),
+                teachers: lenders.iter().flat_map(|lender| lender.teachers.clone()).take(REMEMBERED).collect(),
+                lasts: lenders.iter().filter_map(|lender| lender.lasts).max(),
+                ..placed
+            };
+        }
+    }
+
+    pub fn may_borrow(&self) -> bool {
+        self.hot.is_empty() && self.starts == 0 && !self.was_given
+    }
+
+    /// Brings a record of version 0.1.0 up to date. Its hot bytes are whole spans, unless a probe had narrowed them.
+    pub fn upgrade(&mut self) {
+        if !std::mem::replace(&mut self.is_traced, true) && !self.hot.is_empty() {
+            self.starts = self.starts.max(1);
+            self.coarse = if self.cut().is_some() { Ranges::new() } else { set_of(&self.hot) };
+        }
     }
 
     pub fn is_settled(&self) -> bool {
-        self.generation >= MAX_GENERATIONS || self.episodes >= MAX_EPISODES
+        self.starts >= SETTLED_AFTER
     }
 
-    pub fn starts(&self) -> u32 {
-        self.starts.saturating_add(self.episode.as_ref().map_or(0, Episode::starts))
+    pub fn wants_a_start(&self, now: Timestamp) -> bool {
+        !self.is_settled() || now.0 > self.counted_at.0 + SETTLED_PAUSE
+    }
+
+    /// Whether starts from two addresses agree on nearly all of it.
+    pub fn is_proven(&self) -> bool {
+        total(self.unproven.iter()) <= total(&self.hot) / 10
     }
 
     /// The spans that hold the hot bytes, each once, in their order.
@@ -104,83 +136,70 @@ impl Profile {
         self.hot.iter().flat_map(|bytes| layout.spans_of(bytes)).filter(|&span| seen.insert(span)).collect()
     }
 
-    pub fn mounted(&mut self, at: Timestamp, layout: &Layout) {
-        let since = self.episode.as_ref().map(|episode| at.0.saturating_sub(episode.began.0));
-        if self.is_settled() || since.is_some_and(|since| since <= EPISODE) {
-            return;
-        }
-        for (span, reads) in self.of_containers(layout) {
-            let votes = self.votes.entry(layout.uncompressed(span).start).or_default();
-            *votes = votes.saturating_add(reads.count);
-        }
-        (self.starts, self.episodes) = (self.starts(), self.episodes + u32::from(since.is_some()));
-        let is_alone = since.is_none_or(|since| since > SWEPT_AFTER);
-        self.episode =
-            Some(Episode { began: at, is_alone, had_prefetch: !self.hot.is_empty(), reads: BTreeMap::new() });
-    }
-
-    pub fn read(&mut self, span: usize, reads: Reads, layout: &Layout) {
-        if let Some(episode) = self.episode.as_mut().filter(|episode| reads.first.0 <= episode.began.0 + EPISODE) {
-            episode.reads.entry(layout.uncompressed(span).start).and_modify(|own| own.add(reads)).or_insert(reads);
+    pub fn count(&mut self, start: u64, now: Timestamp) {
+        if remember(&mut self.counted, start) {
+            (self.starts, self.counted_at) = (self.starts.saturating_add(1), now);
         }
     }
 
-    /// Makes a new generation, if one is due. Returns true if one may become due without any further read.
-    pub fn conclude(&mut self, now: Timestamp, layout: &Layout) -> bool {
-        let (hot, starts) = (BTreeSet::from_iter(self.spans(layout)), self.starts());
-        let mut new = Vec::from_iter(self.of_containers(layout).into_iter().filter(|(span, _)| !hot.contains(span)));
-        let is_scan = self.looks_like_a_scan(layout);
-        new.retain(|(span, reads)| {
-            let earlier = self.votes.get(&layout.uncompressed(*span).start).copied().unwrap_or(0);
-            let votes = earlier.saturating_add(reads.count);
-            if is_scan { votes > (starts / 2).max(1) } else { votes >= starts.div_ceil(4) }
-        });
-        if self.is_settled() || new.len() <= hot.len() / 20 {
-            return false;
+    pub fn learn(&mut self, lesson: &Lesson, span_size: u64) {
+        let hot = set_of(&self.hot);
+        if !self.teachers.contains(&lesson.address) {
+            remove(&mut self.unproven, &lesson.read);
         }
-        new.sort_by_key(|(_, reads)| reads.first);
-        // If the reads look like a scan, wait until the start that confirms them has ended.
-        let ages = new.iter().map(|(_, reads)| now.0.saturating_sub(if is_scan { reads.last } else { reads.first }.0));
-        let (shortest, longest) = (ages.clone().min().unwrap_or(0), ages.max().unwrap_or(0));
-        if shortest < QUIET && (longest < LONGEST_START || starts < 2) {
-            return true;
+        // A span that has hot bytes is explained by those. Another start may have narrowed it meanwhile.
+        let mut new = Vec::from_iter(lesson.read.iter().filter(|span| !hot.overlaps(span)).cloned());
+        new.extend(outside(lesson.whole.iter(), &(&hot | &set_of(&new))));
+        let added = self.add(new, lesson.start, lesson.address, span_size);
+        self.coarse.extend(added.iter().cloned());
+        remove(&mut self.coarse, lesson.whole.iter());
+        if !added.is_empty() || self.lasts.is_none() {
+            self.lasts = self.lasts.max(Some(lesson.lasts));
         }
-        self.hot.extend(new.into_iter().map(|(span, _)| layout.uncompressed(span)));
+    }
+
+    /// Takes the exact pages that a start has read. A coarse span without any of them stays, because the node may have
+    /// dropped its pages from memory, or another workload may need it.
+    pub fn refine(&mut self, pages: &[Range<u64>], start: u64, address: u64, span_size: u64) {
+        let (needed, before) = (needed_for(pages, span_size), total(&self.hot));
+        let is_narrowed = |span: &&Range<u64>| self.coarse.overlaps(span) && needed.overlaps(span);
+        let narrowed = &set_of(self.hot.iter().filter(|span| !span.is_empty()).filter(is_narrowed)) & &self.coarse;
+        self.drop_ranges(&outside(narrowed.iter(), &needed));
+        remove(&mut self.coarse, narrowed.iter());
+        self.generation += u32::from(total(&self.hot) < before);
+        self.add(outside(needed.iter(), &set_of(&self.hot)), start, address, span_size);
+
+        let known = inside(pages, &set_of(&self.hot));
+        if total(&outside(&known, &self.pages)) > total(self.pages.iter()) / NEGLIGIBLE {
+            self.pages.extend(known);
+            self.rounds = 0;
+        }
+    }
+
+    /// Makes ranges hot, unless they are negligible or doubted, and returns those that it has added.
+    fn add(&mut self, mut new: Vec<Range<u64>>, start: u64, address: u64, span_size: u64) -> Vec<Range<u64>> {
+        let hot = total(&self.hot);
+        // Earlier starts did without all this, so it may be a shell's doing.
+        if self.starts > 2 && total(&new) > (hot / 4).max(HARMLESS as u64 * span_size) {
+            let (doubted, by) = std::mem::replace(&mut self.doubted, (set_of(&new), start));
+            new = if by == start { Vec::new() } else { inside(&new, &doubted) };
+        }
+        if total(&new) <= hot / NEGLIGIBLE {
+            return Vec::new();
+        }
+        if self.unproven.is_empty() {
+            self.teachers.clear();
+        }
+        remember(&mut self.teachers, address);
+        self.unproven.extend(new.iter().cloned());
+        self.hot.extend(new.iter().cloned());
         self.generation += 1;
-        false
+        new
     }
 
-    fn looks_like_a_scan(&self, layout: &Layout) -> bool {
-        let read = self.episode.iter().flat_map(|episode| episode.by_span(layout).into_keys());
-        let lengths = read.map(|span| layout.uncompressed(span)).map(|bytes| bytes.end - bytes.start);
-        let (bytes, all) =
-            (lengths.sum::<u64>(), layout.spans().checked_sub(1).map_or(0, |last| layout.uncompressed(last).end));
-        bytes > PLAUSIBLE.min(all / 4 * 3)
-    }
-
-    /// Returns the reads that containers made in the last episode, leaving out the snapshotter's background fetch.
-    fn of_containers(&self, layout: &Layout) -> BTreeMap<usize, Reads> {
-        let Some(episode) = &self.episode else { return BTreeMap::new() };
-        let mut reads = episode.by_span(layout);
-        let earlier = self.votes.keys().flat_map(|&start| layout.spans_of(&(start..start + 1)));
-        let swept = sweep::find(&reads, &earlier.chain(self.spans(layout)).collect());
-        let are_few = episode.starts() <= FEW;
-        reads.retain(|span, reads| {
-            let is_resting = episode.is_alone && reads.first.0 < episode.began.0 + RESTING;
-            // The background fetch's pause begins only when the mount completes, and a prefetch delays that.
-            if swept.contains(span) { is_resting && !episode.had_prefetch } else { is_resting || are_few }
-        });
-        reads
-    }
-}
-
-impl Episode {
-    fn starts(&self) -> u32 {
-        self.reads.values().map(|reads| reads.count).max().unwrap_or(0)
-    }
-
-    fn by_span(&self, layout: &Layout) -> BTreeMap<usize, Reads> {
-        self.reads.iter().filter_map(|(&at, &reads)| Some((layout.spans_of(&(at..at + 1)).next()?, reads))).collect()
+    fn drop_ranges(&mut self, ranges: &[Range<u64>]) {
+        self.hot = outside(&self.hot, &set_of(ranges));
+        [&mut self.pages, &mut self.coarse, &mut self.unproven].into_iter().for_each(|set| remove(set, ranges));
     }
 }
 

@@ -1,101 +1,127 @@
-//! Starts the builds of the further zTOCs that a profile calls for, and hands out probes. These builds rank behind all
-//! others.
+//! Has the zTOCs built whose spans are cut to the profiles.
 
-use std::sync::Arc;
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
-use futures_util::future::try_join_all;
+use tokio::time::{Instant, sleep};
 use tracing::warn;
 
 use super::{
-    Error, Learning,
+    Error, Learning, Name,
     profile::{Profile, Recut, Shape},
 };
-use crate::{clock::Timestamp, indexer::Verdict, oci::Digest, soci::IndexedLayer, store::Key, tasks, upstream::Remote};
+use crate::{
+    clock::Timestamp,
+    flight::Flights,
+    indexer::Verdict,
+    lru::{Lru, lru},
+    oci::Digest,
+    soci::{Cuts, IndexedLayer},
+    store::Key,
+    upstream::Remote,
+};
+
+/// A cut that no node waits for begins only when no layer has been mounted for this long, or after `LONGEST_YIELD`.
+const CALM: Duration = Duration::from_secs(8);
+const LONGEST_YIELD: Duration = Duration::from_secs(60);
+const TRY_AGAIN_AFTER: Duration = Duration::from_secs(60);
+
+pub struct Recuts {
+    running: Flights<Name, ()>,
+    failed: Lru<Name, ()>,
+    last_mount: AtomicU64,
+}
+
+impl Default for Recuts {
+    fn default() -> Self {
+        let failed = lru(10_000).time_to_live(TRY_AGAIN_AFTER).build();
+        Self { running: Flights::default(), failed, last_mount: AtomicU64::new(0) }
+    }
+}
+
+impl Recuts {
+    pub fn note_mount(&self, began: Timestamp) {
+        self.last_mount.fetch_max(began.0, Relaxed);
+    }
+
+    async fn yield_to_starts(&self) {
+        let deadline = Instant::now() + LONGEST_YIELD;
+        while let Some(left) = Timestamp(self.last_mount.load(Relaxed)).after(CALM).left()
+            && Instant::now() < deadline
+        {
+            sleep(left.min(CALM)).await;
+        }
+    }
+}
 
 impl Learning {
     /// Builds again those of the layer's zTOCs that have been lost, and points `layer` at the uniform one.
     pub async fn restore(&self, remote: &Remote, layer: &mut IndexedLayer) -> Result<(), Error> {
         let digest = layer.layer.digest;
-        if let Shape::Cut(recut) | Shape::Probing(recut, _) = &self.profile(remote.id(), digest).await?.shape {
-            self.indexer.verdict(remote, digest, recut.cuts.clone()).await?;
-        }
         if let Verdict::Indexed(built) = self.indexer.verdict(remote, digest, layer.span_size.into()).await? {
             self.indexer.use_spans(remote.registry(), layer, (built.ztoc, built.ztoc_size)).await?;
+        }
+        if let Shape::Cut(Recut { cuts, .. }) | Shape::Probing(Recut { cuts, .. }, _) =
+            &self.profile(remote.id(), digest).await?.shape
+        {
+            if cuts.is_refining() {
+                self.indexer.verdict(remote, digest, cuts.span_size.into()).await?;
+            }
+            self.indexer.verdict(remote, digest, cuts.clone()).await?;
         }
         Ok(())
     }
 
-    /// Starts the build that the profile calls for, and returns whether there is one.
-    pub(super) async fn recut(self: &Arc<Self>, remote: &Remote, layer: Digest) -> Result<bool, Error> {
-        let (profile, rule) = (self.profile(remote.id(), layer).await?, self.rules.of(remote.id()));
-        let uniform =
-            if profile.hot.is_empty() || !rule.index { None } else { self.uniform_layout(remote.id(), layer).await? };
-        let Some((cuts, uniform)) =
-            uniform.and_then(|uniform| Some((profile.cuts_due(&uniform, rule.span_size)?, uniform)))
-        else {
-            return Ok(false);
-        };
-        let (learning, remote) = (self.clone(), remote.clone());
-        tasks::start_job("the cutting of a layer", async move {
-            let work = async {
-                let built = match learning.indexer.verdict(&remote, layer, cuts.clone()).await? {
-                    Verdict::Indexed(built) => {
-                        learning.store.copy_to_bucket(&Key::Layout(remote.registry().clone(), built.ztoc)).await?;
-                        Some(Recut { ztoc: built.ztoc, size: built.ztoc_size, cuts: cuts.clone() })
-                    }
-                    Verdict::Refused(_) => None,
-                };
-                let take = |profile: &mut Profile| {
-                    if profile.cuts_due(&uniform, rule.span_size).as_ref() == Some(&cuts) {
-                        profile.take_shape(built.clone());
-                    }
-                };
-                learning.change_profile(remote.id(), layer, take).await
-            };
-            if let Err(error) = work.await {
-                warn!(repository = %remote, %layer, %error, "the layer keeps its spans for now");
-            }
-        });
-        Ok(true)
-    }
-
-    /// Replaces layers' zTOCs with the probes that are due, and returns whether there are any. It replaces none while
-    /// one of the image's layers is still being cut.
-    pub async fn add_probes(self: &Arc<Self>, remote: &Remote, layers: &mut [IndexedLayer]) -> Result<bool, Error> {
-        if try_join_all(layers.iter().map(|layer| self.recut(remote, layer.layer.digest))).await?.contains(&true) {
-            return Ok(false);
+    /// Starts whatever cuts the layer's profile calls for. They rank behind all other builds.
+    pub(super) fn recut(self: &Arc<Self>, remote: &Remote, layer: Digest) {
+        let (this, remote, name) = (self.clone(), remote.clone(), (remote.id().clone(), layer));
+        if self.recuts.failed.contains_key(&name) {
+            return;
         }
-        let swapped = try_join_all(layers.iter_mut().map(async |layer| {
-            let profile = self.profile(remote.id(), layer.layer.digest).await?;
-            let Some(probe) = profile.probe_due(Timestamp::now()) else { return Ok(false) };
-            let is_usable = self.layout(remote.id(), probe.ztoc).await?.is_some();
-            if is_usable {
-                self.indexer.use_spans(remote.registry(), layer, (probe.ztoc, probe.size)).await?;
-                layer.prefetch = None;
+        drop(self.recuts.running.join(name.clone(), async move {
+            let work = async {
+                while this.cuts_due(&remote, layer).await?.is_some() {
+                    this.recuts.yield_to_starts().await;
+                    this.cut_now(&remote, layer).await?;
+                }
+                Ok::<_, Error>(())
+            };
+            if let Err(error) = Box::pin(work).await {
+                warn!(repository = %remote, %layer, %error, "the layer keeps its spans for now");
+                this.recuts.failed.insert(name, ());
             }
-            Ok::<_, Error>(is_usable)
         }));
-        Ok(swapped.await?.contains(&true))
     }
 
-    /// Records that one node gets the probes among these layers. Returns false if other nodes have taken them all.
-    pub async fn claim_probes(&self, remote: &Remote, layers: &[IndexedLayer]) -> Result<bool, Error> {
-        let claimed = try_join_all(layers.iter().map(async |layer| {
-            let (digest, now, mut is_ours) = (layer.layer.digest, Timestamp::now(), false);
-            let is_due = |profile: &Profile| profile.probe_due(now).is_some_and(|probe| probe.ztoc == layer.spans());
-            if is_due(&*self.profile(remote.id(), digest).await?)
-                && let Some(layout) = self.layout(remote.id(), layer.spans()).await?
-            {
-                let claim = |profile: &mut Profile| {
-                    is_ours = is_due(profile);
-                    if is_ours {
-                        profile.probe_given(now, &layout);
-                    }
-                };
-                self.change_profile(remote.id(), digest, claim).await?;
+    async fn cuts_due(&self, remote: &Remote, layer: Digest) -> Result<Option<Cuts>, Error> {
+        let (profile, rule) = (self.profile(remote.id(), layer).await?, self.rules.of(remote.id()));
+        if profile.hot.is_empty() || !rule.index {
+            return Ok(None);
+        }
+        let layout = self.current_layout(remote.id(), layer, &profile).await?;
+        Ok(layout.and_then(|(_, layout)| profile.cuts_due(&layout, rule.span_size)))
+    }
+
+    pub(super) async fn cut_now(&self, remote: &Remote, layer: Digest) -> Result<(), Error> {
+        let Some(cuts) = self.cuts_due(remote, layer).await? else { return Ok(()) };
+        let built = match self.indexer.verdict(remote, layer, cuts.clone()).await? {
+            Verdict::Indexed(built) => {
+                self.store.copy_to_bucket(&Key::Layout(remote.registry().clone(), built.ztoc)).await?;
+                Some(Recut { ztoc: built.ztoc, size: built.ztoc_size, cuts })
             }
-            Ok::<_, Error>(is_ours)
-        }));
-        Ok(claimed.await?.contains(&true))
+            Verdict::Refused(_) => None,
+        };
+        // A profile that has been reset meanwhile keeps its uniform spans.
+        let take = |profile: &mut Profile| {
+            if !profile.hot.is_empty() {
+                profile.take_shape(built.clone());
+            }
+        };
+        self.change_profile(remote.id(), layer, take).await.map(drop)
     }
 }

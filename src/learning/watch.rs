@@ -1,7 +1,7 @@
-//! Gathers the snapshotters' reads of each layer, and adds them to its profile in the store every few seconds.
+//! Gathers the reads that come through mount URLs, and adds them to their repository's starts every few seconds.
 
 use std::{
-    collections::{HashMap, hash_map::Entry},
+    collections::{HashMap, HashSet, hash_map::Entry},
     mem,
     ops::Range,
     panic::{AssertUnwindSafe, resume_unwind},
@@ -11,154 +11,218 @@ use std::{
 
 use futures_util::FutureExt;
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep};
-use tracing::info;
+use tokio::time::sleep;
 
 use super::{
-    Error, Learning,
-    profile::{Profile, Reads, Shape},
+    Error, Learning, Mount, Name,
+    prefetch::Audience,
+    profile::Profile,
+    ranges::set_of,
+    start::{Starts, Told},
 };
 use crate::{
     cache::RepoBlob,
     clock::Timestamp,
+    lru::{Lru, lru},
     oci::{Digest, RepositoryId},
     tasks,
     upstream::Remote,
 };
 
-/// The range that a snapshotter asks for first when it mounts a layer.
-const MOUNT: Range<u64> = 0..2;
-const RECORD_EVERY: Duration = Duration::from_secs(2);
-/// A layer with nothing to learn is looked at again after this.
-const IGNORED_FOR: Duration = Duration::from_secs(60);
-/// The most layers that are watched, and the most ranges in one batch. Any more are ignored.
-const MAX_LAYERS: usize = 1024;
-const MAX_RANGES: usize = 4096;
+/// The pause between two rounds, with a bucket and without one.
+const PAUSES: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(1)];
+/// A watch ends after this many rounds with nothing to do.
+const IDLE_ROUNDS: u32 = 30;
+/// A layer's hot chunks are marked again after this time, since another replica may have learnt more.
+const MARKED_FOR: Duration = Duration::from_secs(60);
+/// The most repositories that are watched, and for each the most mounts and reads that wait for a round.
+const MAX_REPOSITORIES: usize = 256;
+const MAX_MOUNTS: usize = 8192;
+const MAX_READS: usize = 100_000;
 
-type Name = (RepositoryId, Digest);
-
-/// The watched layers. A layer has an entry for as long as its task runs.
-#[derive(Default)]
-pub struct Watches(Mutex<HashMap<Name, Watch>>);
+pub struct Watches {
+    /// A repository has an entry for as long as its task runs.
+    all: Mutex<HashMap<RepositoryId, Watch>>,
+    marked: Lru<Name, ()>,
+}
 
 #[derive(Default)]
 struct Watch {
-    batch: HashMap<Range<u64>, Reads>,
-    ignored_until: Option<Instant>,
+    batch: Batch,
+    reads: usize,
+    /// The mounts that are followed have no limit but their start's, and those that are not are ignored.
+    followed: HashSet<u64>,
+    ignored: HashSet<u64>,
+}
+
+/// The key is the mount's ID.
+type Batch = HashMap<u64, Gathered>;
+
+struct Gathered {
+    layer: Digest,
+    mount: Mount,
+    reads: Vec<(Range<u64>, Timestamp)>,
+}
+
+impl Default for Watches {
+    fn default() -> Self {
+        Self { all: Mutex::default(), marked: lru(10_000).time_to_live(MARKED_FOR).build() }
+    }
 }
 
 impl Watches {
-    pub fn resume(&self, name: &Name) {
-        self.0.lock().get_mut(name).into_iter().for_each(|watch| watch.ignored_until = None);
+    pub fn mark_again(&self, name: &Name) {
+        self.marked.invalidate(name);
+    }
+}
+
+impl Watch {
+    fn add(&mut self, layer: Digest, mount: Mount, reads: impl IntoIterator<Item = (Range<u64>, Timestamp)>) {
+        let factor = if self.followed.contains(&mount.id) { 2 } else { 1 };
+        let has_room = self.reads < factor * MAX_READS && self.batch.len() < factor * MAX_MOUNTS;
+        if has_room && !self.ignored.contains(&mount.id) {
+            let own = &mut self.batch.entry(mount.id).or_insert(Gathered { layer, mount, reads: Vec::new() }).reads;
+            self.reads -= own.len();
+            own.extend(reads);
+            self.reads += own.len();
+        }
     }
 }
 
 impl Learning {
-    /// Notes a snapshotter's request for one range of a layer.
-    pub fn observe(self: &Arc<Self>, remote: &Remote, digest: Digest, layer: &RepoBlob, range: Range<u64>) {
-        let mut watches = self.watches.0.lock();
-        let has_room = watches.len() < MAX_LAYERS;
-        let watch = match watches.entry((remote.id().clone(), digest)) {
+    /// Notes a snapshotter's request for one range of a layer. `mount` is that of the request's URL, if it is valid.
+    pub fn observe(
+        self: &Arc<Self>,
+        remote: &Remote,
+        layer: Digest,
+        blob: &RepoBlob,
+        mount: Option<Mount>,
+        range: Range<u64>,
+    ) {
+        if self.watches.marked.entry((remote.id().clone(), layer)).or_default().is_fresh() {
+            let (this, repository, blob) = (self.clone(), remote.id().clone(), blob.clone());
+            tasks::start_job(
+                "the marking of hot chunks",
+                async move { this.mark_hot(&repository, layer, &blob).await },
+            );
+        }
+        let now = Timestamp::now();
+        let Some(mount) = mount.filter(|mount| !mount.is_stale(now)) else { return };
+        if mount.is_young(now) {
+            self.recuts.note_mount(mount.began);
+        }
+        let mut watches = self.watches.all.lock();
+        let has_room = watches.len() < MAX_REPOSITORIES;
+        let watch = match watches.entry(remote.id().clone()) {
             Entry::Occupied(watch) => watch.into_mut(),
             Entry::Vacant(place) if has_room => {
-                let watch = self.clone().watch(remote.as_proxy(), digest, layer.clone());
-                tasks::start_job("the watch of a layer", watch);
+                tasks::start_job("the watch of a repository", self.clone().watch(remote.as_proxy()));
                 place.insert(Watch::default())
             }
             Entry::Vacant(_) => return,
         };
-        if watch.ignored_until.is_none() && watch.batch.len() < MAX_RANGES {
-            let read = Reads::at(Timestamp::now(), 1);
-            watch.batch.entry(range).and_modify(|reads| reads.add(read)).or_insert(read);
-        }
+        watch.add(layer, mount, (range != Mount::FIRST_RANGE).then_some((range, now)));
     }
 
-    async fn watch(self: Arc<Self>, remote: Remote, digest: Digest, layer: RepoBlob) {
-        let name = (remote.id().clone(), digest);
-        if let Err(panic) = AssertUnwindSafe(self.record_batches(&remote, &name, &layer)).catch_unwind().await {
-            // The next read of the layer then starts a new watch.
-            self.watches.0.lock().remove(&name);
+    /// Has the cache load the chunks that a prefetch will ask for, and keep them longer.
+    async fn mark_hot(&self, repository: &RepositoryId, layer: Digest, blob: &RepoBlob) -> Result<(), Error> {
+        let (profile, budget) = (self.profile(repository, layer).await?, self.budget(repository, Audience::Lasting));
+        if let Some((_, layout)) = self.current_layout(repository, layer, &profile).await? {
+            let hot = super::prefetch::within(budget, profile.spans(&layout), &layout);
+            blob.mark_hot(hot.into_iter().map(|span| layout.compressed(span)));
+        }
+        Ok(())
+    }
+
+    async fn watch(self: Arc<Self>, remote: Remote) {
+        if let Err(panic) = AssertUnwindSafe(self.run_rounds(&remote)).catch_unwind().await {
+            // The next read in the repository then starts a new watch.
+            self.watches.all.lock().remove(remote.id());
             resume_unwind(panic);
         }
     }
 
-    async fn record_batches(self: &Arc<Self>, remote: &Remote, name: &Name, layer: &RepoBlob) {
-        let (mut is_undecided, mut is_first) = (false, true);
+    async fn run_rounds(self: &Arc<Self>, remote: &Remote) {
+        let (id, mut idle, mut has_starts) = (remote.id(), 0, false);
         loop {
             let batch = {
-                let mut watches = self.watches.0.lock();
-                let Some(watch) = watches.get_mut(name) else { return };
-                let is_ignored = watch.ignored_until.is_some_and(|until| Instant::now() < until);
-                // A first batch without a mount waits one round, because another replica may have seen the mount and
-                // must record it first.
-                let waits = mem::take(&mut is_first) && !watch.batch.contains_key(&MOUNT);
-                if !is_ignored && !is_undecided && watch.batch.is_empty() {
-                    watches.remove(name);
-                    return;
+                let mut watches = self.watches.all.lock();
+                let Some(watch) = watches.get_mut(id) else { return };
+                idle = if has_starts || !watch.batch.is_empty() { 0 } else { idle + 1 };
+                if idle > IDLE_ROUNDS {
+                    return drop(watches.remove(id));
                 }
-                (!is_ignored).then(|| if waits { HashMap::new() } else { mem::take(&mut watch.batch) })
+                watch.reads = 0;
+                mem::take(&mut watch.batch)
             };
-            if let Some(batch) = batch {
-                let learnt = self.learn(remote, name.1, layer, &batch).await.ok().flatten();
-                is_undecided = learnt == Some(true);
-                if let (None, Some(watch)) = (learnt, self.watches.0.lock().get_mut(name)) {
-                    *watch = Watch { ignored_until: Some(Instant::now() + IGNORED_FOR), ..Watch::default() };
+            if idle == 0 {
+                let recorded = self.record(id, &batch).await.ok();
+                self.keep_unrecorded(id, batch, recorded.as_deref());
+                has_starts = recorded.as_ref().map_or(has_starts, |starts| !starts.0.is_empty());
+                for start in recorded.iter().flat_map(|starts| &starts.0) {
+                    // After a failure, the next round does the same work again.
+                    let _ = Box::pin(self.advance(remote, start)).await;
                 }
             }
-            sleep(RECORD_EVERY).await;
+            sleep(PAUSES[usize::from(!self.store.has_bucket())]).await;
         }
     }
 
-    /// Adds a batch of reads to the layer's profile. Returns `None` if there is nothing to learn, and otherwise whether
-    /// a generation may become due without any further read.
-    async fn learn(
-        self: &Arc<Self>,
-        remote: &Remote,
-        digest: Digest,
-        layer: &RepoBlob,
-        batch: &HashMap<Range<u64>, Reads>,
-    ) -> Result<Option<bool>, Error> {
-        let budget = self.rules.of(remote.id()).prefetch_size;
-        if budget == 0 {
-            return Ok(None);
+    /// Takes up the batch's young mounts, and stores the reads of all that are followed.
+    async fn record(&self, repository: &RepositoryId, batch: &Batch) -> Result<Arc<Starts>, Error> {
+        if self.budget(repository, Audience::Lasting) == 0 {
+            return Ok(Arc::default());
         }
-        let before = self.profile(remote.id(), digest).await?;
-        let (layout, probe) = match &before.shape {
-            Shape::Cut(cut) => (self.layout(remote.id(), cut.ztoc).await?, None),
-            Shape::Probing(probe, _) => {
-                (self.uniform_layout(remote.id(), digest).await?, self.layout(remote.id(), probe.ztoc).await?)
+        let (now, mut layers) = (Timestamp::now(), HashMap::new());
+        let mut young = Vec::from_iter(batch.values().filter(|own| own.mount.is_young(now)));
+        young.sort_by_key(|own| own.mount.began);
+        for layer in HashSet::<_>::from_iter(young.iter().map(|own| own.layer)) {
+            let profile = self.profile(repository, layer).await?;
+            layers.extend(
+                self.told(repository, layer, &profile).await?.map(|told| (layer, (told, profile.wants_a_start(now)))),
+            );
+        }
+        let change = |starts: &mut Starts| {
+            // The second pass adds the mounts that came before the one which opened their start.
+            for own in young.iter().chain(&young) {
+                if let Some((told, may_open)) = layers.get(&own.layer) {
+                    starts.take_up(own.layer, &own.mount, told, *may_open);
+                }
             }
-            Shape::Uniform | Shape::Fixed => (self.uniform_layout(remote.id(), digest).await?, None),
+            batch.values().for_each(|own| starts.add(&own.mount, &own.reads));
         };
-        let Some(layout) = layout else { return Ok(None) };
-        let hot = super::prefetch::within(budget, before.spans(&layout), &layout);
-        layer.mark_hot(hot.into_iter().map(|span| layout.compressed(span)));
-        if before.is_settled() && probe.is_none() {
-            return Ok(None);
+        self.change_starts(repository, change).await
+    }
+
+    /// Returns `None` for a layer that has no zTOC of ours.
+    async fn told(&self, repository: &RepositoryId, layer: Digest, profile: &Profile) -> Result<Option<Told>, Error> {
+        let Some((ztoc, layout)) = self.current_layout(repository, layer, profile).await? else { return Ok(None) };
+        let uniform = self.uniform(repository, layer).await.map(|built| built.ztoc).filter(|&uniform| uniform != ztoc);
+        Ok(Some(Told {
+            ztocs: [ztoc].into_iter().chain(uniform).chain(profile.earlier).collect(),
+            hot: set_of(&profile.hot),
+            trial: profile.trial(&layout).into_iter().map(|span| layout.uncompressed(span)).collect(),
+            is_narrowing: profile.is_narrowing(),
+            lasts: profile.lasts,
+        }))
+    }
+
+    /// Puts back the reads that may yet be wanted. `recorded` is `None` if the store has failed.
+    fn keep_unrecorded(&self, repository: &RepositoryId, batch: Batch, recorded: Option<&Starts>) {
+        let (now, mut watches) = (Timestamp::now(), self.watches.all.lock());
+        let Some(watch) = watches.get_mut(repository) else { return };
+        if let Some(starts) = recorded {
+            watch.followed = starts.mounts().collect();
         }
-        let (now, mut is_undecided) = (Timestamp::now(), true);
-        let change = |profile: &mut Profile| {
-            // Drop the reads if another replica has changed the profile's shape, since they refer to the old spans.
-            if mem::discriminant(&profile.shape) != mem::discriminant(&before.shape) {
-                return;
+        if watch.ignored.len() > MAX_READS {
+            watch.ignored.clear();
+        }
+        for Gathered { layer, mount, reads } in batch.into_values() {
+            match (recorded.is_some(), watch.followed.contains(&mount.id)) {
+                (true, true) => {}
+                (_, is_followed) if is_followed || mount.is_undecided(now) => watch.add(layer, mount, reads),
+                _ => drop(watch.ignored.insert(mount.id)),
             }
-            batch.get(&MOUNT).into_iter().for_each(|mount| profile.mounted(mount.first, &layout));
-            for (span, reads) in batch.iter().filter_map(|(range, reads)| Some((layout.span_fetched_by(range)?, reads)))
-            {
-                profile.read(span, *reads, &layout);
-            }
-            let others = batch.iter().filter(|(range, _)| layout.span_fetched_by(range).is_none());
-            let is_probing = probe.as_ref().is_some_and(|probe| profile.probe_read(others, now, probe));
-            is_undecided = profile.conclude(now, &layout) || is_probing;
-        };
-        let after = self.change_profile(remote.id(), digest, change).await?;
-        if after.generation > before.generation {
-            let (generation, spans) = (after.generation, after.hot.len());
-            info!(repository = %remote, layer = %digest, generation, spans, "learnt what a start reads");
         }
-        if probe.is_some() {
-            self.recut(remote, digest).await?;
-        }
-        Ok(Some(is_undecided))
     }
 }

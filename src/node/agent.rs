@@ -9,12 +9,19 @@ mod departure;
 mod disk;
 mod health;
 mod metrics;
+mod pages;
+mod proxy;
+mod read_ahead;
 mod remapped;
 mod repair;
 mod report;
 mod settings;
 
-use std::{path::Path, sync::Arc, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use axum::Router;
 use tokio::{
@@ -42,6 +49,8 @@ pub struct Agent {
     settings: Settings,
     containerd_socket: String,
     state: State,
+    /// The folders in which the snapshotter may store an index's blobs.
+    content_stores: [PathBuf; 2],
     metrics: Metrics,
 }
 
@@ -62,7 +71,8 @@ impl Agent {
     pub fn new(registry: RegistryName, settings: Settings) -> Result<Arc<Self>, Error> {
         let host = Host::read(Path::new("/"))?;
         let (containerd_socket, state) = (host.containerd_socket().into(), host.state());
-        Ok(Arc::new(Self { registry, settings, containerd_socket, state, metrics: Metrics::default() }))
+        let content_stores = host.content_stores();
+        Ok(Arc::new(Self { registry, settings, containerd_socket, state, content_stores, metrics: Metrics::default() }))
     }
 
     /// Returns the router that serves `/metrics`.
@@ -78,6 +88,10 @@ impl Agent {
         duties.spawn(self.clone().attend::<report::Report>());
         duties.spawn(self.clone().attend::<disk::Disk>());
         duties.spawn(self.clone().attend::<health::Health>());
+        duties.spawn(self.clone().attend::<pages::Reporter>());
+        if !self.settings.no_read_ahead {
+            duties.spawn(self.clone().attend::<read_ahead::ReadAhead>());
+        }
         if self.settings.undo_after.is_some() {
             duties.spawn(self.clone().attend::<departure::Departure>());
         }

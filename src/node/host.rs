@@ -1,6 +1,9 @@
 //! Reads a node's current setup: the configs and versions of containerd and the snapshotter.
 
-use std::{collections::HashMap, path::Path};
+use std::{
+    collections::HashMap,
+    path::{Path, PathBuf},
+};
 
 use toml::{Table, Value};
 
@@ -103,6 +106,12 @@ impl Host {
 
     pub fn state(&self) -> State {
         State(self.containerd.text(&["proxy_plugins", SOCI, "exports"], "root").unwrap_or(SNAPSHOTTER_STATE).into())
+    }
+
+    /// The blob folders of the snapshotter's own content store, and of containerd's.
+    pub fn content_stores(&self) -> [PathBuf; 2] {
+        let root = Path::new(self.containerd.text(&[], "root").unwrap_or("/var/lib/containerd"));
+        [self.state().content(), root.join("io.containerd.content.v1.content/blobs/sha256")]
     }
 
     /// Looks up one of the snapshotter's environment variables in upper and then lower case, as Go does for proxies.

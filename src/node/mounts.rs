@@ -4,15 +4,19 @@
 //! For a pod with a user namespace it mounts each layer once more, on `<number>_<the container's number>/fs`.
 
 use std::{
-    fs,
+    fs::{self, File},
     io::{self, ErrorKind},
     path::Path,
 };
 
-use rustix::io::Errno;
+use rustix::{
+    event::{PollFd, PollFlags, poll},
+    io::{Errno, retry_on_intr},
+};
 use serde::Deserialize;
 
 use super::Error;
+use crate::oci::Digest;
 
 /// The mount table of PID 1. The snapshotter is in the same mount namespace, while this process may be in another.
 pub const MOUNT_TABLE: &str = "/proc/1/mounts";
@@ -83,6 +87,11 @@ impl Mounts {
         self.layers.iter().filter(move |place| folder_of(place).is_some_and(is_used))
     }
 
+    /// The mount points of the lazy layers, without the extra ones for user namespaces.
+    pub fn own_layers(&self) -> impl Iterator<Item = &String> {
+        self.layers.iter().filter(|place| folder_of(place).is_some_and(|folder| !folder.contains('_')))
+    }
+
     pub fn uses(&self, folder: &str) -> bool {
         self.roots.iter().any(|root| root.folders.iter().any(|own| own == folder))
     }
@@ -90,7 +99,7 @@ impl Mounts {
     /// Returns the digest of each lazy layer that the snapshotter still serves. This call blocks.
     pub fn live_layers(&self) -> io::Result<Vec<String>> {
         let mut digests = Vec::new();
-        for place in self.layers.iter().filter(|place| folder_of(place).is_some_and(|folder| !folder.contains('_'))) {
+        for place in self.own_layers() {
             match layer_state(place) {
                 Ok(LayerState { digest, error }) => digests.extend((!error.ends_with(CLOSED)).then_some(digest)),
                 // The process that served the layer has exited, or the layer has just been unmounted.
@@ -112,6 +121,27 @@ impl Root {
     pub fn container(&self) -> Option<&str> {
         self.place.strip_suffix("/rootfs")?.rsplit('/').next()
     }
+}
+
+/// Waits for a change of the mount table. The kernel reports every change after [`Watch::begin`], so none is missed
+/// while the table is being read.
+pub struct Watch(File);
+
+impl Watch {
+    pub fn begin() -> Result<Self, Error> {
+        File::open(MOUNT_TABLE).map(Self).map_err(|cause| format!("{MOUNT_TABLE}: {cause}").into())
+    }
+
+    /// This call blocks.
+    pub fn until_changed(self) -> Result<(), Error> {
+        let changed = retry_on_intr(|| poll(&mut [PollFd::new(&self.0, PollFlags::PRI)], None));
+        changed.map(drop).map_err(|cause| format!("{MOUNT_TABLE}: {cause}").into())
+    }
+}
+
+/// Returns the digest of the layer that is mounted here. This call blocks.
+pub fn layer_in(place: &str) -> io::Result<Digest> {
+    layer_state(place)?.digest.parse().map_err(|_| ErrorKind::InvalidData.into())
 }
 
 fn layer_state(place: &str) -> io::Result<LayerState> {

@@ -21,6 +21,8 @@ pub const OVERLAY: &str = "overlayfs";
 
 /// The label that holds the chain ID of a layer's snapshot.
 pub const CHAIN_LABEL: &str = "containerd.io/snapshot.ref";
+/// The label that names the image for which a lazy layer was mounted. Without it a mount fails before any request.
+pub const IMAGE_LABEL: &str = "containerd.io/snapshot/cri.image-ref";
 const LAZY_LABEL: &str = "containerd.io/snapshot/remote";
 const LAYER_LABEL: &str = "containerd.io/snapshot/cri.layer-digest";
 const COMMITTED: i32 = 3;

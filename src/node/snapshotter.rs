@@ -1,7 +1,7 @@
 //! Writes the SOCI snapshotter's config, and the kubelet and Docker settings that give it pull credentials.
 
 use serde_json::{Value, json};
-use toml_edit::DocumentMut;
+use toml_edit::{DocumentMut, Item};
 
 use super::{
     DOCKER_CONFIG, Error, KUBELET_CONFIGS, Notes, Plan, SNAPSHOTTER_CONFIG, SNAPSHOTTER_SOCKET, Target,
@@ -60,6 +60,12 @@ fn settings(plan: &Plan, config: &mut DocumentMut, containerd: &str) -> Result<(
         edit::set(config, &["pull_modes", "soci_v1"], "enable", true)?;
         edit::set(config, &["pull_modes", "soci_v2"], "enable", true)?;
         edit::set(config, &["prefetch"], "enable", true)?;
+        // A mount waits for its prefetch, which may be a model's weights. A layer that the snapshotter has resolved
+        // and not yet mounted loses its prefetch once `resolve_result_entry` newer ones have come.
+        for (key, least) in [("mount_timeout_sec", 600), ("resolve_result_entry", 512)] {
+            let own = edit::get(config, &[key]).and_then(Item::as_integer);
+            edit::set(config, &[], key, own.unwrap_or(0).max(least))?;
+        }
         // Reads are retried for five minutes. `[http]` keeps its few retries, so that a new pull soon falls back to the
         // registry.
         for (key, value) in

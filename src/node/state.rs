@@ -53,7 +53,11 @@ impl State {
     /// The folder of the content store's blobs. `None` if the `soci` command keeps indexes there that were built
     /// on this host, and might exist nowhere else.
     pub fn blobs(&self) -> Option<PathBuf> {
-        (!self.0.join("artifacts.db").exists()).then(|| self.0.join(CONTENT).join("blobs/sha256"))
+        (!self.0.join("artifacts.db").exists()).then(|| self.content())
+    }
+
+    pub fn content(&self) -> PathBuf {
+        self.0.join(CONTENT).join("blobs/sha256")
     }
 
     /// Discards the last run's spans and file tables, and also the content store, since a power cut may have left zTOCs

@@ -2,8 +2,6 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use futures_util::future::try_join_all;
-
 use super::Error;
 use crate::{
     cache::Cache,
@@ -79,8 +77,8 @@ impl Actions {
             (Unpin, Image(remote, reference)) => self.policy.change(|own| own.unpin(remote.id(), reference)).await?,
             (Purge, Image(remote, reference)) => self.purge(remote, reference).await?,
             (Reset, Image(remote, reference)) => {
-                let forget = |(layer, _)| self.learning.set_profile(remote.id(), layer, Vec::new());
-                try_join_all(self.contents(remote, reference).await?.blobs.into_iter().map(forget)).await?;
+                let blobs = self.contents(remote, reference).await?.blobs;
+                self.learning.forget(remote.id(), &Vec::from_iter(blobs.into_iter().map(|(blob, _)| blob))).await?;
             }
             (Withdraw, Image(remote, reference)) => {
                 for image in self.images.original(remote, reference).await?.family() {

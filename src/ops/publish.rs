@@ -4,7 +4,7 @@
 
 mod push;
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 use futures_util::future::{OptionFuture, try_join_all};
 
@@ -15,9 +15,9 @@ use crate::{
     config::SociVersion,
     indexer::Indexer,
     indexes::Announcements,
-    learning::Learning,
+    learning::{Audience, Learning, Learnt},
     manifests::{Images, Manifests, PlatformImage},
-    oci::{Platform, Reference, Tag},
+    oci::{Digest, Platform, Reference, Tag},
     policy::Policy,
     soci::{self, Converted},
     upstream::{Pusher, Remote},
@@ -32,6 +32,8 @@ pub struct Publication {
     pub platforms: Vec<Platform>,
     /// Whether the index includes the prefetch that has been learnt.
     pub prefetch: bool,
+    /// What another process has learnt, of these layers or of earlier ones. It replaces what this one knows.
+    pub profiles: Option<HashMap<Digest, Learnt>>,
     pub force: bool,
     pub dry_run: bool,
 }
@@ -95,8 +97,16 @@ impl Publisher {
                     .unwrap_or("none of its layers is both large enough and fit for a lazy mount".into());
                 return Err(Error::Refused(format!("its image for {platform} gets no index: {why}")));
             }
+            match &options.profiles {
+                Some(profiles) => {
+                    let digests = Vec::from_iter(layers.iter().map(|layer| layer.layer.digest));
+                    Box::pin(self.learning.adopt(from, &digests, profiles)).await?;
+                }
+                None if options.prefetch => Box::pin(self.learning.borrow(from, &layers, Some(manifest.digest))).await,
+                None => {}
+            }
             if options.prefetch {
-                self.learning.add_prefetch(from.id(), &mut layers).await?;
+                self.learning.add_prefetch(from.id(), &mut layers, Audience::Lasting).await?;
             }
             self.announcements.link_blobs(from, &layers).await?;
             Ok((manifest, platform, layers))
@@ -104,6 +114,11 @@ impl Publisher {
         // Indexing and copying run together, so that a layer is often fetched only once for both.
         let (indexed, ()) =
             tokio::try_join!(indexing, async { if is_copy { push.image(&source).await } else { Ok(()) } })?;
+
+        let has_prefetch = indexed.iter().flat_map(|(.., layers)| layers).any(|layer| layer.prefetch.is_some());
+        if options.profiles.is_some() && !has_prefetch {
+            return refused("--profile has no profile for any layer of it, or for any of its files");
+        }
 
         let mut published = Vec::new();
         match v2_tag.filter(|_| options.version == SociVersion::V2) {

@@ -86,6 +86,16 @@ impl Reports {
         Ok(reports)
     }
 
+    /// Adds the names of the files to each layer's profile.
+    pub async fn name_files(&self, remote: &Remote, images: &mut [ImageReport]) -> Result<(), Error> {
+        for layer in images.iter_mut().flat_map(|image| &mut image.layers) {
+            if let Some(learnt) = layer.profile.as_mut().filter(|learnt| !learnt.hot.is_empty()) {
+                self.learning.name_files(remote.id(), layer.digest, learnt).await?;
+            }
+        }
+        Ok(())
+    }
+
     /// Reports on an image of the catalog, without asking its upstream. The report's platform is empty.
     pub async fn look_up(&self, remote: &Remote, digest: Digest) -> Result<Option<(Entry, ImageReport)>, Error> {
         let image = self.manifests.stored(remote.id(), digest).await?.and_then(|manifest| manifest.image());

@@ -73,8 +73,16 @@ fn publishing_moves_a_tag_that_someone_else_made_only_by_force() {
         bench.push("v1-soci", &[2]);
         let publish = async |force| {
             let (version, platforms) = (crate::config::SociVersion::V2, Vec::new());
-            let options =
-                Publication { version, to: None, tag: None, platforms, prefetch: false, force, dry_run: true };
+            let options = Publication {
+                profiles: None,
+                version,
+                to: None,
+                tag: None,
+                platforms,
+                prefetch: false,
+                force,
+                dry_run: true,
+            };
             let published = bench.publisher().publish(&bench.remote, &tag("v1"), &options, &drop).await;
             published.map(|names| names.len()).map_err(|error| error.fault())
         };

@@ -22,7 +22,7 @@ fn a_full_pull_is_counted_once_and_is_no_lazy_read() {
         let (id, image, layer) = (bench.remote.id(), bench.pull("v1").await.digest, digest(&pushed.layers[0].digest));
         let blob = bench.registry.blob(&bench.remote, layer, Wanted::Size).await.unwrap();
         let read = |range| {
-            bench.registry.observe(&bench.remote, layer, &blob, range, true);
+            bench.registry.observe(&bench.remote, layer, &blob, range, true, None);
             let cells = bench.traffic.map_of_reads(id, layer).into_iter().filter(|&is_read| is_read).count();
             (bench.traffic.starts(id, image).full, cells)
         };

@@ -1,7 +1,7 @@
 //! Finds the proxy's own credentials for an upstream. It looks in the upstream's config entry first, then in a Docker
 //! config, and then asks AWS.
 
-mod docker;
+pub(super) mod docker;
 mod ecr;
 mod renewing;
 

@@ -10,7 +10,7 @@ use url::Url;
 
 use super::{Credential, Error, Upstream};
 use crate::{
-    config::UpstreamConfig,
+    config::{AccessMode, UpstreamConfig},
     oci::{Object, Reference, RegistryName, Repository, RepositoryId},
 };
 
@@ -48,6 +48,12 @@ impl Remote {
 
     pub fn on_behalf_of(&self, client: &Credential) -> Self {
         Self { asker: Asker::ClientThenProxy(client.clone()), ..self.clone() }
+    }
+
+    /// Whether images may be fetched with somebody's login. In any other mode than `passthrough`, clients could then
+    /// read from the cache what the upstream would refuse them.
+    pub fn takes_logins(&self) -> bool {
+        self.config().access == Some(AccessMode::Passthrough)
     }
 
     /// The same repository with the proxy's own credentials, for work that no client has asked for.

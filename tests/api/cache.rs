@@ -154,6 +154,8 @@ fn damage_on_disk_is_a_miss() {
 #[test]
 fn a_cache_folder_that_takes_no_writes_costs_only_speed() {
     let (origin, proxy) = start(&[]);
+    eventually("the secret is stored", || proxy.cache_dir().join("records/_secret").exists().then_some(()));
+    fs::remove_dir_all(proxy.cache_dir().join("records")).unwrap();
     for name in ["chunks", "records"] {
         fs::write(proxy.cache_dir().join(name), "in the way").unwrap();
     }

@@ -101,6 +101,6 @@ fn a_slow_upstream_gets_the_snapshotter_a_503_while_the_fill_goes_on_and_others_
     let snapshotter = proxy.with("user-agent", "soci-snapshotter/0.16.1");
     assert_eq!(snapshotter.range(&paths[0], "0-1").expect(503).header("retry-after"), "1");
     assert_eq!(proxy.get(&paths[1]).body, blobs[1]);
-    eventually("the fill is done", || (snapshotter.range(&paths[0], "0-1").body == blobs[0][..2]).then_some(()));
+    eventually("the fill is done", || (snapshotter.range(&paths[0], "0-9").body == blobs[0][..10]).then_some(()));
     assert_eq!(origin.requests().len(), 2);
 }

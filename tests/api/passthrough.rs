@@ -201,3 +201,18 @@ fn a_store_that_cannot_tell_refuses_no_running_container() {
     let unknown = format!("/v2/app/blobs/{}", rig::digest(b"perhaps of a later generation"));
     assert_eq!([&paths[0], &unknown].map(|path| proxy.login(ALICE).get(path).status), [200, 503]);
 }
+
+#[test]
+fn warm_and_inspect_take_a_login_only_where_the_image_stays_private() {
+    let (origin, proxy, image) = private(&[]);
+    let run = |proxy: &Proxy, command: &str, login: &str| {
+        let ran = proxy.command(command).args(["origin.test/app:v1", "--login", login]).output().unwrap();
+        (ran.status.success(), String::from_utf8(ran.stderr).unwrap())
+    };
+    assert!(!run(&proxy, "warm", "").0 && run(&proxy, "warm", "hunter2").1.contains("expected USER:PASSWORD"));
+    assert!(run(&proxy, "warm", ALICE).0 && run(&proxy, "inspect", BOB).0);
+    proxy.get(&format!("/v2/app/blobs/{}", image.layers[0].digest)).expect(401);
+    assert_eq!(proxy.logged("hunter"), 0);
+    let (is_warm, said) = run(&crate::proxy(&origin, &[]), "warm", ALICE);
+    assert!(!is_warm && said.contains("passthrough"), "{said}");
+}

@@ -2,12 +2,12 @@
 
 use std::{fs, thread, time::Duration};
 
-use rig::{Image, Layer, Machine, within};
+use rig::{Image, Layer, Machine, Manifest, media_type, within};
 use serde_json::{Value, json};
 
 use crate::site::{
-    DATA, LOGIN, REGISTRY, STATE, Site, agent_metric, app, has_image, mebibytes_in, property, stage, tiny,
-    with_proxy_on,
+    DATA, LOGIN, REGISTRY, STATE, Site, agent_metric, app, docker_config, has_image, mebibytes_in, property, stage,
+    tiny, with_proxy_on,
 };
 
 #[test]
@@ -22,6 +22,7 @@ fn one_install_gives_lazy_pods_that_share_layers_and_give_their_disk_back() {
     assert_eq!(running["imageID"], format!("{REGISTRY}/team/app@{}", v1.manifest.digest));
     assert_eq!((node.fuse_mounts(), site.registry.requests_from_nodes()), (2, asked));
 
+    stage(|| pending_pods_are_warmed_with_the_secrets_that_the_proxy_may_read(&site, &node));
     stage(|| a_pod_with_a_user_namespace_is_lazy_and_its_end_harms_no_other(&site, &node));
     stage(|| images_that_lead_to_the_proxy_are_never_lazy(&site, &host));
     stage(|| pulls_and_reads_go_on_without_the_agent(&site, &host));
@@ -41,6 +42,9 @@ fn a_node_in_use_is_set_up_without_harm(site: &Site, host: &Machine, node: &Mach
 
     let mut values = with_proxy_on(host);
     values["nodes"]["startupTaint"] = true.into();
+    values["warm"]["pods"] = json!({
+        "enabled": true, "namespaces": ["default"], "repositories": ["*/soon/*"], "pullSecrets": { "default": ["pull"] },
+    });
     assert!(site.helm("install", &values).contains("no default storage class"));
     // Its image's blobs are discarded, and it may not be pulled: only layers that were carried over can start it.
     site.await_container("early", &Value::Null);
@@ -52,6 +56,36 @@ fn a_node_in_use_is_set_up_without_harm(site: &Site, host: &Machine, node: &Mach
     [host, node].iter().for_each(|node| site.await_label(node, "health", "ok"));
     let said = node.run(&format!("/opt/soci-proxy/soci-proxy doctor --login {LOGIN} {REGISTRY}/team/app:v1"));
     assert!(said.contains("would start lazily") && !said.contains("restart"), "{said}");
+}
+
+fn pending_pods_are_warmed_with_the_secrets_that_the_proxy_may_read(site: &Site, node: &Machine) {
+    let data = json!({ ".dockerconfigjson": docker_config() });
+    let (kind, metadata) = ("kubernetes.io/dockerconfigjson", json!({ "name": "closed" }));
+    site.cluster.apply(
+        &json!({ "apiVersion": "v1", "kind": "Secret", "metadata": metadata, "type": kind, "stringData": data }),
+    );
+    let [amd64, arm64] = [tiny(40), tiny(41).for_architecture("arm64")];
+    for (repository, secret) in [("team/unmatched", "pull"), ("soon/closed", "closed"), ("soon/open", "pull")] {
+        [&amd64, &arm64].iter().for_each(|image| site.registry.push(repository, &image.manifest.digest, image));
+        site.registry.push_manifest(
+            repository,
+            "v1",
+            &Manifest::list(media_type::INDEX, &[("amd64", &amd64), ("arm64", &arm64)]),
+        );
+        site.create(&repository[5..], node, &format!("{repository}:v1"), |spec| {
+            (spec["nodeSelector"], spec["imagePullSecrets"][0]["name"]) =
+                (json!({ "kubernetes.io/arch": "arm64" }), secret.into());
+        });
+    }
+    let log = within(2, "one image is warmed and one is refused", || {
+        let log = site.cluster.kubectl("logs soci-proxy-0");
+        let says =
+            |words: &str, repository: &str| log.lines().any(|line| line.contains(words) && line.contains(repository));
+        (says("warmed an image", "soon/open") && says("cannot warm an image", "soon/closed")).then_some(log)
+    });
+    assert!(log.contains(&arm64.layers[1].digest) && !log.contains(&amd64.layers[1].digest), "{log}");
+    assert!(!log.contains("team/unmatched") && !log.contains("pod-password"), "{log}");
+    site.delete("unmatched closed open");
 }
 
 fn a_pod_with_a_user_namespace_is_lazy_and_its_end_harms_no_other(site: &Site, node: &Machine) {

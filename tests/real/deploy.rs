@@ -30,6 +30,7 @@ fn the_binary_loads_what_the_chart_renders() {
     let full = [
         "replicas=3,bucket=s3://cache/soci,region=us-east-1,access=passthrough,tls.secret=tls,monitoring.enabled=true",
         "upstreams={123456789012.dkr.ecr.us-east-1.amazonaws.com,local=http://127.0.0.1:9}",
+        "warm.images={local/app:v1,local/other:v2},warm.pods.enabled=true,warm.pods.repositories={local/**}",
         "config=tag_ttl = '5s',serviceAccount.roleArn=arn:aws:iam::123456789012:role/proxy",
     ];
     for (values, expected) in [(&[][..], r#"cache_size = "200GiB""#), (&full, r#"tag_ttl = "5s""#)] {

@@ -1,75 +1,135 @@
-//! A real node's start, learnt by replicas that each see some of it.
+//! Real nodes' starts, learnt by replicas that each see some of them.
 
-use std::fs;
+use std::{fs, io::Read};
 
-use rig::{Balancer, Daemon, Image, Launch, Layer, Network, Node, Registry, S3, Snapshotter, eventually, output};
+use rig::{
+    Balancer, Daemon, Image, Launch, Layer, Network, Node, Proxy, Registry, S3, Snapshotter, eventually, output,
+};
+use serde_json::Value;
 
 use crate::BINARY;
 
 const COMPUTE: [&str; 3] = ["python3", "-c", "import numpy; print(numpy.arange(10).sum())"];
 
-#[test]
-fn later_nodes_fetch_what_the_first_one_read_before_they_start() {
-    let network = Network::enter();
-    let (registry, s3) = (Registry::start(&network), S3::start(&network));
-    let image = Image::new(&[Layer::installed("base"), Layer::installed("numpy"), Layer::seeded(1, 50 << 20)]);
-    registry.push("app", "v1", &image);
-    let upstream = format!("origin.test:5002={}", registry.url);
-    let launch = Launch::new(BINARY, &["--upstream", &upstream, "--span-size", "2MiB"]);
-    // A probe for a replica with a bucket is the deepest call chain. Half the usual stack shows that it has a margin.
-    let launch = launch.variables([("RUST_MIN_STACK", "1048576")]);
-    let replicas = [(); 2].map(|()| s3.replica(launch.clone()).start());
-    let _balancer =
-        Balancer::start(&format!("{}:5000", Network::HOST), &replicas.each_ref().map(|replica| &*replica.address));
+struct Site {
+    _balancer: Balancer,
+    replicas: [Proxy; 2],
+    image: Image,
+    registry: Registry,
+    _s3: S3,
+    network: Network,
+}
 
-    // The bytes that the container had to wait for, and all that the node received.
-    let start = |name: &str| {
-        let node = Node::start(&network, Snapshotter::Soci);
-        node.pull(name);
-        let pulled = node.bytes_received();
-        assert_eq!((node.run(name, &COMPUTE).trim(), node.fuse_mounts()), ("45", 3));
-        assert!(node.bytes_received() < image.size() * 2 / 3);
-        (node.bytes_received() - pulled, node.bytes_received())
-    };
-    let (first, _) = start("proxy.test:5000/app:v1");
-    let inspect = |replica: &rig::Proxy| output(replica.command("inspect").args(["--json", "origin.test:5002/app:v1"]));
-    let has_learnt = |replica| {
-        let generations =
-            inspect(replica).split(r#""generation": "#).skip(1).filter(|rest| !rest.starts_with('0')).count();
-        generations >= 2
-    };
-    // A start that pauses is learnt in two generations, and each replica reads the profiles in its own time.
-    let settle = || {
-        let newest =
-            || replicas.each_ref().map(|replica| replica.soci_indexes("app", &image.manifest.digest).remove(0));
-        eventually("both offer one index, and keep to it", || {
-            let before = newest();
-            std::thread::sleep(std::time::Duration::from_secs(7));
-            (before[0] == before[1] && before == newest()).then_some(())
+impl Site {
+    fn new() -> Self {
+        let network = Network::enter();
+        let (registry, s3) = (Registry::start(&network), S3::start(&network));
+        let image = Image::new(&[Layer::installed("base"), Layer::installed("numpy"), Layer::seeded(1, 50 << 20)]);
+        registry.push("app", "v1", &image);
+        let launch =
+            Launch::new(BINARY, &["--upstream", &format!("origin.test:5002={}", registry.url), "--span-size", "2MiB"]);
+        // A cut on a replica with a bucket is the deepest call chain. Half the usual stack shows that it has a margin.
+        let launch = launch.variables([("RUST_MIN_STACK", "1048576")]);
+        let replicas = [(); 2].map(|()| s3.replica(launch.clone()).start());
+        let addresses = replicas.each_ref().map(|replica| &*replica.address);
+        let balancer = Balancer::start(&format!("{}:5000", Network::HOST), &addresses);
+        Self { _balancer: balancer, replicas, image, registry, _s3: s3, network }
+    }
+
+    fn node_with_agent(&self) -> Node {
+        let mut node = Node::boot(&self.network, Snapshotter::Soci);
+        let mut command = node.command(BINARY);
+        command.args(["node-config", "--apply", "--free-disk-above", "100"]);
+        output(command.args("--registry origin.test:5002 --proxy http://proxy.test:5000 --plain-http".split(' ')));
+        node.start_with_agent();
+        node
+    }
+
+    fn inspect(&self, replica: usize) -> String {
+        output(self.replicas[replica].command("inspect").args(["--json", "origin.test:5002/app:v1"]))
+    }
+
+    /// Waits until both replicas know that the first two layers have been cut.
+    fn await_cuts(&self) {
+        let is_cut = |replica| {
+            let layers = serde_json::from_str::<Value>(&self.inspect(replica)).unwrap()["images"][0]["layers"].take();
+            [0, 1].iter().all(|&nth| layers[nth]["profile"]["cut"] == true)
+        };
+        eventually("two layers are cut", || {
+            std::thread::sleep(std::time::Duration::from_secs(1));
+            (is_cut(0) && is_cut(1)).then_some(())
         });
-    };
-    eventually("both know the start", || replicas.iter().all(has_learnt).then_some(()));
-    settle();
-    let (later, uncut) = start("proxy.test:5000/app:v1");
-    assert!(later < first / 10, "{later} bytes, after {first}");
+    }
+}
 
-    let wait_for = |builds| {
-        let cut = || replicas.iter().map(|replica| replica.logged("cut a layer")).sum::<usize>();
-        eventually("two layers are cut", || (cut() >= builds).then_some(()));
-        settle();
-    };
-    wait_for(2);
-    // A probe that is slow to store goes to a later node.
-    assert!((0..3).any(|_| start("proxy.test:5000/app:v1").0 > first / 10), "the probe has no prefetch");
-    wait_for(4);
-    let (waited, cut) = start("proxy.test:5000/app:v1");
-    assert!(waited < first / 10 && cut < uncut * 9 / 10, "{waited} and {cut} bytes, after {first} and {uncut}");
+/// Returns the bytes that the node received for its pull, and then while its container ran.
+fn start(node: &Node, name: &str, pull: impl FnOnce()) -> (u64, u64) {
+    pull();
+    let pulled = node.bytes_received();
+    assert_eq!((node.run(name, &COMPUTE).trim(), node.fuse_mounts()), ("45", 3));
+    (pulled, node.bytes_received() - pulled)
+}
 
-    let folder = rig::scratch();
-    fs::write(folder.path().join("profile"), inspect(&replicas[1])).unwrap();
+/// The same files behind one more, so that every offset and the digest are new.
+fn rebuilt(layer: &Layer) -> Layer {
+    let mut archive = rig::archive(&[("opt-package", &rig::noise(7, 700_000))]);
+    archive.truncate(archive.len() - 1024);
+    flate2::read::MultiGzDecoder::new(&layer.bytes[..]).read_to_end(&mut archive).unwrap();
+    Layer::gzip(&archive)
+}
+
+#[test]
+fn one_start_teaches_the_next_node_a_rebuild_and_a_published_index() {
+    let site = Site::new();
+    let through_cri = |node: &Node, name: &str| start(node, name, || node.cri_pull(name, ""));
+    let teacher = site.node_with_agent();
+    let (indexes, first) = through_cri(&teacher, "origin.test:5002/app:v1");
+    // The workload runs again and again, because a busy machine drops the pages that nobody uses.
+    eventually("the agent has reported", || {
+        teacher.run("origin.test:5002/app:v1", &COMPUTE);
+        teacher.agent.as_ref().unwrap().log().contains("reported the pages").then_some(())
+    });
+    site.await_cuts();
+    drop(teacher);
+    let is_learnt = |(pulled, waited): (u64, u64)| {
+        println!("{pulled} and {waited} bytes, after {indexes} and {first}");
+        waited < first / 3 && pulled + waited < indexes + first
+    };
+
+    // Before any container has run, the agent has put what the start needs in memory.
+    let (node, name) = (site.node_with_agent(), "origin.test:5002/app:v1");
+    let second = start(&node, name, || {
+        node.cri_pull(name, "");
+        let file = "/var/lib/soci-snapshotter-grpc/snapshotter/snapshots/*/fs/usr/bin/python3.11";
+        let cached = || output(node.command("sh").args(["-c", &format!("fincore --noheadings --output PAGES {file}")]));
+        eventually("the interpreter is in memory", || (cached().trim() != "0").then_some(()));
+    });
+    assert!(is_learnt(second));
+    drop(node);
+
+    let layers = [rebuilt(&site.image.layers[0]), rebuilt(&site.image.layers[1]), Layer::seeded(2, 50 << 20)];
+    site.registry.push("team/next", "v2", &Image::new(&layers));
+    assert!(is_learnt(through_cri(&site.node_with_agent(), "origin.test:5002/team/next:v2")));
+
+    let (folder, name) = (rig::scratch(), "origin.test:5002/team/next:v2");
+    fs::write(folder.path().join("profile"), site.inspect(1)).unwrap();
     let mut publish = Daemon::command(BINARY);
-    publish.args(["publish", "--upstream", &upstream, "origin.test:5002/app:v1", "--profile"]);
+    publish.args(["publish", "--upstream", &format!("origin.test:5002={}", site.registry.url), name, "--profile"]);
     output(publish.arg(folder.path().join("profile")));
-    let (published, _) = start("origin.test:5002/app:v1-soci");
-    assert!(published < first / 10, "{published} bytes, after {first}");
+    let (node, name) = (Node::without_background_fetch(&site.network), format!("{name}-soci"));
+    let (_, waited) = start(&node, &name, || node.pull(&name));
+    assert!(waited < first / 3, "{waited} bytes, after {first}");
+}
+
+#[test]
+fn without_an_agent_the_next_node_gets_a_prefetch_of_pieces_with_a_quarter_on_trial() {
+    let (site, name) = (Site::new(), "proxy.test:5000/app:v1");
+    let by_hand = || {
+        let node = Node::without_background_fetch(&site.network);
+        start(&node, name, || node.pull(name))
+    };
+    let (_, first) = by_hand();
+    site.await_cuts();
+    let (pulled, waited) = by_hand();
+    assert!((1..first / 3).contains(&waited) && pulled > first / 2, "{pulled} and {waited} bytes, after {first}");
 }

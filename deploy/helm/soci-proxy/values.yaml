@@ -64,6 +64,20 @@ nodes:
   resources:
     requests: { cpu: 10m, memory: 32Mi }
 
+warm:
+  # Images that the proxy keeps cached and indexed, following their tags.
+  images: []
+  pods:
+    # Warm the images of pending pods while their nodes boot. This gives the proxy a role that lists and watches pods.
+    enabled: false
+    # Left empty, it is every namespace.
+    namespaces: []
+    # Patterns of <upstream>/<repository>. Left empty, it is every repository.
+    repositories: []
+    # The pull secrets that the proxy may read, by namespace, such as { training: [registry] }. It uses them only with
+    # access = passthrough.
+    pullSecrets: {}
+
 cache:
   # `volume` claims a persistent volume for each replica. `emptyDir` uses the node's disk, and is lost with the pod.
   # `auto` is a volume, unless the cluster has no default storage class and none is named here, as on a new EKS cluster.

@@ -32,6 +32,10 @@ pub enum Key {
     Announcements(RepositoryId, Digest),
     /// What starts read of this layer.
     Profile(RepositoryId, Digest),
+    /// The starts in this repository that are being followed.
+    Starts(RepositoryId),
+    /// The layers with a profile that a new layer may borrow from. The hash stands for the repositories that share.
+    Lenders(RegistryName, blake3::Hash),
     Tag(RepositoryId, Tag),
     /// The v2 variant of this manifest. The text stands for the platforms that were converted, and the rules.
     Variant(RepositoryId, Digest, String),
@@ -103,7 +107,13 @@ impl Key {
             Self::Secret | Self::Policy => Kind::Permanent,
             Self::Joined | Self::LastPolicy | Self::Purged => Kind::Local,
             Self::Image(..) => Kind::Image,
-            Self::Event(_) | Self::Node(_) | Self::Reading(..) | Self::Tag(..) | Self::Grant(..) => Kind::Expiring,
+            Self::Event(_)
+            | Self::Node(_)
+            | Self::Reading(..)
+            | Self::Starts(_)
+            | Self::Lenders(..)
+            | Self::Tag(..)
+            | Self::Grant(..) => Kind::Expiring,
             Self::Announcements(..) | Self::Variant(..) | Self::Profile(..) => Kind::Announcement,
             Self::Link(..)
             | Self::Manifest(..)
@@ -168,6 +178,8 @@ impl Key {
             ["_nodes", hash] => Self::Node(hash.parse().ok()?),
             ["_images", registry, ref name @ .., "_", image] => Self::Image(id(registry, name)?, digest(image)?),
             ["_reading", registry, ref name @ .., "_", layer] => Self::Reading(id(registry, name)?, digest(layer)?),
+            ["_starts", registry, ref name @ .., "_"] => Self::Starts(id(registry, name)?),
+            ["_lenders", registry, group] => Self::Lenders(registry.parse().ok()?, group.parse().ok()?),
             [registry, "repositories", ref name @ .., folder, last] => {
                 let repository = id(registry, name)?;
                 match folder {
@@ -210,6 +222,8 @@ impl fmt::Display for Key {
             Self::Node(hash) => write!(f, "_nodes/{hash}"),
             Self::Image(id, image) => write!(f, "_images/{id}/_/{}", image.dashed()),
             Self::Reading(id, layer) => write!(f, "_reading/{id}/_/{}", layer.dashed()),
+            Self::Starts(id) => write!(f, "_starts/{id}/_"),
+            Self::Lenders(registry, group) => write!(f, "_lenders/{registry}/{group}"),
             Self::Link(id, blob) => write!(f, "{}/_blobs/{}", under(id), blob.dashed()),
             Self::Manifest(id, manifest) => write!(f, "{}/_manifests/{}", under(id), manifest.dashed()),
             Self::Announcements(id, image) => write!(f, "{}/_indexes/{}", under(id), image.dashed()),
@@ -258,6 +272,8 @@ mod tests {
             (Key::Node(hash), "_nodes/HASH"),
             (Key::Image(id(), digest), "_images/host:5000/team/seals/_/DIGEST"),
             (Key::Reading(id(), digest), "_reading/host:5000/team/seals/_/DIGEST"),
+            (Key::Starts(id()), "_starts/host:5000/team/seals/_"),
+            (Key::Lenders(registry.clone(), hash), "_lenders/host:5000/HASH"),
             (Key::Link(id(), digest), "REPOSITORY/_blobs/DIGEST"),
             (Key::Manifest(id(), digest), "REPOSITORY/_manifests/DIGEST"),
             (Key::Announcements(id(), digest), "REPOSITORY/_indexes/DIGEST"),

@@ -134,6 +134,6 @@ fn start_diff_id(usage: &Usage) -> Stage<Bytes, Digest> {
 #[cfg(test)]
 mod parallel_tests;
 #[cfg(test)]
-mod streams;
+pub(super) mod streams;
 #[cfg(test)]
 mod tests;

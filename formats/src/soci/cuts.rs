@@ -12,11 +12,15 @@ pub struct Cuts {
     /// `fine_size`.
     runs: Vec<Range<u64>>,
     fine_size: u64,
+    /// If this is set, the zTOC is a [`Refinement`](super::Refinement) of the uniform one, in which the spans outside
+    /// the runs are joined up to this size. Otherwise it is built in a pass of its own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    widest: Option<u64>,
 }
 
 impl From<u64> for Cuts {
     fn from(span_size: u64) -> Self {
-        Self { span_size, runs: Vec::new(), fine_size: span_size }
+        Self { span_size, runs: Vec::new(), fine_size: span_size, widest: None }
     }
 }
 
@@ -29,15 +33,43 @@ impl Cuts {
                 true
             }
         });
-        Self { span_size, runs: hot, fine_size }
+        Self { span_size, runs: hot, fine_size, widest: None }
+    }
+
+    /// `span_size` is that of the uniform zTOC.
+    pub fn refining(span_size: u64, hot: Vec<Range<u64>>, fine_size: u64, widest: u64) -> Self {
+        Self { widest: Some(widest), ..Self::around(hot, fine_size, span_size) }
+    }
+
+    pub fn is_refining(&self) -> bool {
+        self.widest.is_some()
+    }
+
+    /// Whether the runs are cut into pieces that are smaller than the uniform spans.
+    pub fn has_pieces(&self) -> bool {
+        self.is_refining() && self.fine_size < self.span_size
+    }
+
+    pub(super) fn touches(&self, bytes: &Range<u64>) -> bool {
+        self.run_from(bytes.start).is_some_and(|run| run.start < bytes.end)
+    }
+
+    /// Whether a span of these bytes would be cut further.
+    pub(super) fn divides(&self, span: &Range<u64>) -> bool {
+        let is_inside = self.run_from(span.start).is_some_and(|run| run.start <= span.start && span.end <= run.end);
+        self.touches(span) && (self.has_pieces() || !is_inside)
+    }
+
+    pub(super) fn is_full(&self, length: u64) -> bool {
+        self.has_pieces() && length > self.fine_size
+    }
+
+    pub(super) fn may_join(&self, bytes: &Range<u64>) -> bool {
+        !self.touches(bytes) && self.widest.is_some_and(|widest| bytes.end - bytes.start <= widest)
     }
 
     pub fn is_uniform(&self) -> bool {
         self.runs.is_empty()
-    }
-
-    pub fn is_fine_at(&self, offset: u64) -> bool {
-        self.run_from(offset).is_some_and(|run| run.start <= offset)
     }
 
     fn run_from(&self, offset: u64) -> Option<&Range<u64>> {

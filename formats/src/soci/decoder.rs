@@ -65,6 +65,13 @@ impl Decoder {
         Self { zlib, section: Section::Header, consumed: 0, boundary: None, window, produced_by_member: 0, outputs }
     }
 
+    /// Starts at a block boundary inside a member. The block begins in the top `bits` bits of `last_byte`.
+    pub fn resume(consumed: u64, window: &[u8], bits: u8, last_byte: u8) -> Self {
+        let mut decoder = Self { section: Section::Blocks, consumed, ..Self::new() };
+        decoder.zlib.expect_blocks(window, bits, last_byte);
+        decoder
+    }
+
     pub fn consumed(&self) -> u64 {
         self.consumed
     }

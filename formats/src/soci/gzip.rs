@@ -17,7 +17,7 @@ use super::{
 };
 use crate::oci::{Digest, Hasher};
 
-const CHECKPOINT: usize = 8 + 8 + 1 + WINDOW;
+pub const CHECKPOINT: usize = 8 + 8 + 1 + WINDOW;
 /// Checkpoints are stored in slabs, because the allocator would waste a fraction of each smaller allocation. The first
 /// slab is just under 4 MiB, and later ones are up to 16 times as large.
 const FIRST_SLAB: usize = 127 * CHECKPOINT;

@@ -16,6 +16,9 @@ pub struct Holdings {
     pub revision: u64,
     /// containerd reuses a layer only on top of the same lower layers, so layers are named by their chain IDs.
     pub chains: BTreeSet<ShortChain>,
+    /// The seconds after which the node's snapshotter gives up on a mount, and so on its prefetch.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mount_timeout: Option<u64>,
 }
 
 /// The first 64 bits of a chain ID. At worst, a collision makes a node download one layer whole.
@@ -59,7 +62,7 @@ mod tests {
         let chains = [a, Digest::of(format!("{a} {b}").as_bytes())].map(ShortChain::from).into();
         let held = |stack: &[Digest]| {
             let layers = Vec::from_iter(stack.iter().map(|&digest| Descriptor::new("", digest, 0)));
-            Holdings { revision: 0, chains: BTreeSet::clone(&chains) }.among(&layers, stack)
+            Holdings { chains: BTreeSet::clone(&chains), ..Holdings::default() }.among(&layers, stack)
         };
         assert_eq!(held(&[a, b, c]), [a, b].into());
         assert_eq!(held(&[a, c, b]), [a].into());

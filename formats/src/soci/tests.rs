@@ -27,7 +27,7 @@ fn every_generated_manifest_follows_the_image_spec() {
             span_size: 1 << 22,
             spans_from: Some(Digest::of(b"uncorrected")),
             serves_xattrs: false,
-            prefetch: Prefetch::of(vec![0], &layout),
+            prefetch: Prefetch::of(vec![0], &layout, None),
         }));
         let v1 = index(Some(&source), &indexed);
         let v2 = [Converted::new(&source, Platform::linux("amd64"), &indexed)];

@@ -19,7 +19,7 @@ use crate::{
     upstream::Remote,
 };
 
-pub async fn page(State(admin): State<Arc<Admin>>, ImageQuery(request): ImageQuery) -> Response {
+pub async fn page(State(admin): State<Arc<Admin>>, ImageQuery { request, .. }: ImageQuery) -> Response {
     let name = request.image;
     let problem = |status: StatusCode, cause: String| {
         (status, frame(&admin, "Image", false, html! { h1 { (name) } p.notice.bad { (cause) } })).into_response()

@@ -27,7 +27,7 @@ async fn indexed_earlier(bench: &Bench, top: Archive) -> (Image, Digest) {
     let pushed = Image::new(&[base, top].map(|archive| Layer::gzip(&archive.end())));
     bench.origin.push("app", "v1", &pushed);
     let (remote, image) = (&bench.remote, bench.pull("v1").await);
-    let layers = bench.indexer.index_unchecked(remote, image.digest, &image.image().unwrap()).await.unwrap();
+    let layers = bench.indexer.index_as_before(remote, image.digest, &image.image().unwrap(), false).await.unwrap();
     let index = soci::index(Some(&image), &layers);
     bench.announcements.link_blobs(remote, &layers).await.unwrap();
     bench.manifests.keep(remote.id(), &index).await.unwrap();

@@ -12,7 +12,7 @@ use crate::{
     config::Rules,
     indexer::Indexer,
     indexes::{Announcements, Error},
-    learning::Learning,
+    learning::{Audience, Learning},
     manifests::{Images, Manifests, PlatformImage},
     oci::{Digest, Manifest, RepositoryId},
     soci::{self, Converted},
@@ -92,7 +92,8 @@ impl Converter {
                 return Ok::<_, Error>(None);
             }
             if prefetches {
-                self.learning.add_prefetch(remote.id(), &mut layers).await?;
+                Box::pin(self.learning.borrow(remote, &layers, Some(manifest.digest))).await;
+                self.learning.add_prefetch(remote.id(), &mut layers, Audience::Lasting).await?;
             }
             let converted = Converted::new(&manifest, platform, &layers);
             self.announcements.link_blobs(remote, &layers).await?;

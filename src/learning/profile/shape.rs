@@ -1,33 +1,28 @@
-//! Narrows a profile down to less than whole spans. Reads show only which spans were needed, so one node is given a
-//! probe: an index with no prefetch, whose zTOC has the hot spans cut finely. The final zTOC is cut around the pieces
-//! that this node reads.
-
-use std::ops::Range;
+//! Decides when a layer needs a zTOC whose spans are cut to its profile, and with which cuts.
 
 use serde::{Deserialize, Serialize};
 
-use super::{Profile, Reads};
+use super::Profile;
 use crate::{
-    clock::Timestamp,
+    learning::ranges::{bridged, length, set_of, total},
     oci::Digest,
     soci::{Cuts, Layout},
 };
 
-/// A probe cuts each hot span into this many pieces. Each piece adds 32 KiB to the zTOC that the node downloads.
+/// For trials, each coarse span is cut into this many pieces. Each piece adds 32 KiB to the zTOC.
 const PIECES: u64 = 8;
-const SMALLEST_PIECE: u64 = 32 << 10;
-/// A layer is probed only if its number of hot spans is in this range. Fewer are not worth two more passes over the
-/// layer, and more would make the probe too large.
-const WORTHWHILE: Range<usize> = 8..1024;
-/// Give up re-cutting the layer after this many probes that showed nothing.
-const MAX_PROBES: u32 = 5;
+/// Smaller spans than this are only a few deflate blocks long, and are not cut.
+const SMALLEST_SPAN: u64 = 256 << 10;
+/// Each cut is one more zTOC to keep.
+const MAX_RECUTS: u32 = 8;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Shape {
     #[default]
     Uniform,
-    Probing(Recut, Box<Profile>),
+    /// Version 0.1.0 was giving this zTOC to single nodes, which may still ask for it. All others get uniform spans.
+    Probing(Recut, serde_json::Value),
     Cut(Recut),
     /// The layer could not be re-cut, so it keeps its uniform spans.
     Fixed,
@@ -42,75 +37,37 @@ pub struct Recut {
 }
 
 impl Profile {
-    /// Returns the cuts of the zTOC to build next, if one is due. `uniform` is the layout of the layer's first zTOC.
-    pub fn cuts_due(&self, uniform: &Layout, span_size: u64) -> Option<Cuts> {
-        match &self.shape {
-            Shape::Uniform => {
-                let (hot, is_gzip) = (self.hot.len(), uniform.spans() > 0 && uniform.compressed(0).start > 0);
-                let is_sparse = WORTHWHILE.contains(&hot) && 4 * hot < 3 * uniform.spans();
-                (is_gzip && is_sparse && span_size / PIECES >= SMALLEST_PIECE)
-                    .then(|| Cuts::around(self.hot.clone(), span_size / PIECES, span_size))
-            }
-            // Spans outside the hot ranges are only twice the usual size, because an unexpected read waits for a whole
-            // span.
-            Shape::Probing(_, seen) if seen.generation > 0 => {
-                Some(Cuts::around(self.narrowed(seen), span_size / 2, span_size * 2))
-            }
-            _ => None,
-        }
+    pub fn cut(&self) -> Option<&Recut> {
+        if let Shape::Cut(cut) = &self.shape { Some(cut) } else { None }
     }
 
-    /// Moves to the next shape after a build. `built` is `None` if the layer could not be indexed with those cuts.
+    /// Returns the cuts of the zTOC to build next, if one is due. `layout` is that of the present one.
+    ///
+    /// No span is larger than in the uniform zTOC, so a read that the profile lacks is no slower than with no profile.
+    pub fn cuts_due(&self, layout: &Layout, span_size: u64) -> Option<Cuts> {
+        let is_gzip = layout.spans() > 0 && layout.compressed(0).start > 0;
+        if !is_gzip || span_size < SMALLEST_SPAN || self.recuts >= MAX_RECUTS || matches!(self.shape, Shape::Fixed) {
+            return None;
+        }
+        let has_pieces = self.cut().is_some_and(|cut| cut.cuts.has_pieces());
+        if self.rounds > 0 {
+            let coarse = self.coarse.iter().cloned().collect();
+            return (!has_pieces).then(|| Cuts::refining(span_size, coarse, span_size / PIECES, span_size));
+        }
+        let runs = bridged(&set_of(&self.hot), span_size);
+        let fetched: u64 = self.spans(layout).into_iter().map(|span| length(&layout.uncompressed(span))).sum();
+        // Spans end only between deflate blocks, so each run brings some more bytes with it however it is cut.
+        let (hot, slack) = (total(runs.iter()), runs.len() as u64 * (span_size / 16));
+        let is_wasteful = fetched.saturating_sub(hot + slack) > (hot / 16).max(2 * span_size);
+        let cuts = Cuts::refining(span_size, runs.into_iter().collect(), span_size, span_size);
+        (hot > 0 && (is_wasteful || has_pieces) && self.cut().is_none_or(|cut| cut.cuts != cuts)).then_some(cuts)
+    }
+
+    /// Moves to the zTOC that was built. `built` is `None` if the layer could not be indexed with those cuts.
     pub fn take_shape(&mut self, built: Option<Recut>) {
-        self.shape = match (&self.shape, built) {
-            (Shape::Uniform, Some(probe)) => Shape::Probing(probe, Box::default()),
-            (Shape::Probing(_, seen), Some(cut)) => {
-                (self.hot, self.starts) = (self.narrowed(seen), self.starts());
-                self.votes.clear();
-                self.episode.iter_mut().for_each(|episode| episode.reads.clear());
-                Shape::Cut(cut)
-            }
-            _ => Shape::Fixed,
-        };
-    }
-
-    /// Replaces each hot span with the pieces of it that the probe's node read. A span that this node did not read
-    /// stays whole, because another workload needs it.
-    fn narrowed(&self, seen: &Profile) -> Vec<Range<u64>> {
-        let pieces = |span: &Range<u64>| {
-            let read = Vec::from_iter(seen.hot.iter().filter(|piece| span.contains(&piece.start)).cloned());
-            if read.is_empty() { std::iter::once(span.clone()).collect() } else { read }
-        };
-        self.hot.iter().flat_map(pieces).collect()
-    }
-
-    /// The probe, if it is time to give it to another node.
-    pub fn probe_due(&self, now: Timestamp) -> Option<&Recut> {
-        let Shape::Probing(probe, seen) = &self.shape else { return None };
-        let is_out = seen.episode.as_ref().is_some_and(|episode| now.0 <= episode.began.0 + super::EPISODE);
-        (seen.generation == 0 && seen.episodes + 1 < MAX_PROBES && !is_out).then_some(probe)
-    }
-
-    pub fn probe_given(&mut self, now: Timestamp, probe: &Layout) {
-        if let Shape::Probing(_, seen) = &mut self.shape {
-            seen.mounted(now, probe);
+        if self.cut().map(|cut| cut.ztoc) != built.as_ref().map(|cut| cut.ztoc) || built.is_none() {
+            (self.earlier, self.recuts) = (self.cut().map(|cut| cut.ztoc), self.recuts + 1);
         }
-    }
-
-    /// Records reads of the probe's spans, and returns what [`Profile::conclude`] does for them. Only the probe has
-    /// such ranges, so the reads come from a node with no prefetch.
-    pub fn probe_read<'a>(
-        &mut self,
-        reads: impl Iterator<Item = (&'a Range<u64>, &'a Reads)>,
-        now: Timestamp,
-        layout: &Layout,
-    ) -> bool {
-        let Shape::Probing(probe, seen) = &mut self.shape else { return false };
-        for (span, reads) in reads.filter_map(|(range, reads)| Some((layout.span_fetched_by(range)?, reads))) {
-            if probe.cuts.is_fine_at(layout.uncompressed(span).start) && seen.generation == 0 {
-                seen.read(span, *reads, layout);
-            }
-        }
-        seen.conclude(now, layout)
+        self.shape = built.map_or(Shape::Fixed, Shape::Cut);
     }
 }

@@ -1,157 +1,136 @@
-//! Tests the rules by which reads become hot spans.
+//! Tests the rules by which a profile changes.
 
 use super::*;
+use crate::soci::Cuts;
 
-const SPANS: usize = 200;
-const HOUR: u64 = 3_600_000;
-const A: [usize; 5] = [90, 12, 13, 150, 40];
-const B: [usize; 4] = [90, 170, 60, 20];
+const SPAN: u64 = 4 << 20;
+const SPANS: u64 = 400;
 
-struct Layer(Profile, Layout);
+fn layout(span: u64) -> Layout {
+    let mut layout = Layout::default();
+    (0..=SPANS * SPAN / span).for_each(|nth| layout.push(10 + nth * 100, nth * span));
+    layout
+}
 
-impl Layer {
-    fn new() -> Self {
-        let mut layout = Layout::default();
-        (0..=SPANS as u64).for_each(|span| layout.push(10 + span * 1000, span << 22));
-        Self(Profile::default(), layout)
+fn spans(numbers: impl IntoIterator<Item = u64>) -> Vec<Range<u64>> {
+    numbers.into_iter().map(|nth| nth * SPAN..(nth + 1) * SPAN).collect()
+}
+
+/// Plays the start with this number, from the address with the same number, which needs these bytes.
+fn start(profile: &mut Profile, layout: &Layout, nth: u64, needs: &[Range<u64>]) {
+    start_from(profile, layout, nth, nth, needs);
+}
+
+fn start_from(profile: &mut Profile, layout: &Layout, start: u64, address: u64, needs: &[Range<u64>]) {
+    let (tried, given) = (profile.trial(layout), profile.spans(layout));
+    let needed = Vec::from_iter(needs.iter().flat_map(|bytes| layout.spans_of(bytes)));
+    let missed = needed.iter().filter(|span| !given.contains(span)).map(|&span| layout.uncompressed(span));
+    let mut trial = Trial { start, address, is_narrowing: profile.is_narrowing(), ..Trial::default() };
+    for span in tried {
+        if needed.contains(&span) { &mut trial.read } else { &mut trial.unread }.push(layout.uncompressed(span));
     }
-
-    /// `nodes` read these spans, `gap` milliseconds apart.
-    fn read(&mut self, nodes: u32, from: u64, gap: u64, spans: impl IntoIterator<Item = usize>) {
-        for (nth, span) in (0..).zip(spans) {
-            self.0.read(span, Reads::at(Timestamp(from + nth * gap), nodes), &self.1);
-        }
-    }
-
-    /// A mount, the prefetch, and what the workload needs beyond it.
-    fn start(&mut self, nodes: u32, at: u64, workload: impl IntoIterator<Item = usize>) {
-        let given = self.0.spans(&self.1);
-        self.0.mounted(Timestamp(at), &self.1);
-        self.read(nodes, at, 5, given.clone());
-        self.read(nodes, at + 1000, 20, workload.into_iter().filter(|span| !given.contains(span)));
-    }
-
-    fn learnt(&mut self, at: u64) -> Vec<usize> {
-        self.0.conclude(Timestamp(at), &self.1);
-        self.0.spans(&self.1)
+    let lesson = Lesson { start, address, read: missed.collect(), ..Lesson::default() };
+    // Two replicas may both apply it.
+    for _ in 0..2 {
+        profile.count(start, Timestamp(start));
+        profile.learn(&lesson, SPAN);
+        profile.judge(&trial);
     }
 }
 
-#[test]
-fn a_start_is_learnt_in_its_order_once_it_falls_quiet() {
-    let mut layer = Layer::new();
-    layer.start(1, 0, A);
-    assert!(layer.0.conclude(Timestamp(2000), &layer.1) && layer.0.hot.is_empty());
-    assert_eq!(layer.learnt(6000), A);
-    layer.start(1, 10_000, A);
-    assert_eq!((layer.learnt(20_000), layer.0.generation, layer.0.starts()), (A.into(), 1, 2));
+fn cut(profile: &mut Profile, layout: &Layout) -> Cuts {
+    let cuts = profile.cuts_due(layout, SPAN).unwrap();
+    profile.take_shape(Some(Recut { ztoc: Digest::of(&crate::store::json(&cuts)), size: 0, cuts: cuts.clone() }));
+    cuts
 }
 
 #[test]
-fn background_fetches_and_late_reads_teach_nothing() {
-    let mut layer = Layer::new();
-    layer.read(1, 0, 1, [7, 70]);
-    layer.start(1, HOUR, A);
-    layer.read(1, HOUR + 31_000, 100, (0..50).filter(|span| !A.contains(span)));
-    // This is the background fetch of another node, which is further on.
-    layer.read(1, HOUR + 30_000, 500, (50..100).filter(|span| !A.contains(span)));
-    layer.read(1, HOUR + 130_000, 1, [110, 120]);
-    assert_eq!(layer.learnt(HOUR + 140_000), A);
+fn one_start_is_enough_and_only_another_address_proves_it() {
+    let (mut profile, layout, needs) = (Profile::default(), layout(SPAN), spans((0..100).map(|nth| nth * 37 % 400)));
+    start(&mut profile, &layout, 1, &needs);
+    assert_eq!((&profile.hot, profile.trial(&layout).len()), (&needs, 6));
+    start_from(&mut profile, &layout, 2, 1, &needs);
+    assert!(!profile.is_proven());
+    start(&mut profile, &layout, 3, &needs);
+    assert!(profile.is_proven() && profile.trial(&layout).is_empty());
+    assert_eq!((profile.starts, profile.generation, &profile.hot), (3, 1, &needs));
 }
 
 #[test]
-fn a_slow_read_in_order_counts_while_the_background_fetch_rests() {
-    let mut layer = Layer::new();
-    layer.start(1, 0, []);
-    layer.read(1, 2000, 150, 0..60);
-    assert_eq!(layer.learnt(20_000), Vec::from_iter(0..60));
+fn what_one_client_has_read_is_dropped_when_two_starts_do_without_it_but_what_is_proven_stays() {
+    let (mut profile, layout, needs) = (Profile::default(), layout(SPAN), spans(0..20));
+    start(&mut profile, &layout, 1, &spans(100..300));
+    start(&mut profile, &layout, 2, &needs);
+    assert_eq!(total(&profile.hot), 220 * SPAN);
+    (3..6).for_each(|nth| start(&mut profile, &layout, nth, &needs));
+    assert!(set_of(&profile.hot) == set_of(&needs) && profile.is_proven());
+    (6..10).for_each(|nth| start(&mut profile, &layout, nth, &[]));
+    assert_eq!(set_of(&profile.hot), set_of(&needs));
 }
 
 #[test]
-fn a_crowd_counts_only_while_its_background_fetch_rests() {
-    let mut layer = Layer::new();
-    layer.start(500, 0, A);
-    layer.read(400, 35_000, 1, 100..140);
-    assert_eq!(layer.learnt(60_000), A);
+fn a_large_addition_to_a_known_start_needs_a_second_start() {
+    let (mut profile, layout) = (Profile::default(), layout(SPAN));
+    (1..3).for_each(|nth| start(&mut profile, &layout, nth, &spans(0..20)));
+    start(&mut profile, &layout, 3, &spans(0..300));
+    assert_eq!(total(&profile.hot), 20 * SPAN);
+    start(&mut profile, &layout, 4, &spans(0..200));
+    assert_eq!(total(&profile.hot), 200 * SPAN);
 }
 
 #[test]
-fn a_second_workload_is_added_once_it_has_a_quarter_of_the_starts() {
-    let mut layer = Layer::new();
-    layer.start(30, 0, A);
-    assert_eq!(layer.learnt(10_000), A);
-    layer.start(2, HOUR, B);
-    assert_eq!(layer.learnt(HOUR + 10_000), A);
-    layer.start(9, 2 * HOUR, B);
-    assert_eq!(layer.learnt(2 * HOUR + 10_000), [&A[..], &B[1..]].concat());
+fn an_agents_pages_replace_the_spans_that_they_touch_and_call_for_one_cut() {
+    let (mut profile, uniform) = (Profile::default(), layout(SPAN));
+    start(&mut profile, &uniform, 1, &spans([9, 3, 5, 7, 50]));
+    assert!(profile.cuts_due(&uniform, SPAN).is_none());
+    let pages = [3, 5, 7, 9].map(|nth| nth * SPAN + 1000..nth * SPAN + 9000);
+    (0..2).for_each(|_| profile.refine(&pages, 1, 1, SPAN));
+    let narrowed = [9, 3, 5, 7].map(|nth| nth * SPAN + 1000..nth * SPAN + 9001);
+    assert_eq!((&profile.hot, &profile.pages), (&[&narrowed[..], &spans([50])].concat(), &set_of(&pages)));
+    assert!(!cut(&mut profile, &uniform).has_pieces() && profile.cuts_due(&uniform, SPAN).is_none());
 }
 
 #[test]
-fn reading_everything_is_believed_only_of_most_starts() {
-    let mut layer = Layer::new();
-    layer.start(1, 0, 0..SPANS);
-    assert!(layer.learnt(60_000).is_empty());
-    let mut habit = Layer(layer.0.clone(), layer.1.clone());
-    layer.start(1, 70_000, A);
-    assert_eq!(BTreeSet::from_iter(layer.learnt(80_000)), A.into());
-    habit.start(1, HOUR, 0..SPANS);
-    assert_eq!(habit.learnt(HOUR + 60_000).len(), SPANS);
-}
-
-#[test]
-fn weights_that_are_read_slowly_are_learnt_whole_when_the_second_start_has_ended() {
-    let mut layer = Layer::new();
-    layer.start(1, 0, []);
-    layer.read(1, 1000, 100, 0..SPANS);
-    layer.read(1, 60_000, 100, 0..20);
-    assert!(layer.learnt(62_000).is_empty());
-    layer.read(1, 62_000, 100, 20..SPANS);
-    assert_eq!((layer.learnt(85_000).len(), layer.0.generation), (SPANS, 1));
-}
-
-#[test]
-fn generations_settle() {
-    let mut layer = Layer::new();
-    for nth in 0..10 {
-        layer.start(1 << nth, nth * HOUR, [0, 2, 4].map(|span| 10 * nth as usize + span));
-        layer.learnt(nth * HOUR + 10_000);
+fn without_an_agent_four_starts_narrow_the_spans_and_a_shell_among_them_changes_nothing() {
+    let (mut profile, uniform, pieces) = (Profile::default(), layout(SPAN), layout(SPAN / 8));
+    let needs = Vec::from_iter((0..40).map(|nth| nth * 3 * SPAN + nth % 8 * SPAN / 8).map(|at| at..at + SPAN / 8));
+    start(&mut profile, &uniform, 1, &needs);
+    profile.narrow(SPAN);
+    assert!(cut(&mut profile, &uniform).has_pieces());
+    for nth in 2..7 {
+        assert_eq!(profile.trial(&pieces).len(), 80);
+        start(&mut profile, &pieces, nth, if nth == 3 { &[] } else { &needs });
     }
-    assert_eq!((layer.0.generation, layer.0.hot.len(), layer.0.is_settled()), (4, 12, true));
+    assert!(profile.hot == needs && profile.is_proven() && !cut(&mut profile, &pieces).has_pieces());
 }
 
 #[test]
 fn a_profile_holds_for_other_spans() {
-    let (mut coarse, profile) = (Layout::default(), Profile::given(vec![25..35, 5..6, 30..31, 90..99, 7..7]));
+    let (mut coarse, profile) =
+        (Layout::default(), Profile::given(vec![25..35, 5..6, 30..31, 90..99, 7..7], Vec::new()));
     (0..=4).for_each(|span| coarse.push(span, span * 10));
     assert_eq!(profile.spans(&coarse), [2, 3, 0]);
 }
 
 #[test]
-fn a_probe_narrows_the_spans_that_it_touches_and_is_given_only_so_often() {
-    const PIECE: u64 = 1 << 19;
-    let (mut layer, mut fine) = (Layer::new(), Layout::default());
-    (0..=8 * SPANS as u64).for_each(|piece| fine.push(10 + piece * 125, piece * PIECE));
-    let build = |layer: &mut Layer| {
-        let cuts = layer.0.cuts_due(&layer.1, 8 * PIECE).unwrap();
-        layer.0.take_shape(Some(Recut { ztoc: crate::oci::Digest::of(b""), size: 0, cuts }));
-    };
-    layer.start(1, 0, 10..20);
-    layer.learnt(10_000);
-    build(&mut layer);
-    let mut unanswered = layer.0.clone();
-    let mut give = |at| {
-        unanswered.probe_due(at).is_some() && {
-            unanswered.probe_given(at, &fine);
-            true
-        }
-    };
-    assert_eq!((0..100).filter(|minute| give(Timestamp(minute * 60_000))).count(), 5);
-
-    layer.0.probe_given(Timestamp(HOUR), &fine);
-    let reads = Reads::at(Timestamp(HOUR + 1000), 1);
-    let ranges = [82, 87, 300].map(|piece| fine.compressed(piece));
-    assert!(!layer.0.probe_read(ranges.iter().map(|range| (range, &reads)), Timestamp(HOUR + 9000), &fine));
-    build(&mut layer);
-    assert_eq!(layer.0.hot[..3], [82 * PIECE..83 * PIECE, 87 * PIECE..88 * PIECE, layer.1.uncompressed(11)]);
-    assert!(layer.0.hot.len() == 11 && layer.0.cuts_due(&layer.1, 8 * PIECE).is_none());
+fn a_released_profile_keeps_its_prefetch_and_its_cuts_and_is_not_put_on_trial() {
+    let cuts = r#"{"span_size":8388608,"runs":[{"start":0,"end":9}],"fine_size":2097152}"#;
+    let recut = format!(r#"{{"ztoc":"{}","size":7,"cuts":{cuts}}}"#, Digest::of(b""));
+    let episode = r#""episodes":1,"starts":0,"votes":{"0":2},"episode":{"began":5,"is_alone":true,"had_prefetch":false,"reads":{}}"#;
+    for (shape, is_cut) in [
+        (r#""uniform""#.into(), false),
+        (format!(r#"{{"cut":{recut}}}"#), true),
+        (format!(r#"{{"probing":[{recut},{{{episode}}}]}}"#), false),
+    ] {
+        let record =
+            format!(r#"{{"hot":[{{"start":0,"end":{}}}],"generation":2,"shape":{shape},{episode}}}"#, 100 * SPAN);
+        let mut profile: Profile = serde_json::from_str(&record).unwrap();
+        profile.upgrade();
+        assert_eq!(
+            (profile.spans(&layout(SPAN)).len(), profile.trial(&layout(SPAN)).len(), profile.starts),
+            (100, 0, 1)
+        );
+        // The hash of these bytes names the zTOC's verdict.
+        assert_eq!(profile.cut().map(|cut| crate::store::json(&cut.cuts)), is_cut.then(|| cuts.into()));
+    }
 }

@@ -17,12 +17,10 @@ use crate::node::{
     Error, RUN_FOLDER,
     host::Host,
     runtime::{KUBERNETES, Runtime},
-    snapshots::SOCI,
+    snapshots::{IMAGE_LABEL, SOCI},
     versions,
 };
 
-/// Without this label a mount fails at once, before any request.
-const IMAGE_LABEL: &str = "containerd.io/snapshot/cri.image-ref";
 const NAMESPACE_LABEL: &str = "containerd.io/snapshot/remote/namespace";
 
 /// Labels can be changed only through a running snapshotter. With this config it starts at once, and mounts nothing.

@@ -1,7 +1,9 @@
 //! The agent's metrics. No label names an image or a node: Prometheus adds the node when it scrapes.
 
 use axum::{Router, http::header::CONTENT_TYPE, routing::get};
-use prometheus::{IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TEXT_FORMAT, TextEncoder, core::Collector};
+use prometheus::{
+    IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TEXT_FORMAT, TextEncoder, core::Collector,
+};
 
 use crate::node::state::Usage;
 
@@ -12,6 +14,7 @@ pub struct Metrics {
     pub dead_layers: IntGauge,
     pub lazy_images: IntGauge,
     pub images: IntCounterVec,
+    pub read_ahead_bytes: IntCounter,
     snapshotter_bytes: IntGaugeVec,
     disk_bytes: IntGaugeVec,
 }
@@ -29,7 +32,10 @@ impl Default for Metrics {
             IntCounterVec::new(named("images_total", "Images that the agent has restored or removed."), &["action"]);
         let images = listed(&registry, images);
         ["restored", "dropped", "freed"].iter().for_each(|action| images.with_label_values(&[action]).reset());
+        let read_ahead =
+            named("read_ahead_bytes_total", "Bytes that the agent has read into memory before containers did.");
         Self {
+            read_ahead_bytes: listed(&registry, IntCounter::with_opts(read_ahead)),
             healthy: gauge("healthy", "1 if the node can start images lazily."),
             findings: gauges("finding", "1 for each of doctor's findings, warnings included.", "code"),
             dead_layers: gauge("dead_layers", "Lazy layers that no snapshotter serves."),

@@ -5,18 +5,14 @@
 //! container that has started no longer needs that entry. So the agent watches the table, and detaches the extra mount
 //! as soon as the container has started.
 
-use std::{fs::File, io, time::Duration};
+use std::time::Duration;
 
-use rustix::{
-    event::{PollFd, PollFlags, poll},
-    io::retry_on_intr,
-    mount::{UnmountFlags, unmount},
-};
+use rustix::mount::{UnmountFlags, unmount};
 
 use super::{Agent, Duty, blocking};
 use crate::node::{
     Error,
-    mounts::{MOUNT_TABLE, Mounts},
+    mounts::{Mounts, Watch},
 };
 
 #[derive(Default)]
@@ -29,15 +25,12 @@ impl Duty for Remapped {
     /// A round lasts until the mount table changes.
     async fn round(&mut self, _: &Agent) -> Result<(), Error> {
         blocking(|| {
-            let unwatched = |cause: io::Error| format!("{MOUNT_TABLE}: {cause}");
-            // The kernel reports changes made after this open, so none is missed while the table is read.
-            let table = File::open(MOUNT_TABLE).map_err(unwatched)?;
+            let watch = Watch::begin()?;
             for place in Mounts::read()?.remapped_layers() {
                 // This fails only if the container has just exited and the snapshotter has already unmounted the layer.
                 let _ = unmount(place, UnmountFlags::DETACH);
             }
-            let changed = retry_on_intr(|| poll(&mut [PollFd::new(&table, PollFlags::PRI)], None));
-            Ok(changed.map(drop).map_err(|cause| unwatched(cause.into()))?)
+            watch.until_changed()
         })
         .await
     }

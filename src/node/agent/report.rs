@@ -1,24 +1,27 @@
-//! Tells the proxy which layers this node holds, so that the node's next index leaves them out.
+//! Tells the proxy which layers this node holds, so that the node's next index leaves them out, and how long its
+//! mounts may take, which bounds that index's prefetch.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, fs, time::Duration};
 
-use reqwest::{Certificate, Client, header::PROXY_AUTHORIZATION};
+use reqwest::{Client, Method};
 use tokio::time::Instant;
 use url::Url;
 
-use super::{Agent, Duty};
+use super::{
+    Agent, Duty,
+    proxy::{client, keyed_proxy, request, unreachable},
+};
 use crate::{
     clock::Timestamp,
     node::{
-        Error, SNAPSHOTTER_SOCKET,
-        plan::ca_path,
+        Error, SNAPSHOTTER_CONFIG, SNAPSHOTTER_SOCKET,
         runtime::Runtime,
         snapshots::{SOCI, Snapshots},
         units::KEY_FILE,
     },
     oci::Digest,
     soci::{Holdings, ShortChain},
-    upstream::{Credential, PRODUCT},
+    store,
 };
 
 /// How often an unchanged report gets a new revision. The proxy trusts a stored report for three times as long.
@@ -48,7 +51,7 @@ impl Duty for Report {
         let chains = snapshots.usable_chains().filter_map(|chain| chain.parse::<Digest>().ok().map(ShortChain::from));
         let chains = chains.take(Holdings::MAX_CHAINS).collect();
         let is_current = |(last, to, made_at): &(Holdings, Url, Instant)| {
-            last.chains == chains && *to == proxy && (chains.is_empty() || made_at.elapsed() < RENEW_EVERY)
+            last.chains == chains && *to == proxy && made_at.elapsed() < RENEW_EVERY
         };
         let current = self.last.take().filter(is_current);
         self.sent_at = self.sent_at.filter(|at| current.is_some() && at.elapsed() < Self::EVERY);
@@ -69,29 +72,19 @@ pub async fn withdraw() -> Result<(), Error> {
     send(&client()?, proxy, &revised(Default::default())).await
 }
 
-fn revised(chains: std::collections::BTreeSet<ShortChain>) -> Holdings {
-    Holdings { revision: Timestamp::now().0, chains }
+fn revised(chains: BTreeSet<ShortChain>) -> Holdings {
+    Holdings { revision: Timestamp::now().0, chains, mount_timeout: mount_timeout() }
 }
 
-/// Returns the proxy's URL, with the running snapshotter's key as the user name. There is none in the DNS way, while
-/// the snapshotter is stopped, or if the snapshotter started before the agent was set up.
-fn keyed_proxy() -> Option<Url> {
-    std::fs::read_to_string(KEY_FILE).ok()?.trim().strip_prefix("HTTP_PROXY=")?.parse().ok()
-}
-
-fn client() -> Result<Client, Error> {
-    let trusted = std::fs::read(ca_path()).ok().and_then(|pem| Certificate::from_pem_bundle(&pem).ok());
-    let client = Client::builder().no_proxy().http1_only().user_agent(PRODUCT).timeout(PATIENCE);
-    Ok(client.tls_certs_merge(trusted.unwrap_or_default()).build().map_err(|cause| cause.to_string())?)
+/// Returns the running snapshotter's mount timeout. A config that is newer than the snapshotter's key is not in force.
+fn mount_timeout() -> Option<u64> {
+    let [config, key] =
+        [SNAPSHOTTER_CONFIG, KEY_FILE].map(|path| fs::metadata(path).and_then(|file| file.modified()).ok());
+    let config: toml::Table = fs::read_to_string(SNAPSHOTTER_CONFIG).ok().filter(|_| config <= key)?.parse().ok()?;
+    config.get("mount_timeout_sec")?.as_integer()?.try_into().ok()
 }
 
 async fn send(client: &Client, proxy: Url, holdings: &Holdings) -> Result<(), Error> {
-    let request = client.put(format!("{}{}", proxy.origin().ascii_serialization(), Holdings::PATH));
-    let request = request.header(PROXY_AUTHORIZATION, Credential::new(proxy.username(), "").basic());
-    match request.body(serde_json::to_vec(holdings).expect("it has no map")).send().await.map(|answer| answer.status())
-    {
-        Ok(status) if status.is_success() => Ok(()),
-        Ok(status) => Err(format!("the proxy answers {status}, and may be older than this agent").into()),
-        Err(_) => Err("the proxy cannot be reached".into()),
-    }
+    let request = request(client, &proxy, Method::PUT, Holdings::PATH).body(store::json(holdings)).timeout(PATIENCE);
+    request.send().await.and_then(|answer| answer.error_for_status()).map(drop).map_err(unreachable)
 }

@@ -14,6 +14,9 @@ pub struct Settings {
     /// The agent removes unused lazy images when disk usage exceeds this. The kubelet starts evicting pods at 85%
     #[arg(long, value_name = "PERCENT", default_value = "80", value_parser = clap::value_parser!(u64).range(1..=100))]
     pub free_disk_above: u64,
+    /// The agent does not read the pages that a start will need into memory when their layer is mounted
+    #[arg(long)]
+    pub no_read_ahead: bool,
     /// For the Helm chart: undo the node's setup once the DaemonSet has had no pod on the node for this long
     #[arg(long, value_name = "PERIOD")]
     pub undo_after: Option<Period>,
@@ -22,7 +25,8 @@ pub struct Settings {
 impl Settings {
     pub fn arguments(&self) -> String {
         let undo = self.undo_after.map(|period| format!(" --undo-after {}s", period.0.as_secs())).unwrap_or_default();
-        format!("--agent-listen {} --free-disk-above {}{undo}", self.agent_listen.0, self.free_disk_above)
+        let reading = if self.no_read_ahead { " --no-read-ahead" } else { "" };
+        format!("--agent-listen {} --free-disk-above {}{reading}{undo}", self.agent_listen.0, self.free_disk_above)
     }
 }
 

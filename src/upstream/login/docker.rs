@@ -67,7 +67,7 @@ impl DockerLogin {
         let config = read(&self.path).await.map_err(|cause| Error::NoLogin(format!("its Docker config: {cause}")))?;
         // An `auths` entry takes precedence over `credsStore`. Kubernetes secrets and old logins have both, and the
         // store may not be installed on this machine.
-        let (helper, given) = (self.entry(&config.cred_helpers), self.entry(&config.auths).and_then(Auth::credential));
+        let (helper, given) = (entry(&config.cred_helpers, &self.registry), config.login_for(&self.registry));
         let name = match (helper, given) {
             (Some(helper), _) if !helper.is_empty() => helper,
             (_, Some(credential)) => return Ok(Some(Source::Given(credential))),
@@ -83,16 +83,23 @@ impl DockerLogin {
         });
         Ok(Some(Source::Issued(issuer.clone())))
     }
+}
 
-    /// Finds this registry's entry. Keys are hosts or URLs. A host with a repository path is podman's form, and is
-    /// skipped because it does not cover the whole registry.
-    fn entry<'a, T>(&self, entries: &'a BTreeMap<String, T>) -> Option<&'a T> {
-        let is_ours = |key: &str| {
-            let host = key.split_once("://").map_or(key, |(_, rest)| rest.split('/').next().unwrap_or(rest));
-            host.trim_end_matches('/').parse().is_ok_and(|name: RegistryName| name == self.registry)
-        };
-        entries.iter().find(|(key, _)| is_ours(key)).map(|(_, entry)| entry)
+impl DockerConfig {
+    /// Returns the login that the file itself holds for a registry. No credential helper is run.
+    pub fn login_for(&self, registry: &RegistryName) -> Option<Credential> {
+        entry(&self.auths, registry)?.credential()
     }
+}
+
+/// Finds a registry's entry. Keys are hosts or URLs. A host with a repository path is podman's form, and is skipped
+/// because it does not cover the whole registry.
+fn entry<'a, T>(entries: &'a BTreeMap<String, T>, registry: &RegistryName) -> Option<&'a T> {
+    let is_ours = |key: &str| {
+        let host = key.split_once("://").map_or(key, |(_, rest)| rest.split('/').next().unwrap_or(rest));
+        host.trim_end_matches('/').parse().is_ok_and(|name: RegistryName| name == *registry)
+    };
+    entries.iter().find(|(key, _)| is_ours(key)).map(|(_, entry)| entry)
 }
 
 impl Auth {

@@ -30,13 +30,27 @@ impl Cluster {
         (1..=MACHINES).for_each(|number| ip(Command::new("ip"), &machine::route_to_pods(number)));
         fs::write("/proc/sys/net/ipv4/ip_forward", "0").expect("this namespace's own setting");
 
+        let mut cluster = Self::api_server(network);
+        let (common, authority) =
+            ("--kubeconfig kubeconfig --leader-elect=false --secure-port 0", cluster.authority.path());
+        cluster.daemon(
+            "kube-controller-manager",
+            &format!("{common} --root-ca-file {authority} --controller-start-interval 0"),
+        );
+        cluster.daemon("kube-scheduler", common);
+        let machines = std::array::from_fn(|nth| Machine::new(&cluster, nth + 1, &registry.pem()));
+        (cluster, machines)
+    }
+
+    /// With no controllers and no nodes, so that every pod stays pending.
+    pub fn api_server(_: &Network) -> Self {
         let mut cluster = Self { daemons: Vec::new(), authority: Authority::default(), folder: crate::scratch() };
         let nodes = (1..=MACHINES).map(|nth| format!("node{nth}-token,system:node:node{nth},{nth},system:nodes\n"));
         let tokens: String = nodes.chain(["admin-token,admin,0,system:masters\n".into()]).collect();
         for (name, text) in [("tokens", tokens), ("kubeconfig", cluster.kubeconfig("admin"))] {
             fs::write(cluster.folder.path().join(name), text).expect("a scratch file");
         }
-        let (own, authority) = (cluster.authority.issue(&[Network::HOST, "10.96.0.1"]), cluster.authority.path());
+        let own = cluster.authority.issue(&[Network::HOST, "10.96.0.1"]);
         cluster.daemon("etcd", "--data-dir etcd");
         cluster.daemon(
             "kube-apiserver",
@@ -56,14 +70,7 @@ impl Cluster {
             std::thread::sleep(crate::process::SLOW_POLL);
             is_ready.output().is_ok_and(|ran| ran.status.success()).then_some(())
         });
-        let common = "--kubeconfig kubeconfig --leader-elect=false --secure-port 0";
-        cluster.daemon(
-            "kube-controller-manager",
-            &format!("{common} --root-ca-file {authority} --controller-start-interval 0"),
-        );
-        cluster.daemon("kube-scheduler", common);
-        let machines = std::array::from_fn(|nth| Machine::new(&cluster, nth + 1, &registry.pem()));
-        (cluster, machines)
+        cluster
     }
 
     fn daemon(&mut self, program: &str, arguments: &str) {
@@ -85,10 +92,15 @@ impl Cluster {
         config.to_string()
     }
 
+    /// The path of the administrator's kubeconfig.
+    pub fn admin_kubeconfig(&self) -> String {
+        self.folder.path().join("kubeconfig").display().to_string()
+    }
+
     /// kubectl or Helm, as the cluster's administrator.
     pub fn client(&self, program: &str) -> Command {
         let mut command = Daemon::command(installed(&format!("bin/{program}")));
-        command.env("HOME", self.folder.path()).env("KUBECONFIG", self.folder.path().join("kubeconfig"));
+        command.env("HOME", self.folder.path()).env("KUBECONFIG", self.admin_kubeconfig());
         command
     }
 

@@ -34,6 +34,7 @@ while :; do sleep 3600 & wait; done
 
 const SNAPSHOTTER_SOCKET: &str = "/run/soci-snapshotter-grpc/soci-snapshotter-grpc.sock";
 const SNAPSHOTTER_CONFIG: &str = "/etc/soci-snapshotter-grpc/config.toml";
+const KEY_FILE: &str = "/run/soci-proxy-snapshotter/environment";
 
 const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
 
@@ -63,6 +64,7 @@ pub struct Node {
     snapshotter: Snapshotter,
     /// Of its first process, as seen from outside.
     pid: u32,
+    pub agent: Option<Daemon>,
     soci: Option<Daemon>,
     containerd: Option<Daemon>,
     init: Daemon,
@@ -121,6 +123,31 @@ impl Node {
         self.containerd = Some(self.daemon("containerd", &[], CONTAINERD_SOCKET));
     }
 
+    /// Starts the daemons of a node that `node-config` has set up, and does what its units do for the agent, if they
+    /// have one: the snapshotter gets a key, and the agent runs.
+    pub fn start_with_agent(&mut self) {
+        let setting = |unit: &str, name: &str| {
+            let text = fs::read_to_string(self.path(&format!("/etc/systemd/system/{unit}"))).ok()?;
+            text.lines().find_map(|line| line.strip_prefix(name)).map(String::from)
+        };
+        let command = setting("soci-proxy-agent.service", "ExecStart=");
+        if let Some(proxy) = setting("soci-snapshotter.service.d/soci-proxy.conf", "Environment=HTTP_PROXY=")
+            .filter(|_| command.is_some())
+        {
+            self.write(
+                KEY_FILE,
+                &format!("HTTP_PROXY={}\n", proxy.replacen("://", &format!("://{}@", unique_name()), 1)),
+            );
+        }
+        self.start_daemons();
+        self.agent = command.map(|command| {
+            let (program, arguments) = command.split_once(' ').expect("a command with arguments");
+            let mut agent = Daemon::start("the agent", self.command(program).args(arguments.split(' ')));
+            agent.until("it has started", |agent| agent.log().contains("the agent has started").then_some(()));
+            agent
+        });
+    }
+
     /// Stops the snapshotter, and starts containerd again with the config as it is now.
     pub fn use_overlayfs(&mut self) {
         (self.snapshotter, self.containerd, self.soci) = (Snapshotter::Overlay, None, None);
@@ -135,7 +162,7 @@ impl Node {
         let mut init = Daemon::start("the node", unshare.args(["bash", "-c", INIT]).arg(folder.path()));
         init.until("it is ready", |init| init.log().contains("ready").then_some(()));
         let pid = init.only_child();
-        let node = Self { snapshotter, pid, soci: None, containerd: None, init, _folder: folder };
+        let node = Self { snapshotter, pid, agent: None, soci: None, containerd: None, init, _folder: folder };
         network.connect(pid, || node.command("ip"));
         let names = Network::NAMES.map(|name| name.split(':').next().unwrap_or(name)).join(" ");
         node.write("/etc/hosts", &format!("127.0.0.1 localhost\n{} {names}\n", Network::HOST));
@@ -165,6 +192,8 @@ impl Node {
         let unit = format!("/etc/systemd/system/{}.service.d/soci-proxy.conf", program.trim_end_matches("-grpc"));
         let unit = fs::read_to_string(self.path(&unit)).unwrap_or_default();
         let variables = unit.lines().filter_map(|line| line.strip_prefix("Environment=")?.split_once('='));
+        let key = fs::read_to_string(self.path(KEY_FILE)).ok().filter(|_| unit.contains(KEY_FILE)).unwrap_or_default();
+        let variables = variables.chain(key.trim().split_once('='));
         let mut daemon = Daemon::start(program, self.command(program).args(arguments).envs(variables));
         daemon.until("it listens", |_| UnixStream::connect(self.path(socket)).ok());
         daemon

@@ -22,6 +22,12 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 [[rule]]
 repositories = [{{ .Values.image.repository | quote }}]
 index = false
+{{- if ((.Values.warm).pods).enabled }}
+
+[warm_pods]
+namespaces = {{ .Values.warm.pods.namespaces | default list | uniq | toJson }}
+repositories = {{ .Values.warm.pods.repositories | default list | toJson }}
+{{- end }}
 {{- end }}
 
 {{- define "soci-proxy.image" -}}

@@ -31,6 +31,9 @@ spec:
         {{- with .Values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
     spec:
       serviceAccountName: {{ include "soci-proxy.account" . | quote }}
+      {{- if ((.Values.warm).pods).enabled }}
+      automountServiceAccountToken: true
+      {{- end }}
       # Service links for a service named soci-proxy would set SOCI_PROXY_* variables, which the proxy reads.
       enableServiceLinks: false
       # This covers the preStop sleep, drain_timeout and a margin.
@@ -67,6 +70,7 @@ spec:
                   "SOCI_PROXY_LOG_FORMAT" "json"
                   "SOCI_PROXY_BUCKET" .Values.bucket
                   "SOCI_PROXY_UPSTREAM" (join "," .Values.upstreams)
+                  "SOCI_PROXY_WARM_IMAGES" (join "," (.Values.warm).images)
                   "SOCI_PROXY_ACCESS" .Values.access
                   "SOCI_PROXY_TLS_CERT" (and $tls "/etc/soci-proxy/tls/tls.crt")
                   "SOCI_PROXY_TLS_KEY" (and $tls "/etc/soci-proxy/tls/tls.key")

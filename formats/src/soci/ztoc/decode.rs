@@ -17,8 +17,8 @@ const KINDS: [Kind; 7] = [Kind::File, Kind::Folder, Kind::Symlink, Kind::HardLin
 #[derive(Default)]
 pub struct StoredZtoc {
     pub entries: Vec<Entry>,
-    spans: Spans,
-    archive_size: u64,
+    pub(in crate::soci) spans: Spans,
+    pub(in crate::soci) archive_size: u64,
 }
 
 impl StoredZtoc {

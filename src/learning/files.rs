@@ -1,0 +1,149 @@
+//! Translates between offsets in one layer and parts of files, which is how a profile moves to another layer.
+
+use std::{collections::HashMap, ops::Range};
+
+use super::ranges::{Ranges, length};
+use crate::soci::{
+    FileParts, Pages,
+    tar::{Entry, Kind, components},
+};
+
+/// A layer with more files than this is learnt by its spans alone.
+pub const MAX_FILES: usize = 500_000;
+const TAR_BLOCK: u64 = 512;
+
+pub struct File {
+    pub path: Box<str>,
+    /// Where its tar header begins. The snapshotter reads the header before the file's first byte.
+    header: u64,
+    pub data: Range<u64>,
+}
+
+/// A layer's regular files that have content, in the order of the archive.
+#[derive(Default)]
+pub struct Files(Vec<File>);
+
+/// The last two components of a path. They stay the same when a library moves to another prefix.
+pub fn tail(path: &str) -> &str {
+    path.rmatch_indices('/').nth(1).map_or(path, |(at, _)| &path[at + 1..])
+}
+
+/// Whether so much of the file is read that another version of it will probably be read whole.
+pub fn is_read_whole(file: &FileParts) -> bool {
+    file.bytes() >= file.size - file.size / 10
+}
+
+impl Files {
+    pub fn of(entries: &[Entry]) -> Self {
+        let ends = entries.iter().map(|entry| (entry.offset + entry.size).next_multiple_of(TAR_BLOCK));
+        let file = |(entry, header): (&Entry, u64)| {
+            let path = String::from_utf8(components(&entry.name).join(&b'/')).ok()?.into();
+            let data = entry.offset..entry.offset + entry.size;
+            (entry.kind == Kind::File && header < data.start && !data.is_empty()).then_some(File { path, header, data })
+        };
+        let files: Vec<_> =
+            entries.iter().zip([0].into_iter().chain(ends)).filter_map(file).take(MAX_FILES + 1).collect();
+        Self(if files.len() > MAX_FILES { Vec::new() } else { files })
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &File> {
+        self.0.iter()
+    }
+
+    /// The places in the table of the files that have data in this range.
+    pub fn overlapping(&self, bytes: &Range<u64>) -> Range<usize> {
+        let first = self.0.partition_point(|file| file.data.end <= bytes.start);
+        first..self.0.partition_point(|file| file.data.start < bytes.end).max(first)
+    }
+
+    /// Names the files in these ranges, in the order in which the ranges first reach them.
+    pub fn parts_of<'a>(&self, ranges: impl IntoIterator<Item = &'a Range<u64>>) -> Vec<FileParts> {
+        let (mut order, mut parts) = (Vec::new(), HashMap::<usize, Ranges>::new());
+        for range in ranges.into_iter().filter(|range| !range.is_empty()) {
+            for nth in self.overlapping(range) {
+                let (data, own) = (&self.0[nth].data, parts.entry(nth).or_default());
+                order.extend(own.is_empty().then_some(nth));
+                own.insert(range.start.max(data.start) - data.start..range.end.min(data.end) - data.start);
+            }
+        }
+        let named = |nth: usize| FileParts {
+            path: self.0[nth].path.to_string(),
+            size: length(&self.0[nth].data),
+            parts: parts[&nth].iter().map(|part| (part.start, part.end)).collect(),
+        };
+        order.into_iter().take(Pages::MAX_FILES).map(named).collect()
+    }
+
+    /// Finds parts of files in this layer, and returns their ranges with the files' headers, in their order.
+    ///
+    /// A file matches by its path and size, or by its [`tail`] and size. One that is read whole matches at any size,
+    /// as a changed module or new weights do. Any other file of a new size has moved its content, and does not match.
+    pub fn place(&self, wanted: &[FileParts]) -> Vec<Range<u64>> {
+        let mut by_tail = HashMap::<_, Vec<&File>>::from_iter(wanted.iter().map(|file| (tail(&file.path), Vec::new())));
+        for file in self.0.iter().rev() {
+            by_tail
+                .get_mut(tail(&file.path))
+                .filter(|alike| alike.len() < 256)
+                .into_iter()
+                .for_each(|alike| alike.push(file));
+        }
+        let mut ranges = Vec::new();
+        for file in wanted.iter().filter(|file| file.bytes() > 0) {
+            let (alike, has_size) = (&by_tail[tail(&file.path)], |own: &File| length(&own.data) == file.size);
+            let found =
+                alike.iter().find(|own| *own.path == file.path).or_else(|| alike.iter().find(|own| has_size(own)));
+            match found {
+                Some(own) if has_size(own) => {
+                    let parts = file.ranges().map(|part| own.data.start + part.start..own.data.start + part.end);
+                    ranges.extend(std::iter::once(own.header..own.data.start).chain(parts));
+                }
+                Some(own) if is_read_whole(file) => ranges.push(own.header..own.data.end),
+                _ => {}
+            }
+        }
+        ranges
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Lays the files out as an archive does.
+    fn files(sizes: impl IntoIterator<Item = (impl Into<Box<str>>, u64)>) -> Files {
+        let mut end = 0;
+        let file = |(path, size): (_, u64)| {
+            let header = end;
+            end = (header + TAR_BLOCK + size).next_multiple_of(TAR_BLOCK);
+            File { path: Into::into(path), header, data: header + TAR_BLOCK..header + TAR_BLOCK + size }
+        };
+        Files(sizes.into_iter().map(file).collect())
+    }
+
+    #[test]
+    fn parts_follow_their_files_as_far_as_those_still_match() {
+        let old =
+            files([("a/lib/same.so", 9000), ("a/lib/new.so", 9000), ("a/lib/x.py", 100), ("old/p/moved.so", 5000)]);
+        let new = files([
+            ("extra", 700),
+            ("new/p/moved.so", 5000),
+            ("a/lib/x.py", 120),
+            ("a/lib/new.so", 9100),
+            ("a/lib/same.so", 9000),
+        ]);
+        let read = old.parts_of(&[1512..2512, 10_300..10_400, 19_000..21_000]);
+        let named =
+            |parts: &[FileParts]| Vec::from_iter(parts.iter().map(|file| format!("{} {:?}", file.path, file.parts)));
+        assert_eq!(read.len(), 4);
+        assert_eq!(
+            named(&new.parts_of(&new.place(&read))),
+            ["a/lib/same.so [(1000, 2000)]", "a/lib/x.py [(0, 120)]", "new/p/moved.so [(0, 8)]"]
+        );
+        let forged = FileParts { path: "extra".into(), size: 700, parts: vec![(600, u64::MAX), (9, 3)] };
+        assert_eq!(new.place(&[forged]), [0..512, 1112..1212]);
+    }
+}

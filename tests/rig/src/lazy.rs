@@ -1,0 +1,99 @@
+//! Plays a snapshotter and its agent against a proxy, for tests that must choose each read.
+
+use std::ops::Range;
+
+use reqwest::Method;
+use serde_json::{Value, json};
+
+use crate::{Answer, Client, Image, Layer};
+
+pub struct Lazy {
+    pub client: Client,
+    repository: String,
+}
+
+/// A layer's mount URL.
+pub struct Mount {
+    client: Client,
+    pub url: String,
+}
+
+impl Lazy {
+    /// `repository` is one of `origin.test`. A node with a `key` has an agent.
+    pub fn new(proxy: &Client, repository: &str, key: Option<&str>) -> Self {
+        let client = proxy.with("user-agent", "soci-snapshotter/v0.16.1");
+        let client = key.iter().fold(client, |client, key| client.with("proxy-authorization", &format!("Basic {key}")));
+        Self { client, repository: repository.into() }
+    }
+
+    fn fetch(&self, kind: &str, digest: &Value) -> Value {
+        self.client
+            .get(&format!("/v2/{}/{kind}/{}", self.repository, digest.as_str().expect("a digest")))
+            .expect(200)
+            .json()
+    }
+
+    /// The digest of the index that this node is given.
+    pub fn index(&self, image: &Image) -> Value {
+        self.client.soci_indexes(&self.repository, &image.manifest.digest)[0]["digest"].take()
+    }
+
+    pub fn artifacts_in(&self, index: &Value) -> Vec<Value> {
+        let index = self.fetch("manifests", index);
+        let is_artifact = |entry: &&Value| entry["mediaType"] == "application/vnd.amazon.soci.prefetch.v1+json";
+        index["layers"]
+            .as_array()
+            .expect("a list")
+            .iter()
+            .filter(is_artifact)
+            .map(|entry| self.fetch("blobs", &entry["digest"]))
+            .collect()
+    }
+
+    /// The spans that an index has its node prefetch, of one layer after another.
+    pub fn spans_in(&self, index: &Value) -> Vec<usize> {
+        let runs = self
+            .artifacts_in(index)
+            .into_iter()
+            .flat_map(|own| own["prefetch_spans"].as_array().expect("a list").clone());
+        let number = |number: &Value| number.as_u64().expect("a span") as usize;
+        runs.flat_map(|run| number(&run["start_span"])..=number(&run["end_span"])).collect()
+    }
+
+    pub fn prefetch(&self, image: &Image) -> Vec<usize> {
+        self.spans_in(&self.index(image))
+    }
+
+    pub fn mount(&self, layer: &Layer) -> Mount {
+        let path = format!("/v2/{}/blobs/{}", self.repository, layer.digest);
+        let url = format!("{path}{}", self.client.range(&path, "0-1").expect(307).header("location"));
+        assert_eq!(self.client.range(&url, "0-1").expect(206).body, layer.bytes[..2]);
+        self.mounted_at(&url)
+    }
+
+    pub fn mounted_at(&self, url: &str) -> Mount {
+        Mount { client: self.client.clone(), url: url.into() }
+    }
+
+    pub fn pages_path(&self) -> String {
+        format!("/v2/_pages?image=origin.test/{}:v1", self.repository)
+    }
+
+    pub fn are_pages_wanted(&self) -> bool {
+        let answer = self.client.get(&self.pages_path());
+        answer.status == 200 && answer.json()["layers"] != json!([])
+    }
+
+    /// Each file is its path, its size and the parts that were read. It returns the answer's status.
+    pub fn report_pages(&self, layer: &Layer, files: &[(&str, usize, Vec<Range<usize>>)]) -> u16 {
+        let file = |(path, size, parts): &(&str, usize, Vec<Range<usize>>)| json!({ "path": path, "size": size, "parts": Vec::from_iter(parts.iter().map(|part| [part.start, part.end])) });
+        let report = json!({ "layers": { &layer.digest: Vec::from_iter(files.iter().map(file)) } });
+        Answer::to(self.client.request(Method::PUT, &self.pages_path()).body(report.to_string())).status
+    }
+}
+
+impl Mount {
+    pub fn read(&self, bytes: Range<usize>) {
+        self.client.range(&self.url, &format!("{}-{}", bytes.start, bytes.end - 1)).expect(206);
+    }
+}
