@@ -109,11 +109,3 @@ impl<'a> Site<'a> {
         serde_json::from_str::<Value>(&printed).expect("JSON")["images"][0].take()
     }
 }
-
-impl Drop for Site<'_> {
-    fn drop(&mut self) {
-        if std::env::var_os("LOADTEST_LOG").is_some() {
-            eprintln!("{}", self.proxy.daemon.log());
-        }
-    }
-}
