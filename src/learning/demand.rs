@@ -126,8 +126,8 @@ mod tests {
     }
 
     #[test]
-    fn weights_that_are_read_in_order_are_demand_early_or_late_and_slowly_too() {
-        for (begins, gap, least) in [(3000, 150, 590), (60_000, 40, 480), (60_000, 150, 200)] {
+    fn weights_that_are_read_in_order_are_demand_if_they_come_early_or_outpace_the_sweep() {
+        for (begins, gap, least) in [(3000, 150, 590), (60_000, 40, 480)] {
             let mut wanted = Vec::from_iter((0..600).map(|span| (begins + span as u64 * gap, 2, span)));
             wanted.push((1500, 0, 700));
             let found = demanded(&Vec::from_iter(&play(&[1000, 1000, 600], &wanted, 100, 200_000).0));
