@@ -21,7 +21,6 @@ use super::{
 };
 use crate::{
     access::{Access, Error, Peer},
-    config::AccessMode,
     oci::Object,
     upstream::{self, Credential},
 };
@@ -62,8 +61,7 @@ pub async fn token(access: &Access, peer: &Peer, request: &Parts, body: Body) ->
 /// In `passthrough`, a credential may pass by its grant and then be refused by the upstream, for a blob that we lack.
 /// That needs a challenge too, because the snapshotter takes a 403 as final.
 pub fn ask_again_if_stale(failure: Refusal, Pull { peer, request, route, .. }: &Pull) -> Refusal {
-    let is_passthrough = route.remote.config().access == Some(AccessMode::Passthrough);
-    if !(failure.lacks_access && is_passthrough && matches!(route.object, Object::Blob(_))) {
+    if !(failure.lacks_access && route.remote.takes_logins() && matches!(route.object, Object::Blob(_))) {
         return failure;
     }
     refusal(upstream::Error::Denied(StatusCode::UNAUTHORIZED).into(), peer, request, Some(route)).about(&route.remote)

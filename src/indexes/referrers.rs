@@ -38,7 +38,8 @@ const MAX_REMEMBERED: u64 = 10_000;
 
 pub enum Referrers {
     Complete(Vec<Referrer>),
-    /// The index is being built, or it is not this node's turn yet. The client is to ask again, and to say that it has waited this long.
+    /// The index is being built, or it is not this node's turn yet. The client is to ask again, and to say that it has
+    /// waited this long.
     Building {
         waited: Duration,
     },

@@ -77,7 +77,7 @@ impl<'a> Reading<'a> {
 /// Returns `None` unless nearly all of the reads are spans of this layout.
 fn times_in(layout: &Layout, trace: &Trace) -> Option<Times> {
     // Each mount reads the gzip header. A URL without that read was renewed in the middle of a mount's life.
-    let is_gzip = layout.spans() > 0 && layout.compressed(0).start > 0;
+    let is_gzip = layout.is_gzip();
     if is_gzip && trace.reads.iter().all(|&(start, ..)| start > 0) {
         return None;
     }

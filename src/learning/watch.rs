@@ -50,7 +50,7 @@ pub struct Watches {
 struct Watch {
     batch: Batch,
     reads: usize,
-    /// The mounts that are followed have no limit but their start's, and those that are not are ignored.
+    /// The mounts of a followed start get twice the room in a batch, and the ignored mounts get none.
     followed: HashSet<u64>,
     ignored: HashSet<u64>,
 }

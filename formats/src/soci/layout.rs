@@ -19,6 +19,11 @@ impl Layout {
         self.0.len().saturating_sub(1)
     }
 
+    /// The first span of a gzip layer begins after the gzip header, whereas that of a plain archive begins at zero.
+    pub fn is_gzip(&self) -> bool {
+        self.spans() > 0 && self.compressed(0).start > 0
+    }
+
     /// The span's range in the compressed layer. If the span shares its last byte with the next span, the range leaves
     /// that byte out.
     pub fn compressed(&self, span: usize) -> Range<u64> {

@@ -45,7 +45,7 @@ impl Profile {
     ///
     /// No span is larger than in the uniform zTOC, so a read that the profile lacks is no slower than with no profile.
     pub fn cuts_due(&self, layout: &Layout, span_size: u64) -> Option<Cuts> {
-        let is_gzip = layout.spans() > 0 && layout.compressed(0).start > 0;
+        let is_gzip = layout.is_gzip();
         if !is_gzip || span_size < SMALLEST_SPAN || self.recuts >= MAX_RECUTS || matches!(self.shape, Shape::Fixed) {
             return None;
         }
