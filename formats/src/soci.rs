@@ -8,6 +8,7 @@
 
 mod buffers;
 mod builder;
+mod copy;
 mod cuts;
 mod decoder;
 mod fit;
@@ -31,12 +32,13 @@ mod window;
 mod ztoc;
 
 pub use builder::Builder;
+pub use copy::{Copier, GZIP_HEADER, GzipCopy, has_zstd_magic};
 pub use cuts::Cuts;
 pub use fit::{Cause, FIT_REVISION, Fit, Misfit, Unpacked, has_whiteouts};
 pub use holdings::{Holdings, ShortChain};
 pub use index::{
-    EMPTY_CONFIG, INDEX_ANNOTATION, INDEX_V1, IndexedLayer, covered_layers, index, indexed_layers, is_indexable,
-    is_ours, layer_of, referrer, spans_of, without_layers,
+    EMPTY_CONFIG, INDEX_ANNOTATION, INDEX_V1, IndexedLayer, companions_of, covered_layers, index, indexed_layers,
+    is_indexable, is_ours, is_zstd, layer_of, referrer, without_layers,
 };
 pub use layout::Layout;
 pub use pages::{FileParts, Pages, PagesWanted};
@@ -59,6 +61,14 @@ const TOOL: &str = "soci-proxy";
 pub enum Unindexable {
     #[error("it is compressed with zstd, which SOCI cannot load lazily")]
     Zstd,
+    #[error("its zstd stream is damaged or cut short after byte {0}")]
+    ZstdFrame(u64),
+    #[error("its zstd stream needs a dictionary")]
+    ZstdDictionary,
+    #[error("its zstd stream needs a window of over 128 MiB")]
+    ZstdWindow,
+    #[error("its gzip copy would be over four times as large, so it is quicker to download as it is")]
+    CopyTooLarge,
     #[error("its gzip stream is damaged near byte {0}")]
     Gzip(u64),
     #[error("it is not a valid tar archive: {cause}, near byte {offset} of the archive")]

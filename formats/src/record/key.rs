@@ -92,14 +92,26 @@ impl Key {
     }
 
     /// `fit` is the revision of the rules for exact mounts. It is 0 for a variant that was made without them.
-    pub fn variant(repository: &RepositoryId, source: Digest, platforms: &[Platform], fit: u32) -> Self {
-        let revision = (fit > 0).then(|| format!("fit{fit}"));
+    /// `with_copies` tells a variant that keeps a zstd layer from an earlier one, which was made without gzip copies.
+    pub fn variant(
+        repository: &RepositoryId,
+        source: Digest,
+        platforms: &[Platform],
+        fit: u32,
+        with_copies: bool,
+    ) -> Self {
+        let revision = (fit > 0).then(|| format!("fit{fit}")).into_iter().chain(with_copies.then(|| ",gzip1".into()));
         let platforms: String = platforms.iter().map(|platform| format!("{platform},")).chain(revision).collect();
         Self::Variant(repository.clone(), source, blake3::hash(platforms.as_bytes()).to_hex()[..16].into())
     }
 
     pub fn verdict(registry: &RegistryName, layer: Digest, revision: u32, cuts: &str) -> Self {
         Self::Verdict(registry.clone(), layer, format!("r{revision}-{cuts}"))
+    }
+
+    /// The digest and size of a zstd layer's gzip copy. The number is that of the copy's recipe.
+    pub fn gzip_copy(registry: &RegistryName, layer: Digest) -> Self {
+        Self::Verdict(registry.clone(), layer, "gzip1".into())
     }
 
     pub fn kind(&self) -> Kind {
@@ -279,10 +291,11 @@ mod tests {
             (Key::Announcements(id(), digest), "REPOSITORY/_indexes/DIGEST"),
             (Key::Profile(id(), digest), "REPOSITORY/_profiles/DIGEST"),
             (Key::Tag(id(), "v1".parse().unwrap()), "REPOSITORY/_tags/v1"),
-            (Key::variant(&id(), digest, &[], 0), "REPOSITORY/_variants/DIGEST-af1349b9f5f9a1a6"),
+            (Key::variant(&id(), digest, &[], 0, false), "REPOSITORY/_variants/DIGEST-af1349b9f5f9a1a6"),
             (Key::Grant(id(), hash), "REPOSITORY/_grants/HASH"),
             (Key::Seal(registry.clone(), digest, 7), "host:5000/seals/DIGEST-7"),
             (Key::verdict(&registry, digest, 1, "4096"), "host:5000/layers/DIGEST/r1-4096"),
+            (Key::gzip_copy(&registry, digest), "host:5000/layers/DIGEST/gzip1"),
             (Key::Layout(registry.clone(), digest), "host:5000/layouts/DIGEST"),
             (Key::Generated(registry.clone(), digest), "host:5000/generated/DIGEST"),
         ] {

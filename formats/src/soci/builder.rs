@@ -1,11 +1,12 @@
 //! Builds a layer's zTOC: detects the layer's compression and runs the threads that inflate, parse and hash it.
 
-use std::{ops::ControlFlow, sync::mpsc::Receiver};
+use std::{mem, ops::ControlFlow, sync::mpsc::Receiver};
 
 use bytes::Bytes;
 
 use super::{
-    Cuts, Unindexable, Usage,
+    Copier, Cuts, GzipCopy, Unindexable, Usage,
+    copy::{Halt, has_zstd_magic},
     decoder::Inflated,
     gzip::GzipSpans,
     parallel::{Parallel, Sizes},
@@ -30,13 +31,18 @@ pub struct Builder {
     sizes: Sizes,
     usage: Usage,
     format: Format,
+    /// The layer's size, and the receiver of its gzip copy.
+    copying: Option<(u64, Sink)>,
 }
+
+type Sink = Box<dyn FnMut(Bytes) + Send>;
 
 enum Format {
     Unknown(Vec<u8>),
     Gzip(Box<Parallel>, Stage<Promise<Inflated>, Outcome>),
     Plain(Stage<Bytes, Outcome>),
-    Zstd,
+    Zstd(Box<Copier>, Stage<Inflated, Outcome>),
+    Ended(Box<Outcome>),
 }
 
 impl Builder {
@@ -48,7 +54,14 @@ impl Builder {
             sizes: Sizes::DEFAULT,
             usage: Usage::default(),
             format: Format::Unknown(Vec::new()),
+            copying: None,
         }
+    }
+
+    /// Lets the builder index a zstd layer, by making its gzip copy. `sink` gets the copy piece by piece, on a thread of
+    /// its own.
+    pub fn copying(self, layer_size: u64, sink: impl FnMut(Bytes) + Send + 'static) -> Self {
+        Self { copying: Some((layer_size, Box::new(sink))), ..self }
     }
 
     /// Changes the number of inflating threads, starting with the next push. The call itself does no work.
@@ -66,7 +79,16 @@ impl Builder {
         match &mut self.format {
             Format::Gzip(inflater, stage) => inflater.push(input, self.threads, &|stretch| stage.push(stretch)),
             Format::Plain(stage) => stage.push(input),
-            Format::Zstd => ControlFlow::Break(()),
+            Format::Zstd(copier, stage) => {
+                let Err(halt) = copier.push(&input, self.threads, &mut |stretch| stage.push(stretch)) else {
+                    return ControlFlow::Continue(());
+                };
+                if let Format::Zstd(_, stage) = mem::replace(&mut self.format, Format::Unknown(Vec::new())) {
+                    self.format = Format::Ended(end_copy(Err(halt), stage).into());
+                }
+                ControlFlow::Break(())
+            }
+            Format::Ended(_) => ControlFlow::Break(()),
             Format::Unknown(head) => {
                 head.extend(input.split_to(input.len().min(MAGIC - head.len())));
                 let Ok(magic) = <[u8; MAGIC]>::try_from(&head[..]) else { return ControlFlow::Continue(()) };
@@ -84,32 +106,62 @@ impl Builder {
                 stage.finish()
             }
             Format::Plain(stage) => stage.finish(),
-            Format::Zstd => Err(Unindexable::Zstd),
+            Format::Zstd(copier, stage) => end_copy(copier.finish(&mut |stretch| stage.push(stretch)), stage),
+            Format::Ended(outcome) => *outcome,
             Format::Unknown(head) if head.is_empty() => Err(Unindexable::Empty),
             Format::Unknown(_) => Err(Unindexable::Tar { offset: 0, cause: "it ends inside a header" }),
         }
     }
 
-    fn start(&self, magic: [u8; MAGIC]) -> Format {
+    fn start(&mut self, magic: [u8; MAGIC]) -> Format {
         let (cuts, usage, time) = (self.cuts.clone(), self.usage(), self.usage.spans.clone());
         match magic {
             [0x1f, 0x8b, 8, _] => Format::Gzip(
                 Box::new(Parallel::new(self.sizes, self.usage())),
-                Stage::start(time, move |stretches| index_gzip(stretches, cuts, &usage)),
+                Stage::start(time, move |stretches| {
+                    index_gzip(stretches.into_iter().map(Promise::wait), GzipSpans::new(cuts), &usage)
+                }),
             ),
-            [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => Format::Zstd,
+            _ if has_zstd_magic(&magic) => match self.copying.take() {
+                Some((layer_size, sink)) => Format::Zstd(
+                    Box::new(Copier::timed(layer_size, usage.helpers.clone())),
+                    Stage::start(time, move |stretches| index_copy(stretches, cuts, sink, &usage)),
+                ),
+                None => Format::Ended(Err(Unindexable::Zstd).into()),
+            },
             _ => Format::Plain(Stage::start(time, move |pieces| index_plain(pieces, cuts.span_size, &usage))),
         }
     }
 }
 
-fn index_gzip(stretches: Receiver<Promise<Inflated>>, cuts: Cuts, usage: &Usage) -> Outcome {
-    let (mut spans, mut table, diff_id) = (GzipSpans::new(cuts), Table::new(), start_diff_id(usage));
-    for stretch in stretches.into_iter().map(Promise::wait) {
+fn index_gzip(stretches: impl Iterator<Item = Inflated>, mut spans: GzipSpans, usage: &Usage) -> Outcome {
+    let (mut table, diff_id) = (Table::new(), start_diff_id(usage));
+    for stretch in stretches {
         let _ = diff_id.push(stretch.output.clone());
         spans.push(&stretch, &mut table)?;
     }
     table.finish(spans.finish()?, diff_id.finish())
+}
+
+fn index_copy(stretches: Receiver<Inflated>, cuts: Cuts, mut sink: Sink, usage: &Usage) -> Outcome {
+    let writer = Stage::start(usage.spans.clone(), move |pieces: Receiver<Bytes>| {
+        let (mut hasher, mut size) = (Hasher::sha256(), 0);
+        for piece in pieces {
+            hasher.update(&piece);
+            size += piece.len() as u64;
+            sink(piece);
+        }
+        GzipCopy { digest: hasher.finish(), size }
+    });
+    let stretches = stretches.into_iter().inspect(|stretch| _ = writer.push(stretch.input.clone()));
+    let (ztoc, copy) = (index_gzip(stretches, GzipSpans::of_copy(cuts), usage), writer.finish());
+    Ok(Ztoc { copy: Some(copy), ..ztoc? })
+}
+
+/// A fault in the zstd stream is reported before what the stage makes of the unfinished copy.
+fn end_copy(copied: Result<(), Halt>, stage: Stage<Inflated, Outcome>) -> Outcome {
+    let outcome = stage.finish();
+    copied.err().flatten().map_or(outcome, Err)
 }
 
 fn index_plain(pieces: Receiver<Bytes>, span_size: u64, usage: &Usage) -> Outcome {

@@ -24,11 +24,17 @@ const FIRST_SLAB: usize = 127 * CHECKPOINT;
 
 /// The limit on the ratio of uncompressed to compressed size. Real layers expand two to five times, and zeros a
 /// thousand times. The first 10 GiB of output may have any ratio.
-const MAX_EXPANSION: u64 = 200;
+pub const MAX_EXPANSION: u64 = 200;
 const ANY_EXPANSION: u64 = 10 << 30;
+
+/// A checkpoint takes 32 KiB of memory, in the build and on each node. So after this many spans, those of a gzip copy
+/// grow by one span size for every `SPANS_A_WIDTH` more.
+const UNIFORM_SPANS: usize = 2048;
+const SPANS_A_WIDTH: usize = 256;
 
 pub struct GzipSpans {
     cuts: Cuts,
+    widens: bool,
     window: Window,
     consumed: u64,
     produced: u64,
@@ -49,6 +55,7 @@ impl GzipSpans {
     pub fn new(cuts: Cuts) -> Self {
         Self {
             cuts,
+            widens: false,
             window: Window::new(),
             consumed: 0,
             produced: 0,
@@ -61,6 +68,10 @@ impl GzipSpans {
             slabs: Vec::new(),
             layout: Layout::default(),
         }
+    }
+
+    pub fn of_copy(cuts: Cuts) -> Self {
+        Self { widens: cuts.is_uniform(), ..Self::new(cuts) }
     }
 
     pub fn push(&mut self, stretch: &Inflated, table: &mut Table) -> Result<(), Unindexable> {
@@ -102,7 +113,11 @@ impl GzipSpans {
     /// Whether a new span should start here. The snapshotter ends the last span where the archive ends, so no span may
     /// start in the padding beyond that.
     fn span_is_full(&self, table: &Table) -> bool {
-        self.span.as_ref().is_none_or(|(start, _)| self.cuts.ends(*start, self.produced))
+        let widenings = if self.widens { self.digests.len().saturating_sub(UNIFORM_SPANS) / SPANS_A_WIDTH } else { 0 };
+        let extra = widenings as u64 * self.cuts.span_size;
+        self.span
+            .as_ref()
+            .is_none_or(|&(start, _)| self.cuts.ends(start, start.max(self.produced.saturating_sub(extra))))
             && self.produced <= table.archive_size()
     }
 

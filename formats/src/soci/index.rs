@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use oci_spec::image::MediaType;
 use serde::{Deserialize, Serialize};
 
-use super::{Prefetch, TOOL};
+use super::{GzipCopy, Prefetch, TOOL};
 use crate::oci::{Descriptor, Digest, Image, Manifest, Referrer, media_type};
 
 pub const INDEX_V1: &str = "application/vnd.amazon.soci.index.v1+json";
@@ -24,6 +24,11 @@ const BUILD_TOOL: &str = "com.amazon.soci.build-tool-identifier";
 const NO_XATTRS: &str = "com.amazon.soci.disable-xattrs";
 /// The annotation on a corrected zTOC that names the uncorrected zTOC with the same spans.
 const SPANS_FROM: &str = "soci-proxy.spans-from";
+/// The annotations on a zstd layer's zTOC that name the gzip copy which its spans are in.
+const COPY: &str = "soci-proxy.gzip-copy";
+const COPY_SIZE: &str = "soci-proxy.gzip-copy-size";
+/// A v2 index lists a zTOC under the copy's digest. This annotation then names the zstd layer.
+const COPY_OF: &str = "soci-proxy.gzip-copy-of";
 const ZTOC: &str = "application/octet-stream";
 const PREFETCH: &str = "application/vnd.amazon.soci.prefetch.v1+json";
 
@@ -38,14 +43,20 @@ pub struct IndexedLayer {
     /// Whether the snapshotter is to answer requests for xattrs. It must, if the layer has any.
     pub serves_xattrs: bool,
     pub prefetch: Option<Prefetch>,
+    pub copy: Option<GzipCopy>,
 }
 
-/// Whether a layer of this media type may be indexable. This rules out zstd, encrypted and foreign layers without
-/// downloading them.
+/// Whether a layer of this media type may be indexable as it is. This rules out zstd, encrypted and foreign layers
+/// without downloading them.
 pub fn is_indexable(layer_media_type: &str) -> bool {
     // oci-spec does not know Docker's name for a plain tar.
     layer_media_type == "application/vnd.docker.image.rootfs.diff.tar"
         || [MediaType::ImageLayer, MediaType::ImageLayerGzip].iter().any(|kind| media_type::is(layer_media_type, kind))
+}
+
+/// Whether a layer of this media type may be indexable through a gzip copy.
+pub fn is_zstd(layer_media_type: &str) -> bool {
+    [media_type::OCI_ZSTD, "application/vnd.docker.image.rootfs.diff.tar.zstd"].contains(&layer_media_type)
 }
 
 /// Returns the layers for which an index has a zTOC. The index may come from the proxy or from another tool.
@@ -63,14 +74,16 @@ pub fn is_ours(index: &Image) -> bool {
 pub fn indexed_layers(index: &Image) -> Vec<IndexedLayer> {
     let layer = |ztoc: &Descriptor| {
         let said = |key| ztoc.annotations.get(key);
+        let copy = || Some(GzipCopy { digest: digest_in(ztoc, COPY)?, size: said(COPY_SIZE)?.parse().ok()? });
         Some(IndexedLayer {
-            layer: Descriptor::new(said(LAYER_MEDIA_TYPE)?, said(LAYER_DIGEST)?.parse().ok()?, 0),
+            layer: Descriptor::new(said(LAYER_MEDIA_TYPE)?, digest_in(ztoc, COPY_OF).or(layer_of(ztoc))?, 0),
             ztoc: ztoc.digest,
             ztoc_size: ztoc.size,
             span_size: said(SPAN_SIZE)?.parse().ok()?,
-            spans_from: spans_of(ztoc),
+            spans_from: digest_in(ztoc, SPANS_FROM),
             serves_xattrs: said(NO_XATTRS).is_none(),
             prefetch: None,
+            copy: copy(),
         })
     };
     index.layers.iter().filter(|entry| entry.media_type == ZTOC).filter_map(layer).collect()
@@ -107,16 +120,21 @@ pub fn without_layers(whole: &Manifest, layers: &BTreeSet<Digest>) -> Option<Man
 
 /// The layer that a zTOC or a prefetch artifact belongs to.
 pub fn layer_of(entry: &Descriptor) -> Option<Digest> {
-    entry.annotations.get(LAYER_DIGEST)?.parse().ok()
+    digest_in(entry, LAYER_DIGEST)
 }
 
-/// The uncorrected zTOC whose spans a corrected one shares.
-pub fn spans_of(entry: &Descriptor) -> Option<Digest> {
-    entry.annotations.get(SPANS_FROM)?.parse().ok()
+/// The other blobs that a zTOC depends on: the uncorrected zTOC whose spans it shares, and a gzip copy with its layer.
+pub fn companions_of(entry: &Descriptor) -> impl Iterator<Item = Digest> {
+    [SPANS_FROM, COPY, COPY_OF].into_iter().filter_map(|key| digest_in(entry, key))
+}
+
+fn digest_in(entry: &Descriptor, annotation: &str) -> Option<Digest> {
+    entry.annotations.get(annotation)?.parse().ok()
 }
 
 /// Builds a v1 index if `subject` is given, and a v2 index otherwise. A v1 index points to its image through the
-/// `subject` field. A v2 index has no such field, because the image points to the index.
+/// `subject` field. A v2 index has no such field, because the image points to the index. That image has each gzip copy
+/// in place of its zstd layer.
 pub fn index(subject: Option<&Manifest>, layers: &[IndexedLayer]) -> Manifest {
     let kind = if subject.is_some() { INDEX_V1 } else { INDEX_V2 };
     let index = Index {
@@ -125,8 +143,8 @@ pub fn index(subject: Option<&Manifest>, layers: &[IndexedLayer]) -> Manifest {
         config: Descriptor::new(kind, Digest::of(EMPTY_CONFIG), EMPTY_CONFIG.len() as u64),
         layers: layers
             .iter()
-            .map(IndexedLayer::descriptor)
-            .chain(layers.iter().filter_map(IndexedLayer::prefetch_descriptor))
+            .map(|layer| layer.descriptor(subject.is_none()))
+            .chain(layers.iter().filter_map(|layer| layer.prefetch_descriptor(subject.is_none())))
             .collect(),
         subject: subject.map(Manifest::descriptor),
         annotations: [(BUILD_TOOL.into(), TOOL.into())].into(),
@@ -146,20 +164,32 @@ impl IndexedLayer {
         self.spans_from.unwrap_or(self.ztoc)
     }
 
-    fn prefetch_descriptor(&self) -> Option<Descriptor> {
+    /// The digest by which the index's image knows this layer.
+    pub fn name(&self, in_variant: bool) -> Digest {
+        self.copy.filter(|_| in_variant).map_or(self.layer.digest, |copy| copy.digest)
+    }
+
+    fn prefetch_descriptor(&self, in_variant: bool) -> Option<Descriptor> {
         let artifact = &self.prefetch.as_ref()?.artifact;
-        let annotations = [(LAYER_DIGEST.into(), self.layer.digest.to_string())].into();
+        let annotations = [(LAYER_DIGEST.into(), self.name(in_variant).to_string())].into();
         Some(Descriptor { annotations, ..Descriptor::new(PREFETCH, Digest::of(artifact), artifact.len() as u64) })
     }
 
-    fn descriptor(&self) -> Descriptor {
+    fn descriptor(&self, in_variant: bool) -> Descriptor {
         let mut ztoc = Descriptor::new(ZTOC, self.ztoc, self.ztoc_size);
         ztoc.annotations.extend([
-            (LAYER_DIGEST.into(), self.layer.digest.to_string()),
+            (LAYER_DIGEST.into(), self.name(in_variant).to_string()),
             (LAYER_MEDIA_TYPE.into(), self.layer.media_type.clone()),
             (SPAN_SIZE.into(), self.span_size.to_string()),
         ]);
         ztoc.annotations.extend(self.spans_from.map(|source| (SPANS_FROM.into(), source.to_string())));
+        if let Some(GzipCopy { digest, size }) = self.copy {
+            ztoc.annotations.extend([(COPY.into(), digest.to_string()), (COPY_SIZE.into(), size.to_string())]);
+            if in_variant {
+                ztoc.annotations.insert(COPY_OF.into(), self.layer.digest.to_string());
+                ztoc.annotations.insert(LAYER_MEDIA_TYPE.into(), media_type::OCI_GZIP.into());
+            }
+        }
         if !self.serves_xattrs {
             ztoc.annotations.insert(NO_XATTRS.into(), "true".into());
         }

@@ -28,6 +28,7 @@ fn every_generated_manifest_follows_the_image_spec() {
             spans_from: Some(Digest::of(b"uncorrected")),
             serves_xattrs: false,
             prefetch: Prefetch::of(vec![0], &layout, None),
+            copy: None,
         }));
         let v1 = index(Some(&source), &indexed);
         let v2 = [Converted::new(&source, Platform::linux("amd64"), &indexed)];

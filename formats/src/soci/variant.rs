@@ -1,5 +1,5 @@
-//! Builds the v2 variant of an image. It has the same layers and config, under new manifests that name their SOCI
-//! index.
+//! Builds the v2 variant of an image. It has the same config and layers, under new manifests that name their SOCI
+//! index. Only an indexed zstd layer is replaced, by its gzip copy, which has the same diff ID.
 //!
 //! The snapshotter needs only an annotation to find a SOCI index. If the image index also lists the SOCI index,
 //! containerd downloads every zTOC, and then the snapshotter downloads them again. So SOCI indexes are listed only in a
@@ -8,7 +8,7 @@
 use serde_json::{Map, Value, json};
 
 use super::{INDEX_ANNOTATION, IndexedLayer, index, index::INDEX_V2};
-use crate::oci::{Digest, Manifest, Platform, Referrer, Tag, media_type};
+use crate::oci::{Descriptor, Digest, Manifest, Platform, Referrer, Tag, media_type};
 
 const SUFFIX: &str = "-soci";
 /// The annotation on each manifest of a variant that holds the digest of the manifest that it was made from.
@@ -41,6 +41,13 @@ impl Converted {
         fields.insert("mediaType".into(), media_type::OCI_MANIFEST.into());
         if let Some(Value::Object(config)) = fields.get_mut("config") {
             config.insert("mediaType".into(), media_type::OCI_CONFIG.into());
+        }
+        for entry in fields.get_mut("layers").and_then(Value::as_array_mut).into_iter().flatten() {
+            let indexed = layers.iter().find(|own| entry.get("digest") == Some(&json!(own.layer.digest)));
+            // The entry's annotations are dropped too, since those of zstd:chunked describe the original's bytes.
+            if let Some(copy) = indexed.and_then(|own| own.copy) {
+                *entry = json!(Descriptor::new(media_type::OCI_GZIP, copy.digest, copy.size));
+            }
         }
         annotate(&mut fields, INDEX_ANNOTATION, index.digest);
         annotate(&mut fields, SOURCE_ANNOTATION, source.digest);

@@ -13,7 +13,7 @@ pub use self::{
     encode::{Encoded, slot},
 };
 use super::{
-    Layout, Unindexable,
+    GzipCopy, Layout, Unindexable,
     tar::{Entry, Kind, Parser, components},
 };
 use crate::oci::Digest;
@@ -36,6 +36,8 @@ pub struct Ztoc {
     pub uses_xattrs: bool,
     pub entries: usize,
     pub layout: Layout,
+    /// For a zstd layer, the copy that the spans are in.
+    pub copy: Option<GzipCopy>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -102,7 +104,7 @@ impl Table {
         let mut layout = std::mem::take(&mut spans.layout);
         layout.push(spans.layer_size, archive_size);
         let Encoded { pieces, digest, size, uses_xattrs } = self.encoder.finish(spans, archive_size)?;
-        Ok(Ztoc { pieces, digest, size, diff_id, uses_xattrs, entries, layout })
+        Ok(Ztoc { pieces, digest, size, diff_id, uses_xattrs, entries, layout, copy: None })
     }
 }
 

@@ -47,6 +47,10 @@ pub fn gzip(bytes: &[u8]) -> Bytes {
     encoder.write_all(bytes).and_then(|()| encoder.finish()).expect("memory takes any write").into()
 }
 
+pub fn zstd(bytes: &[u8]) -> Bytes {
+    zstd::encode_all(bytes, 1).expect("memory takes any write").into()
+}
+
 /// A tar archive of regular files.
 pub fn archive(files: &[(&str, &[u8])]) -> Vec<u8> {
     let mut archive = tar::Builder::new(Vec::new());
@@ -76,6 +80,17 @@ impl Layer {
 
     pub fn gzip(archive: &[u8]) -> Self {
         Self::new(media_type::GZIP, gzip(archive), archive)
+    }
+
+    /// The same archive as this gzip layer, compressed at zstd's default level.
+    pub fn as_zstd(&self) -> Self {
+        let bytes = zstd::encode_all(flate2::bufread::MultiGzDecoder::new(&self.bytes[..]), 0).expect("a gzip layer");
+        Self {
+            media_type: media_type::ZSTD,
+            digest: digest(&bytes),
+            diff_id: self.diff_id.clone(),
+            bytes: bytes.into(),
+        }
     }
 
     /// A little over `size` bytes, compressed.

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use bytes::Bytes;
 use reqwest::Method;
 use serde_json::{Value, json};
 
@@ -65,10 +66,17 @@ impl Lazy {
     }
 
     pub fn mount(&self, layer: &Layer) -> Mount {
-        let path = format!("/v2/{}/blobs/{}", self.repository, layer.digest);
-        let url = format!("{path}{}", self.client.range(&path, "0-1").expect(307).header("location"));
-        assert_eq!(self.client.range(&url, "0-1").expect(206).body, layer.bytes[..2]);
-        self.mounted_at(&url)
+        let mount = self.mount_blob(&layer.digest);
+        assert_eq!(self.client.range(&mount.url, "0-1").expect(206).body, layer.bytes[..2]);
+        mount
+    }
+
+    /// Asks for a blob's mount URL, without following it.
+    pub fn mount_blob(&self, digest: &str) -> Mount {
+        let folder = format!("/v2/{}/blobs/", self.repository);
+        let answer = self.client.range(&format!("{folder}{digest}"), "0-1").expect(307);
+        let location = answer.header("location");
+        self.mounted_at(&(folder + location.strip_prefix("./").unwrap_or(&format!("{digest}{location}"))))
     }
 
     pub fn mounted_at(&self, url: &str) -> Mount {
@@ -93,7 +101,7 @@ impl Lazy {
 }
 
 impl Mount {
-    pub fn read(&self, bytes: Range<usize>) {
-        self.client.range(&self.url, &format!("{}-{}", bytes.start, bytes.end - 1)).expect(206);
+    pub fn read(&self, bytes: Range<usize>) -> Bytes {
+        self.client.range(&self.url, &format!("{}-{}", bytes.start, bytes.end - 1)).expect(206).body
     }
 }

@@ -31,7 +31,7 @@ pub use cluster::{Cluster, Machine};
 pub use collector::Collector;
 pub use differential::{Compared, Differential, Tally, known_stacks};
 pub use fixture::{assert_serves_fixture, fixture_image, fixture_launch, fixture_versions};
-pub use image::{Image, Layer, Manifest, archive, digest, digest_of, gzip, media_type, noise};
+pub use image::{Image, Layer, Manifest, archive, digest, digest_of, gzip, media_type, noise, zstd};
 pub use lazy::{Lazy, Mount};
 pub use moto::{Moto, aws_variables};
 pub use network::Network;
