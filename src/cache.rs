@@ -10,7 +10,9 @@
 
 mod blob;
 mod chunk;
+mod copy;
 mod disk;
+mod draft;
 mod fill;
 mod hot;
 mod inventory;
@@ -32,6 +34,7 @@ use tokio::{sync::Semaphore, time::Instant};
 use self::{blob::Blobs, chunk::Chunk, disk::Disk, link::Links, memory::Memory, pages::Pages};
 pub use self::{
     chunk::CHUNK,
+    draft::Draft,
     link::{RepoBlob, Wanted},
     reader::{Priority, Reader},
     saturation::Saturation,
@@ -58,6 +61,8 @@ pub enum Error {
     WrongChunk,
     #[error("the fetch was abandoned")]
     Abandoned,
+    #[error("the layer no longer gives its gzip copy")]
+    WrongCopy,
 }
 
 impl Error {
@@ -65,7 +70,7 @@ impl Error {
         match self {
             Self::Upstream(error) => error.is_retryable(),
             Self::WrongChunk | Self::Abandoned | Self::Store(store::Error::Bucket(_)) => true,
-            Self::Store(_) | Self::WrongDigest => false,
+            Self::Store(_) | Self::WrongDigest | Self::WrongCopy => false,
         }
     }
 }
@@ -75,7 +80,7 @@ impl Classify for Error {
         match self {
             Self::Upstream(error) => error.fault(),
             Self::Store(error) => error.fault(),
-            Self::WrongDigest | Self::WrongChunk => Fault::WrongContent,
+            Self::WrongDigest | Self::WrongChunk | Self::WrongCopy => Fault::WrongContent,
             Self::Abandoned => Fault::Unavailable,
         }
     }
@@ -108,7 +113,8 @@ pub struct Cache {
     uploads: Arc<Semaphore>,
     /// When a fill last gave up waiting for a turn to upload.
     lagged_at: Mutex<Option<Instant>>,
-    copies: Flights<BlobId, ()>,
+    whole_uploads: Flights<BlobId, ()>,
+    copying: Semaphore,
     renew_after: Duration,
     note_use_every: Duration,
 }
@@ -126,7 +132,8 @@ impl Cache {
             downloads: Arc::new(Semaphore::new(parts::DOWNLOADS)),
             uploads: Arc::new(Semaphore::new(parts::UPLOADS)),
             lagged_at: Mutex::default(),
-            copies: Flights::default(),
+            whole_uploads: Flights::default(),
+            copying: Semaphore::new(copy::AT_ONCE),
             renew_after: config.bucket_renew_after,
             note_use_every: config.note_use_every(),
         })

@@ -4,11 +4,13 @@
 //! repository's name holds slashes, which no route pattern can match in the middle of a path.
 
 mod blob;
+mod copy;
 mod delivery;
 mod documents;
 mod error;
 mod layers;
 mod login;
+mod mount;
 mod nodes;
 mod pages;
 mod pieces;
@@ -178,7 +180,9 @@ impl Api {
                 Object::Manifest(reference) => {
                     let resolved = registry.manifest(remote, reference).await;
                     let resolved = resolved.map_err(|error| Refusal::failed(&error, &route.object))?;
-                    if is_snapshotter(request) && request.method == Method::GET {
+                    if !is_snapshotter(request) {
+                        registry.indexes.lookups.note_pull(remote.id());
+                    } else if request.method == Method::GET {
                         registry.traffic.snapshotter_fetched(remote.id(), &resolved.manifest);
                     }
                     (documents::manifest(&resolved), resolved.manifest.digest)

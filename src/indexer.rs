@@ -1,5 +1,6 @@
 //! Decides which layers of an image get a zTOC, builds each zTOC once for the region, and stores the verdicts.
 
+mod copy;
 mod corrected;
 mod exact;
 mod explain;
@@ -16,6 +17,7 @@ use tokio::sync::Semaphore;
 use self::{corrected::Stored, queue::Queue};
 pub use self::{
     explain::LayerState,
+    image::Zstd,
     layer::{Built, Verdict},
     progress::{Builds, Progress},
 };
@@ -40,6 +42,8 @@ pub enum Error {
     Store(#[from] store::Error),
     #[error("the layer cannot be indexed: {0}")]
     Unindexable(Unindexable),
+    #[error("the blob has no gzip copy")]
+    NoCopy,
     #[error("too many layers are waiting to be indexed")]
     QueueFull,
     #[error("the thread that builds the zTOC could not start, or has panicked")]
@@ -52,6 +56,7 @@ impl Classify for Error {
             Self::Cache(error) => error.fault(),
             Self::Store(error) => error.fault(),
             Self::Unindexable(_) => Fault::Impossible,
+            Self::NoCopy => Fault::NotFound,
             Self::QueueFull | Self::Thread => Fault::Unavailable,
         }
     }

@@ -16,6 +16,7 @@ use crate::{
     cache::{self, Cache, RepoBlob, Wanted},
     catalog::Catalog,
     fault::{Classify, Fault},
+    indexer::Indexer,
     indexes::{self, Asker, Indexes, Query, Referrers, Variants},
     learning::{Learning, Mount},
     manifests::{self, Manifests, Resolved, Tags},
@@ -53,6 +54,7 @@ impl Classify for Error {
 pub struct Registry {
     pub cache: Arc<Cache>,
     pub catalog: Arc<Catalog>,
+    pub indexer: Arc<Indexer>,
     pub indexes: Indexes,
     pub learning: Arc<Learning>,
     pub manifests: Arc<Manifests>,
@@ -99,7 +101,9 @@ impl Registry {
 
     pub async fn blob(&self, remote: &Remote, digest: Digest, wanted: Wanted) -> Result<RepoBlob, Error> {
         self.policy.check_digest(digest)?;
-        Ok(self.cache.find(remote, digest, wanted).await?)
+        let blob = self.cache.find(remote, digest, wanted).await?;
+        blob.copy_of().map_or(Ok(()), |layer| self.policy.check_digest(layer))?;
+        Ok(blob)
     }
 
     /// A read of a layer shows that its image is being pulled, so this starts to index that image.
@@ -115,7 +119,6 @@ impl Registry {
     pub fn observe(
         &self,
         remote: &Remote,
-        digest: Digest,
         blob: &RepoBlob,
         range: Range<u64>,
         is_snapshotter: bool,
@@ -125,12 +128,13 @@ impl Registry {
             return;
         }
         if traffic::begins_full_pull(&range, blob.size()) {
-            if let Some(image) = self.pulls.led_by(remote.id(), &digest) {
+            if let Some(image) = self.pulls.led_by(remote.id(), &blob.digest()) {
                 self.traffic.pulled_in_full(remote.id(), image);
             }
         } else if is_snapshotter {
-            self.traffic.snapshotter_read(remote.id(), digest, blob.size(), &range);
-            self.learning.observe(remote, digest, blob, mount, range);
+            let layer = blob.copy_of().unwrap_or(blob.digest());
+            self.traffic.snapshotter_read(remote.id(), layer, blob.size(), &range);
+            self.learning.observe(remote, layer, blob, mount, range);
         }
     }
 }

@@ -97,7 +97,7 @@ impl Services {
         let variants = Variants::new(config, converter, self.tags.clone(), self.policy.clone());
         let indexes = wire!(self => Indexes { announcements, lookups, generations, nodes, policy; rules: rules() });
         let pulls = Pulls::default();
-        wire!(self => Registry { cache, catalog, learning, manifests, policy, tags, traffic; indexes, pulls, variants })
+        wire!(self => Registry { cache, catalog, indexer, learning, manifests, policy, tags, traffic; indexes, pulls, variants })
     }
 
     pub fn actions(&self) -> Actions {

@@ -20,6 +20,7 @@ use tracing::error;
 
 /// This pause keeps a task that always panics from filling the log.
 const RESTART_AFTER: Duration = Duration::from_secs(1);
+const NICENESS: i32 = 10;
 
 /// Runs `work`, and gives `None` if it panics. The panic hook has already printed the place and the message.
 fn logging_panics<F: Future>(task: &'static str, work: F) -> impl Future<Output = Option<F::Output>> {
@@ -44,6 +45,18 @@ pub async fn unblock<T: Send + 'static>(call: impl FnOnce() -> T + Send + 'stati
         // The runtime is shutting down, and will drop this task too.
         Err(Err(_)) => std::future::pending().await,
     }
+}
+
+/// Runs `work` on a thread of its own at a lower priority, so that serving comes first when the CPU is busy. A thread of
+/// the blocking pool could not get its priority back. The result is `None` if the thread cannot start, or panics.
+pub fn in_background<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> impl Future<Output = Option<T>> {
+    let (report, outcome) = oneshot::channel();
+    let _ = std::thread::Builder::new().name("indexer".into()).spawn(move || {
+        // On Linux this applies to the calling thread alone, and to those that it starts.
+        let _ = rustix::process::nice(NICENESS);
+        let _ = report.send(work());
+    });
+    outcome.map(Result::ok)
 }
 
 /// Completes when a supervised task has ended. Dropping it leaves the task running.

@@ -38,6 +38,11 @@ Parameters:
   Consumers:
     Type: CommaDelimitedList
     Description: The ARNs of principals that may make endpoints, such as arn:aws:iam::123456789012:root
+  LazyZstd:
+    Type: String
+    Description: Whether zstd layers start lazily. Turn it off if any node pulls with nerdctl.
+    Default: "true"
+    AllowedValues: ["true", "false"]
   Replicas:
     Type: Number
     Default: 3
@@ -301,6 +306,7 @@ Resources:
                 - ${AWS::AccountId}.dkr.ecr.${AWS::Region}.${AWS::URLSuffix}${Others}
                 - Others: !If [HasOthers, !Sub ",${OtherUpstreams}", ""]
             - { Name: SOCI_PROXY_ACCESS, Value: !Ref Access }
+            - { Name: SOCI_PROXY_LAZY_ZSTD, Value: !Ref LazyZstd }
             - { Name: SOCI_PROXY_BUCKET, Value: !Sub "s3://${Bucket}/soci" }
             - { Name: SOCI_PROXY_QUEUE, Value: !Ref Pushes }
             - { Name: SOCI_PROXY_CACHE_SIZE, Value: 180GiB }

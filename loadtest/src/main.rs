@@ -23,6 +23,7 @@ mod start;
 mod telemetry;
 mod warm;
 mod workload;
+mod zstd;
 
 use std::path::PathBuf;
 
@@ -37,6 +38,8 @@ enum Measure {
     Start,
     /// The first node of a rebuild of that image, warmed and not
     Rebuild,
+    /// That image with zstd layers, and the memory that copies of large layers take
+    Zstd,
     /// The starts of a model server
     Serving,
     /// The starts of a JVM application
@@ -126,6 +129,7 @@ fn main() {
         match measure {
             Measure::Start => start::measure(&bench, &bench.pytorch, &mut report),
             Measure::Rebuild => start::rebuild(&bench, &mut report),
+            Measure::Zstd => zstd::measure(&bench, &mut report),
             Measure::Serving => start::measure(&bench, &Workload::serving(&bench.pytorch), &mut report),
             Measure::Jvm => start::measure(&bench, &Workload::jvm(), &mut report),
             Measure::Layers => start::measure(&bench, &Workload::many_layers(), &mut report),

@@ -55,7 +55,7 @@ fn index(bench: &Bench, manifest: &Manifest) -> (f64, f64, f64) {
     (time, peak_mib(&proxy), index["layers"][0]["size"].as_f64().expect("a zTOC") / f64::from(1 << 20))
 }
 
-fn header(path: &str, size: u64) -> Bytes {
+pub fn header(path: &str, size: u64) -> Bytes {
     let mut header = tar::Header::new_gnu();
     header.set_path(path).expect("a short name");
     header.set_size(size);
@@ -69,20 +69,24 @@ fn large_layer(bench: &Bench, gigabytes: usize) -> (f64, f64) {
     let plain = [header("weights", (8 * gigabytes * MEMBER) as u64), rig::noise(1, MEMBER), vec![0; 1024].into()];
     let repeat = |[head, unit, tail]: [Bytes; 3]| [vec![head], vec![unit; 8 * gigabytes], vec![tail]].concat();
     let [compressed, plain] = [plain.each_ref().map(|part| rig::gzip(part)), plain].map(repeat);
+    let (time, peak, ztoc) = index(bench, &push_in_pieces(bench, media_type::GZIP, compressed, &plain));
+    (time, peak - ztoc)
+}
+
+/// Pushes an image of one layer, whose pieces may repeat, to the repository `scale`.
+pub fn push_in_pieces(bench: &Bench, media_type: &'static str, compressed: Vec<Bytes>, plain: &[Bytes]) -> Manifest {
     let hash = |parts: &[Bytes]| rig::digest_of(Pieces(parts.iter(), &[]));
     let (digest, diff_id) = thread::scope(|scope| {
-        let diff_id = scope.spawn(|| hash(&plain));
+        let diff_id = scope.spawn(|| hash(plain));
         (hash(&compressed), diff_id.join().expect("a digest"))
     });
-    let mut image =
-        Image::new(&[Layer { media_type: media_type::GZIP, bytes: Bytes::new(), digest: digest.clone(), diff_id }]);
+    let mut image = Image::new(&[Layer { media_type, bytes: Bytes::new(), digest: digest.clone(), diff_id }]);
     let mut manifest = image.manifest.json();
     manifest["layers"][0]["size"] = compressed.iter().map(Bytes::len).sum::<usize>().into();
     image.manifest = Manifest::new(&manifest);
     bench.origin.push("scale", "v1", &image);
     bench.origin.push_pieces("scale", &digest, compressed);
-    let (time, peak, ztoc) = index(bench, &image.manifest);
-    (time, peak - ztoc)
+    image.manifest
 }
 
 struct Pieces<'a>(std::slice::Iter<'a, Bytes>, &'a [u8]);

@@ -17,7 +17,7 @@ fn direct(node: &Node, workload: &Workload, repository: &str, is_lazy: bool) -> 
 }
 
 /// With the time from local disk, which is the median of three more runs on the same node.
-fn alone(bench: &Bench, workload: &Workload) -> (Start, f64) {
+pub fn alone(bench: &Bench, workload: &Workload) -> (Start, f64) {
     let node = Node::start(&bench.network, Snapshotter::Overlay);
     let start = direct(&node, workload, workload.repository, false);
     let mut again = [(); 3].map(|()| seconds(|| workload.run(&node, &workload.name_at_origin())));
@@ -32,7 +32,7 @@ fn in_parallel(bench: &Bench, workload: &Workload) -> f64 {
 }
 
 /// The ratio is how many times faster we are.
-fn faster(report: &mut Report, measure: &str, ours: f64, (peer, theirs): (&str, f64), target: Target) {
+pub fn faster(report: &mut Report, measure: &str, ours: f64, (peer, theirs): (&str, f64), target: Target) {
     report.add(measure, format!("{ours:.1} s"), format!("{peer}: {theirs:.1} s"), theirs / ours, target);
 }
 

@@ -3,7 +3,7 @@
 use std::{
     collections::{HashMap, HashSet},
     sync::{
-        Arc, Weak,
+        Arc, OnceLock, Weak,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
 };
@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{Cache, Error, blocking, disk::ChunkFile, seal::Seal, slot::Slot};
-use crate::{flight::Flights, store::BlobId};
+use crate::{flight::Flights, soci::GzipCopy, store::BlobId};
 
 /// The outcome when replicas compete to fetch a part that the bucket lacks.
 #[derive(Clone, Copy, PartialEq)]
@@ -30,7 +30,7 @@ pub struct Blob {
     /// The chunks that are being fetched or loaded. A slot is removed only after its chunk has entered a tier. While
     /// this lock is held, a chunk that has no slot and is in no tier therefore needs fetching.
     pub slots: Mutex<HashMap<usize, Arc<Slot>>>,
-    /// Set once the upstream has ignored a range. Fills then take turns at `whole_pass`.
+    /// Set once the upstream has ignored a range. Fills then take turns at `whole_pass`, as those of a gzip copy do.
     pub ignores_ranges: AtomicBool,
     pub whole_pass: tokio::sync::Mutex<()>,
     /// Parts that this replica is fetching for the region, and those that it is contending for.
@@ -38,6 +38,8 @@ pub struct Blob {
     pub claims: Flights<usize, Claim>,
     /// When the bucket was last asked for a seal.
     pub seal_sought_at: Mutex<Instant>,
+    pub is_zstd: OnceLock<bool>,
+    pub gzip_copy: OnceLock<GzipCopy>,
     discarded: AtomicBool,
 }
 
@@ -90,6 +92,8 @@ impl Cache {
             claimed: Mutex::default(),
             claims: Flights::default(),
             seal_sought_at: Mutex::new(Instant::now()),
+            is_zstd: OnceLock::new(),
+            gzip_copy: OnceLock::new(),
             discarded: AtomicBool::new(false),
         });
         blobs.insert(id, Arc::downgrade(&blob));

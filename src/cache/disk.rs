@@ -153,7 +153,7 @@ impl Disk {
         self.used.fetch_sub(file.remove_all(), Relaxed);
     }
 
-    fn remove(&self, file: &ChunkFile, index: usize) {
+    pub fn remove(&self, file: &ChunkFile, index: usize) {
         self.used.fetch_sub(file.remove(index), Relaxed);
     }
 
@@ -191,7 +191,10 @@ impl Disk {
             .files
             .lock()
             .iter()
-            .map(|(id, file)| (pinned.contains(&(id.upstream.clone(), id.digest)), file.clone()))
+            .map(|(id, file)| {
+                let mut names = file.copy_of.get().into_iter().chain([&id.digest]);
+                (names.any(|&digest| pinned.contains(&(id.upstream.clone(), digest))), file.clone())
+            })
             .collect();
         // A disk that was read-only for a moment has kept these. Nothing else would ever free their space.
         for (_, file) in files.iter().filter(|(_, file)| file.is_leftover()) {

@@ -13,13 +13,14 @@ use futures_util::future::join_all;
 
 use super::{
     CHUNK, Chunk, Error, Reader, RepoBlob, Tier,
-    blob::Claim,
+    blob::{Blob, Claim},
     blocking,
     chunk::chunk_at,
     parts::{PART, Run},
     slot::{Ending, Slot},
 };
 use crate::{
+    oci::Digest,
     store::{self, Key, Parts},
     tasks,
     telemetry::{metrics::FETCHED, trace},
@@ -154,18 +155,18 @@ impl Fill {
             return self.deliver(range.start, &cache.store.read_object(&key, chunk).await?, false).await;
         }
         let Some(bucket) = self.source.bucket().cloned().filter(|_| opened.is_none()) else {
-            return self.fetch_from_upstream(range, opened).await;
+            return self.fetch_from_source(range, opened).await;
         };
         let chunks =
             chunk_at(range.start)..(chunk_at(range.end - 1) + 1).min((chunk_at(range.start) / PART + 1) * PART);
         let within_part = range.start..blob.id.bytes_of(chunks.end - 1).end;
         match self.fetch_from_bucket(&bucket, chunks).await {
             Ok(true) => Ok(()),
-            Ok(false) => self.fetch_from_upstream(within_part, None).await,
+            Ok(false) => self.fetch_from_source(within_part, None).await,
             // If the upstream fails for good, report the bucket's error, which can be retried. The upstream may have
             // deleted a blob that the bucket will serve again in a moment.
             Err(ours) => self
-                .fetch_from_upstream(within_part, None)
+                .fetch_from_source(within_part, None)
                 .await
                 .map_err(|theirs| if theirs.is_retryable() { theirs } else { ours.into() }),
         }
@@ -209,17 +210,53 @@ impl Fill {
         Ok(true)
     }
 
+    /// Gets chunks that no tier has.
+    async fn fetch_from_source(&mut self, range: Range<u64>, opened: Option<BlobBody>) -> Result<(), Error> {
+        let Some(layer) = self.source.copy_of else { return self.fetch_from_upstream(range, opened).await };
+        match Box::pin(self.copy_again(layer)).await {
+            // The upstream has the copy itself if it has been published there.
+            Err(Error::Upstream(upstream::Error::NotFound)) => self.fetch_from_upstream(range, opened).await,
+            copied => copied,
+        }
+    }
+
+    /// Makes a gzip copy again, from its start to the last chunk that this replica lacks.
+    async fn copy_again(&mut self, layer: Digest) -> Result<(), Error> {
+        let source = self.source.clone();
+        let Some(_pass) = self.wait_for_pass(&source.blob).await else { return Ok(()) };
+        let _turn = source.cache.copying.acquire().await;
+        let is_lacking =
+            |index: &usize| !source.blob.file.contains(*index) && !source.cache.memory.contains(&source.blob, *index);
+        let last = (0..source.blob.id.chunks()).rfind(is_lacking).max(self.owed.keys().next_back().copied());
+        let (end, mut offset) = (source.blob.id.bytes_of(last.unwrap_or(0)).end, 0);
+        let mut pieces = source.make_again(layer).await?;
+        while offset < end {
+            let piece = pieces.next().await?;
+            self.deliver(offset, &piece[..piece.len().min((end - offset) as usize)], true).await?;
+            offset += piece.len() as u64;
+        }
+        pieces.end().await;
+        source.cache.disk.flush().await;
+        source.upload_later();
+        Ok(())
+    }
+
+    /// Waits for the turn to pass over the whole blob. Returns `None` if another fill's pass has done this one's work.
+    async fn wait_for_pass<'a>(&self, blob: &'a Blob) -> Option<tokio::sync::MutexGuard<'a, ()>> {
+        tokio::select! {
+            biased;
+            _ = join_all(self.owed.values().map(|slot| slot.ended())) => None,
+            turn = blob.whole_pass.lock() => Some(turn),
+        }
+    }
+
     async fn fetch_from_upstream(&mut self, range: Range<u64>, opened: Option<BlobBody>) -> Result<(), Error> {
         let RepoBlob { blob, remote, .. } = self.source.clone();
         // If the upstream ignores ranges, one pass over the whole blob serves every fill.
         let mut pass = None;
         if opened.is_none() && blob.ignores_ranges.load(Relaxed) {
-            let owed: Vec<_> = self.owed.values().cloned().collect();
-            tokio::select! {
-                biased;
-                _ = join_all(owed.iter().map(|slot| slot.ended())) => return Ok(()),
-                turn = blob.whole_pass.lock() => pass = Some(turn),
-            }
+            let Some(turn) = self.wait_for_pass(&blob).await else { return Ok(()) };
+            pass = Some(turn);
         }
         let mut body = match opened {
             Some(body) => body,
@@ -273,13 +310,8 @@ impl Fill {
                 && let Some(bytes) = slot.write(within, own)
             {
                 self.owed.remove(&index);
-                self.complete(
-                    index,
-                    slot,
-                    Chunk::new(bytes),
-                    if self.source.generated { Tier::Disk } else { Tier::Upstream },
-                )
-                .await;
+                let is_ours = self.source.generated || self.source.copy_of.is_some();
+                self.complete(index, slot, Chunk::new(bytes), if is_ours { Tier::Disk } else { Tier::Upstream }).await;
             }
             (offset, piece) = (offset + own.len() as u64, rest);
         }

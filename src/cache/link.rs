@@ -19,6 +19,7 @@ use crate::{
     flight::Flights,
     lru::{Lru, lru},
     oci::{Digest, RepositoryId},
+    soci::GzipCopy,
     store::{self, BlobId, Key, unless_unknown},
     tasks,
     upstream::{self, Remote, Urgency},
@@ -33,12 +34,16 @@ struct Record {
     /// Whether we generated the blob. If so, it is read from the store.
     #[serde(default)]
     generated: bool,
+    /// The zstd layer of which the blob is the gzip copy.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    copy_of: Option<Digest>,
 }
 
 #[derive(Clone)]
 struct Link {
     blob: Arc<Blob>,
     generated: bool,
+    copy_of: Option<Digest>,
     /// When the blob's use was last recorded in the store.
     noted_at: Arc<AtomicU64>,
 }
@@ -69,6 +74,7 @@ pub struct RepoBlob {
     pub(super) blob: Arc<Blob>,
     pub(super) remote: Remote,
     pub(super) generated: bool,
+    pub(super) copy_of: Option<Digest>,
 }
 
 impl RepoBlob {
@@ -94,11 +100,35 @@ impl RepoBlob {
         self.generated
     }
 
-    fn record(&self) -> (Key, Bytes) {
-        (key(&self.remote, &self.blob.id.digest), store::json(&Record { size: self.size(), generated: self.generated }))
+    pub fn digest(&self) -> Digest {
+        self.blob.id.digest
     }
 
-    pub(super) async fn put_link(&self) -> Result<(), Error> {
+    /// If this is a gzip copy, returns the zstd layer that it is made from.
+    pub fn copy_of(&self) -> Option<Digest> {
+        self.copy_of
+    }
+
+    /// Returns this layer's gzip copy. A repository that holds a layer holds its copy too, so no link is looked up.
+    pub async fn copy(&self, GzipCopy { digest, size }: GzipCopy, wanted: Wanted) -> Result<Self, Error> {
+        let (cache, name, copy_of) = (&self.cache, (self.remote.id().clone(), digest), Some(self.digest()));
+        let link = match cache.links.known.get(&name) {
+            Some(link) if link.copy_of.is_some() && !link.blob.is_discarded() => Link { copy_of, ..link },
+            _ => {
+                let link = cache.link(&self.remote, digest, Record { size, generated: false, copy_of }).await?;
+                cache.links.known.insert(name, link.clone());
+                link
+            }
+        };
+        Ok(cache.follow(&self.remote, link, wanted))
+    }
+
+    fn record(&self) -> (Key, Bytes) {
+        let record = Record { size: self.size(), generated: self.generated, copy_of: self.copy_of };
+        (key(&self.remote, &self.blob.id.digest), store::json(&record))
+    }
+
+    pub async fn put_link(&self) -> Result<(), Error> {
         let (key, record) = self.record();
         Ok(self.cache.store.put(&key, record).await?)
     }
@@ -115,7 +145,7 @@ impl RepoBlob {
         if !self.blob.is_discarded() {
             warn!(repository = %self.remote, blob = %self.blob.id.digest, "dropping a blob that does not match its digest");
         }
-        if !self.generated {
+        if !self.generated && self.copy_of.is_none() {
             self.cache.store.delete_best_effort(&key(&self.remote, &self.blob.id.digest)).await;
         }
         self.cache.discard(&self.blob).await;
@@ -129,6 +159,11 @@ impl Cache {
             Some(link) if !link.blob.is_discarded() => link,
             _ => self.links.lookups.join(name, Box::pin(self.clone().look_up(remote.clone(), digest, wanted))).await?,
         };
+        Ok(self.follow(remote, link, wanted))
+    }
+
+    /// Returns the link's blob, and starts the upkeep that is due for it.
+    fn follow(self: &Arc<Self>, remote: &Remote, link: Link, wanted: Wanted) -> RepoBlob {
         let noted_at = link.noted_at.load(Relaxed);
         let is_due =
             !link.generated && Timestamp(noted_at).age() > self.note_use_every && matches!(wanted, Wanted::From(_));
@@ -141,7 +176,7 @@ impl Cache {
             let source = source.clone();
             tasks::start_job("the search for a seal", async move { source.learn_seal().await });
         }
-        Ok(source)
+        source
     }
 
     /// Stores a blob of our own. No repository holds it until [`Cache::link_generated`].
@@ -165,13 +200,24 @@ impl Cache {
 
     pub async fn link_generated(&self, remote: &Remote, digest: Digest, size: u64) -> Result<(), Error> {
         self.copy_generated_to_bucket(remote, &digest).await?;
-        self.store.put_json(&key(remote, &digest), &Record { size, generated: true }).await?;
+        self.store.put_json(&key(remote, &digest), &Record { size, generated: true, copy_of: None }).await?;
         self.links.known.invalidate(&(remote.id().clone(), digest));
         Ok(())
     }
 
-    fn repo_blob(self: &Arc<Self>, remote: Remote, Link { blob, generated, .. }: Link) -> RepoBlob {
-        RepoBlob { cache: self.clone(), blob, remote, generated }
+    fn repo_blob(self: &Arc<Self>, remote: Remote, Link { blob, generated, copy_of, .. }: Link) -> RepoBlob {
+        RepoBlob { cache: self.clone(), blob, remote, generated, copy_of }
+    }
+
+    async fn link(
+        &self,
+        remote: &Remote,
+        digest: Digest,
+        Record { size, generated, copy_of }: Record,
+    ) -> Result<Link, Error> {
+        let blob = self.blob(BlobId { upstream: remote.registry().clone(), digest, size }).await?;
+        copy_of.inspect(|&layer| _ = blob.file.copy_of.set(layer));
+        Ok(Link { blob, generated, copy_of, noted_at: Arc::default() })
     }
 
     async fn look_up(self: Arc<Self>, remote: Remote, digest: Digest, wanted: Wanted) -> Result<Link, Error> {
@@ -183,14 +229,15 @@ impl Cache {
                 let body = fetch_first_bytes(&remote, &digest, wanted)
                     .await
                     .map_err(|theirs| unless_unknown(theirs, stored.err()))?;
-                let record = Record { size: body.size, generated: false };
+                let record = Record { size: body.size, generated: false, copy_of: None };
                 self.store.put_best_effort(&key, store::json(&record)).await;
                 (record, Some(body))
             }
         };
-        let blob = self.blob(BlobId { upstream: remote.registry().clone(), digest, size: record.size }).await?;
-        let noted_at = Arc::new(AtomicU64::new(if body.is_some() { Timestamp::now().0 } else { 0 }));
-        let link = Link { blob, generated: record.generated, noted_at };
+        let link = self.link(&remote, digest, record).await?;
+        if body.is_some() {
+            link.noted_at.store(Timestamp::now().0, Relaxed);
+        }
         if let (Some(body), Wanted::From(_)) = (body, wanted) {
             Fill::adopt(self.repo_blob(remote.clone(), link.clone()), body);
         }

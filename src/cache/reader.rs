@@ -209,7 +209,9 @@ impl Reader {
                 Ending::Missed => continue,
             };
             self.ahead.planned = 0;
-            let has_begun = self.first_tier.is_some() || self.priority == Priority::Background;
+            // The answer for a gzip copy may begin before its first piece has been read.
+            let has_begun =
+                self.first_tier.is_some() || self.priority == Priority::Background || self.source.copy_of.is_some();
             // Retrying cannot help a damaged blob that we generated. It stays damaged until it is generated again.
             let is_lasting = self.source.generated && matches!(error, Error::WrongChunk);
             let may_recover = !is_lasting && (!is_own || (has_begun && error.is_retryable()));

@@ -7,7 +7,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::time::Instant;
 
 use super::{
-    Error, Priority, RepoBlob,
+    Error, Priority, RepoBlob, Wanted,
     parts::{Stored, stored_parts},
 };
 use crate::{
@@ -55,8 +55,17 @@ impl RepoBlob {
         stream::iter(0..id.parts()).map(one).buffer_unordered(AT_ONCE).try_collect().await
     }
 
-    /// Returns once the blob is checked and any replica can serve it without the upstream.
+    /// Returns once the blob is checked and any replica can serve it without the upstream. That includes its gzip copy,
+    /// if it has one.
     pub async fn warm(&self) -> Result<(), Error> {
+        self.warm_alone().await?;
+        match self.known_copy(Wanted::Size).await? {
+            Some(copy) => copy.warm_alone().await,
+            None => Ok(()),
+        }
+    }
+
+    pub(super) async fn warm_alone(&self) -> Result<(), Error> {
         let is_placed = async || match self.bucket() {
             Some(bucket) => Ok::<_, Error>(
                 stored_parts(bucket, &self.blob.id).await?.values().filter(|part| part.is_complete).count()
@@ -118,7 +127,7 @@ impl RepoBlob {
         let (bucket, id) = (self.bucket()?, &self.blob.id);
         let found = bucket.find_whole(id).await.ok()?;
         if found.as_ref().is_none_or(|copy| copy.modified.age() > self.cache.renew_after) {
-            drop(self.cache.copies.join(id.clone(), self.clone().copy_whole(bucket.clone())));
+            drop(self.cache.whole_uploads.join(id.clone(), self.clone().copy_whole(bucket.clone())));
         }
         bucket.sign_whole(&found?.blob, lasts).await.ok()
     }

@@ -56,6 +56,13 @@ pub fn run(Arguments { image, json, api }: &Arguments) -> Result<()> {
                 percent(layer.on_disk, layer.size),
                 layer.state.describe(layer.size)
             )?;
+            if let Some(copy) = &layer.gzip_copy {
+                let bucket =
+                    copy.in_bucket.map(|held| format!(", {} in the bucket", ByteSize(held))).unwrap_or_default();
+                let (size, share, on_disk) =
+                    (ByteSize(copy.size), percent(copy.size, layer.size), ByteSize(copy.on_disk));
+                writeln!(text, "    Its gzip copy takes {size}, {share}% of its own size ({on_disk} on disk{bucket})")?;
+            }
             if let Some(learnt) = &layer.profile {
                 let (size, starts, generation) = (ByteSize(learnt.bytes()), learnt.starts, learnt.generation);
                 let cut = if learnt.cut { "; its spans are cut to that" } else { "" };

@@ -26,6 +26,7 @@ pub struct RuleConfig {
     prefetch_variants: Option<bool>,
     profile_group: Option<String>,
     disable_xattrs: Option<bool>,
+    lazy_zstd: Option<bool>,
 }
 
 impl RuleConfig {
@@ -74,6 +75,7 @@ pub struct Rule {
     pub profile_group: Option<String>,
     pub prefetch_variants: bool,
     pub disable_xattrs: bool,
+    pub lazy_zstd: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -111,6 +113,7 @@ impl Rules {
             profile_group: rule.profile_group.clone().or(later.profile_group),
             prefetch_variants: rule.prefetch_variants.unwrap_or(later.prefetch_variants),
             disable_xattrs: rule.disable_xattrs.unwrap_or(later.disable_xattrs),
+            lazy_zstd: rule.lazy_zstd.unwrap_or(later.lazy_zstd),
         })
     }
 }

@@ -63,6 +63,9 @@ pub struct Settings {
     /// Mount layers that have no xattrs without support for them, so that listxattr fails there [default: false]
     #[arg(long, env = "SOCI_PROXY_DISABLE_XATTRS", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
     pub(super) disable_xattrs: Option<bool>,
+    /// Start zstd layers lazily from gzip copies; every node must pull through CRI, not with nerdctl [default: false]
+    #[arg(long, env = "SOCI_PROXY_LAZY_ZSTD", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    pub(super) lazy_zstd: Option<bool>,
     /// How long an upstream may take to begin its answer for a blob, as a cache does on a miss [default: 5m]
     #[arg(long, env = "SOCI_PROXY_BLOB_TIMEOUT", value_name = "DURATION")]
     pub(super) blob_timeout: Option<Period>,

@@ -45,6 +45,7 @@ impl fmt::Display for Config {
             index_wait: Period(rule.index_wait),
             prefetch_size: rule.prefetch_size.map(Size),
             disable_xattrs: rule.disable_xattrs,
+            lazy_zstd: rule.lazy_zstd,
             redirect: rule.redirect,
             drain_timeout: Period(self.drain_timeout),
             log_level: self.log_level.as_str().to_ascii_lowercase(),

@@ -11,22 +11,24 @@ use axum::{
     body::Body,
     http::{
         HeaderName, HeaderValue, Method, StatusCode,
-        header::{ACCEPT_RANGES, CACHE_CONTROL, CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE, LOCATION, RANGE},
+        header::{ACCEPT_RANGES, CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE, LOCATION, RANGE},
     },
     response::{IntoResponse, Response},
 };
 use bytes::Bytes;
 use futures_util::{
-    Stream, StreamExt, TryStreamExt,
+    FutureExt, Stream, StreamExt, TryFutureExt, TryStreamExt,
     stream::{self, BoxStream},
 };
 use oci_spec::distribution::ErrorCode;
+use tokio::time::timeout;
 use tracing::warn;
 
 use super::{
     Api, CONTENT_DIGEST, Pull,
+    copy::{self, Found},
     error::Refusal,
-    is_snapshotter, nodes,
+    is_snapshotter, mount,
     pieces::{Budget, Pieces},
     quota::Permit,
     range::Ranges,
@@ -35,104 +37,153 @@ use super::{
 };
 use crate::{
     cache::{self, Priority, Wanted},
+    indexer,
     indexes::Repair,
     learning::Mount,
     oci::{Digest, Object},
+    soci::GZIP_HEADER,
     tasks,
     telemetry::{metrics::METRICS, trace},
     upstream::Remote,
 };
 
 const TIER: HeaderName = HeaderName::from_static("soci-proxy-tier");
-/// The parameter that makes a URL a mount URL.
-const MOUNT: &str = "mount";
 const OCTETS: &str = "application/octet-stream";
 
 pub async fn answer(
     Api { access, registry, redirects, repair, .. }: &Api,
-    Pull { peer, request, route, pass }: &Pull,
+    pull @ Pull { peer, request, route, pass }: &Pull,
     digest: Digest,
     permit: &Arc<Permit>,
     budget: &Budget,
 ) -> Result<Response, Refusal> {
     let (object, remote) = (Object::Blob(digest), &pass.remote);
+    let failed = |error: cache::Error| Refusal::failed(&error, &object);
     let is_head = request.method == Method::HEAD;
     let ranges = Ranges::parse(request.headers.get(RANGE).filter(|_| !is_head));
     if matches!(ranges, Ranges::TooMany) {
         // podman retries with fewer ranges after a 400, but after no other status.
         return Err(Refusal::new(StatusCode::BAD_REQUEST, ErrorCode::SizeInvalid, "at most 1,024 ranges are allowed"));
     }
-    let wanted = ranges.start().filter(|_| !is_head).map_or(Wanted::Size, Wanted::From);
-    let blob = registry.blob(remote, digest, wanted).await.map_err(|error| Refusal::failed(&error, &object))?;
+    let (is_snapshotter, label) = (is_snapshotter(request), route.parameter(mount::LABEL));
+    let is_for_copy = label.is_some() && route.parameter(copy::SIZE).is_some();
+    let start = if is_for_copy { Some(0) } else { ranges.start() };
+    let wanted = start.filter(|_| !is_head).map_or(Wanted::Size, Wanted::From);
+    let mut blob = registry.blob(remote, digest, wanted).await.map_err(|error| Refusal::failed(&error, &object))?;
+    if is_for_copy {
+        blob = match Box::pin(copy::find(registry, pull, blob, ranges.only())).await? {
+            Found::Copy(copy) => copy,
+            Found::Beginning => return Ok(beginning_of_copy("*")),
+            Found::Coming(size, copy) => {
+                let range = ranges.only().filter(|range| range.end <= size);
+                let range = range.or(is_head.then_some(0..size)).ok_or_else(Refusal::late)?;
+                let mut response = begin(range.end - range.start, None);
+                if !is_head {
+                    set_range(&mut response, &range, size);
+                    let (budget, address) = (budget.clone(), peer.address);
+                    let pieces = copy.map(move |copy| match copy {
+                        Ok(copy) if copy.size() == size => {
+                            Ok(budget.pieces(copy.read(range, Priority::Client).counted(), address).into_stream())
+                        }
+                        Err(indexer::Error::Cache(error)) => Err(error),
+                        _ => Err(cache::Error::WrongCopy),
+                    });
+                    *response.body_mut() = body(digest, None, permit.clone(), pieces.try_flatten_stream());
+                }
+                return Ok(response);
+            }
+        };
+    }
     if matches!(wanted, Wanted::From(_)) && !permit.is_under_load() {
         registry.index_what_is_pulled(remote, digest);
     }
     let size = blob.size();
     let ranges = ranges.within(size).map_err(|cause| Refusal::invalid_range(cause, size))?;
     let first = ranges.first().cloned().unwrap_or(0..size);
-    let (is_snapshotter, label) = (is_snapshotter(request), route.parameter(MOUNT));
     if !is_head && ranges.len() < 2 {
         let mount = label.as_ref().and_then(|label| access.mount_of(label, remote.id(), digest));
-        registry.observe(remote, digest, &blob, first.clone(), is_snapshotter, mount);
+        registry.observe(remote, &blob, first.clone(), is_snapshotter, mount);
+    }
+    if is_for_copy && ranges == [Mount::FIRST_RANGE] {
+        return Ok(beginning_of_copy(size));
     }
 
-    if !is_head && ranges.len() < 2 && redirects.are_wanted(remote.id(), &blob) {
-        let url = Box::pin(redirects.signed_url(remote, digest, &blob, first == Mount::FIRST_RANGE)).await;
+    let begins_mount = is_snapshotter && label.is_none() && ranges == [Mount::FIRST_RANGE] && !blob.is_generated();
+    if !is_head
+        && ranges.len() < 2
+        && redirects.are_wanted(remote.id(), &blob)
+        && !(begins_mount && Box::pin(mount::reads_copy(&blob)).await.map_err(failed)?)
+    {
+        let url = Box::pin(redirects.signed_url(remote, &blob, first == Mount::FIRST_RANGE)).await;
         // A redirect to plain HTTP would downgrade a TLS client. A client that uses us as its forward proxy would send
         // the redirected request back here.
         let takes_plain = !peer.is_tls && request.uri.scheme().is_none();
         if let Some(url) = url.filter(|url| takes_plain || url.starts_with("https:")) {
-            return Ok((StatusCode::TEMPORARY_REDIRECT, [(LOCATION, text(url)), (CONTENT_DIGEST, text(digest))])
-                .into_response());
+            let headers = [(LOCATION, text(url)), (CONTENT_DIGEST, text(blob.digest()))];
+            return Ok((StatusCode::TEMPORARY_REDIRECT, headers).into_response());
         }
     }
-    // The snapshotter sends every read of a mount to wherever its first request ends up. The location is only a query,
-    // so it holds under whatever scheme, host and path the client knows us by.
-    if is_snapshotter && label.is_none() && ranges == [Mount::FIRST_RANGE] && !blob.is_generated() {
-        let label = access.label_mount(peer, nodes::sender(request), remote.id(), digest);
-        let location = text(format_args!("?{}", route.query_with(MOUNT, &label)));
-        return Ok(
-            (StatusCode::TEMPORARY_REDIRECT, [(LOCATION, location), (CACHE_CONTROL, text("no-store"))]).into_response()
-        );
+    if begins_mount {
+        return Box::pin(mount::redirect(access, pull, &blob)).await.map_err(failed);
     }
 
-    let mut response = Response::new(Body::empty());
-    let headers = response.headers_mut();
-    headers.insert(CONTENT_TYPE, HeaderValue::from_static(OCTETS));
-    headers.insert(CONTENT_LENGTH, (first.end - first.start).into());
-    headers.insert(CONTENT_DIGEST, text(digest));
-    // The snapshotter's parallel pull refuses a 206 without this header.
-    headers.insert(ACCEPT_RANGES, HeaderValue::from_static("bytes"));
+    let mut response = begin(first.end - first.start, Some(blob.digest()));
     if is_head {
         return Ok(response);
     }
-
     let read = |range| budget.pieces(blob.clone().read(range, Priority::Client).counted(), peer.address);
     let mut pieces = read(first.clone());
-    let piece = pieces.next().await.map_err(|error| Refusal::failed(&error, &object))?.unwrap_or_default();
-    headers.extend(pieces.reader.tier().map(|tier| (TIER, HeaderValue::from_static(tier.name()))));
+    let piece = match blob.copy_of() {
+        Some(_) => Box::pin(timeout(copy::PATIENCE, pieces.next())).await.unwrap_or(Ok(None)),
+        None => pieces.next().await,
+    };
+    let piece = piece.map_err(failed)?.unwrap_or_default();
+    response.headers_mut().extend(pieces.reader.tier().map(|tier| (TIER, HeaderValue::from_static(tier.name()))));
     if ranges.len() == 1 {
-        headers.insert(CONTENT_RANGE, text(content_range(&first, size)));
+        set_range(&mut response, &first, size);
     }
     let ours = blob.is_generated().then(|| (repair.clone(), remote.clone()));
     // Each piece holds the permit, because the last piece is still being written when the body has ended.
     let permit = permit.clone();
     *response.body_mut() = if ranges.len() > 1 {
         // A blob cannot contain its own digest, so this boundary occurs in none of its ranges.
-        let boundary = digest.dashed()["sha256-".len()..][..64].to_owned();
-        headers.insert(CONTENT_TYPE, text(format_args!("multipart/byteranges; boundary={boundary}")));
+        let boundary = blob.digest().dashed()["sha256-".len()..][..64].to_owned();
         let (length, sections) = multipart(&boundary, size, &ranges, after(piece, pieces), read);
-        headers.insert(CONTENT_LENGTH, length.into());
+        *response.status_mut() = StatusCode::PARTIAL_CONTENT;
+        response.headers_mut().insert(CONTENT_TYPE, text(format_args!("multipart/byteranges; boundary={boundary}")));
+        response.headers_mut().insert(CONTENT_LENGTH, length.into());
         body(digest, ours, permit, sections)
     } else if pieces.reader.is_done() {
         Held::piece(piece, permit).into()
     } else {
         body(digest, ours, permit, after(piece, pieces))
     };
-    if !ranges.is_empty() {
-        *response.status_mut() = StatusCode::PARTIAL_CONTENT;
-    }
     Ok(response)
+}
+
+/// Makes an answer that has the headers for `length` bytes of a blob, and no body yet.
+fn begin(length: u64, digest: Option<Digest>) -> Response {
+    let mut response = Response::new(Body::empty());
+    let headers = response.headers_mut();
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static(OCTETS));
+    headers.insert(CONTENT_LENGTH, length.into());
+    headers.extend(digest.map(|digest| (CONTENT_DIGEST, text(digest))));
+    // The snapshotter's parallel pull refuses a 206 without this header.
+    headers.insert(ACCEPT_RANGES, HeaderValue::from_static("bytes"));
+    response
+}
+
+fn set_range(response: &mut Response, range: &Range<u64>, size: impl Display) {
+    *response.status_mut() = StatusCode::PARTIAL_CONTENT;
+    response.headers_mut().insert(CONTENT_RANGE, text(content_range(range, size)));
+}
+
+/// Answers a request for the first two bytes of a gzip copy, without reading or making it.
+fn beginning_of_copy(size: impl Display) -> Response {
+    let mut response = begin(Mount::FIRST_RANGE.end, None);
+    set_range(&mut response, &Mount::FIRST_RANGE, size);
+    *response.body_mut() = Bytes::from_static(&GZIP_HEADER[..Mount::FIRST_RANGE.end as usize]).into();
+    response
 }
 
 trait Content: Stream<Item = Result<Bytes, cache::Error>> + Send + 'static {}
@@ -155,7 +206,7 @@ fn body(blob: Digest, ours: Option<(Arc<Repair>, Remote)>, permit: Arc<Permit>, 
     })))
 }
 
-fn content_range(range: &Range<u64>, size: u64) -> impl Display {
+fn content_range(range: &Range<u64>, size: impl Display) -> impl Display {
     fmt::from_fn(move |f| write!(f, "bytes {}-{}/{size}", range.start, range.end - 1))
 }
 

@@ -45,6 +45,15 @@ impl Ranges {
         }
     }
 
+    /// The range, if there is only one and both its ends are given.
+    pub fn only(&self) -> Option<Range<u64>> {
+        let Self::Some(ranges) = self else { return None };
+        match ranges.clone().into_ranges()[..] {
+            [Spec::Indexed(first, last)] if first <= last => Some(first..last.checked_add(1)?),
+            _ => None,
+        }
+    }
+
     /// Resolves the ranges against the blob's size. None of them is empty. An empty list means the whole blob.
     pub fn within(&self, size: u64) -> Result<Vec<Range<u64>>, &'static str> {
         match self {

@@ -9,7 +9,7 @@ use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 use tracing::info;
 
-use super::{Error, Indexer, Verdict, corrected::Stored};
+use super::{Error, Indexer, Verdict, Zstd, corrected::Stored};
 use crate::{
     oci::{Descriptor, Digest, RegistryName},
     soci::{self, Cause, Fit, MAX_ENTRIES, StoredZtoc, Unindexable, Unpacked},
@@ -57,11 +57,12 @@ pub(super) struct Stack<'a> {
     pub layers: &'a [Descriptor],
     pub diff_ids: &'a [Digest],
     pub span_size: u64,
+    pub zstd: Zstd,
 }
 
 impl Stack<'_> {
     fn key(&self, at: usize) -> Key {
-        key(self.remote.registry(), self.layers, at, self.span_size)
+        key(self.remote.registry(), self.layers, at, self.span_size, self.zstd)
     }
 
     fn claims(&self, at: usize) -> Digest {
@@ -69,8 +70,8 @@ impl Stack<'_> {
     }
 }
 
-fn key(registry: &RegistryName, layers: &[Descriptor], at: usize, span_size: u64) -> Key {
-    let lower = Vec::from_iter(layers[..at].iter().map(|layer| (layer.digest, soci::is_indexable(&layer.media_type))));
+fn key(registry: &RegistryName, layers: &[Descriptor], at: usize, span_size: u64, zstd: Zstd) -> Key {
+    let lower = Vec::from_iter(layers[..at].iter().map(|layer| (layer.digest, zstd.admits(layer))));
     let name = format!("fit{}-{span_size}-{}", soci::FIT_REVISION, blake3::hash(&store::json(&lower)));
     Key::verdict(registry, layers[at].digest, soci::REVISION, &name)
 }
@@ -140,11 +141,13 @@ impl Indexer {
         let layers = &stack.layers[..top];
         let _listed = self.queue.list(stack.image, &Vec::from_iter(layers)).ok_or(Error::QueueFull)?;
         try_join_all(layers.iter().zip(stack.diff_ids).map(async |(layer, &diff_id)| {
-            if !soci::is_indexable(&layer.media_type) {
+            if !stack.zstd.admits(layer) {
                 return Ok(false);
             }
             Ok(match self.verdict(stack.remote, layer.digest, stack.span_size.into()).await? {
-                Verdict::Indexed(built) => built.diff_id == diff_id,
+                Verdict::Indexed(built) => {
+                    built.diff_id == diff_id && (built.copy.is_none() || stack.zstd == Zstd::Copied)
+                }
                 Verdict::Refused(reason) => reason == Unindexable::Empty.to_string() && is_of_empty_archive(diff_id),
             })
         }))
@@ -170,9 +173,12 @@ impl Indexer {
 
     /// Returns what is stored of the layer at `at`, for all its places in the image. It starts no work.
     pub(super) async fn stored_outcome(&self, remote: &Remote, layers: &[Descriptor], at: usize) -> Option<Outcome> {
-        let (span_size, mut outcomes) = (self.rules.of(remote.id()).span_size, Vec::new());
+        let (rule, mut outcomes) = (self.rules.of(remote.id()), Vec::new());
         for place in (0..layers.len()).filter(|&place| layers[place].digest == layers[at].digest) {
-            let record = self.store.get_json_or_miss::<Record>(&key(remote.registry(), layers, place, span_size)).await;
+            let record = self
+                .store
+                .get_json_or_miss::<Record>(&key(remote.registry(), layers, place, rule.span_size, (&rule).into()))
+                .await;
             outcomes.extend(record.map(|record| record.outcome));
         }
         Outcome::for_all(outcomes)

@@ -2,17 +2,14 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Error, Indexer, exact::Outcome, layer::Verdict, progress::Progress};
-use crate::{
-    config::Rule,
-    oci::Descriptor,
-    soci::{self, Unindexable},
-    upstream::Remote,
-};
+use super::{Error, Indexer, Zstd, exact::Outcome, layer::Verdict, progress::Progress};
+use crate::{config::Rule, oci::Descriptor, soci, upstream::Remote};
 
 const CHANGE_SETTING: &str = "Change that setting, if the image is worth indexing.";
 const SET_INDEX: &str = "Set index = true in a rule, if the image is worth indexing.";
 const USE_GZIP: &str = "Push the image with gzip layers.";
+const SET_LAZY_ZSTD: &str = "Set lazy_zstd = true if all nodes pull through CRI, or use the image's -soci tag.";
+const ZSTD_IS_OFF: &str = "it is compressed with zstd, and lazy_zstd is off";
 const REBUILD: &str = "Build that layer without it, or move it to a small layer of its own.";
 
 pub(super) const USUAL_MIN_LAYER_SIZE: u64 = 10 << 20;
@@ -67,15 +64,22 @@ pub(super) fn min_layer_size(rule: &Rule, layers: &[Descriptor]) -> u64 {
 }
 
 /// Why a layer gets no zTOC, as far as its descriptor tells, and the remedy.
-pub(super) fn passed_over(rule: &Rule, smallest: u64, layer: &Descriptor) -> Option<(String, &'static str)> {
+pub(super) fn passed_over(
+    rule: &Rule,
+    smallest: u64,
+    zstd: Zstd,
+    layer: &Descriptor,
+) -> Option<(String, &'static str)> {
     if !rule.index {
         Some(("a rule turns indexing off, or nodes need this image to reach the proxy".into(), SET_INDEX))
     } else if layer.size < smallest {
         Some((format!("it is smaller than min_layer_size, {}", bytesize::ByteSize(smallest)), CHANGE_SETTING))
-    } else if !soci::is_indexable(&layer.media_type) {
-        Some((format!("SOCI cannot load {:?} lazily", layer.media_type), USE_GZIP))
-    } else {
+    } else if zstd.admits(layer) {
         None
+    } else if soci::is_zstd(&layer.media_type) {
+        Some((ZSTD_IS_OFF.into(), SET_LAZY_ZSTD))
+    } else {
+        Some((format!("SOCI cannot load {:?} lazily", layer.media_type), USE_GZIP))
     }
 }
 
@@ -83,19 +87,27 @@ impl Indexer {
     /// Returns the state of the layer at `at` among an image's `layers`.
     pub async fn state_of(&self, remote: &Remote, layers: &[Descriptor], at: usize) -> Result<LayerState, Error> {
         let (rule, layer) = (self.rules.of(remote.id()), &layers[at]);
-        Ok(match (passed_over(&rule, min_layer_size(&rule, layers), layer), self.progress.of(&layer.digest)) {
+        let passed_over = passed_over(&rule, min_layer_size(&rule, layers), (&rule).into(), layer);
+        Ok(match (passed_over, self.progress.of(&layer.digest)) {
             (Some((reason, remedy)), _) => LayerState::Unindexed { reason, remedy: remedy.into() },
             (_, Some(Progress::Queued)) => LayerState::Queued,
             (_, Some(Progress::Elsewhere)) => LayerState::Elsewhere,
             (_, Some(Progress::Building(done))) => LayerState::Building { done },
             (None, None) => match self.stored_verdict(remote, layer.digest, &rule.span_size.into()).await? {
+                Some(Verdict::Indexed(built)) if built.copy.is_some() && !rule.lazy_zstd => {
+                    LayerState::Unindexed { reason: ZSTD_IS_OFF.into(), remedy: SET_LAZY_ZSTD.into() }
+                }
                 Some(Verdict::Indexed(_)) => match self.stored_outcome(remote, layers, at).await {
                     Some(Outcome::Refused(reason)) => LayerState::Unindexed { reason, remedy: REBUILD.into() },
                     Some(Outcome::Corrected { because, .. }) => LayerState::Indexed { corrected_at: Some(because) },
                     Some(Outcome::Exact) | None => LayerState::Indexed { corrected_at: None },
                 },
                 Some(Verdict::Refused(reason)) => {
-                    let remedy = if reason == Unindexable::Zstd.to_string() { USE_GZIP } else { REBUILD };
+                    let remedy = if reason.starts_with("its zstd") || reason.starts_with("its gzip copy") {
+                        USE_GZIP
+                    } else {
+                        REBUILD
+                    };
                     LayerState::Unindexed { reason, remedy: remedy.into() }
                 }
                 None => LayerState::NotAsked,

@@ -15,7 +15,7 @@ use crate::{
     config::Rule,
     manifests::config_of,
     oci::{Descriptor, Digest, Image},
-    soci::IndexedLayer,
+    soci::{self, IndexedLayer},
     upstream::Remote,
 };
 
@@ -35,8 +35,30 @@ const WHITEOUTS: &str =
 /// The zTOCs for an image, or the reason that it gets none.
 type Choice = Result<Vec<IndexedLayer>, String>;
 
+/// What an index does with zstd layers.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Zstd {
+    LeftOut,
+    Copied,
+}
+
+/// A v1 index that the proxy serves follows `lazy_zstd`.
+impl From<&Rule> for Zstd {
+    fn from(rule: &Rule) -> Self {
+        if rule.lazy_zstd { Self::Copied } else { Self::LeftOut }
+    }
+}
+
+impl Zstd {
+    /// Whether a layer of this media type may get a zTOC.
+    pub(super) fn admits(self, layer: &Descriptor) -> bool {
+        soci::is_indexable(&layer.media_type) || (self == Self::Copied && soci::is_zstd(&layer.media_type))
+    }
+}
+
 struct Recipe<'a> {
     layers: Vec<&'a Descriptor>,
+    zstd: Zstd,
     span_size: u64,
     disable_xattrs: bool,
     is_checked: bool,
@@ -50,9 +72,10 @@ impl Indexer {
         remote: &Remote,
         name: Digest,
         image: &Image,
+        zstd: Zstd,
     ) -> Result<Vec<IndexedLayer>, Error> {
         let smallest = explain::min_layer_size(&self.rules.of(remote.id()), &image.layers);
-        self.follow(remote, name, image, self.recipe(remote, image, smallest)).await
+        self.follow(remote, name, image, self.recipe(remote, image, smallest, zstd)).await
     }
 
     /// Like [`Indexer::index`], but with the layers and the span size of an earlier index, whatever the settings are now.
@@ -67,7 +90,8 @@ impl Indexer {
         let layers =
             distinct(image).filter(|layer| earlier.iter().any(|own| own.layer.digest == layer.digest)).collect();
         let span_size = earlier.first().map_or(rule.span_size, |layer| layer.span_size);
-        let recipe = Recipe { layers, span_size, disable_xattrs: rule.disable_xattrs, is_checked: true };
+        let zstd = if earlier.iter().any(|layer| layer.copy.is_some()) { Zstd::Copied } else { Zstd::LeftOut };
+        let recipe = Recipe { layers, zstd, span_size, disable_xattrs: rule.disable_xattrs, is_checked: true };
         self.follow(remote, name, image, recipe).await
     }
 
@@ -81,22 +105,22 @@ impl Indexer {
         is_checked: bool,
     ) -> Result<Vec<IndexedLayer>, Error> {
         let smallest = self.rules.of(remote.id()).min_layer_size.unwrap_or(explain::USUAL_MIN_LAYER_SIZE);
-        let recipe = self.recipe(remote, image, smallest);
+        let recipe = self.recipe(remote, image, smallest, Zstd::LeftOut);
         let recipe = Recipe { disable_xattrs: recipe.disable_xattrs || !is_checked, is_checked, ..recipe };
         self.follow(remote, name, image, recipe).await
     }
 
-    fn recipe<'a>(&self, remote: &Remote, image: &'a Image, smallest: u64) -> Recipe<'a> {
+    fn recipe<'a>(&self, remote: &Remote, image: &'a Image, smallest: u64, zstd: Zstd) -> Recipe<'a> {
         let rule = self.rules.of(remote.id());
         let layers = distinct(image)
             .take(MAX_LAYERS + 1)
-            .filter(|layer| self.is_chosen(remote, &rule, smallest, layer))
+            .filter(|layer| self.is_chosen(remote, &rule, smallest, zstd, layer))
             .collect();
-        Recipe { layers, span_size: rule.span_size, disable_xattrs: rule.disable_xattrs, is_checked: true }
+        Recipe { layers, zstd, span_size: rule.span_size, disable_xattrs: rule.disable_xattrs, is_checked: true }
     }
 
-    fn is_chosen(&self, remote: &Remote, rule: &Rule, smallest: u64, layer: &Descriptor) -> bool {
-        let Some((reason, _)) = explain::passed_over(rule, smallest, layer) else { return true };
+    fn is_chosen(&self, remote: &Remote, rule: &Rule, smallest: u64, zstd: Zstd, layer: &Descriptor) -> bool {
+        let Some((reason, _)) = explain::passed_over(rule, smallest, zstd, layer) else { return true };
         if rule.index && layer.size >= smallest && self.logged.entry(layer.digest).or_default().is_fresh() {
             info!(repository = %remote, layer = %layer.digest, "the layer is served without an index: {reason}");
         }
@@ -124,7 +148,7 @@ impl Indexer {
         image: &Image,
         recipe: Recipe<'_>,
     ) -> Result<Choice, Error> {
-        let Recipe { layers: chosen, span_size, disable_xattrs, is_checked } = recipe;
+        let Recipe { layers: chosen, zstd, span_size, disable_xattrs, is_checked } = recipe;
         if image.layers.len() > MAX_LAYERS {
             return Ok(Err("it has over 1,000 layers".into()));
         }
@@ -146,6 +170,10 @@ impl Indexer {
         let mut indexed = Vec::new();
         for (layer, verdict) in chosen.into_iter().zip(verdicts) {
             let Verdict::Indexed(built) = verdict else { continue };
+            // The layer's media type has not said that it is compressed with zstd.
+            if built.copy.is_some() && zstd == Zstd::LeftOut {
+                continue;
+            }
             // containerd shares layers between images by diff ID, and cannot verify the diff ID of a lazily loaded
             // layer.
             let mut claims = image.layers.iter().zip(&diff_ids).filter(|(other, _)| other.digest == layer.digest);
@@ -160,12 +188,13 @@ impl Indexer {
                 spans_from: None,
                 serves_xattrs: built.uses_xattrs || !disable_xattrs,
                 prefetch: None,
+                copy: built.copy,
             });
         }
         if !is_checked {
             return Ok(Ok(indexed));
         }
-        let stack = Stack { remote, image: name, layers: &image.layers, diff_ids: &diff_ids, span_size };
+        let stack = Stack { remote, image: name, layers: &image.layers, diff_ids: &diff_ids, span_size, zstd };
         let exact = self.keep_exact(&stack, indexed).await?;
         let is_lowest_lazy = exact.first().is_none_or(|first| first.layer.digest == image.layers[0].digest);
         Ok(match covers_enough(image, exact.iter().map(|own| &own.layer)) {

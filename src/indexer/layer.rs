@@ -2,16 +2,13 @@
 
 use std::{
     sync::Arc,
-    thread,
     time::{Duration, Instant},
 };
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tokio::{
-    sync::{mpsc, oneshot},
-    time::sleep,
-};
+use tokio::{sync::mpsc, time::sleep};
 use tracing::info;
 
 use super::{
@@ -20,10 +17,11 @@ use super::{
     queue::Turn,
 };
 use crate::{
-    cache::{self, Priority, RepoBlob, Wanted},
+    cache::{self, Draft, Priority, RepoBlob, Wanted},
     oci::{Digest, RegistryName},
-    soci::{self, Builder, Cuts, Unindexable, Ztoc},
+    soci::{self, Builder, Cuts, GzipCopy, Unindexable, Ztoc},
     store::{self, Key, Work},
+    tasks::in_background,
     telemetry::{
         metrics::{METRICS, label},
         trace,
@@ -39,8 +37,6 @@ const CHUNKS_A_TURN: usize = 64;
 /// the lease first, and an image's layers are spread over the replicas.
 const HEAD_START: Duration = Duration::from_millis(150);
 const FOLLOW_EVERY: Duration = Duration::from_millis(400);
-/// Builds run at a lower priority, so that serving comes first when the CPU is busy.
-pub(super) const NICENESS: i32 = 10;
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -56,6 +52,8 @@ pub struct Built {
     pub ztoc: Digest,
     pub ztoc_size: u64,
     pub uses_xattrs: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub copy: Option<GzipCopy>,
 }
 
 impl Indexer {
@@ -76,7 +74,7 @@ impl Indexer {
         }
     }
 
-    /// A stored verdict, unless its zTOC has been lost.
+    /// A stored verdict, unless its zTOC has been lost, or it is from a release that made no gzip copies.
     pub(super) async fn stored_verdict(
         &self,
         remote: &Remote,
@@ -89,6 +87,7 @@ impl Indexer {
             {
                 None
             }
+            Some(Verdict::Refused(reason)) if reason == Unindexable::Zstd.to_string() => None,
             verdict => verdict,
         })
     }
@@ -147,16 +146,16 @@ impl Indexer {
         trace::describe(|| [("layer", digest.to_string()), ("size", layer_size.to_string())]);
         let built = match cuts.is_refining() {
             true => Box::pin(self.refine(remote, digest, &layer, cuts.clone(), turn)).await?,
-            false => build(layer.clone(), cuts.clone(), turn, progress).await?,
+            false => Box::pin(build(layer.clone(), cuts.clone(), turn, progress)).await?,
         };
         let verdict = match built {
-            Ok(Ztoc { pieces, digest: ztoc, size: ztoc_size, diff_id, uses_xattrs, entries, layout }) => {
+            Ok(Ztoc { pieces, digest: ztoc, size: ztoc_size, diff_id, uses_xattrs, entries, layout, copy }) => {
                 self.cache.put_generated(remote, &ztoc, pieces).await?;
                 self.store.put_best_effort(&Key::Layout(remote.registry().clone(), ztoc), store::json(&layout)).await;
                 let done = if cuts.is_uniform() { "indexed a layer" } else { "cut a layer to its profile" };
                 let seconds = format_args!("{:.1}", started.elapsed().as_secs_f32());
-                info!(repository = %remote, layer = %digest, bytes = layer_size, entries, spans = layout.spans(), seconds, "{done}");
-                Verdict::Indexed(Built { layer_size, diff_id, ztoc, ztoc_size, uses_xattrs })
+                info!(repository = %remote, layer = %digest, bytes = layer_size, entries, spans = layout.spans(), gzip_copy = copy.map(|copy| copy.size), seconds, "{done}");
+                Verdict::Indexed(Built { layer_size, diff_id, ztoc, ztoc_size, uses_xattrs, copy })
             }
             Err(reason) => {
                 info!(repository = %remote, layer = %digest, "the layer is served without an index: {reason}");
@@ -193,33 +192,40 @@ async fn build(
     progress: &Tracker,
 ) -> Result<Result<Ztoc, Unindexable>, Error> {
     let (feed, mut chunks) = mpsc::channel::<(Bytes, usize)>(CHUNKS_QUEUED);
-    let (report, outcome) = oneshot::channel();
-    let mut builder = Builder::new(cuts, 1);
-    let work = move || {
-        // On Linux this applies to the calling thread alone, and to those that it starts.
-        let _ = rustix::process::nice(NICENESS);
+    // The draft stays empty unless the layer turns out to be compressed with zstd.
+    let (draft, mut is_zstd) = (Arc::new(Mutex::new(layer.draft())), false);
+    let written = draft.clone();
+    let mut builder = Builder::new(cuts, 1).copying(layer.size(), move |piece| written.lock().write(&piece));
+    let outcome = in_background(move || {
         let _ = std::iter::from_fn(|| chunks.blocking_recv()).try_for_each(|(chunk, threads)| {
             builder.set_threads(threads);
             builder.push(chunk)
         });
         drop(chunks);
-        let _ = report.send(builder.finish());
-    };
-    thread::Builder::new().name("indexer".into()).spawn(work).map_err(|_| Error::Thread)?;
+        builder.finish()
+    });
 
     // Read to the end even if the builder has given up. Only the digest shows whether the layer itself is malformed or
     // our copy is damaged.
     let (size, mut done) = (layer.size(), 0);
-    let mut reader = layer.read(0..size, Priority::Background);
+    let mut reader = layer.clone().read(0..size, Priority::Background);
     for count in 1_usize.. {
         progress.set(Progress::Building(done));
         let Some(chunk) = reader.next().await? else { break };
+        is_zstd |= done == 0 && soci::has_zstd_magic(&chunk);
         done += chunk.len() as u64;
         let _ = feed.send((chunk, turn.cores())).await;
         if count.is_multiple_of(CHUNKS_A_TURN) {
+            layer.demote(if is_zstd { done } else { 0 });
             turn.make_way().await;
         }
     }
     drop(feed);
-    outcome.await.map_err(|_| Error::Thread)
+    let outcome = outcome.await.ok_or(Error::Thread)?;
+    drop(turn);
+    if let Ok(Ztoc { copy: Some(copy), .. }) = outcome {
+        let draft: Draft = Arc::into_inner(draft).ok_or(Error::Thread)?.into_inner();
+        layer.keep_copy(draft, copy).await?;
+    }
+    Ok(outcome)
 }

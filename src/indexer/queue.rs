@@ -17,7 +17,7 @@ pub struct Queue {
     /// The most builds at once: one for each core, from 2 to 8. There is an upper bound because each build holds about
     /// 10 MiB and six upstream connections.
     workers: usize,
-    cores: usize,
+    pub cores: usize,
     state: Mutex<State>,
 }
 

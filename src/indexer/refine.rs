@@ -1,17 +1,16 @@
 //! Builds a zTOC whose spans are cut to a profile, from the layer's uniform zTOC and the spans that change.
 
-use std::{ops::Range, sync::Arc, thread};
+use std::{ops::Range, sync::Arc};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use tokio::sync::oneshot;
 
-use super::{Error, Indexer, Verdict, layer::NICENESS, queue::Turn};
+use super::{Error, Indexer, Verdict, queue::Turn};
 use crate::{
-    cache::{Priority, RepoBlob},
+    cache::{Priority, RepoBlob, Wanted},
     oci::{Digest, Hasher},
     soci::{Cuts, Encoded, Refinement, Unindexable, Ztoc},
-    store,
+    store, tasks,
     upstream::Remote,
 };
 
@@ -30,6 +29,10 @@ impl Indexer {
     ) -> Result<Result<Ztoc, Unindexable>, Error> {
         let Some(Verdict::Indexed(uniform)) = self.stored_verdict(remote, digest, &cuts.span_size.into()).await? else {
             return Err(store::Error::Damaged.into());
+        };
+        let layer = match uniform.copy {
+            Some(copy) => &layer.copy(copy, Wanted::Size).await?,
+            None => layer,
         };
         let stored = self.decode(remote.registry(), uniform.ztoc, uniform.ztoc_size).await?;
         let (entries, at_once) = (stored.entries.len(), (turn.cores() + 1).min(MOST_AT_ONCE));
@@ -57,7 +60,7 @@ impl Indexer {
         let refinement = Arc::into_inner(refinement).ok_or(Error::Thread)?;
         Ok(in_background(move || refinement.finish(spans)).await?.map(|(encoded, layout)| {
             let Encoded { pieces, digest, size, uses_xattrs } = encoded;
-            Ztoc { pieces, digest, size, diff_id: uniform.diff_id, uses_xattrs, entries, layout }
+            Ztoc { pieces, digest, size, diff_id: uniform.diff_id, uses_xattrs, entries, layout, copy: uniform.copy }
         }))
     }
 }
@@ -74,13 +77,6 @@ async fn hash(layer: RepoBlob, range: Range<u64>) -> Result<Digest, Error> {
     Ok(hasher.finish())
 }
 
-/// Runs `work` on a thread of low priority. A thread of the blocking pool could not get its priority back.
 async fn in_background<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, Error> {
-    let (report, outcome) = oneshot::channel();
-    let work = move || {
-        let _ = rustix::process::nice(NICENESS);
-        let _ = report.send(work());
-    };
-    thread::Builder::new().name("indexer".into()).spawn(work).map_err(|_| Error::Thread)?;
-    outcome.await.map_err(|_| Error::Thread)
+    tasks::in_background(work).await.ok_or(Error::Thread)
 }

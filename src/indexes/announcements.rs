@@ -169,7 +169,12 @@ impl Announcements {
         try_join_all(blobs.into_iter().map(|(digest, size)| self.cache.link_generated(remote, digest, size))).await?;
         let layers = layers.iter().map(async |layer| {
             self.store.copy_to_bucket(&Key::Layout(remote.registry().clone(), layer.spans())).await?;
-            self.cache.find(remote, layer.layer.digest, Wanted::Size).await?.copy_records_to_bucket().await
+            let blob = self.cache.find(remote, layer.layer.digest, Wanted::Size).await?;
+            if let Some(copy) = layer.copy {
+                blob.record_copy(copy).await;
+                blob.copy(copy, Wanted::Size).await?.put_link().await?;
+            }
+            blob.copy_records_to_bucket().await
         });
         try_join_all(layers).await.map(drop)
     }

@@ -1,5 +1,5 @@
 //! Finds every digest that a node may ask for after it has pulled some manifests: the platforms' manifests, configs,
-//! layers, SOCI indexes and zTOCs. It reads only what is stored, and never asks an upstream.
+//! layers, gzip copies, SOCI indexes and zTOCs. It reads only what is stored, and never asks an upstream.
 
 use std::collections::HashSet;
 
@@ -35,7 +35,7 @@ impl Announcements {
             manifests.extend(manifest.child_digests());
             let Some(image) = manifest.image() else { continue };
             digests.extend(image.blobs().map(|blob| blob.digest));
-            digests.extend(image.layers.iter().filter_map(soci::spans_of));
+            digests.extend(image.layers.iter().flat_map(soci::companions_of));
             manifests
                 .extend(image.annotations.get(soci::INDEX_ANNOTATION).and_then(|index| index.parse::<Digest>().ok()));
             if image.is_runnable() {

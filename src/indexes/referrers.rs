@@ -10,7 +10,7 @@ use tokio::time::timeout;
 use tracing::{info, warn};
 
 use super::{
-    Announcements, Error, Generations, Query,
+    Announcements, Asker, Error, Generations, Query,
     announcements::{Announced, History},
     recheck::Rechecks,
 };
@@ -34,6 +34,10 @@ const UPSTREAM_WAIT: Duration = Duration::from_secs(1);
 const REBUILD_AFTER: Duration = Duration::from_secs(30);
 /// A node waits no longer than this for the check of an earlier index. It may be a snapshotter that is starting.
 const RECHECK_WAIT: Duration = Duration::from_secs(20);
+/// Deciding whether a node should wait may take this much of its first page's time.
+const JUDGING_WAIT: Duration = Duration::from_millis(400);
+/// A snapshotter asks for the index within this time of containerd's request for the manifest.
+const PULL_BEGINS_WITHIN: Duration = Duration::from_secs(30);
 const MAX_REMEMBERED: u64 = 10_000;
 
 pub enum Referrers {
@@ -60,6 +64,7 @@ pub struct Lookups {
     searches: Flights<Subject, Listing>,
     unindexable: Lru<Subject, ()>,
     failed: Lru<Subject, Error>,
+    pulling: Lru<RepositoryId, ()>,
 }
 
 impl Lookups {
@@ -83,6 +88,7 @@ impl Lookups {
             searches: Flights::default(),
             unindexable: lru(MAX_REMEMBERED).build(),
             failed: lru(MAX_REMEMBERED).time_to_live(REBUILD_AFTER).build(),
+            pulling: lru(MAX_REMEMBERED).time_to_live(PULL_BEGINS_WITHIN).build(),
         })
     }
 
@@ -109,7 +115,7 @@ impl Lookups {
                 return Ok(Referrers::Complete(fresh.unwrap_or_else(|| merge(&history, Vec::new(), None))));
             }
             let wait = PAGE_WAIT.min(self.rules.of(remote.id()).index_wait.saturating_sub(waited));
-            if !wait.is_zero() {
+            if !wait.is_zero() && !Box::pin(self.is_quicker_in_full(remote, query)).await {
                 self.indexer.hurry(subject);
                 let _waiting = Waiting::begin();
                 return match timeout(wait, search).await {
@@ -125,6 +131,29 @@ impl Lookups {
             history => history?,
         };
         Ok(Referrers::Complete(merge(&history, listed, query.artifact_type)))
+    }
+
+    /// Notes that a client other than a snapshotter has asked for a manifest, as containerd does to begin a pull.
+    pub fn note_pull(&self, repository: &RepositoryId) {
+        if self.rules.of(repository).lazy_zstd {
+            self.pulling.insert(repository.clone(), ());
+        }
+    }
+
+    /// Whether a node should pull the image in full at once, while the gzip copies of its layers are made.
+    async fn is_quicker_in_full(&self, remote: &Remote, query: Query<'_>) -> bool {
+        // A replica without a bucket may have lost its folder. A snapshotter that asks with no pull under way is then
+        // restarting, and needs the index again, however long that takes.
+        let is_new_pull = self.announcements.store.has_bucket() || self.pulling.contains_key(remote.id());
+        let is_first_page = matches!(query.asker, Asker::Snapshotter(_)) && query.waited.is_zero();
+        if !is_new_pull || !is_first_page || !self.rules.of(remote.id()).lazy_zstd {
+            return false;
+        }
+        let judge = async {
+            let image = self.manifests.get(remote, query.subject).await.ok()?.image()?;
+            Some(self.indexer.copies_take_too_long(remote, &image).await)
+        };
+        timeout(JUDGING_WAIT, judge).await == Ok(Some(true))
     }
 
     /// Starts the build for an image that a node is pulling in full, so that the next node can start it lazily.
@@ -219,7 +248,9 @@ impl Lookups {
                 manifest => manifest?,
             };
             let layers = match manifest.image().filter(Image::is_runnable) {
-                Some(parsed) => self.indexer.index(remote, image, &parsed).await?,
+                Some(parsed) => {
+                    self.indexer.index(remote, image, &parsed, (&self.rules.of(remote.id())).into()).await?
+                }
                 None => Vec::new(),
             };
             if layers.is_empty() {

@@ -15,7 +15,7 @@ use crate::{
     cache::Cache,
     catalog::Catalog,
     flight::Flights,
-    indexer::Indexer,
+    indexer::{Indexer, Zstd},
     learning::{Audience, Learning},
     lru::{Lru, lru},
     manifests::Manifests,
@@ -120,9 +120,11 @@ impl Repair {
             }
             made.extend(self.store_again(remote, owner, &manifest, layers).await?);
         }
-        if !made.contains(&lost) {
-            let layers = self.indexer.index(remote, owner.image, &image).await?;
-            made.extend(self.store_again(remote, owner, &manifest, layers).await?);
+        for zstd in [Zstd::LeftOut, Zstd::Copied] {
+            if !made.contains(&lost) {
+                let layers = self.indexer.index(remote, owner.image, &image, zstd).await?;
+                made.extend(self.store_again(remote, owner, &manifest, layers).await?);
+            }
         }
         for is_checked in [true, false] {
             if !made.contains(&lost) {
@@ -157,6 +159,7 @@ impl Repair {
             // The platform does not matter here, because only a variant's list of platforms names it.
             let (v1, v2) =
                 (soci::index(Some(manifest), &layers), Converted::new(manifest, Platform::linux(""), &layers));
+            digests.extend(layers.iter().filter_map(|layer| Some(layer.copy?.digest)));
             digests.extend(v1.image().iter().flat_map(|index| index.blobs()).map(|blob| blob.digest));
             for (made, named_by) in [(&v1, v1.digest), (&v2.index, v2.image.digest), (&v2.image, v2.image.digest)] {
                 if owner.reachable.contains(&named_by) {

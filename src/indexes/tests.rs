@@ -5,8 +5,9 @@ use std::fs;
 use super::*;
 use crate::{
     cache::Wanted,
-    oci::Manifest,
-    soci::{self, Holdings},
+    indexer::Zstd,
+    oci::{Manifest, Platform, Reference},
+    soci::{self, Converted, Holdings},
     store::Key,
     testing::{Bench, digest},
 };
@@ -21,7 +22,8 @@ fn an_index_gives_up_first_place_only_to_one_that_covers_all_its_layers() {
     Bench::with("", async |bench| {
         bench.push("v1", &[1, 2]);
         let image = bench.pull("v1").await;
-        let layers = bench.indexer.index(&bench.remote, image.digest, &image.image().unwrap()).await.unwrap();
+        let layers =
+            bench.indexer.index(&bench.remote, image.digest, &image.image().unwrap(), Zstd::LeftOut).await.unwrap();
         let announce = async |layers| {
             let history = bench.announcements.announce_ours(&bench.remote, &image, layers).await.unwrap();
             Vec::from_iter(history.iter().map(|known| known.referrer.digest().unwrap()))
@@ -104,5 +106,33 @@ fn a_variant_is_served_unless_the_upstream_has_that_tag_itself() {
         assert_eq!(entry.variants, [first.digest].into());
         let theirs = digest(&bench.push("v1-soci", &[2]).manifest.digest);
         assert_eq!(bench.pull("v1-soci").await.digest, theirs);
+    });
+}
+
+#[test]
+fn a_variant_that_left_zstd_layers_out_is_replaced_and_stays_fetchable() {
+    Bench::with("", async |bench| {
+        let layers = [rig::Layer::seeded(1, 50_000), rig::Layer::seeded(2, 50_000).as_zstd()];
+        bench.origin.push("app", "v1", &rig::Image::new(&layers));
+        let (source, remote, id) = (bench.pull("v1").await, &bench.remote, bench.remote.id());
+        let indexed =
+            bench.indexer.index(remote, source.digest, &source.image().unwrap(), Zstd::LeftOut).await.unwrap();
+        let converted = [Converted::new(&source, Platform::linux("amd64"), &indexed)];
+        let earlier = soci::variant(&source, &converted, false);
+        for manifest in [&earlier, &converted[0].image, &converted[0].index] {
+            bench.manifests.keep(id, manifest).await.unwrap();
+        }
+        bench.catalog.update(id, source.digest, Some(earlier.digest)).await.unwrap();
+        let key = Key::variant(id, source.digest, &[], soci::FIT_REVISION, false);
+        bench.store.put_json(&key, &earlier.digest).await.unwrap();
+
+        let variant = bench.pull("v1-soci").await;
+        let image = bench.manifests.get(remote, variant.child_digests().next().unwrap()).await.unwrap();
+        assert!(image.image().unwrap().layers.iter().all(|layer| soci::is_indexable(&layer.media_type)));
+        bench.registry.manifest(remote, &Reference::Digest(earlier.digest)).await.unwrap();
+        assert_eq!(
+            bench.catalog.entry(id, source.digest).await.unwrap().variants,
+            [earlier.digest, variant.digest].into()
+        );
     });
 }

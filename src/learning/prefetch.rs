@@ -78,7 +78,9 @@ impl Learning {
             let read_ahead = match pages.is_empty() {
                 true => None,
                 false => {
-                    Some(ReadAhead { layer: digest, pages: self.files(repository, digest).await?.parts_of(&pages) })
+                    // A lasting index has gzip copies only in a variant, whose nodes know them by their own digests.
+                    let layer = layer.name(audience == Audience::Lasting);
+                    Some(ReadAhead { layer, pages: self.files(repository, digest).await?.parts_of(&pages) })
                 }
             };
             layer.prefetch = Prefetch::of(spans, &layout, read_ahead);

@@ -20,7 +20,7 @@ pub enum Action {
     /// Keeps an image cached and indexed, whether it is used or not.
     Pin,
     Unpin,
-    /// Unpins an image and drops its layers, except those that another pin holds. Its index stays, because nodes may
+    /// Unpins an image and drops its layers and their gzip copies, except those that another pin holds. Its index stays, because nodes may
     /// have it mounted.
     Purge,
     /// Forgets what was learnt of an image's layers, for every image of the repository that has them.
@@ -106,6 +106,10 @@ impl Actions {
         contents.blobs.retain(|blob| {
             !decisions.pins.iter().any(|pin| pin.upstream == contents.upstream && pin.blobs.contains(blob))
         });
+        for (layer, _) in contents.blobs.clone() {
+            let copy = self.cache.recorded_copy(remote.registry(), layer).await;
+            contents.blobs.extend(copy.map(|copy| (copy.digest, copy.size)));
+        }
         for &(digest, size) in &contents.blobs {
             self.cache.drop_parts(remote.registry(), digest, size).await?;
         }

@@ -13,7 +13,7 @@ use super::{Error, required_images};
 use crate::{
     cache::Cache,
     config::SociVersion,
-    indexer::Indexer,
+    indexer::{Indexer, Zstd},
     indexes::Announcements,
     learning::{Audience, Learning, Learnt},
     manifests::{Images, Manifests, PlatformImage},
@@ -89,7 +89,9 @@ impl Publisher {
         }
         let indexing = try_join_all(images.iter().map(async |PlatformImage { manifest, image, platform }| {
             self.policy.check_manifest(from.id(), manifest.digest).await?;
-            let mut layers = self.indexer.index(from, manifest.digest, image).await?;
+            // Only the proxy can lead a mount from a zstd layer to its copy, so a published v1 index has no copies.
+            let zstd = if options.version == SociVersion::V2 { Zstd::Copied } else { Zstd::LeftOut };
+            let mut layers = self.indexer.index(from, manifest.digest, image, zstd).await?;
             if layers.is_empty() {
                 let why = self
                     .indexer
@@ -127,6 +129,10 @@ impl Publisher {
                     .iter()
                     .map(|(manifest, platform, layers)| Converted::new(manifest, (*platform).clone(), layers))
                     .collect();
+                push.blobs(
+                    indexed.iter().flat_map(|(.., layers)| layers).filter_map(|own| Some(own.copy?.digest)).collect(),
+                )
+                .await?;
                 for Converted { index, image, .. } in &converted {
                     push.with_blobs(index).await?;
                     push.manifest(None, image).await?;

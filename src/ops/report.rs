@@ -51,8 +51,19 @@ pub struct LayerReport {
     pub on_disk: u64,
     pub in_bucket: Option<u64>,
     pub profile: Option<Learnt>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gzip_copy: Option<CopyReport>,
     #[serde(flatten)]
     pub state: LayerState,
+}
+
+/// What the gzip copy of a zstd layer takes, beside the layer itself.
+#[derive(Serialize, Deserialize)]
+pub struct CopyReport {
+    pub digest: Digest,
+    pub size: u64,
+    pub on_disk: u64,
+    pub in_bucket: Option<u64>,
 }
 
 pub struct Reports {
@@ -131,6 +142,13 @@ impl Reports {
             self.indexer.state_of(remote, layers, at).err_into(),
             self.learning.learnt(remote.id(), digest).err_into()
         )?;
-        Ok(LayerReport { digest, size, on_disk: held.on_disk, in_bucket: held.in_bucket, profile, state })
+        let mut gzip_copy = None;
+        if soci::is_zstd(&layers[at].media_type)
+            && let Some(soci::GzipCopy { digest, size }) = self.cache.recorded_copy(remote.registry(), digest).await
+        {
+            let held = self.cache.held(remote.registry(), digest, size).await?;
+            gzip_copy = Some(CopyReport { digest, size, on_disk: held.on_disk, in_bucket: held.in_bucket });
+        }
+        Ok(LayerReport { digest, size, on_disk: held.on_disk, in_bucket: held.in_bucket, profile, gzip_copy, state })
     }
 }

@@ -42,7 +42,8 @@ impl Default for Pulls {
 impl Pulls {
     pub fn served(&self, repository: &RepositoryId, manifest: &Manifest) {
         let Some(image) = manifest.image().filter(Image::is_runnable) else { return };
-        let largest = image.layers.iter().max_by_key(|layer| (soci::is_indexable(&layer.media_type), layer.size));
+        let may_be_lazy = |kind: &str| soci::is_indexable(kind) || soci::is_zstd(kind);
+        let largest = image.layers.iter().max_by_key(|layer| (may_be_lazy(&layer.media_type), layer.size));
         let candidates = self.0.get_with(repository.clone(), Arc::default);
         let mut candidates = candidates.lock();
         candidates.retain(|other| other.manifest != manifest.digest);

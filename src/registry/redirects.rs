@@ -51,14 +51,15 @@ impl Redirects {
 
     /// Returns the upstream's signed URL, or else the bucket's. Set `afresh` for a node whose URL may just have
     /// expired.
-    pub async fn signed_url(&self, remote: &Remote, digest: Digest, blob: &RepoBlob, afresh: bool) -> Option<String> {
-        let name = (remote.id().clone(), digest);
+    pub async fn signed_url(&self, remote: &Remote, blob: &RepoBlob, afresh: bool) -> Option<String> {
+        let name = (remote.id().clone(), blob.digest());
         if let Some(url) = self.urls.get(&name).filter(|_| !afresh) {
             return url;
         }
         let (from, blob, urls, lasts) = (remote.clone(), blob.clone(), self.urls.clone(), self.lasts);
         let lookup = self.lookups.join(name.clone(), async move {
-            let url = match from.briefly(from.signed_url(&digest)).await {
+            let theirs = if blob.copy_of().is_some() { Ok(None) } else { from.briefly(from.signed_url(&name.1)).await };
+            let url = match theirs {
                 Ok(Some(url)) => Some(url),
                 Ok(None) | Err::<_, upstream::Error>(_) => blob.bucket_url(lasts).await,
             };

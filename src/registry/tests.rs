@@ -22,7 +22,7 @@ fn a_full_pull_is_counted_once_and_is_no_lazy_read() {
         let (id, image, layer) = (bench.remote.id(), bench.pull("v1").await.digest, digest(&pushed.layers[0].digest));
         let blob = bench.registry.blob(&bench.remote, layer, Wanted::Size).await.unwrap();
         let read = |range| {
-            bench.registry.observe(&bench.remote, layer, &blob, range, true, None);
+            bench.registry.observe(&bench.remote, &blob, range, true, None);
             let cells = bench.traffic.map_of_reads(id, layer).into_iter().filter(|&is_read| is_read).count();
             (bench.traffic.starts(id, image).full, cells)
         };
@@ -51,11 +51,11 @@ fn only_a_large_blob_is_redirected_and_its_url_is_reused_unless_a_fresh_one_is_w
         let find = async |size| {
             let bytes = rig::noise(1, size);
             bench.origin.push_blob("app", &bytes);
-            (Digest::of(&bytes), bench.registry.blob(&bench.remote, Digest::of(&bytes), Wanted::Size).await.unwrap())
+            bench.registry.blob(&bench.remote, Digest::of(&bytes), Wanted::Size).await.unwrap()
         };
-        let ((_, small), (digest, large)) = (find(MIB - 1).await, find(MIB).await);
+        let (small, large) = (find(MIB - 1).await, find(MIB).await);
         assert_eq!([&small, &large].map(|blob| bench.redirects.are_wanted(bench.remote.id(), blob)), [false, true]);
-        let url = async |afresh| bench.redirects.signed_url(&bench.remote, digest, &large, afresh).await;
+        let url = async |afresh| bench.redirects.signed_url(&bench.remote, &large, afresh).await;
         until(async || url(false).await.is_some()).await;
         let first = url(false).await;
         bench.origin.behave(|origin| origin.generation += 1);

@@ -22,6 +22,7 @@ pub const TIERS: [&str; 4] = ["memory", "disk", "bucket", "upstream"];
 pub struct Metrics {
     pub first_byte: Histogram<f64>,
     pub cut_answers: Counter<u64>,
+    pub copies_made_again: Counter<u64>,
     pub upstream_requests: Counter<u64>,
     pub rate_limit: Gauge<u64>,
     pub bucket_requests: Counter<u64>,
@@ -67,6 +68,8 @@ impl Metrics {
                 &[0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0],
             ),
             cut_answers: counter("soci_proxy.cut_answers", "Answers that failed after their status was sent").build(),
+            copies_made_again: counter("soci_proxy.copies_made_again", "Passes that made a lost gzip copy again")
+                .build(),
             upstream_requests: counter("soci_proxy.upstream.requests", "Requests to upstreams, by outcome").build(),
             rate_limit: meter
                 .u64_gauge("soci_proxy.upstream.rate_limit_remaining")
@@ -88,6 +91,7 @@ impl Metrics {
         // These series start at zero, because Prometheus's `increase` misses the event with which a series first
         // appears.
         metrics.cut_answers.add(0, &[]);
+        metrics.copies_made_again.add(0, &[]);
         metrics.waiting.add(0, &[]);
         ["lazy", "full"].iter().for_each(|mode| metrics.starts.add(0, &[label("mode", mode)]));
         TIERS[..2].iter().for_each(|tier| metrics.evicted.add(0, &[label("tier", tier)]));

@@ -71,8 +71,8 @@ fn a_layer_that_cannot_be_indexed_is_left_out_served_and_logged_once() {
     sparse.set_cksum();
     let zstd = |seed| [&b"\x28\xb5\x2f\xfd"[..], &noise(seed, 2 * MIB)].concat().into();
     let bad = [
-        ("tar+zstd", Layer::new(media_type::ZSTD, zstd(2), &content)),
-        ("compressed with zstd", Layer::new(media_type::GZIP, zstd(3), &content)),
+        ("lazy_zstd is off", Layer::new(media_type::ZSTD, zstd(2), &content)),
+        ("zstd stream", Layer::new(media_type::GZIP, zstd(3), &content)),
         ("sparse file", Layer::gzip(&[sparse.as_bytes(), &content[..]].concat())),
         ("gzip stream is damaged", Layer::new(media_type::GZIP, rig::gzip(&content).slice(..3 * MIB / 2), &content)),
     ];

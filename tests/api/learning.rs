@@ -46,7 +46,7 @@ fn path(layer: &Layer) -> String {
 }
 
 fn read(mount: &Mount, spans: impl IntoIterator<Item = usize>) {
-    spans.into_iter().for_each(|span| mount.read(span * SPAN..(span + 1) * SPAN));
+    spans.into_iter().for_each(|span| drop(mount.read(span * SPAN..(span + 1) * SPAN)));
 }
 
 fn until_prefetch_is(node: &Lazy, image: &Image, spans: &[usize]) {

@@ -24,6 +24,7 @@ mod stored;
 mod upstreams;
 mod variants;
 mod ways;
+mod zstd;
 
 use rig::{Origin, Proxy, files};
 

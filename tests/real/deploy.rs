@@ -33,7 +33,10 @@ fn the_binary_loads_what_the_chart_renders() {
         "warm.images={local/app:v1,local/other:v2},warm.pods.enabled=true,warm.pods.repositories={local/**}",
         "config=tag_ttl = '5s',serviceAccount.roleArn=arn:aws:iam::123456789012:role/proxy",
     ];
-    for (values, expected) in [(&[][..], r#"cache_size = "200GiB""#), (&full, r#"tag_ttl = "5s""#)] {
+    let own = ["config=lazy_zstd = false\n[[rule]]\nrepositories = ['**']\nlazy_zstd = true"];
+    for (values, expected) in
+        [(&[][..], r#"cache_size = "200GiB""#), (&full, r#"tag_ttl = "5s""#), (&own, "\nlazy_zstd = false")]
+    {
         let objects = render(values, folder.path());
         let find = |kind: &str| objects.iter().find(|object| object["kind"] == kind);
         let issued = authority.issue(&["proxy.test"]);
@@ -64,10 +67,13 @@ fn the_binary_loads_what_the_chart_renders() {
             check.env(variable["name"].as_str().unwrap(), value);
         }
         let shown = output(&mut check);
-        assert!(shown.contains(expected) && shown.contains("index = false"), "{shown}");
+        assert!(
+            shown.contains(expected) && shown.contains("index = false") && shown.contains("lazy_zstd = true"),
+            "{shown}"
+        );
         assert_eq!(
             find("PrometheusRule").is_some_and(|rules| rules["spec"]["groups"][0]["rules"].is_array()),
-            !values.is_empty()
+            values == full
         );
     }
 }

@@ -24,6 +24,7 @@ mod storm;
 mod survival;
 mod transparent;
 mod variant;
+mod zstd;
 
 use rig::{Network, Proxy};
 

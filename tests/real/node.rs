@@ -1,6 +1,6 @@
 //! containerd, runc and the SOCI snapshotter, pulling through the proxy.
 
-use std::{fs, process::Command, thread};
+use std::thread;
 
 use rig::{Image, Layer, Network, Node, Origin, Registry, Snapshotter, eventually, media_type, output};
 
@@ -106,13 +106,9 @@ fn a_snapshotter_restarts_with_lazy_images_whatever_the_proxy_is_now_set_to() {
 }
 
 #[test]
-fn a_zstd_layer_is_pulled_whole_beside_lazy_ones() {
-    let (network, folder) = (Network::enter(), rig::scratch());
-    let weights = rig::noise(5, 11 << 20);
-    let archive = rig::archive(&[("weights", &weights)]);
-    fs::write(folder.path().join("layer"), &archive).unwrap();
-    output(Command::new("zstd").arg(folder.path().join("layer")));
-    let zstd = Layer::new(media_type::ZSTD, fs::read(folder.path().join("layer.zst")).unwrap().into(), &archive);
+fn without_lazy_zstd_a_zstd_layer_is_pulled_whole_beside_lazy_ones() {
+    let (network, weights) = (Network::enter(), rig::noise(5, 11 << 20));
+    let zstd = Layer::gzip(&rig::archive(&[("weights", &weights)])).as_zstd();
     let registry = Registry::start(&network);
     registry.push("team/app", "v1", &Image::new(&[Layer::installed("base"), zstd.clone()]));
     let proxy = proxy(&network, &registry.url, &[]);

@@ -14,7 +14,7 @@ fn image() -> Image {
     Image::new(&[Layer::installed("base"), Layer::seeded(1, 100 << 20), Layer::seeded(2, 100)])
 }
 
-fn edit_snapshotter_config(node: &Node, edit: impl FnOnce(&mut toml::Table)) {
+pub fn edit_snapshotter_config(node: &Node, edit: impl FnOnce(&mut toml::Table)) {
     let path = node.path("/etc/soci-snapshotter-grpc/config.toml");
     let mut config: toml::Table = fs::read_to_string(&path).unwrap().parse().unwrap();
     edit(&mut config);
@@ -22,7 +22,7 @@ fn edit_snapshotter_config(node: &Node, edit: impl FnOnce(&mut toml::Table)) {
 }
 
 /// Starts the daemons of a node that `node-config` has set up, as [`Node::without_background_fetch`] does.
-fn without_background_fetch(mut node: Node) -> Node {
+pub fn without_background_fetch(mut node: Node) -> Node {
     edit_snapshotter_config(&node, |config| config["background_fetch"]["disable"] = true.into());
     node.start_daemons();
     node
@@ -53,8 +53,10 @@ fn the_forward_and_dns_ways_share_one_index_and_never_reach_the_registry() {
 
 #[test]
 fn a_signed_image_that_is_pinned_by_digest_is_lazy_and_verifies_through_the_proxy() {
-    let (image, home) = (image(), rig::scratch());
-    let site = Site::new(&image, "");
+    let (mut layers, home) = (image().layers, rig::scratch());
+    layers[1] = layers[1].as_zstd();
+    let image = Image::new(&layers);
+    let site = Site::new(&image, "lazy_zstd = true");
     let cosign = |arguments: &str, at: &str| {
         let mut command = site.client(installed("bin/cosign"), home.path());
         command

@@ -17,7 +17,7 @@ region: ""
 upstreams: []
 # Who may pull: open, passthrough or clients. You must choose a mode once an upstream has credentials, as ECR does.
 access: ""
-# Further settings, as the text of a config file.
+# Further settings, as the text of a config file. lazy_zstd is true unless it is set here.
 config: ""
 # Further variables and volumes, for credentials and OTEL_*.
 env: []

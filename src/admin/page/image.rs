@@ -37,6 +37,7 @@ pub async fn page(State(admin): State<Arc<Admin>>, ImageQuery { request, .. }: I
         layers.push(row(&admin, &remote, layer).await);
     }
     let hot: u64 = image.layers.iter().filter_map(|layer| layer.profile.as_ref()).map(Learnt::bytes).sum();
+    let copies: u64 = image.layers.iter().filter_map(|layer| Some(layer.gzip_copy.as_ref()?.size)).sum();
     let content = html! {
         h1 { (remote) @for tag in &entry.tags { " " span.tag.neutral { (tag) } } @if image.pinned { " " span.tag.good { "Pinned" } } }
         p { code.quiet { (digest) } }
@@ -46,6 +47,7 @@ pub async fn page(State(admin): State<Arc<Admin>>, ImageQuery { request, .. }: I
             (figure("Full pulls", &image.starts.full.to_string(), "downloaded its largest layer"))
             (figure("Size", &size(entry.size), "compressed"))
             (figure("A start reads", &if hot > 0 { size(hot) } else { "Not known".into() }, "uncompressed, as learnt"))
+            @if copies > 0 { (figure("Gzip copies", &size(copies), "stored beside its zstd layers")) }
         }
         section {
             h2 { "Layers" span.legend { span.key.cached {} "On disk" span.key.read {} "Read by lazy nodes" } }
@@ -63,7 +65,10 @@ pub async fn page(State(admin): State<Arc<Admin>>, ImageQuery { request, .. }: I
 }
 
 async fn row(admin: &Admin, remote: &Remote, layer: &LayerReport) -> Markup {
-    let cached = admin.cache.map_of(remote.registry(), layer.digest, layer.size, CELLS).await;
+    // Lazy nodes read the copy of a layer that has one, so the map is of that.
+    let (blob, blob_size) =
+        layer.gzip_copy.as_ref().map_or((layer.digest, layer.size), |copy| (copy.digest, copy.size));
+    let cached = admin.cache.map_of(remote.registry(), blob, blob_size, CELLS).await;
     let read = admin.traffic.map_of_reads(remote.id(), layer.digest);
     html! { tr {
         td.fixed { code { (layer.digest.short()) } }
@@ -77,6 +82,10 @@ async fn row(admin: &Admin, remote: &Remote, layer: &LayerReport) -> Markup {
             span.quiet.capital {
                 (layer.state.describe(layer.size))
                 @if let Some(held) = layer.in_bucket { "; " (size(held)) " in the bucket" }
+                @if let Some(copy) = &layer.gzip_copy {
+                    "; its gzip copy takes " (size(copy.size)) ", with " (size(copy.on_disk)) " on disk"
+                    @if let Some(held) = copy.in_bucket { " and " (size(held)) " in the bucket" }
+                }
                 @if let Some(learnt) = &layer.profile { "; a start reads " (size(learnt.bytes())) }
             }
         }

@@ -8,7 +8,10 @@ use std::{
     ops::Range,
     os::unix::fs::{FileExt, MetadataExt},
     path::{Path, PathBuf},
-    sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    sync::{
+        OnceLock,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
     time::{SystemTime, UNIX_EPOCH},
 };
 
@@ -19,7 +22,7 @@ use rustix::{
     io::{ReadWriteFlags, pread, preadv2},
 };
 
-use crate::{cache::chunk::Chunk, store::BlobId};
+use crate::{cache::chunk::Chunk, oci::Digest, store::BlobId};
 
 const PAGE: u64 = 4096;
 const CHECKSUM: usize = blake3::OUT_LEN;
@@ -30,6 +33,8 @@ const HOT_BONUS: u64 = 7 * 86_400_000_000;
 pub struct ChunkFile {
     pub path: PathBuf,
     id: BlobId,
+    /// A gzip copy is pinned together with this layer, which it is made from.
+    pub copy_of: OnceLock<Digest>,
     /// For each chunk, when it was last used, in microseconds.
     used_at: Box<[AtomicU64]>,
     /// The number of chunks present. The lock is held while chunks are added or removed. A read needs no lock, because
@@ -59,6 +64,7 @@ impl ChunkFile {
         Self {
             path,
             id,
+            copy_of: OnceLock::new(),
             used_at: used_at.map(AtomicU64::new).collect(),
             present,
             hot: Mutex::default(),
@@ -97,8 +103,23 @@ impl ChunkFile {
     }
 
     pub fn touch(&self, index: usize) {
-        let now = microseconds(SystemTime::now());
-        let _ = self.used_at[index].fetch_update(Relaxed, Relaxed, |time| (time != ABSENT).then_some(now));
+        self.set_used_at(index, SystemTime::now());
+    }
+
+    /// Makes these chunks the first to be evicted, until they are read again.
+    pub fn demote(&self, chunks: Range<usize>) {
+        chunks.for_each(|index| self.set_used_at(index, UNIX_EPOCH));
+    }
+
+    /// Demotes every chunk, in a way that lasts through a restart. It blocks.
+    pub fn demote_all(&self) {
+        self.demote(0..self.used_at.len());
+        let _ = File::open(&self.path).and_then(|file| file.set_modified(UNIX_EPOCH));
+    }
+
+    fn set_used_at(&self, index: usize, time: SystemTime) {
+        let time = microseconds(time);
+        let _ = self.used_at[index].fetch_update(Relaxed, Relaxed, |last| (last != ABSENT).then_some(time));
     }
 
     fn data_offset(&self, index: usize) -> u64 {

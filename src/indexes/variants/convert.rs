@@ -10,7 +10,7 @@ use tracing::info;
 use crate::{
     catalog::Catalog,
     config::Rules,
-    indexer::Indexer,
+    indexer::{Indexer, Zstd},
     indexes::{Announcements, Error},
     learning::{Audience, Learning},
     manifests::{Images, Manifests, PlatformImage},
@@ -38,15 +38,36 @@ impl Converter {
     }
 
     pub(super) async fn recorded(&self, repository: &RepositoryId, source: Digest) -> Result<Option<Manifest>, Error> {
-        let key = self.key(repository, source, soci::FIT_REVISION);
-        let Some(digest) = self.store.get_json_unless_damaged(&key).await? else { return Ok(None) };
+        match self.stored_at(repository, &self.key(repository, source, soci::FIT_REVISION, false)).await? {
+            Some(variant) if !self.has_zstd(repository, &variant).await => Ok(Some(variant)),
+            _ => self.stored_at(repository, &self.key(repository, source, soci::FIT_REVISION, true)).await,
+        }
+    }
+
+    async fn stored_at(&self, repository: &RepositoryId, key: &Key) -> Result<Option<Manifest>, Error> {
+        let Some(digest) = self.store.get_json_unless_damaged(key).await? else { return Ok(None) };
         Ok(self.manifests.stored(repository, digest).await?)
+    }
+
+    /// Whether one of the images that a variant has converted still has a zstd layer. An earlier release left all of
+    /// them as they were, so such a variant counts only under the key that says that it was made with copies.
+    async fn has_zstd(&self, repository: &RepositoryId, variant: &Manifest) -> bool {
+        for digest in variant.child_digests() {
+            let child = self.manifests.stored_or_miss(repository, digest).await;
+            let image = child.filter(|child| soci::source_of(child).is_some()).and_then(|child| child.image());
+            if image.iter().flat_map(|image| &image.layers).any(|layer| soci::is_zstd(&layer.media_type)) {
+                return true;
+            }
+        }
+        false
     }
 
     /// Whether a variant of `source` has been recorded, under the present rules or earlier ones.
     pub(super) async fn was_ever_recorded(&self, repository: &RepositoryId, source: Digest) -> bool {
-        for fit in (0..=soci::FIT_REVISION).rev() {
-            if self.store.get_or_miss(&self.key(repository, source, fit)).await.is_some() {
+        for (fit, with_copies) in
+            (0..=soci::FIT_REVISION).rev().map(|fit| (fit, false)).chain([(soci::FIT_REVISION, true)])
+        {
+            if self.store.get_or_miss(&self.key(repository, source, fit, with_copies)).await.is_some() {
                 return true;
             }
         }
@@ -63,7 +84,7 @@ impl Converter {
             unconverted => return Ok(unconverted),
         };
         // A replica with other settings may have recorded its variant first.
-        let key = self.key(remote.id(), source.digest, soci::FIT_REVISION);
+        let key = self.key(remote.id(), source.digest, soci::FIT_REVISION, self.has_zstd(remote.id(), &variant).await);
         let unless_recorded = |recorded: &mut Option<Digest>| *recorded = recorded.or(Some(variant.digest));
         if self.store.update(&key, unless_recorded).await? != Some(variant.digest) {
             match self.recorded(remote.id(), source.digest).await? {
@@ -87,7 +108,7 @@ impl Converter {
             return Ok(Some(source.clone()));
         }
         let converted = try_join_all(images.into_iter().map(async |PlatformImage { manifest, image, platform }| {
-            let mut layers = self.indexer.index(remote, manifest.digest, &image).await?;
+            let mut layers = self.indexer.index(remote, manifest.digest, &image, Zstd::Copied).await?;
             if layers.is_empty() {
                 return Ok::<_, Error>(None);
             }
@@ -109,9 +130,9 @@ impl Converter {
         Ok(Some(variant))
     }
 
-    fn key(&self, repository: &RepositoryId, source: Digest, fit: u32) -> Key {
+    fn key(&self, repository: &RepositoryId, source: Digest, fit: u32, with_copies: bool) -> Key {
         let mut platforms = self.rules.of(repository).platforms.unwrap_or_default();
         platforms.sort();
-        Key::variant(repository, source, &platforms, fit)
+        Key::variant(repository, source, &platforms, fit, with_copies)
     }
 }

@@ -149,6 +149,7 @@ mod tests {
             spans_from: None,
             serves_xattrs: false,
             prefetch: None,
+            copy: None,
         });
         let index = soci::index(None, &[mounted.clone(), removed]).bytes;
         let files = [(&index[..], 300), (b"mounted", 300), (b"removed", 300), (b"old blob", 300), (b"new blob", 0)];

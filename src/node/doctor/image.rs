@@ -6,7 +6,7 @@ use toml::Table;
 use super::{Findings, Severity, way::Way};
 use crate::{
     node::{DOCKER_CONFIG, KUBELET_CONFIGS, SNAPSHOTTER_CONFIG, SNAPSHOTTER_SOCKET, host::Host},
-    oci::{ImageName, Manifest, Platform, Reference},
+    oci::{Descriptor, Digest, ImageName, Manifest, Platform, Reference},
     soci,
     upstream::{Error, Remote},
 };
@@ -23,7 +23,7 @@ pub async fn check(
     let Some(way) = way else { return asks_for_v2 };
     let checked = async {
         let (remote, manifest) = fetch(host, name, &way, login, findings).await?;
-        check_layers(&remote, manifest, asks_for_v2, findings).await
+        check_layers(host, &remote, manifest, asks_for_v2, findings).await
     };
     checked.await.unwrap_or_else(|error| {
         match error {
@@ -111,6 +111,7 @@ async fn fetch(
 }
 
 async fn check_layers(
+    host: &Host,
     remote: &Remote,
     mut manifest: Manifest,
     asks_for_v2: bool,
@@ -127,12 +128,24 @@ async fn check_layers(
     if image.annotations.contains_key(soci::INDEX_ANNOTATION) {
         return Ok(true);
     }
-    let size = |indexable| {
-        image
-            .layers
-            .iter()
-            .filter(|layer| soci::is_indexable(&layer.media_type) == indexable)
-            .fold(0_u64, |sum, layer| sum.saturating_add(layer.size))
+    let has_index = remote.soci_index(&manifest.digest, soci::INDEX_V1).await?;
+    let has_zstd = image.layers.iter().any(|layer| soci::is_zstd(&layer.media_type));
+    let has_copies = has_zstd && has_index == Some(true) && index_has_copies(remote, manifest.digest).await?;
+    if has_copies && host.files.program("nerdctl").is_some() {
+        findings.warning(
+            "nerdctl",
+            "Its zstd layers are read from gzip copies. After a pull with nerdctl, reads near the end of each would fail.",
+            "Pull it through CRI or with ctr, or use its -soci tag, or turn lazy_zstd off for its repository.",
+        );
+    }
+    // An index that is being built may turn out to have copies.
+    let may_be_lazy = |layer: &Descriptor| {
+        soci::is_indexable(&layer.media_type)
+            || (soci::is_zstd(&layer.media_type) && (has_copies || has_index.is_none()))
+    };
+    let size = |is_lazy| {
+        let layers = image.layers.iter().filter(|layer| may_be_lazy(layer) == is_lazy);
+        layers.fold(0_u64, |sum, layer| sum.saturating_add(layer.size))
     };
     let (whole, lazy) = (size(false), size(true));
     if whole > 0 {
@@ -145,10 +158,10 @@ async fn check_layers(
             if whole > lazy { Severity::Problem } else { Severity::Warning },
             "zstd",
             message,
-            "Push the image with gzip layers.",
+            "For zstd, set lazy_zstd on the proxy or use the image's -soci tag. Otherwise push it with gzip layers.",
         );
     }
-    match remote.soci_index(&manifest.digest, soci::INDEX_V1).await? {
+    match has_index {
         None => findings.warning(
             "building",
             "The proxy is building the index, and a pull would wait for it.",
@@ -169,4 +182,12 @@ async fn check_layers(
         Some(_) => {}
     }
     Ok(false)
+}
+
+async fn index_has_copies(remote: &Remote, image: Digest) -> Result<bool, Error> {
+    let listed = remote.referrers(&image).await?.unwrap_or_default();
+    let first = listed.iter().find(|referrer| referrer.is_of_type(soci::INDEX_V1)).and_then(|index| index.digest());
+    let Some(first) = first else { return Ok(false) };
+    let index = remote.manifest(&Reference::Digest(first)).await?.image();
+    Ok(index.iter().flat_map(soci::indexed_layers).any(|layer| layer.copy.is_some()))
 }

@@ -75,12 +75,12 @@ impl Push<'_> {
             |blob: &&Descriptor| !blob.media_type.contains("foreign") && !blob.media_type.contains("nondistributable");
         let blobs: Vec<_> =
             manifest.image().iter().flat_map(|image| image.blobs().filter(is_ours)).map(|blob| blob.digest).collect();
-        stream::iter(blobs)
-            .map(|digest| self.blob(digest))
-            .buffer_unordered(UPLOADS_AT_ONCE)
-            .try_collect::<()>()
-            .await?;
+        self.blobs(blobs).await?;
         self.manifest(None, manifest).await
+    }
+
+    pub async fn blobs(&self, digests: Vec<Digest>) -> Result<(), Error> {
+        stream::iter(digests).map(|digest| self.blob(digest)).buffer_unordered(UPLOADS_AT_ONCE).try_collect().await
     }
 
     async fn blob(&self, digest: Digest) -> Result<(), Error> {

@@ -64,6 +64,8 @@ spec:
           imagePullPolicy: IfNotPresent
           env:
             {{- $tls := .Values.tls.secret }}
+            {{- /* A variable would override the config file, so the chart's defaults yield to the file's own top-level keys. */}}
+            {{- $topLevel := first (regexSplit `(?m)^\s*\[` (.Values.config | default "") 2) }}
             {{- $variables := dict
                   "SOCI_PROXY_CONFIG" "/etc/soci-proxy/config/config.toml"
                   "SOCI_PROXY_CACHE_SIZE" (printf "%sB" .Values.cache.size)
@@ -72,6 +74,7 @@ spec:
                   "SOCI_PROXY_UPSTREAM" (join "," .Values.upstreams)
                   "SOCI_PROXY_WARM_IMAGES" (join "," (.Values.warm).images)
                   "SOCI_PROXY_ACCESS" .Values.access
+                  "SOCI_PROXY_LAZY_ZSTD" (not (regexMatch `(?m)^\s*["']?lazy_zstd["']?\s*=` $topLevel))
                   "SOCI_PROXY_TLS_CERT" (and $tls "/etc/soci-proxy/tls/tls.crt")
                   "SOCI_PROXY_TLS_KEY" (and $tls "/etc/soci-proxy/tls/tls.key")
                   "AWS_REGION" .Values.region }}
