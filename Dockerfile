@@ -1,12 +1,12 @@
 # docker buildx build --platform linux/amd64,linux/arm64 --tag REGISTRY/soci-proxy:0.1.0 --push .
+# The agent runs on the nodes' own glibc, so the builder's must be old.
 ARG BUILDER=docker.io/library/rust:1.95-bookworm
 # glibc, CA certificates, and no shell.
-ARG BASE=gcr.io/distroless/cc-debian12
+ARG BASE=gcr.io/distroless/cc-debian13
 
 FROM ${BUILDER} AS build
 WORKDIR /src
 COPY . .
-ENV CARGO_PROFILE_RELEASE_DEBUG=false
 RUN cargo install --locked --path . --root /out && mkdir /out/cache
 
 # The SOCI snapshotter, which the chart's DaemonSet installs on nodes that have none. It is its makers' static release.

@@ -17,6 +17,7 @@ mod fill;
 mod hot;
 mod inventory;
 mod link;
+mod locate;
 mod memory;
 mod pages;
 mod parts;
@@ -110,8 +111,9 @@ pub struct Cache {
     blobs: Blobs,
     links: Links,
     downloads: Arc<Semaphore>,
-    uploads: Arc<Semaphore>,
-    /// When a fill last gave up waiting for a turn to upload.
+    claims: Arc<Semaphore>,
+    uploads: Semaphore,
+    /// When a fill last gave up waiting for a turn to claim a part.
     lagged_at: Mutex<Option<Instant>>,
     whole_uploads: Flights<BlobId, ()>,
     copying: Semaphore,
@@ -130,7 +132,8 @@ impl Cache {
             blobs: Blobs::default(),
             links: Links::default(),
             downloads: Arc::new(Semaphore::new(parts::DOWNLOADS)),
-            uploads: Arc::new(Semaphore::new(parts::UPLOADS)),
+            claims: Arc::new(Semaphore::new(parts::CLAIMS)),
+            uploads: Semaphore::new(parts::UPLOADS),
             lagged_at: Mutex::default(),
             whole_uploads: Flights::default(),
             copying: Semaphore::new(copy::AT_ONCE),
@@ -158,7 +161,7 @@ impl Cache {
     /// Waits until the chunks and records that have arrived are on disk and in the bucket.
     pub async fn flush(&self) {
         self.disk.flush().await;
-        let _ = self.uploads.acquire_many(parts::UPLOADS as u32).await;
+        let _ = self.claims.acquire_many(parts::CLAIMS as u32).await;
         self.store.flush().await;
     }
 }

@@ -211,7 +211,7 @@ impl Config {
             on_push: file.on_push,
             warm_images: given.warm_images.or(file.warm_images).unwrap_or_default(),
             warm_pods: file.warm_pods,
-            saturated_at: given.saturated_at.or(file.saturated_at).map_or(1_000_000_000, |value| value.0),
+            saturated_at: given.saturated_at.or(file.saturated_at).map_or(300_000_000, |value| value.0),
             redirect_ttl: Period::or_seconds(given.redirect_ttl.or(file.redirect_ttl), 900),
             clients: file.client,
             tls,

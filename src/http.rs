@@ -3,6 +3,7 @@
 //! A request passes through the tower layers that [`Api::into_service`] stacks. There is no axum router, because a
 //! repository's name holds slashes, which no route pattern can match in the middle of a path.
 
+mod batched;
 mod blob;
 mod copy;
 mod delivery;
@@ -10,13 +11,13 @@ mod documents;
 mod error;
 mod layers;
 mod login;
-mod mount;
 mod nodes;
 mod pages;
 mod pieces;
 mod proxy_protocol;
 mod quota;
 mod range;
+mod redirect;
 mod route;
 pub mod server;
 pub mod tls;
@@ -36,6 +37,7 @@ use axum::{
     },
     response::Response,
 };
+use tokio::time::Instant;
 use tower::{ServiceBuilder, service_fn};
 
 use self::{
@@ -79,6 +81,7 @@ struct Pull {
     request: Arc<Parts>,
     route: Route,
     pass: Pass,
+    arrived: Instant,
 }
 
 impl Api {
@@ -103,7 +106,7 @@ impl Api {
         call: Call,
         next: impl Answers<Admitted, Refusal>,
     ) -> Result<Response, Refusal> {
-        let Call { peer, request, body } = call;
+        let Call { peer, request, body, arrived } = call;
         if request.method == Method::CONNECT {
             return Err(Refusal::no_tunnels());
         }
@@ -125,7 +128,7 @@ impl Api {
         ) {
             nodes::admit(&self.access, &peer)?;
             drop(login);
-            return Box::pin(next.answer(Admitted::Report(Call { peer, request, body }))).await;
+            return Box::pin(next.answer(Admitted::Report(Call { peer, request, body, arrived }))).await;
         }
         if request.method != Method::GET && request.method != Method::HEAD {
             return Err(Refusal::read_only());
@@ -141,7 +144,7 @@ impl Api {
         let pass = self.access.admit(&peer, authorization, &route.remote, &route.object).await;
         let pass = pass.map_err(|error| login::refusal(error, &peer, &request, Some(&route)).about(&route.remote))?;
         drop(login);
-        let pull = Arc::new(Pull { peer, request, route, pass });
+        let pull = Arc::new(Pull { peer, request, route, pass, arrived });
         next.answer(Admitted::Pull(pull.clone())).await.map_err(|refusal| login::ask_again_if_stale(refusal, &pull))
     }
 
@@ -169,7 +172,7 @@ impl Api {
     }
 
     async fn serve(&self, pull: &Pull, permit: &Arc<Permit>, budget: &Budget) -> Result<Response, Refusal> {
-        let Pull { peer, request, route, pass } = pull;
+        let Pull { peer, request, route, pass, arrived } = pull;
         let (registry, remote) = (&self.registry, &pass.remote);
         if let Object::Blob(digest) = route.object {
             return blob::answer(self, pull, digest, permit, budget).await;
@@ -190,7 +193,7 @@ impl Api {
                 Object::Referrers(subject) => {
                     let asker =
                         if is_snapshotter(request) { Asker::Snapshotter(nodes::sender(request)) } else { Asker::Other };
-                    (documents::referrers(registry, remote, route, *subject, asker).await?, *subject)
+                    (documents::referrers(registry, remote, route, *subject, asker, *arrived).await?, *subject)
                 }
                 _ => return documents::tags(&registry.tags, remote, route).await,
             };

@@ -20,6 +20,7 @@ mod variants;
 use std::{sync::Arc, time::Duration};
 
 use futures_util::future::OptionFuture;
+use tokio::time::{Instant, timeout_at};
 
 use self::generations::Choice;
 pub use self::{
@@ -46,6 +47,11 @@ use crate::{
 
 /// A node's mount timeout is rounded down to one of these seconds, because each can have an index of its own.
 const MOUNT_TIMEOUTS: [u64; 6] = [STOCK_MOUNT_TIMEOUT.as_secs(), 60, 120, 300, 600, 1800];
+
+/// Reading a node's report may take this long, and so may making an index from it. Otherwise the node gets the whole index.
+const STEP_WAIT: Duration = Duration::from_millis(700);
+/// An index may be found just before the deadline. The steps that choose among its forms then still get this long.
+const GRACE: Duration = Duration::from_millis(300);
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
@@ -86,6 +92,8 @@ pub struct Query<'a> {
     pub artifact_type: Option<&'a str>,
     /// The time that this client has already spent on earlier, empty pages.
     pub waited: Duration,
+    /// A request for an index is answered by this time, with an empty page if need be.
+    pub deadline: Instant,
     pub asker: Asker,
 }
 
@@ -97,6 +105,19 @@ pub enum Asker {
 }
 
 impl Query<'_> {
+    /// The snapshotter waits 3 s for a page. A query's deadline is this long after the arrival of its request.
+    pub const PAGE_WAIT: Duration = Duration::from_secs(2);
+
+    /// The empty page that has the client ask again.
+    fn later(&self) -> Referrers {
+        Referrers::Building { waited: self.waited + (self.deadline - Self::PAGE_WAIT).elapsed() }
+    }
+
+    /// The time until which a step may run that could take up to `patience`.
+    fn within(&self, patience: Duration) -> Instant {
+        self.deadline.min(Instant::now() + patience)
+    }
+
     pub fn wants_index(&self) -> bool {
         self.artifact_type == Some(INDEX_V1)
     }
@@ -133,7 +154,7 @@ impl Indexes {
                     listed.insert(0, chosen);
                 }
                 Choice::Listed => {}
-                Choice::Later(longer) => found = Referrers::Building { waited: query.waited + longer },
+                Choice::Later => found = query.later(),
             }
         }
         Ok(found)
@@ -148,7 +169,19 @@ impl Indexes {
     ) -> Result<Choice, Error> {
         let Query { subject: image, waited, .. } = query;
         if node.is_none() {
-            match self.announcements.still_mounted(remote.id(), image).await {
+            let Ok(mounted) = timeout_at(
+                query.within(Query::PAGE_WAIT) + GRACE,
+                self.announcements.still_mounted(remote.id(), image),
+            )
+            .await
+            else {
+                return Ok(if waited < self.rules.of(remote.id()).index_wait || listed.is_empty() {
+                    Choice::Later
+                } else {
+                    Choice::Listed
+                });
+            };
+            match mounted {
                 Ok(Some(mounted)) => return Ok(Choice::Index(mounted)),
                 // What the upstream lists can be used without the store, but an empty list cannot.
                 Err(error) if listed.is_empty() => return Err(error.into()),
@@ -156,19 +189,23 @@ impl Indexes {
             }
         }
         let Some(first) = listed.first() else { return Ok(Choice::Listed) };
-        let holdings =
-            OptionFuture::from(node.map(|node| self.nodes.holdings(node))).await.flatten().unwrap_or_default();
+        let holdings = OptionFuture::from(node.map(|node| self.nodes.holdings(node, query.within(STEP_WAIT) + GRACE)))
+            .await
+            .flatten()
+            .unwrap_or_default();
         let mount_timeout = timeout_class(holdings.mount_timeout);
-        let whole = match self.generations.choose(remote, image, mount_timeout, waited).await {
+        let whole = match self.generations.choose(remote, image, mount_timeout, query).await {
             Choice::Index(chosen) => chosen,
             Choice::Listed => first.clone(),
             later => return Ok(later),
         };
-        if let Some(shortened) = self.nodes.index_for(&holdings, remote, image, &whole).await {
+        if let Some(shortened) =
+            self.nodes.index_for(&holdings, remote, image, &whole, query.within(STEP_WAIT) + GRACE).await
+        {
             return Ok(Choice::Index(shortened));
         }
         let may_wait = waited < self.rules.of(remote.id()).index_wait;
-        Ok(self.generations.take_turn(remote, image, whole, mount_timeout, may_wait).await)
+        Ok(self.generations.take_turn(remote, image, whole, mount_timeout, may_wait, query.deadline).await)
     }
 }
 

@@ -1,6 +1,7 @@
 //! The front for pulls. It applies the operators' policy, hands each request to the service that can answer it, and
 //! tells the catalog, the traffic counts and learning what nodes are doing.
 
+mod offload;
 mod pulls;
 mod redirects;
 mod traffic;
@@ -9,7 +10,7 @@ use std::{ops::Range, sync::Arc};
 
 pub use self::{
     pulls::Pulls,
-    redirects::Redirects,
+    redirects::{MountRead, Redirects},
     traffic::{CELLS, Starts, Traffic},
 };
 use crate::{

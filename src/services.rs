@@ -55,7 +55,8 @@ impl Services {
         let indexer = Indexer::new(config, cache.clone(), store.clone());
         let learning = Learning::new(config, indexer.clone(), store.clone());
         let announcements = Announcements::new(store.clone(), cache.clone(), manifests.clone());
-        let generations = Generations::new(config, announcements.clone(), manifests.clone(), learning.clone());
+        let generations =
+            Generations::new(config, announcements.clone(), manifests.clone(), learning.clone(), saturation.clone());
         Self {
             images: Images::new(manifests.clone(), tags.clone(), cache.clone(), rules.clone()),
             policy: Policy::new(store.clone(), cache.clone(), manifests.clone()),

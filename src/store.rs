@@ -17,14 +17,17 @@ mod breaker;
 mod bucket;
 mod error;
 mod folder;
+mod fresh;
 mod lease;
 mod objects;
+mod pace;
 mod parts;
 mod upkeep;
 
-use std::{io, sync::Arc};
+use std::{io, sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::sync::Semaphore;
 use tracing::warn;
@@ -32,6 +35,7 @@ use tracing::warn;
 use self::{
     bucket::{Bucket, Version},
     folder::Folder,
+    fresh::Fresh,
 };
 pub use self::{
     bucket::{Condition, Download},
@@ -50,6 +54,11 @@ const MAX_TRIES: u64 = 12;
 /// The most best-effort uploads that may be under way. Further records are written only to the folder.
 const PENDING_UPLOADS: usize = 1024;
 
+/// A read that a client waits for gives the bucket this long, and then asks the upstream too.
+pub const HEAD_START: Duration = Duration::from_millis(90);
+/// Other work that a client waits for gives a healthy bucket this long.
+const BRIEFLY: Duration = Duration::from_millis(400);
+
 /// What the status page shows of the bucket.
 pub struct BucketStatus {
     pub url: String,
@@ -61,6 +70,7 @@ pub struct Store {
     folder: Arc<Folder>,
     bucket: Option<Arc<Bucket>>,
     uploads: Arc<Semaphore>,
+    fresh: Fresh,
     updating: [tokio::sync::Mutex<()>; UPDATING],
     complaints: Throttle,
 }
@@ -69,7 +79,14 @@ impl Store {
     pub fn open(config: &Config) -> io::Result<Self> {
         let bucket = config.bucket.clone().map(|url| Arc::new(Bucket::new(url, config.bucket_kms_key.clone())));
         let (uploads, (updating, complaints)) = (Arc::new(Semaphore::new(PENDING_UPLOADS)), Default::default());
-        Ok(Self { folder: Folder::open(&config.cache_dir)?, bucket, uploads, updating, complaints })
+        Ok(Self {
+            folder: Folder::open(&config.cache_dir)?,
+            bucket,
+            uploads,
+            fresh: Fresh::new(config.note_use_every()),
+            updating,
+            complaints,
+        })
     }
 
     /// Adds what the folder held at the start to its size. It blocks, and is called once.
@@ -85,6 +102,13 @@ impl Store {
     /// Whether other replicas use this store too.
     pub fn has_bucket(&self) -> bool {
         self.bucket.is_some()
+    }
+
+    /// Starts work on the store that a client is better off with, and waits for it unless the bucket is slow.
+    pub async fn unless_slow(&self, job: &'static str, work: impl Future<Output = ()> + Send + 'static) {
+        let Some(bucket) = &self.bucket else { return Box::pin(work).await };
+        let patience = if bucket.pace.is_slow() { Duration::ZERO } else { BRIEFLY };
+        let _ = tokio::time::timeout(patience, tasks::start_job(job, work)).await;
     }
 
     /// Whether the configured bucket does not exist, and so holds no records.
@@ -106,12 +130,13 @@ impl Store {
         Ok(self.read(key).await?.0)
     }
 
+    async fn read_own(&self, key: &Key) -> Result<Option<Bytes>, Error> {
+        Ok(self.in_folder(key, |folder, key| folder.read(key)).await?.map(envelope::open).transpose()?)
+    }
+
     /// Returns the record, and its ETag if the bucket was asked and has it.
     async fn read(&self, key: &Key) -> Result<(Option<Bytes>, Option<String>), Error> {
-        let own = self
-            .in_folder(key, |folder, key| folder.read(key))
-            .await
-            .and_then(|own| Ok(own.map(envelope::open).transpose()?));
+        let own = self.read_own(key).await;
         let Some(bucket) = self.bucket_for(key).filter(|_| key.may_change() || !matches!(own, Ok(Some(_)))) else {
             return Ok((own?, None));
         };
@@ -152,15 +177,33 @@ impl Store {
 
     async fn put_if(&self, key: &Key, payload: Bytes, condition: Condition<'_>) -> Result<bool, Error> {
         let Some(bucket) = self.bucket_for(key) else { return self.write_own(key, payload, true).await.map(|()| true) };
-        if matches!(condition, Condition::Always) {
-            bucket.refuse_newer(&in_bucket(key)).await?;
-        }
-        let is_written =
-            bucket.put(&in_bucket(key), envelope::wrap(payload.clone()).concat(), condition).await?.is_some();
+        let is_written = match condition {
+            Condition::Always if self.fresh.is_shared(key, Some(&payload)).await => true,
+            Condition::Always => {
+                bucket.replace(&in_bucket(key), payload.clone(), self.seems_new(key).await).await?;
+                self.fresh.note_upload(key, Some(&payload), async { true });
+                true
+            }
+            _ => bucket.put(&in_bucket(key), envelope::wrap(payload.clone()).concat(), condition).await?.is_some(),
+        };
         if is_written {
             self.tolerate(key, self.write_own(key, payload, false).await);
         }
         Ok(is_written)
+    }
+
+    async fn seems_new(&self, key: &Key) -> bool {
+        self.bucket_for(key).is_some() && self.own_size(key).await.is_ok_and(|size| size.is_none())
+    }
+
+    /// Reads this replica's own copy of a record, and never asks the bucket.
+    pub async fn get_own_or_miss(&self, key: &Key) -> Option<Bytes> {
+        self.tolerate(key, self.read_own(key).await).flatten()
+    }
+
+    /// Writes a record that other replicas can make more cheaply than they could read it. A failure is only logged.
+    pub async fn put_own_best_effort(&self, key: &Key, payload: Bytes) {
+        self.tolerate(key, self.write_own(key, payload, false).await);
     }
 
     /// Writes a record that only other replicas need. Without a bucket it does nothing.
@@ -195,8 +238,7 @@ impl Store {
             if (is_in_place && earlier.as_ref() == Some(&payload)) || self.put_if(key, payload, condition).await? {
                 return Ok(value);
             }
-            tokio::time::sleep(std::time::Duration::from_millis(u64::from(nonce().as_bytes()[0] % 16) * (nth + 1)))
-                .await;
+            tokio::time::sleep(Duration::from_millis(u64::from(nonce().as_bytes()[0] % 16) * (nth + 1))).await;
         }
         Err(Error::Bucket("other replicas kept changing a record".into()))
     }
@@ -229,14 +271,15 @@ impl Store {
     /// Writes a record that the upstream can give again. It waits neither for the bucket nor for an fsync, and only
     /// logs a failure.
     pub async fn put_best_effort(&self, key: &Key, payload: Bytes) {
-        self.tolerate(key, self.write_own(key, payload.clone(), false).await);
+        let seems_new = self.seems_new(key).await;
+        self.put_own_best_effort(key, payload.clone()).await;
         if let (Some(bucket), Ok(turn)) = (self.bucket_for(key).cloned(), self.uploads.clone().try_acquire_owned()) {
-            let path = in_bucket(key);
-            tasks::start_job("the upload of a record", async move {
+            let (path, record) = (in_bucket(key), payload.clone());
+            let upload = tasks::start_job("the upload of a record", async move {
                 let _turn = turn;
-                bucket.refuse_newer(&path).await?;
-                bucket.put(&path, envelope::wrap(payload).concat(), Condition::Always).await
+                bucket.replace(&path, record, seems_new).await.is_ok()
             });
+            self.fresh.note_upload(key, Some(&payload), upload.map(|outcome| matches!(outcome, Ok(Some(true)))));
         }
     }
 
@@ -245,6 +288,7 @@ impl Store {
     }
 
     pub async fn delete(&self, key: &Key) -> Result<(), Error> {
+        self.fresh.forget(key);
         let own = self.change_own(key, |folder, key| folder.remove(key)).await;
         match self.bucket_for(key) {
             Some(bucket) => {
@@ -259,7 +303,7 @@ impl Store {
     /// a record that finds none is not uploaded.
     pub async fn flush(&self) {
         while self.uploads.available_permits() < PENDING_UPLOADS {
-            tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+            tokio::time::sleep(Duration::from_millis(10)).await;
         }
     }
 

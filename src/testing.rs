@@ -70,8 +70,15 @@ impl Bench {
 
     /// Asks for an image's indexes as a snapshotter does, through every page.
     pub async fn indexes_of(&self, subject: Digest, asker: Asker) -> Vec<Digest> {
-        let mut query = Query { subject, artifact_type: Some(INDEX_V1), waited: Duration::ZERO, asker };
+        let mut query = Query {
+            subject,
+            artifact_type: Some(INDEX_V1),
+            waited: Duration::ZERO,
+            deadline: tokio::time::Instant::now(),
+            asker,
+        };
         loop {
+            query.deadline = tokio::time::Instant::now() + Query::PAGE_WAIT;
             match self.registry.referrers(&self.remote, query).await.unwrap() {
                 Referrers::Complete(listed) => return listed.iter().map(|index| index.digest().unwrap()).collect(),
                 Referrers::Building { waited } => query.waited = waited,

@@ -11,6 +11,12 @@ Parameters:
   Subnets:
     Type: List<AWS::EC2::Subnet::Id>
     Description: One subnet in each zone that has nodes. The service must also be in those zones.
+  RouteTables:
+    Type: CommaDelimitedList
+    Description: >-
+      The route tables of the nodes' subnets, to which the stack adds an S3 gateway endpoint. Leave it empty only if they
+      have one already, or every redirected byte is charged as NAT traffic.
+    Default: ""
   NodeCidr:
     Type: String
     Description: The address range that may pull
@@ -25,7 +31,19 @@ Parameters:
     Default: 443
     AllowedValues: [80, 443]
 
+Conditions:
+  HasRouteTables: !Not [!Equals [!Join ["", !Ref RouteTables], ""]]
+  HasTls: !Equals [!Ref Port, "443"]
+
 Resources:
+  S3Gateway:
+    Type: AWS::EC2::VPCEndpoint
+    Condition: HasRouteTables
+    Properties:
+      VpcEndpointType: Gateway
+      ServiceName: !Sub com.amazonaws.${AWS::Region}.s3
+      VpcId: !Ref Vpc
+      RouteTableIds: !Ref RouteTables
   Group:
     Type: AWS::EC2::SecurityGroup
     Properties:
@@ -59,3 +77,6 @@ Outputs:
   Proxy:
     Description: The address to give node-config --proxy, after https:// or http://
     Value: !Sub ${Name}:${Port}
+  Url:
+    Description: The value for node-config --proxy
+    Value: !If [HasTls, !Sub "https://${Name}", !Sub "http://${Name}"]

@@ -15,6 +15,12 @@ Parameters:
   Subnets:
     Type: List<AWS::EC2::Subnet::Id>
     Description: Private subnets, one in each zone that has nodes, with a route to ECR, S3, SQS, Secrets Manager and CloudWatch Logs
+  RouteTables:
+    Type: CommaDelimitedList
+    Description: >-
+      The route tables of those subnets, to which the stack adds an S3 gateway endpoint. Leave it empty only if they have
+      one already, or every byte from ECR and the bucket is charged as NAT traffic.
+    Default: ""
   Access:
     Type: String
     Description: open lets whoever has an endpoint pull with the proxy's role; passthrough checks each node's own credentials
@@ -22,6 +28,10 @@ Parameters:
   Certificate:
     Type: String
     Description: The ARN of an ACM certificate for the name that nodes use. Without one, traffic is plain HTTP on port 80.
+    Default: ""
+  Name:
+    Type: String
+    Description: The DNS name in that certificate. The stack points it at the load balancer, for nodes in this VPC.
     Default: ""
   Repositories:
     Type: String
@@ -45,13 +55,26 @@ Parameters:
     AllowedValues: ["true", "false"]
   Replicas:
     Type: Number
-    Default: 3
+    Description: >-
+      A deployment runs half as many again for a while. All their cores count towards the account's quota "Fargate
+      On-Demand vCPU resource count", which is 6 in a new account.
+    Default: 2
     MinValue: 2
   Size:
     Type: String
     Description: The number of cores for each replica
-    Default: "8"
-    AllowedValues: ["4", "8", "16"]
+    Default: "2"
+    AllowedValues: ["2", "4", "8", "16"]
+  Redirect:
+    Type: String
+    Description: background sends nodes to ECR's or the bucket's signed URLs for what no start waits for
+    Default: background
+    AllowedValues: [never, background, saturated, always]
+  StayInZone:
+    Type: String
+    Description: true saves the charge for traffic between zones. Every zone that has nodes then needs two replicas.
+    Default: "false"
+    AllowedValues: ["true", "false"]
   Architecture:
     Type: String
     Default: X86_64
@@ -65,13 +88,20 @@ Rules:
         AssertDescription: passthrough carries nodes' credentials, so it needs a Certificate
 
 Mappings:
+  # AWS states no network rate for Fargate. Rate is four fifths of what an m5 instance with as many cores sustains.
   Sizes:
-    "4": { Cpu: "4096", Memory: "16384" }
-    "8": { Cpu: "8192", Memory: "32768" }
-    "16": { Cpu: "16384", Memory: "65536" }
+    "2": { Cpu: "2048", Memory: "8192", Rate: 62MB }
+    "4": { Cpu: "4096", Memory: "16384", Rate: 125MB }
+    "8": { Cpu: "8192", Memory: "32768", Rate: 250MB }
+    "16": { Cpu: "16384", Memory: "65536", Rate: 500MB }
 
 Conditions:
   HasTls: !Not [!Equals [!Ref Certificate, ""]]
+  HasName: !Not [!Equals [!Ref Name, ""]]
+  HasUrl: !Or [!Condition HasName, !Not [!Condition HasTls]]
+  HasRouteTables: !Not [!Equals [!Join ["", !Ref RouteTables], ""]]
+  StaysInZone: !Equals [!Ref StayInZone, "true"]
+  IsChina: !Equals [!Ref AWS::Partition, aws-cn]
   HasOthers: !Not [!Equals [!Ref OtherUpstreams, ""]]
 
 Resources:
@@ -100,6 +130,16 @@ Resources:
             Action: s3:*
             Resource: [!GetAtt Bucket.Arn, !Sub "${Bucket.Arn}/*"]
             Condition: { Bool: { aws:SecureTransport: "false" } }
+
+  S3Gateway:
+    Type: AWS::EC2::VPCEndpoint
+    Condition: HasRouteTables
+    Properties:
+      VpcEndpointType: Gateway
+      # The name has no prefix in China either.
+      ServiceName: !Sub com.amazonaws.${AWS::Region}.s3
+      VpcId: !Ref Vpc
+      RouteTableIds: !Ref RouteTables
 
   FailedPushes:
     Type: AWS::SQS::Queue
@@ -207,8 +247,11 @@ Resources:
                   - ecr:BatchImportUpstreamImage
                   - ecr:CreateRepository
                 Resource: !Sub
-                  - arn:${AWS::Partition}:ecr:${AWS::Region}:${AWS::AccountId}:repository/${Name}
-                  - Name: !Select [0, !Split [":", !Select [1, !Split [".amazonaws.com/", !Ref Image]]]]
+                  - arn:${AWS::Partition}:ecr:${AWS::Region}:${AWS::AccountId}:repository/${Repository}
+                  - Repository: !If
+                      - IsChina
+                      - !Select [0, !Split [":", !Select [1, !Split [".amazonaws.com.cn/", !Ref Image]]]]
+                      - !Select [0, !Split [":", !Select [1, !Split [".amazonaws.com/", !Ref Image]]]]
               - { Effect: Allow, Action: [logs:CreateLogStream, logs:PutLogEvents], Resource: !GetAtt Logs.Arn }
               - { Effect: Allow, Action: secretsmanager:GetSecretValue, Resource: !Ref AdminToken }
 
@@ -236,8 +279,25 @@ Resources:
       Subnets: !Ref Subnets
       SecurityGroups: [!Ref BalancerGroup]
       EnforceSecurityGroupInboundRulesOnPrivateLinkTraffic: "off"
-      # An endpoint sends a zone's traffic to that zone, which may be left without a replica.
-      LoadBalancerAttributes: [{ Key: load_balancing.cross_zone.enabled, Value: "true" }]
+      # An endpoint sends a zone's traffic to that zone, which fails if it stays there and finds no replica.
+      LoadBalancerAttributes:
+        - { Key: load_balancing.cross_zone.enabled, Value: !If [StaysInZone, "false", "true"] }
+        - Key: dns_record.client_routing_policy
+          Value: !If [StaysInZone, availability_zone_affinity, any_availability_zone]
+  Zone:
+    Type: AWS::Route53::HostedZone
+    Condition: HasName
+    Properties:
+      Name: !Ref Name
+      VPCs: [{ VPCId: !Ref Vpc, VPCRegion: !Ref AWS::Region }]
+  Record:
+    Type: AWS::Route53::RecordSet
+    Condition: HasName
+    Properties:
+      HostedZoneId: !Ref Zone
+      Name: !Ref Name
+      Type: A
+      AliasTarget: { HostedZoneId: !GetAtt Balancer.CanonicalHostedZoneID, DNSName: !GetAtt Balancer.DNSName }
   Targets:
     Type: AWS::ElasticLoadBalancingV2::TargetGroup
     Properties:
@@ -307,6 +367,8 @@ Resources:
                 - Others: !If [HasOthers, !Sub ",${OtherUpstreams}", ""]
             - { Name: SOCI_PROXY_ACCESS, Value: !Ref Access }
             - { Name: SOCI_PROXY_LAZY_ZSTD, Value: !Ref LazyZstd }
+            - { Name: SOCI_PROXY_REDIRECT, Value: !Ref Redirect }
+            - { Name: SOCI_PROXY_SATURATED_AT, Value: !FindInMap [Sizes, !Ref Size, Rate] }
             - { Name: SOCI_PROXY_BUCKET, Value: !Sub "s3://${Bucket}/soci" }
             - { Name: SOCI_PROXY_QUEUE, Value: !Ref Pushes }
             - { Name: SOCI_PROXY_CACHE_SIZE, Value: 180GiB }
@@ -327,7 +389,7 @@ Resources:
       HealthCheckGracePeriodSeconds: 60
       DeploymentConfiguration:
         MinimumHealthyPercent: 100
-        MaximumPercent: 200
+        MaximumPercent: 150
         DeploymentCircuitBreaker: { Enable: true, Rollback: true }
       NetworkConfiguration:
         AwsvpcConfiguration: { Subnets: !Ref Subnets, SecurityGroups: [!Ref ReplicaGroup] }
@@ -336,9 +398,18 @@ Resources:
 Outputs:
   ServiceName:
     Description: The value for the ServiceName parameter of endpoint.yaml
-    Value: !Sub com.amazonaws.vpce.${AWS::Region}.${EndpointService}
+    Value: !Sub
+      - ${Prefix}com.amazonaws.vpce.${AWS::Region}.${EndpointService}
+      - Prefix: !If [IsChina, cn., ""]
+  Proxy:
+    Condition: HasUrl
+    Description: The value for node-config --proxy on nodes in this VPC
+    Value: !Sub
+      - ${Scheme}://${Host}
+      - Scheme: !If [HasTls, https, http]
+        Host: !If [HasName, !Ref Name, !GetAtt Balancer.DNSName]
   Balancer:
-    Description: The DNS name that nodes in this VPC pull from
+    Description: The load balancer's own DNS name. No certificate matches it, so nodes can use it only without TLS.
     Value: !GetAtt Balancer.DNSName
   Cluster:
     Description: The ECS cluster. Each of its tasks serves the status page and the admin API on port 5001, without TLS.

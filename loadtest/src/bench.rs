@@ -20,7 +20,7 @@ pub struct Bench {
     pub image: Image,
     pub origin: Origin,
     pub network: Network,
-    runs: usize,
+    pub runs: usize,
 }
 
 impl Bench {

@@ -31,7 +31,7 @@ fn needed_at(tick: usize) -> Option<usize> {
 fn node(proxy: &Proxy, repository: &str, layer: &Layer, key: Option<String>) -> BTreeSet<usize> {
     let (node, began) = (Lazy::new(proxy, repository, key.as_deref()), Instant::now());
     let (mount, mut had, mut waited_for) = (node.mount(layer), BTreeSet::new(), BTreeSet::new());
-    let read = |span: usize| mount.read(span * SPAN..(span + 1) * SPAN);
+    let read = |span: usize| drop(mount.read(span * SPAN..(span + 1) * SPAN));
     // It stays for 15 s after its start, so that its agent can answer.
     for tick in 0..TICKS + 150 {
         thread::sleep((began + TICK * tick as u32).saturating_duration_since(Instant::now()));

@@ -14,10 +14,10 @@ use tokio::{
     net::{TcpSocket, TcpStream},
 };
 
-const CONNECTIONS: u64 = 16;
-const READ: usize = 256 << 10;
+pub const CONNECTIONS: u64 = 16;
+pub const READ: usize = 256 << 10;
 /// Short, because a shared machine changes speed from one second to the next.
-const DURATION: Duration = Duration::from_millis(500);
+pub const DURATION: Duration = Duration::from_millis(500);
 
 pub struct Load<'a> {
     pub address: &'a str,
@@ -47,11 +47,16 @@ impl Load<'_> {
             .concat()
     }
 
+    /// Where the next random range begins.
+    pub fn next_start(&self, random: &mut u64) -> usize {
+        *random = random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        (*random >> 32) as usize % (self.blob.len() - self.length)
+    }
+
     async fn connection(&self, mut random: u64, started: Instant) -> io::Result<Vec<Duration>> {
         let (mut connection, mut times) = (Connection::open(self.address).await?, Vec::new());
         while started.elapsed() < DURATION {
-            random = random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-            let first = (random >> 32) as usize % (self.blob.len() - self.length);
+            let first = self.next_start(&mut random);
             let (Self { path, address, headers, .. }, last) = (self, first + self.length - 1);
             let request =
                 format!("GET {path} HTTP/1.1\r\nHost: {address}\r\n{headers}Range: bytes={first}-{last}\r\n\r\n");
@@ -74,6 +79,8 @@ pub struct Connection {
 pub struct Answer<'a> {
     pub status: u16,
     pub length: usize,
+    /// The status line and the headers.
+    pub head: &'a [u8],
     /// What came of the body along with the headers.
     pub start: &'a [u8],
 }
@@ -111,12 +118,12 @@ impl Connection {
             assert!(received > 0, "the server hung up");
             left -= received;
         }
-        Ok(Answer { status, length, start: &head[size..filled] })
+        Ok(Answer { status, length, head: &head[..size], start: &head[size..filled] })
     }
 }
 
 /// The size of the headers, the status and the body's length, once the headers are complete.
-fn parse(bytes: &[u8]) -> Option<(usize, u16, usize)> {
+pub fn parse(bytes: &[u8]) -> Option<(usize, u16, usize)> {
     let mut headers = [httparse::EMPTY_HEADER; 32];
     let mut response = httparse::Response::new(&mut headers);
     let httparse::Status::Complete(size) = response.parse(bytes).expect("HTTP") else { return None };

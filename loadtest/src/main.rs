@@ -1,6 +1,7 @@
 //! Measures the proxy, each time beside a peer in the same run, and prints a table. It needs root.
 
 mod access;
+mod background;
 mod bench;
 mod build;
 mod cold;
@@ -17,10 +18,12 @@ mod parallel;
 mod pending;
 mod region;
 mod report;
+mod rush;
 mod scale;
 mod site;
 mod start;
 mod telemetry;
+mod tls;
 mod warm;
 mod workload;
 mod zstd;
@@ -64,6 +67,12 @@ enum Measure {
     Build,
     /// Ranges from a warm cache
     Warm,
+    /// The same over TLS, with HTTP/1.1 and HTTP/2
+    Tls,
+    /// What the proxy sends to a learned node when its background fetch is redirected
+    Background,
+    /// A thousand simulated nodes on three replicas whose networks are the limit
+    Rush,
     /// Warm ranges while layers are being indexed
     Busy,
     /// The first byte of a cold range
@@ -80,6 +89,10 @@ enum Measure {
     Parallel,
     /// Replicas on a bucket
     Region,
+    /// The first byte of a cold range while the bucket is slow
+    SlowBucket,
+    /// The requests to the bucket that an image costs
+    Requests,
     /// A thousand nodes replaying a start
     Fleet,
     /// Ten times the usual layer, cache and connections
@@ -106,6 +119,9 @@ struct Arguments {
     /// Of the faults, and of the stacks of layers
     #[arg(long, default_value_t = 2)]
     seed: u64,
+    /// The binary of an earlier release, as the peer for the count of requests
+    #[arg(long, value_name = "FILE")]
+    earlier: Option<PathBuf>,
     /// Measure only the starts of this image: a folder made by `skopeo copy docker://IMAGE oci:FOLDER`
     #[arg(long, value_name = "FOLDER", requires = "command", conflicts_with = "measures")]
     image: Option<PathBuf>,
@@ -115,7 +131,7 @@ struct Arguments {
 }
 
 fn main() {
-    let Arguments { measures, runs, seed, image, command } = Arguments::parse();
+    let Arguments { measures, runs, seed, earlier, image, command } = Arguments::parse();
     let own = image.map(|layout| Workload::own(&layout, command)).transpose();
     let own = own.unwrap_or_else(|cause| clap::Error::raw(clap::error::ErrorKind::Io, cause + "\n").exit());
     let files = rustix::process::getrlimit(Resource::Nofile);
@@ -144,6 +160,11 @@ fn main() {
             Measure::FirstByte => cold::first_byte(&bench, &mut report),
             Measure::Build => build::measure(&bench, &mut report),
             Measure::Warm => warm::measure(&bench, &mut report),
+            Measure::Tls => tls::measure(&bench, &mut report),
+            Measure::Background => background::measure(&bench, &mut report),
+            Measure::Rush => rush::measure(&bench, &mut report),
+            Measure::SlowBucket => region::slow_bucket(&bench, &mut report),
+            Measure::Requests => region::requests(&bench, earlier.as_deref(), &mut report),
             Measure::Crowd => cold::crowd(&bench, &mut report),
             Measure::Telemetry => telemetry::measure(&bench, &mut report),
             Measure::Access => access::measure(&bench, &mut report),

@@ -3,7 +3,7 @@
 
 use std::{fs, net::TcpStream};
 
-use rig::{Daemon, Network};
+use rig::{Daemon, Issued, Network};
 use tempfile::TempDir;
 
 pub struct Nginx {
@@ -15,6 +15,17 @@ pub struct Nginx {
 impl Nginx {
     /// It has a worker for each core that the caller may use, as the proxy has.
     pub fn start(upstream: &str) -> Self {
+        Self::listening(upstream, "reuseport")
+    }
+
+    /// It speaks HTTP/1.1 and HTTP/2 over TLS, with the cipher that the client prefers.
+    pub fn secure(upstream: &str, Issued { cert, key }: &Issued) -> Self {
+        let tls =
+            format!("ssl_certificate {cert}; ssl_certificate_key {key}; ssl_protocols TLSv1.3; http2_chunk_size 16k");
+        Self::listening(upstream, &format!("reuseport ssl http2; {tls}"))
+    }
+
+    fn listening(upstream: &str, how: &str) -> Self {
         let (folder, address) = (rig::scratch(), format!("{}:5003", Network::HOST));
         let workers = std::thread::available_parallelism().map_or(1, usize::from);
         let config = format!(
@@ -27,7 +38,7 @@ impl Nginx {
                 uwsgi_temp_path temp; scgi_temp_path temp;
                 proxy_cache_path cache keys_zone=blobs:16m inactive=1d use_temp_path=off;
                 server {{
-                    listen {address} reuseport;
+                    listen {address} {how};
                     location / {{
                         slice 1m; proxy_cache blobs; proxy_cache_key $uri$slice_range; proxy_cache_lock on;
                         proxy_cache_valid 200 206 1d; proxy_set_header Range $slice_range;

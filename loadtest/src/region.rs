@@ -1,9 +1,15 @@
-//! Replicas on a MinIO bucket, which shares the machine's cores with them.
+//! Replicas on a bucket. It is a stand-in with S3's latency, because MinIO's own CPU time would hide the proxy's.
 
-use std::{io, thread};
+use std::{
+    fs::File,
+    io::{Read, Write},
+    path::Path,
+    thread,
+    time::{Duration, Instant},
+};
 
 use parking_lot::Mutex;
-use rig::{Proxy, S3, output};
+use rig::{Client, Image, Launch, Layer, Network, Node, Proxy, Snapshotter, StandIn, eventually, output};
 
 use crate::{
     bench::{Bench, REPOSITORY, seconds},
@@ -17,12 +23,12 @@ const CLIENTS: usize = 48;
 const MEMORY: [&str; 2] = ["--memory-size", "1GiB"];
 const AT_ONCE: usize = 20;
 
-fn replica(bench: &Bench, s3: &S3) -> Proxy {
+fn replica(bench: &Bench, s3: &StandIn) -> Proxy {
     s3.replica(bench.launch(&MEMORY)).start()
 }
 
 pub fn measure(bench: &Bench, report: &mut Report) {
-    let s3 = S3::start(&bench.network);
+    let s3 = StandIn::start(StandIn::USUAL);
     crowd(bench, &s3, report);
     from_bucket(bench, &s3, report);
     drop(s3);
@@ -30,7 +36,7 @@ pub fn measure(bench: &Bench, report: &mut Report) {
 }
 
 /// A quarter of the clients pull in full; the others wait for the index, and then read spans.
-fn crowd(bench: &Bench, s3: &S3, report: &mut Report) {
+fn crowd(bench: &Bench, s3: &StandIn, report: &mut Report) {
     let (replicas, image, before) =
         ([(); REPLICAS].map(|()| replica(bench, s3)), &bench.image, bench.origin.blob_bytes());
     let client = |nth: usize| {
@@ -70,27 +76,33 @@ fn crowd(bench: &Bench, s3: &S3, report: &mut Report) {
     output(replicas[0].command("warm").arg(format!("origin.test/{REPOSITORY}:v1")));
 }
 
-fn from_bucket(bench: &Bench, s3: &S3, report: &mut Report) {
+fn from_bucket(bench: &Bench, s3: &StandIn, report: &mut Report) {
     let (parts, megabytes, before) = (s3.list("chunks/"), bench.image.size() as f64 / 1e6, bench.origin.blob_bytes());
+    let client = Client::new(&s3.address);
     let plain = || {
-        let left = Mutex::new(parts.iter());
+        let (left, folder) = (Mutex::new(parts.iter().enumerate()), rig::scratch());
         let worker = || {
-            for part in std::iter::from_fn(|| left.lock().next()) {
-                let received =
-                    io::copy(&mut io::BufReader::with_capacity(1 << 20, s3.open(&part.key)), &mut io::sink());
-                assert_eq!(received.expect("a whole part"), part.size);
+            let mut chunk = vec![0; 1 << 20];
+            for (nth, (path, size)) in std::iter::from_fn(|| left.lock().next()) {
+                let (mut body, mut file) =
+                    (client.open(path), File::create(folder.path().join(nth.to_string())).expect("a file"));
+                for start in (0..*size).step_by(chunk.len()) {
+                    let chunk = &mut chunk[..(size - start).min(1 << 20)];
+                    body.read_exact(chunk).and_then(|()| file.write_all(chunk)).expect("a whole part, and room for it");
+                    std::hint::black_box(blake3::hash(chunk));
+                }
             }
         };
-        thread::scope(|scope| (0..AT_ONCE).for_each(|_| drop(scope.spawn(worker))));
+        seconds(|| thread::scope(|scope| (0..AT_ONCE).for_each(|_| drop(scope.spawn(worker)))))
     };
     let [ours, theirs] = bench.medians(|| {
         let replica = replica(bench, s3);
         let ours = seconds(|| pull(&replica.address, &bench.image, Kind::Soci, AT_ONCE));
         drop(replica);
-        [ours, seconds(plain)].map(|time| megabytes / time)
+        [ours, plain()].map(|time| megabytes / time)
     });
     assert_eq!(bench.origin.blob_bytes(), before, "all of it came from the bucket");
-    let peer = format!("A plain S3 client: {theirs:.0} MB/s");
+    let peer = format!("A plain S3 client that checks and stores them: {theirs:.0} MB/s");
     report.add(
         "A new replica's throughput from the bucket",
         format!("{ours:.0} MB/s"),
@@ -108,7 +120,7 @@ fn cold(bench: &Bench, report: &mut Report) {
     for (name, work) in [("lazy pull, until it has the index", &lazy as &dyn Fn(&Proxy)), ("full pull", &full)] {
         let time = |proxy: Proxy| seconds(|| work(&proxy));
         let [with, without] = bench.medians(|| {
-            let s3 = S3::start(&bench.network);
+            let s3 = StandIn::start(StandIn::USUAL);
             let with = time(replica(bench, &s3));
             drop(s3);
             [with, time(bench.launch(&MEMORY).start())]
@@ -122,4 +134,88 @@ fn cold(bench: &Bench, report: &mut Report) {
             Target::AtMost(1.2),
         );
     }
+}
+
+/// Each figure is the slowest of a new replica's first five ranges, each in another part.
+pub fn slow_bucket(bench: &Bench, report: &mut Report) {
+    let path = format!("/v2/{REPOSITORY}/blobs/{}", bench.image.layers[2].digest);
+    let first_byte = |proxy: &Proxy| {
+        let wait = |nth: usize| {
+            let client = proxy.with("user-agent", "soci-snapshotter");
+            let (client, asked_at) =
+                (client.with("range", &format!("bytes={nth}00000000-{nth}01500000")), Instant::now());
+            let mut answer = client.open(&path);
+            assert!(answer.status() == 206 && answer.read_exact(&mut [0]).is_ok());
+            asked_at.elapsed().as_secs_f64() * 1e3
+        };
+        (1..=5).map(wait).fold(0.0, f64::max)
+    };
+    for (name, latency) in [("0.5 s", 500), ("2.5 s", 2500), ("for ever", 3_600_000)] {
+        let [with, without] = bench.medians(|| {
+            let bucket = StandIn::start(StandIn::USUAL);
+            let replica = ready_replica(&bucket, bench.launch(&[]));
+            bucket.slow_down(Duration::from_millis(latency));
+            [first_byte(&replica), first_byte(&bench.launch(&[]).start())]
+        });
+        let (measure, peer) = (
+            format!("First byte of a cold range, with a bucket that takes {name}"),
+            format!("With no bucket, and 150 ms: {without:.0} + 150 ms"),
+        );
+        report.add(&measure, format!("{with:.0} ms"), peer, with / (without + 150.0), Target::AtMost(1.0));
+    }
+}
+
+fn ready_replica(bucket: &StandIn, launch: Launch) -> Proxy {
+    let replica = bucket.replica(launch).start();
+    eventually("it has checked the bucket", || (replica.logged("the bucket works") == 1).then_some(()));
+    bucket.take_requests();
+    replica
+}
+
+/// `earlier` is the binary of an earlier release, which is then the peer.
+pub fn requests(bench: &Bench, earlier: Option<&Path>, report: &mut Report) {
+    let (ours, theirs) = (count_requests(bench, &bench.binary), earlier.map(|binary| count_requests(bench, binary)));
+    let jobs = ["indexing an image of one layer", "the first start of an image of 94 MiB, until it is learnt"];
+    for (job, kind) in (0..jobs.len()).flat_map(|job| [(job, 0), (job, 1)]) {
+        let (measure, ours) =
+            (format!("{} to the bucket: {}", ["Requests", "Writes"][kind], jobs[job]), ours[job][kind]);
+        match theirs.map(|counts| counts[job][kind]) {
+            Some(theirs) => report.add(
+                &measure,
+                ours.to_string(),
+                format!("The earlier release: {theirs}"),
+                ours / theirs,
+                Target::AtMost(0.34),
+            ),
+            None => report.add(&measure, ours.to_string(), "None without --earlier".into(), f64::NAN, Target::None),
+        }
+    }
+}
+
+fn count_requests(bench: &Bench, binary: &Path) -> [[f64; 2]; 2] {
+    let count = |work: &dyn Fn(&Proxy)| {
+        let launch =
+            Launch { binary: binary.into(), ..bench.launch(&["--listen", &format!("{}:5000", Network::HOST)]) };
+        let bucket = StandIn::start(StandIn::USUAL);
+        let mut replica = ready_replica(&bucket, launch);
+        work(&replica);
+        replica.stop();
+        let requests = bucket.take_requests();
+        requests.iter().for_each(|(method, key)| eprintln!("  {method} {key}"));
+        [requests.len(), requests.iter().filter(|(method, _)| method == "PUT").count()].map(|count| count as f64)
+    };
+    let (small, name) = (Image::new(&[Layer::seeded(1, 11 << 20)]), "proxy.test:5000/origin.test/numpy:v1");
+    bench.origin.push("small", "v1", &small);
+    bench.origin.push("numpy", "v1", &Image::new(&[Layer::installed("base"), Layer::installed("numpy")]));
+    let indexing = count(&|replica| {
+        replica.get("/v2/small/manifests/v1").expect(200);
+        assert_eq!(replica.soci_indexes("small", &small.manifest.digest).len(), 1);
+    });
+    let starting = count(&|replica| {
+        let node = Node::start(&bench.network, Snapshotter::Soci);
+        node.pull(name);
+        node.run(name, &["python3", "-c", "import numpy"]);
+        eventually("the start is learnt", || (replica.logged("learnt what a start reads") >= 2).then_some(()));
+    });
+    [indexing, starting]
 }

@@ -58,6 +58,17 @@ impl<'a> Site<'a> {
         Self { bench, proxy: change(Launch::new(&bench.binary, &arguments)).start(), authority }
     }
 
+    /// The origin redirects blob requests to storage with TLS, to which the proxy may redirect nodes too.
+    pub fn with_signed_urls(bench: &'a Bench) -> Self {
+        let storage = Authority::default();
+        bench.origin.serve_storage_securely(Network::SECOND_HOST, &storage);
+        let (own, url, ca) = (storage.issue(&[Network::HOST]), bench.origin.url(), storage.path());
+        let listen = format!("{}:5000", Network::HOST);
+        let launch = Launch::new(&bench.binary, &["--listen", &listen, "--tls-cert", &own.cert, "--tls-key", &own.key]);
+        let config = format!("[[upstream]]\nname = '{REGISTRY}'\nurl = '{url}'\nca_cert = '{ca}'\nmetered = false");
+        Self { bench, proxy: launch.config(&config).start(), authority: storage }
+    }
+
     /// `arguments` are further ones for `node-config`.
     pub fn node(&self, arguments: &[&str]) -> Node {
         let mut node = Node::boot(&self.bench.network, Snapshotter::Soci);

@@ -18,10 +18,17 @@ const FIELDS: usize = 32;
 const SIGNATURE: usize = 16;
 
 impl Access {
+    /// A number that stands for a node: for its snapshotter's key if it has one, and otherwise for its address.
+    pub fn name_node(&self, peer: &Peer, node: Option<NodeId>) -> u64 {
+        node.map(NodeId::short).unwrap_or_else(|| {
+            let place = format!("address {} {}", peer.address, peer.endpoint.as_deref().unwrap_or_default());
+            self.keys().sign(place.as_bytes()).first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes))
+        })
+    }
+
     pub fn label_mount(&self, peer: &Peer, node: Option<NodeId>, repository: &RepositoryId, layer: Digest) -> String {
-        let place = format!("address {} {}", peer.address, peer.endpoint.as_deref().unwrap_or_default());
-        let address = self.keys().sign(place.as_bytes()).first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes));
-        let fields = [u64::from_le_bytes(random()), Timestamp::now().0, node.map_or(address, NodeId::short), address];
+        let fields =
+            [u64::from_le_bytes(random()), Timestamp::now().0, self.name_node(peer, node), self.name_node(peer, None)];
         let fields = fields.map(u64::to_le_bytes).concat();
         BASE64_URL_SAFE_NO_PAD.encode([&fields[..], &self.signature(&fields, repository, layer)[..SIGNATURE]].concat())
     }

@@ -296,27 +296,32 @@ impl Passthrough {
     }
 
     /// Adds `image` to the grant, and waits until that is stored. This process could die while the image is already
-    /// running.
-    pub async fn record(&self, standing: &Standing, image: Digest) {
+    /// running. But a slow bucket must not cost the answer, so it is waited for only briefly.
+    pub async fn record(self: &Arc<Self>, standing: &Arc<Standing>, image: Digest) {
         let is_new = {
             let state = &mut *standing.state.lock();
             state.grant.add(image);
             !state.stored.images.contains(&image)
         };
         if is_new {
-            self.save(standing).await;
-            standing.state.lock().counted_at = None;
+            let (this, standing) = (self.clone(), standing.clone());
+            let save = async move {
+                this.save(&standing).await;
+                standing.state.lock().counted_at = None;
+            };
+            self.store.unless_slow("the saving of a grant", save).await;
         }
     }
 
-    async fn standing(&self, remote: &Remote, fingerprint: Fingerprint) -> Arc<Standing> {
+    async fn standing(self: &Arc<Self>, remote: &Remote, fingerprint: Fingerprint) -> Arc<Standing> {
         let name = (remote.id().clone(), fingerprint);
         if let Some(standing) = self.standings.get(&name) {
             return standing;
         }
-        let standing = Standing { remote: remote.as_proxy(), fingerprint, state: Mutex::default() };
-        let _ = self.reload(&standing).await;
-        self.standings.get_with(name, || Arc::new(standing))
+        let standing = Arc::new(Standing { remote: remote.as_proxy(), fingerprint, state: Mutex::default() });
+        let (this, own) = (self.clone(), standing.clone());
+        self.store.unless_slow("the reading of a grant", async move { drop(this.reload(&own).await) }).await;
+        self.standings.get_with(name, || standing)
     }
 
     async fn reload(&self, standing: &Standing) -> Result<(), store::Error> {

@@ -9,6 +9,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use rangemap::RangeSet;
 use tokio::time::Instant;
 
 use super::{Cache, Error, blocking, disk::ChunkFile, seal::Seal, slot::Slot};
@@ -36,8 +37,17 @@ pub struct Blob {
     /// Parts that this replica is fetching for the region, and those that it is contending for.
     pub claimed: Mutex<HashSet<usize>>,
     pub claims: Flights<usize, Claim>,
+    /// The parts for which the bucket has shown another replica's marker or data.
+    pub held_elsewhere: Mutex<HashSet<usize>>,
+    /// Set while the bucket seems to have nothing of the blob but what this replica has uploaded, which is these parts.
+    pub seems_new: AtomicBool,
+    pub uploaded: Mutex<HashSet<usize>>,
     /// When the bucket was last asked for a seal.
-    pub seal_sought_at: Mutex<Instant>,
+    pub seal_sought_at: Mutex<Option<Instant>>,
+    pub seal_search: Flights<(), ()>,
+    pub has_sought_seal: AtomicBool,
+    /// The bytes that starts read.
+    pub hot: Mutex<RangeSet<u64>>,
     pub is_zstd: OnceLock<bool>,
     pub gzip_copy: OnceLock<GzipCopy>,
     discarded: AtomicBool,
@@ -73,7 +83,7 @@ impl Cache {
             return Ok(blob);
         }
         let (disk, on_disk, key) = (self.disk.clone(), id.clone(), id.seal_key());
-        let (file, seal) = tokio::join!(blocking(move || disk.file(&on_disk)), self.store.get_or_miss(&key));
+        let (file, seal) = tokio::join!(blocking(move || disk.file(&on_disk)), self.store.get_own_or_miss(&key));
 
         let mut blobs = self.blobs.0.lock();
         if let Some(blob) = blobs.get(&id).and_then(live) {
@@ -91,7 +101,13 @@ impl Cache {
             whole_pass: tokio::sync::Mutex::default(),
             claimed: Mutex::default(),
             claims: Flights::default(),
-            seal_sought_at: Mutex::new(Instant::now()),
+            held_elsewhere: Mutex::default(),
+            seems_new: AtomicBool::new(false),
+            uploaded: Mutex::default(),
+            seal_sought_at: Mutex::default(),
+            seal_search: Flights::default(),
+            has_sought_seal: AtomicBool::new(false),
+            hot: Mutex::default(),
             is_zstd: OnceLock::new(),
             gzip_copy: OnceLock::new(),
             discarded: AtomicBool::new(false),
@@ -110,6 +126,7 @@ impl Cache {
     }
 
     pub(super) async fn empty(&self, blob: &Arc<Blob>) -> Result<(), Error> {
+        blob.uploaded.lock().clear();
         (0..blob.id.chunks()).for_each(|index| self.memory.remove(blob, index));
         let (disk, file) = (self.disk.clone(), blob.file.clone());
         blocking(move || disk.remove_all(&file)).await

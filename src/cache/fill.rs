@@ -13,15 +13,16 @@ use futures_util::future::join_all;
 
 use super::{
     CHUNK, Chunk, Error, Reader, RepoBlob, Tier,
-    blob::{Blob, Claim},
+    blob::Blob,
     blocking,
     chunk::chunk_at,
+    locate::{Request, Source},
     parts::{PART, Run},
     slot::{Ending, Slot},
 };
 use crate::{
     oci::Digest,
-    store::{self, Key, Parts},
+    store::{self, Key},
     tasks,
     telemetry::{metrics::FETCHED, trace},
     upstream::{self, BlobBody, Interest, Urgency},
@@ -40,6 +41,8 @@ pub struct Fill {
     /// The slots that this fill is responsible for and has not yet completed.
     owed: BTreeMap<usize, Arc<Slot>>,
     urgency: Urgency,
+    /// Whether a client has been waiting for this fill from its start.
+    is_urgent: bool,
     error: Error,
 }
 
@@ -110,7 +113,13 @@ impl Fill {
     }
 
     fn new(source: RepoBlob, slots: &mut Slots, run: Range<usize>, urgent: bool) -> Self {
-        let mut fill = Self { source, owed: BTreeMap::new(), urgency: Urgency::new(urgent), error: Error::Abandoned };
+        let mut fill = Self {
+            source,
+            owed: BTreeMap::new(),
+            urgency: Urgency::new(urgent),
+            is_urgent: urgent,
+            error: Error::Abandoned,
+        };
         run.for_each(|index| fill.claim(slots, index));
         fill
     }
@@ -159,46 +168,37 @@ impl Fill {
         };
         let chunks =
             chunk_at(range.start)..(chunk_at(range.end - 1) + 1).min((chunk_at(range.start) / PART + 1) * PART);
-        let within_part = range.start..blob.id.bytes_of(chunks.end - 1).end;
-        match self.fetch_from_bucket(&bucket, chunks).await {
-            Ok(true) => Ok(()),
-            Ok(false) => self.fetch_from_source(within_part, None).await,
+        let bytes = range.start..blob.id.bytes_of(chunks.end - 1).end;
+        let (mut is_bad, mut failure, mut opened) = (false, None, None);
+        for _ in 0..2 {
+            let (urgency, is_urgent) = (&self.urgency, self.is_urgent);
+            let request = Request { chunks: chunks.clone(), bytes: bytes.clone(), urgency, is_urgent, is_bad };
+            match Box::pin(self.source.locate(&bucket, request)).await {
+                Source::Bucket(run) => match self.read_run(run).await {
+                    Ok(()) => return Ok(()),
+                    Err(store::Error::Damaged) if !is_bad => {
+                        is_bad = true;
+                        continue;
+                    }
+                    Err(error) => failure = Some(error).filter(|error| matches!(error, store::Error::Bucket(_))),
+                },
+                Source::Upstream(theirs, ours) => (opened, failure) = (theirs, ours),
+            }
+            break;
+        }
+        let fetched = match opened.transpose() {
+            Ok(opened) => self.fetch_from_source(bytes, opened).await,
+            Err(error) => Err(error.into()),
+        };
+        fetched.map_err(|theirs| {
+            blob.seems_new.store(false, Relaxed);
             // If the upstream fails for good, report the bucket's error, which can be retried. The upstream may have
             // deleted a blob that the bucket will serve again in a moment.
-            Err(ours) => self
-                .fetch_from_source(within_part, None)
-                .await
-                .map_err(|theirs| if theirs.is_retryable() { theirs } else { ours.into() }),
-        }
+            failure.filter(|_| !theirs.is_retryable()).map_or(theirs, Error::from)
+        })
     }
 
-    /// Returns false if the chunks must be fetched from the upstream instead.
-    async fn fetch_from_bucket(&mut self, bucket: &Parts, chunks: Range<usize>) -> Result<bool, store::Error> {
-        let (source, part) = (self.source.clone(), chunks.start / PART);
-        if source.is_due_to_seek_seal() {
-            source.learn_seal().await;
-        }
-        for has_waited in [false, true] {
-            if source.has_claimed(part) {
-                break;
-            }
-            let is_bad = match self.read_run(bucket, chunks.clone()).await {
-                Ok(true) => return Ok(true),
-                Ok(false) => false,
-                Err(store::Error::Damaged) => true,
-                Err(store::Error::Newer(_)) => break,
-                Err(error) => return Err(error),
-            };
-            if has_waited || source.claim(part, is_bad).await == Claim::Ours {
-                break;
-            }
-        }
-        Ok(false)
-    }
-
-    async fn read_run(&mut self, bucket: &Parts, chunks: Range<usize>) -> Result<bool, store::Error> {
-        let _turn = self.source.cache.downloads.clone().acquire_owned().await;
-        let Some(mut run) = Run::open(bucket, &self.source.blob.id, chunks).await? else { return Ok(false) };
+    async fn read_run(&mut self, mut run: Run) -> Result<(), store::Error> {
         while let Some((index, chunk)) = run.next().await? {
             if !self.source.blob.seal.admits(index, &chunk) {
                 return Err(store::Error::Damaged);
@@ -207,7 +207,7 @@ impl Fill {
                 self.complete(index, slot, chunk, Tier::Bucket).await;
             }
         }
-        Ok(true)
+        Ok(())
     }
 
     /// Gets chunks that no tier has.

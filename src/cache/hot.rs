@@ -1,7 +1,7 @@
 //! Handles hot chunks, which containers read when they start. They are loaded before their first request, and evicted
 //! after other chunks.
 
-use std::ops::Range;
+use std::{ops::Range, time::Duration};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 
@@ -10,7 +10,31 @@ use crate::tasks;
 
 const RUNS_AT_ONCE: usize = 8;
 
+/// A chunk that was read this recently is not demoted. A node may be pulling its layer in full.
+const IN_USE_FOR: Duration = Duration::from_secs(60);
+
 impl RepoBlob {
+    /// Replaces all the ranges that starts read, which may be more than [`RepoBlob::mark_hot`] is given.
+    pub fn set_start_reads(&self, ranges: impl Iterator<Item = Range<u64>>) {
+        *self.blob.hot.lock() = ranges.filter(|range| !range.is_empty()).collect();
+    }
+
+    /// Whether starts read any of these bytes. A span may share its last byte with the next, so that one does not count.
+    pub fn is_read_by_starts(&self, bytes: &Range<u64>) -> bool {
+        bytes.start + 1 < bytes.end && self.blob.hot.lock().overlaps(&(bytes.start..bytes.end - 1))
+    }
+
+    /// Whether starts read all the bytes between these offsets.
+    pub fn is_all_read_by_starts(&self, from: u64, to: u64) -> bool {
+        from >= to || self.blob.hot.lock().gaps(&(from..to)).next().is_none()
+    }
+
+    /// Makes the chunks that no start reads the first to be evicted, because nodes get them from elsewhere.
+    pub fn demote_cold(&self) {
+        let (hot, id) = (self.blob.hot.lock().clone(), &self.blob.id);
+        self.blob.file.demote_idle(IN_USE_FOR, |index| !hot.is_empty() && !hot.overlaps(&id.bytes_of(index)));
+    }
+
     /// Replaces the blob's hot ranges. If they have changed, the chunks that the disk lacks are loaded in the given
     /// order.
     pub fn mark_hot(&self, ranges: impl Iterator<Item = Range<u64>>) {

@@ -56,6 +56,7 @@ impl Cache {
         let Some((bucket, id)) = self.bucket.as_ref().zip(BlobId::new(upstream, digest, size)) else {
             return Ok(());
         };
+        self.blob(id.clone()).await?.uploaded.lock().clear();
         let deletions = stream::iter(bucket.list(&id).await?)
             .map(|object| async move { bucket.delete(&object.blob, object.piece).await });
         Ok(deletions.buffer_unordered(DELETIONS_AT_ONCE).try_collect().await?)

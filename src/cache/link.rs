@@ -3,6 +3,7 @@
 
 use std::{
     ops::Range,
+    pin::pin,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -10,7 +11,9 @@ use std::{
 };
 
 use bytes::Bytes;
+use futures_util::future::maybe_done;
 use serde::{Deserialize, Serialize};
+use tokio::{sync::Notify, time::sleep};
 use tracing::warn;
 
 use super::{CHUNK, Cache, Error, Priority, Reader, blob::Blob, fill::Fill};
@@ -173,8 +176,7 @@ impl Cache {
         let source = self.repo_blob(remote.clone(), link);
         // Chunks that were copied before another replica sealed the blob may be wrong ones.
         if source.is_due_to_seek_seal() {
-            let source = source.clone();
-            tasks::start_job("the search for a seal", async move { source.learn_seal().await });
+            drop(source.seek_seal());
         }
         source
     }
@@ -220,15 +222,29 @@ impl Cache {
         Ok(Link { blob, generated, copy_of, noted_at: Arc::default() })
     }
 
+    /// Reads the link, or else asks the upstream. The upstream is also asked if the bucket is slow to answer.
     async fn look_up(self: Arc<Self>, remote: Remote, digest: Digest, wanted: Wanted) -> Result<Link, Error> {
         let key = key(&remote, &digest);
-        let (record, body) = match self.store.get_json(&key).await {
-            Ok(Some(record)) => (record, None),
-            stored => {
+        let (mut stored, has_missed) = (pin!(self.store.get_json::<Record>(&key)), Notify::new());
+        let mut theirs = pin!(maybe_done(async {
+            let is_raced = self.bucket.is_some();
+            tokio::select! { () = sleep(store::HEAD_START), if is_raced => {}, () = has_missed.notified() => {} }
+            fetch_first_bytes(&remote, &digest, wanted).await
+        }));
+        let has_bytes = async {
+            theirs.as_mut().await;
+            theirs.as_mut().output_mut().is_some_and(|body| body.is_ok())
+        };
+        let stored = tokio::select! { biased; stored = &mut stored => Some(stored), true = has_bytes => None };
+        let (is_absent, failure) = (matches!(stored, Some(Ok(None))), stored.clone().and_then(Result::err));
+        let (record, body) = match stored {
+            Some(Ok(Some(record))) => (record, None),
+            _ => {
+                has_missed.notify_one();
+                theirs.as_mut().await;
                 // If the store failed, a 404 from the upstream is not final: the blob may be one that we generated.
-                let body = fetch_first_bytes(&remote, &digest, wanted)
-                    .await
-                    .map_err(|theirs| unless_unknown(theirs, stored.err()))?;
+                let body = theirs.take_output().unwrap_or(Err(Error::Abandoned));
+                let body = body.map_err(|theirs| unless_unknown(theirs, failure))?;
                 let record = Record { size: body.size, generated: false, copy_of: None };
                 self.store.put_best_effort(&key, store::json(&record)).await;
                 (record, Some(body))
@@ -237,6 +253,7 @@ impl Cache {
         let link = self.link(&remote, digest, record).await?;
         if body.is_some() {
             link.noted_at.store(Timestamp::now().0, Relaxed);
+            link.blob.seems_new.store(is_absent && !link.blob.seal.is_set(), Relaxed);
         }
         if let (Some(body), Wanted::From(_)) = (body, wanted) {
             Fill::adopt(self.repo_blob(remote.clone(), link.clone()), body);

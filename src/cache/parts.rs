@@ -4,7 +4,7 @@
 //! A part's object is also its lease. The first replica to write a short marker there fetches the part from the
 //! upstream and uploads it. The other replicas wait for that, for a bounded time.
 
-use std::{collections::HashMap, ops::Range, time::Duration};
+use std::{collections::HashMap, ops::Range, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use bytes::Bytes;
 use tokio::{
@@ -23,13 +23,15 @@ use crate::{
 pub const PART: usize = 8;
 /// The most downloads from the bucket at once. At the 90 MB/s that S3 gives a connection, they carry 90 Gbit/s.
 pub const DOWNLOADS: usize = 128;
-/// The most parts that can be claimed at once. Each is held in memory until it has been uploaded.
+/// The most parts that are uploaded at once. Each is held in memory meanwhile.
 pub const UPLOADS: usize = 12;
-/// The longest wait for a turn to upload. After it, the bucket is taken to be slower than the upstream, and the part is
-/// uploaded later.
+/// The most parts that can be claimed at once, and so how far uploads may fall behind the readers.
+pub const CLAIMS: usize = 64;
+/// The longest wait for a turn to claim a part. After it, the bucket is taken to be slower than the upstream, and the part
+/// is uploaded later.
 const UPLOAD_WAIT: Duration = Duration::from_secs(2);
 /// How long to wait for another replica to upload a part that it has claimed. It normally needs well under a second.
-const HOLDER_WAIT: Duration = Duration::from_secs(5);
+pub const HOLDER_WAIT: Duration = Duration::from_secs(5);
 const POLL: Range<Duration> = Duration::from_millis(40)..Duration::from_millis(250);
 
 impl BlobId {
@@ -71,15 +73,20 @@ pub struct Run {
     id: BlobId,
     chunks: Range<usize>,
     download: Download,
+    _turn: Option<OwnedSemaphorePermit>,
 }
 
 impl Run {
     /// Starts to download `chunks`, which must lie in one part. Returns `None` if the bucket lacks that part.
-    pub async fn open(bucket: &Parts, id: &BlobId, chunks: Range<usize>) -> Result<Option<Self>, store::Error> {
+    pub async fn open(bucket: &Parts, source: &RepoBlob, chunks: Range<usize>) -> Result<Option<Self>, store::Error> {
+        let (id, turn) = (&source.blob.id, source.cache.downloads.clone().acquire_owned().await.ok());
         let (part, start) = (chunks.start / PART, (chunks.start % PART) as u64 * (CHUNK + envelope::HEADER as u64));
         let download = bucket.open(id, part, start..start + id.stored_size(chunks.clone())).await?;
+        if download.is_some() {
+            source.blob.held_elsewhere.lock().insert(part);
+        }
         let download = download.filter(|download| download.version.size == id.stored_size(id.chunks_of(part)));
-        Ok(download.map(|download| Self { id: id.clone(), chunks, download }))
+        Ok(download.map(|download| Self { id: id.clone(), chunks, download, _turn: turn }))
     }
 
     pub async fn next(&mut self) -> Result<Option<(usize, Chunk)>, store::Error> {
@@ -118,16 +125,19 @@ impl RepoBlob {
         loop {
             let is_overdue = started.elapsed() > HOLDER_WAIT;
             if holder.is_none() || is_overdue {
-                let Some(turn) = self.cache.turn_to_upload(&bucket).await else { return Claim::Ours };
+                let Some(turn) = self.cache.turn_to_claim(&bucket).await else { return Claim::Ours };
                 let condition = holder
                     .as_deref()
                     .map_or(if is_bad { Condition::Always } else { Condition::Absent }, Condition::Unchanged);
-                match bucket.put(id, part, store::nonce().into_bytes(), condition).await {
+                match bucket.put(id, part, vec![store::nonce().into()], condition).await {
                     Ok(true) => {
                         tasks::start_job("the upload of a part", Claimed::new(self, part, turn).upload(bucket));
                         return Claim::Ours;
                     }
-                    Ok(false) if started.elapsed() < HOLDER_WAIT * 3 / 2 => {}
+                    Ok(false) if started.elapsed() < HOLDER_WAIT * 3 / 2 => {
+                        self.blob.seems_new.store(false, Relaxed);
+                        self.blob.held_elsewhere.lock().insert(part);
+                    }
                     _ => return Claim::Ours,
                 }
             }
@@ -144,12 +154,13 @@ impl RepoBlob {
     }
 
     /// Uploads a part. This replica must have claimed it, or must already hold its chunks.
-    pub(super) async fn upload(&self, bucket: &Parts, part: usize) -> Result<(), Error> {
+    pub(super) async fn upload(&self, bucket: &Parts, part: usize, when: Condition<'_>) -> Result<(), Error> {
         let chunks = self.whole_chunks(self.blob.id.chunks_of(part)).await?;
         let framed: Vec<Bytes> =
             chunks.into_iter().flat_map(|chunk| [envelope::header(&chunk.checksum), chunk.bytes]).collect();
-        let body = { framed }.concat();
-        bucket.put(&self.blob.id, part, body, Condition::Always).await?;
+        if bucket.put(&self.blob.id, part, framed, when).await? {
+            self.blob.uploaded.lock().insert(part);
+        }
         if self.blob.is_discarded() { Err(Error::WrongDigest) } else { Ok(()) }
     }
 }
@@ -164,11 +175,13 @@ struct Claimed {
 impl Claimed {
     fn new(source: RepoBlob, part: usize, turn: OwnedSemaphorePermit) -> Self {
         source.blob.claimed.lock().insert(part);
+        source.blob.held_elsewhere.lock().remove(&part);
         Self { source, part, _turn: turn }
     }
 
     async fn upload(self, bucket: Parts) {
-        if self.source.upload(&bucket, self.part).await.is_err() {
+        let _turn = self.source.cache.uploads.acquire().await;
+        if self.source.upload(&bucket, self.part, Condition::Always).await.is_err() {
             let _ = bucket.delete(&self.source.blob.id, Piece::Part(self.part)).await;
         }
     }
@@ -181,12 +194,12 @@ impl Drop for Claimed {
 }
 
 impl super::Cache {
-    async fn turn_to_upload(&self, bucket: &Parts) -> Option<OwnedSemaphorePermit> {
+    async fn turn_to_claim(&self, bucket: &Parts) -> Option<OwnedSemaphorePermit> {
         let is_lagging = self.lagged_at.lock().is_some_and(|at| at.elapsed() < HOLDER_WAIT);
         if !bucket.takes_writes() || is_lagging {
-            return self.uploads.clone().try_acquire_owned().ok().filter(|_| bucket.takes_writes());
+            return self.claims.clone().try_acquire_owned().ok().filter(|_| bucket.takes_writes());
         }
-        let turn = timeout(UPLOAD_WAIT, self.uploads.clone().acquire_owned()).await;
+        let turn = timeout(UPLOAD_WAIT, self.claims.clone().acquire_owned()).await;
         turn.inspect_err(|_| *self.lagged_at.lock() = Some(Instant::now())).ok()?.ok()
     }
 }

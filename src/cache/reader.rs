@@ -28,6 +28,8 @@ const FIRST_WINDOW: u64 = 8 << 20;
 /// The largest read-ahead is six requests of 8 MiB. That gives about 380 MB/s from a source that is 40 ms away and
 /// sends 90 MB/s on each request.
 const LARGEST_WINDOW: u64 = 48 << 20;
+/// With a bucket, each request first claims its part there. Two more requests make up for that time.
+const LARGEST_WINDOW_WITH_BUCKET: u64 = 64 << 20;
 /// How long a read keeps retrying. The snapshotter cannot retry a response that has begun, so we retry for it.
 const PATIENCE: Duration = Duration::from_secs(60);
 const PAUSE: Duration = Duration::from_millis(250);
@@ -89,10 +91,7 @@ impl RepoBlob {
     async fn absorb(self, index: usize, chunk: Chunk) -> Result<(), Error> {
         match self.blob.seal.absorb(index, &chunk).await? {
             Absorbed::Consistent => {}
-            Absorbed::Sealed(seal) => {
-                self.cache.store.put_best_effort(&self.blob.id.seal_key(), seal).await;
-                self.upload_later();
-            }
+            Absorbed::Sealed(seal) => self.share_sealed(seal).await,
             Absorbed::Wrong => {
                 self.discard().await;
                 return Err(Error::WrongDigest);
@@ -169,7 +168,8 @@ impl Reader {
         }
         self.range.start += piece.len() as u64;
         let growth = piece.len() as u64 / if self.ahead.overran { 16 } else { 1 };
-        self.ahead.window = LARGEST_WINDOW.min(self.ahead.window + growth);
+        let largest = if self.source.bucket().is_some() { LARGEST_WINDOW_WITH_BUCKET } else { LARGEST_WINDOW };
+        self.ahead.window = largest.min(self.ahead.window + growth);
         Ok(Some(piece))
     }
 
@@ -266,12 +266,14 @@ impl Reader {
         let for_client = self.priority == Priority::Client;
         // If the range fits in the first window, the client is waiting for all of it, so every fill is urgent.
         let urgent = for_client && self.ahead.planned == 0 && horizon == end;
+        let first_of_answer = (for_client && self.first_tier.is_none()).then_some(index);
         let mut next = self.ahead.planned.max(index);
         // Runs are aligned, so that none spans two of the bucket's parts.
         let end_of_run = |from: usize| end.min((from / run + 1) * run);
         while next < end && end_of_run(next) <= horizon {
             let missing = (next..end_of_run(next)).take_while(|&at| self.source.is_missing(slots, at)).count();
-            let _started = (missing > 0).then(|| Fill::start(&self.source, slots, next..next + missing, urgent));
+            let is_urgent = urgent || first_of_answer == Some(next);
+            let _started = (missing > 0).then(|| Fill::start(&self.source, slots, next..next + missing, is_urgent));
             let covered = next..next + missing.max(1);
             next = covered.end;
             for (at, slot) in covered.filter_map(|at| Some((at, slots.get(&at)?))) {

@@ -1,6 +1,6 @@
 //! Keeps the region's copy of a blob complete: its parts, its link and its seal, and a bare copy for redirects.
 
-use std::time::Duration;
+use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -11,7 +11,8 @@ use super::{
     parts::{Stored, stored_parts},
 };
 use crate::{
-    store::{Parts, Work},
+    flight::Flight,
+    store::{Condition, Parts, Work},
     tasks,
 };
 
@@ -34,6 +35,30 @@ impl RepoBlob {
         tasks::start_job("the upload of a blob", async move { source.update_bucket(Effort::Local).await });
     }
 
+    /// Stores the seal that has just been made, and uploads in the background what the bucket may still lack.
+    pub(super) async fn share_sealed(&self, seal: Bytes) {
+        let (store, key, blob) = (&self.cache.store, self.blob.id.seal_key(), &self.blob);
+        match self.shares_seal() {
+            true => store.put_best_effort(&key, seal).await,
+            false => store.put_own_best_effort(&key, seal).await,
+        }
+        let Some(bucket) = self.bucket().cloned().filter(|_| blob.seems_new.load(Relaxed)) else {
+            return self.upload_later();
+        };
+        // No listing is needed, because the bucket has only the parts that this replica has uploaded or claimed.
+        let is_lacking = |part: &usize| !self.has_claimed(*part) && !blob.uploaded.lock().contains(part);
+        match Vec::from_iter((0..blob.id.parts()).filter(is_lacking))[..] {
+            [] => {}
+            [only] => {
+                let source = self.clone();
+                tasks::start_job("the upload of a part", async move {
+                    source.upload(&bucket, only, Condition::Absent).await
+                });
+            }
+            _ => self.upload_later(),
+        }
+    }
+
     /// Uploads the parts that the bucket lacks, and renews those that are old.
     async fn update_bucket(&self, effort: Effort) -> Result<(), Error> {
         let Some(bucket) = self.bucket() else { return Ok(()) };
@@ -47,8 +72,9 @@ impl RepoBlob {
                     Ok(bucket.renew(object).await?)
                 }
                 Some(Stored { is_complete: true, .. }) => Ok(()),
+                _ if effort == Effort::Local && self.has_claimed(part) => Ok(()),
                 Some(marker) if effort == Effort::Local && marker.object.modified.age().as_secs() < 60 => Ok(()),
-                _ if is_here || effort == Effort::Complete => self.upload(bucket, part).await,
+                _ if is_here || effort == Effort::Complete => self.upload(bucket, part, Condition::Always).await,
                 _ => Ok(()),
             }
         };
@@ -73,7 +99,9 @@ impl RepoBlob {
             ),
             None => Ok(self.blob.file.is_complete()),
         };
-        self.learn_seal().await;
+        if !self.blob.seal.is_set() && self.shares_seal() {
+            self.seek_seal().await;
+        }
         if self.size() > 0 && (!self.blob.seal.is_set() || !is_placed().await?) {
             let mut reader = self.clone().read(0..self.size(), Priority::Background);
             while reader.next().await?.is_some() {}
@@ -89,7 +117,8 @@ impl RepoBlob {
             self.put_link().await?;
             let (store, key) = (&self.cache.store, self.blob.id.seal_key());
             // The folder may have failed to take the seal, or may be about to.
-            if !store.copy_to_bucket(&key).await?
+            if self.shares_seal()
+                && !store.copy_to_bucket(&key).await?
                 && let Some(seal) = self.blob.seal.record()
             {
                 store.put(&key, seal).await?;
@@ -98,27 +127,37 @@ impl RepoBlob {
         Ok(())
     }
 
+    /// Whether the seal is kept in the bucket. A blob of one chunk is hashed in less time than its seal could be fetched,
+    /// and so is a generated one, which clients read whole.
+    pub(super) fn shares_seal(&self) -> bool {
+        self.bucket().is_some() && self.blob.id.chunks() > 1
+    }
+
     /// Returns whether to look in the bucket for a missing seal now. It is true at most once in `SEEK_SEAL_EVERY`.
     pub(super) fn is_due_to_seek_seal(&self) -> bool {
-        if self.blob.seal.is_set() || self.bucket().is_none() {
+        if self.blob.seal.is_set() || !self.shares_seal() {
             return false;
         }
         let mut sought_at = self.blob.seal_sought_at.lock();
-        let is_due = sought_at.elapsed() > SEEK_SEAL_EVERY;
+        // A blob that is new to the bucket is looked at only once another replica could have sealed it.
+        if self.blob.seems_new.load(Relaxed) {
+            sought_at.get_or_insert_with(Instant::now);
+        }
+        let is_due = sought_at.is_none_or(|at| at.elapsed() > SEEK_SEAL_EVERY);
         if is_due {
-            *sought_at = Instant::now();
+            *sought_at = Some(Instant::now());
         }
         is_due
     }
 
-    /// Takes the seal that another replica may have made.
-    pub(super) async fn learn_seal(&self) {
-        if !self.blob.seal.is_set()
-            && self.bucket().is_some()
-            && let Some(stored) = self.cache.store.get_or_miss(&self.blob.id.seal_key()).await
-        {
-            self.blob.seal.adopt(&stored);
-        }
+    /// Starts to look for the seal that another replica may have made, or joins that search.
+    pub(super) fn seek_seal(&self) -> Flight<()> {
+        let (store, blob) = (self.cache.store.clone(), self.blob.clone());
+        self.blob.seal_search.join((), async move {
+            let stored = store.get_or_miss(&blob.id.seal_key()).await;
+            stored.inspect(|stored| blob.seal.adopt(stored));
+            blob.has_sought_seal.store(true, Relaxed);
+        })
     }
 
     /// Returns a signed URL for the blob's bare copy in the bucket. If there is no copy yet, it starts to make one for

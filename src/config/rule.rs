@@ -45,6 +45,8 @@ impl RuleConfig {
 #[serde(rename_all = "lowercase")]
 pub enum Redirect {
     Never,
+    /// The reads of a lazy mount that no start waits for, and its prefetch too while the replica is saturated.
+    Background,
     Saturated,
     Always,
 }
@@ -53,7 +55,13 @@ impl FromStr for Redirect {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        one_of(text, &[("never", Self::Never), ("saturated", Self::Saturated), ("always", Self::Always)])
+        let choices = [
+            ("never", Self::Never),
+            ("background", Self::Background),
+            ("saturated", Self::Saturated),
+            ("always", Self::Always),
+        ];
+        one_of(text, &choices)
     }
 }
 

@@ -98,10 +98,10 @@ pub struct Settings {
     /// An SQS queue of ECR's push events; the proxy warms the pushed images
     #[arg(long, env = "SOCI_PROXY_QUEUE", value_name = "URL", help_heading = "Region")]
     pub(super) queue: Option<String>,
-    /// When to send nodes to a signed URL for layers: never, saturated or always [default: never]
+    /// When to send nodes to a signed URL for layers: never, background, saturated or always [default: never]
     #[arg(long, env = "SOCI_PROXY_REDIRECT", value_name = "WHEN", help_heading = "Region")]
     pub(super) redirect: Option<Redirect>,
-    /// A replica is saturated while it sends more than this many bytes a second [default: 1GB]
+    /// A replica is saturated while it sends more than this many bytes a second [default: 300MB]
     #[arg(long, env = "SOCI_PROXY_SATURATED_AT", value_name = "SIZE", help_heading = "Region")]
     pub(super) saturated_at: Option<Size>,
     /// How long a signed URL of the bucket lasts [default: 15m]

@@ -5,7 +5,7 @@ use std::{path::PathBuf, str::FromStr, time::Duration};
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-use super::{AccessMode, EcrHost, Mistake, Network, Period, Secret, pattern::NamePattern};
+use super::{AccessMode, EcrHost, Mistake, Network, Period, Redirect, Secret, pattern::NamePattern};
 use crate::oci::RegistryName;
 
 const WELL_KNOWN: [&str; 9] = [
@@ -49,6 +49,8 @@ pub struct UpstreamConfig {
     pub proxy: Option<Secret>,
     pub max_connections: Option<u16>,
     pub(super) blob_timeout: Option<Period>,
+    /// Whether downloads from the registry are limited or charged for, so that nodes must not be redirected to it.
+    metered: Option<bool>,
 }
 
 impl UpstreamConfig {
@@ -67,6 +69,13 @@ impl UpstreamConfig {
     /// The ECR endpoint that the URL names, as it does for a pull-through repository.
     fn ecr_by_url(&self) -> Option<EcrHost> {
         EcrHost::recognise(self.url.as_ref()?.0.host_str()?)
+    }
+
+    /// Whether nodes may be sent to the registry's own signed URLs. Unless the config says, a fleet's background fetch
+    /// goes only to a private ECR.
+    pub fn takes_redirects(&self, name: &RegistryName, when: Redirect) -> bool {
+        let ecr = self.ecr_by_url().or_else(|| EcrHost::recognise(name.as_str()).filter(|_| !self.has_url()));
+        !self.metered.unwrap_or(when == Redirect::Background && ecr.is_none_or(|host| host == EcrHost::Public))
     }
 
     /// Whether every registry that matches its name is reached at the same host.

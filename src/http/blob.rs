@@ -11,9 +11,9 @@ use axum::{
     body::Body,
     http::{
         HeaderName, HeaderValue, Method, StatusCode,
-        header::{ACCEPT_RANGES, CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE, LOCATION, RANGE},
+        header::{ACCEPT_RANGES, CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE, RANGE},
     },
-    response::{IntoResponse, Response},
+    response::Response,
 };
 use bytes::Bytes;
 use futures_util::{
@@ -28,11 +28,11 @@ use super::{
     Api, CONTENT_DIGEST, Pull,
     copy::{self, Found},
     error::Refusal,
-    is_snapshotter, mount,
+    is_snapshotter,
     pieces::{Budget, Pieces},
     quota::Permit,
     range::Ranges,
-    text,
+    redirect, text,
     unread::Held,
 };
 use crate::{
@@ -51,8 +51,8 @@ const TIER: HeaderName = HeaderName::from_static("soci-proxy-tier");
 const OCTETS: &str = "application/octet-stream";
 
 pub async fn answer(
-    Api { access, registry, redirects, repair, .. }: &Api,
-    pull @ Pull { peer, request, route, pass }: &Pull,
+    api @ Api { access, registry, redirects, repair, .. }: &Api,
+    pull @ Pull { peer, request, route, pass, .. }: &Pull,
     digest: Digest,
     permit: &Arc<Permit>,
     budget: &Budget,
@@ -65,7 +65,7 @@ pub async fn answer(
         // podman retries with fewer ranges after a 400, but after no other status.
         return Err(Refusal::new(StatusCode::BAD_REQUEST, ErrorCode::SizeInvalid, "at most 1,024 ranges are allowed"));
     }
-    let (is_snapshotter, label) = (is_snapshotter(request), route.parameter(mount::LABEL));
+    let (is_snapshotter, label) = (is_snapshotter(request), route.parameter(redirect::LABEL));
     let is_for_copy = label.is_some() && route.parameter(copy::SIZE).is_some();
     let start = if is_for_copy { Some(0) } else { ranges.start() };
     let wanted = start.filter(|_| !is_head).map_or(Wanted::Size, Wanted::From);
@@ -103,28 +103,21 @@ pub async fn answer(
     if !is_head && ranges.len() < 2 {
         let mount = label.as_ref().and_then(|label| access.mount_of(label, remote.id(), digest));
         registry.observe(remote, &blob, first.clone(), is_snapshotter, mount);
-    }
-    if is_for_copy && ranges == [Mount::FIRST_RANGE] {
-        return Ok(beginning_of_copy(size));
-    }
-
-    let begins_mount = is_snapshotter && label.is_none() && ranges == [Mount::FIRST_RANGE] && !blob.is_generated();
-    if !is_head
-        && ranges.len() < 2
-        && redirects.are_wanted(remote.id(), &blob)
-        && !(begins_mount && Box::pin(mount::reads_copy(&blob)).await.map_err(failed)?)
-    {
-        let url = Box::pin(redirects.signed_url(remote, &blob, first == Mount::FIRST_RANGE)).await;
-        // A redirect to plain HTTP would downgrade a TLS client. A client that uses us as its forward proxy would send
-        // the redirected request back here.
-        let takes_plain = !peer.is_tls && request.uri.scheme().is_none();
-        if let Some(url) = url.filter(|url| takes_plain || url.starts_with("https:")) {
-            let headers = [(LOCATION, text(url)), (CONTENT_DIGEST, text(blob.digest()))];
-            return Ok((StatusCode::TEMPORARY_REDIRECT, headers).into_response());
+        let is_first = ranges == [Mount::FIRST_RANGE];
+        let answered = if is_first && is_for_copy {
+            Some(beginning_of_copy(size))
+        } else if is_first && is_snapshotter && label.is_none() && !blob.is_generated() {
+            Some(Box::pin(redirect::begin(api, pull, &blob)).await.map_err(failed)?)
+        } else if redirects.are_wanted(remote.id(), &blob) {
+            Box::pin(redirect::elsewhere(api, pull, &blob, first.clone())).await
+        } else if is_snapshotter && redirects.are_for_background(remote.id(), &blob) {
+            Box::pin(redirect::offload(api, pull, &blob, mount, first.clone())).await
+        } else {
+            None
+        };
+        if let Some(response) = answered {
+            return Ok(response);
         }
-    }
-    if begins_mount {
-        return Box::pin(mount::redirect(access, pull, &blob)).await.map_err(failed);
     }
 
     let mut response = begin(first.end - first.start, Some(blob.digest()));

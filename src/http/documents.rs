@@ -7,6 +7,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use serde_json::json;
+use tokio::time::Instant;
 
 use super::{CONTENT_DIGEST, error::Refusal, route::Route, text};
 use crate::{
@@ -55,13 +56,24 @@ pub async fn referrers(
     route: &Route,
     subject: Digest,
     asker: Asker,
+    arrived: Instant,
 ) -> Result<Response, Refusal> {
     // A media type has no spaces, so a space here is a `+` that the client did not encode.
     let artifact_type = route.parameter("artifactType").map(|wanted| wanted.replace(' ', "+"));
     // The time waited so far travels in the URL, so that a client's wait is bounded across restarts and replicas.
     let waited = Duration::from_millis(number(route, "waited")?.unwrap_or(0));
-    let found =
-        registry.referrers(remote, Query { subject, artifact_type: artifact_type.as_deref(), waited, asker }).await;
+    let found = registry
+        .referrers(
+            remote,
+            Query {
+                subject,
+                artifact_type: artifact_type.as_deref(),
+                waited,
+                deadline: arrived + Query::PAGE_WAIT,
+                asker,
+            },
+        )
+        .await;
     let (manifests, link) = match found.map_err(|error| Refusal::failed(&error, &route.object))? {
         Referrers::Complete(manifests) => (manifests, None),
         Referrers::Building { waited } => {

@@ -94,7 +94,7 @@ pub async fn time_out(for_blobs: Duration, call: Call, next: impl Answers<Call, 
         false if route::kind(call.request.uri.path()) == "blobs" => OTHERS_PATIENCE.max(for_blobs),
         false => OTHERS_PATIENCE,
     };
-    tokio::time::timeout(patience, next.answer(call)).await.unwrap_or_else(|_| Err(Refusal::late()))
+    tokio::time::timeout_at(call.arrived + patience, next.answer(call)).await.unwrap_or_else(|_| Err(Refusal::late()))
 }
 
 /// Tries a failed pull again where that can help. It lies outside the quotas, so that requests which wait for a repair

@@ -33,7 +33,7 @@ use tokio::{
 use tower::{Service, ServiceExt, util::Oneshot};
 use tracing::warn;
 
-use super::{delivery, error::Refusal, proxy_protocol, quota::Quota, tls::Tls, unread::Unread};
+use super::{batched::Batched, delivery, error::Refusal, proxy_protocol, quota::Quota, tls::Tls, unread::Unread};
 use crate::{
     access::Peer,
     config::{Limits, Network},
@@ -61,6 +61,7 @@ pub struct Call {
     pub peer: Arc<Peer>,
     pub request: Arc<Parts>,
     pub body: Incoming,
+    pub arrived: Instant,
 }
 
 /// A tower service that gives HTTP responses, and that connections on any thread can use.
@@ -174,7 +175,7 @@ impl<S: Answers> Server<S> {
             match &self.tls {
                 Some(tls) => {
                     let stream = timeout_at(deadline, Box::pin(tls.accept(socket, &mut peer))).await??;
-                    Box::pin(self.speak(stream, peer, is_welcome, watcher)).await;
+                    Box::pin(self.speak(Batched::new(stream), peer, is_welcome, watcher)).await;
                 }
                 None => self.speak(socket, peer, is_welcome, watcher).await,
             }
@@ -200,7 +201,7 @@ impl<S: Answers> Server<S> {
                 None => self
                     .service
                     .clone()
-                    .answer(Call { peer: peer.clone(), request: request.into(), body })
+                    .answer(Call { peer: peer.clone(), request: request.into(), body, arrived: Instant::now() })
                     .left_future(),
                 Some(refusal) => ready(Ok(refusal.into_response(""))).right_future(),
             }

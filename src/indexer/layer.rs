@@ -36,6 +36,8 @@ const CHUNKS_A_TURN: usize = 64;
 /// A replica waits this long for each build that it already runs before it tries for a lease. Idle replicas thus get
 /// the lease first, and an image's layers are spread over the replicas.
 const HEAD_START: Duration = Duration::from_millis(150);
+/// A layer of up to this size is indexed in less time than taking and releasing a lease would cost.
+const LARGEST_UNLEASED: u64 = 16 << 20;
 const FOLLOW_EVERY: Duration = Duration::from_millis(400);
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -108,11 +110,14 @@ impl Indexer {
                 return Ok(verdict);
             }
             let turn = self.queue.turn(digest, layer.size()).await;
-            if self.store.has_bucket() {
+            let is_leased = self.store.has_bucket() && layer.size() > LARGEST_UNLEASED;
+            if is_leased {
                 sleep(HEAD_START * turn.others_running() as u32).await;
             }
-            if let Some(_lease) = contender.try_to_hold().await {
-                return match self.stored_verdict(&remote, digest, &cuts).await? {
+            let lease = if is_leased { contender.try_to_hold().await } else { None };
+            if lease.is_some() || !is_leased {
+                let meanwhile = if is_leased { self.stored_verdict(&remote, digest, &cuts).await? } else { None };
+                return match meanwhile {
                     Some(verdict) => Ok(verdict),
                     None => {
                         let (build, started) =

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::Error;
 use crate::{
     cache::{self, Cache, Wanted},
+    flight::Flights,
     lru::{Lru, lru},
     manifests::Manifests,
     oci::{Digest, Manifest, Referrer, RepositoryId},
@@ -88,12 +89,14 @@ pub struct Announcements {
     pub(super) manifests: Arc<Manifests>,
     /// An empty history is never held here, because it could overwrite an announcement that was made while it was read.
     held: Lru<(RepositoryId, Digest), History>,
+    /// A read goes on when its caller's deadline has passed, so that the next page finds its result.
+    reads: Flights<(RepositoryId, Digest), Result<History, store::Error>>,
 }
 
 impl Announcements {
     pub fn new(store: Arc<Store>, cache: Arc<Cache>, manifests: Arc<Manifests>) -> Arc<Self> {
         let held = lru(MAX_HELD).time_to_live(HELD_FOR).build();
-        Arc::new(Self { store, cache, manifests, held })
+        Arc::new(Self { store, cache, manifests, held, reads: Flights::default() })
     }
 
     /// Returns the indexes that are listed for the image.
@@ -147,10 +150,14 @@ impl Announcements {
         if let Some(history) = self.held.get(&name) {
             return Ok(history);
         }
-        Ok(match self.store.get_json(&Key::Announcements(repository.clone(), image)).await? {
-            Some(history) => self.held.get_with(name, || history),
-            None => History::default(),
-        })
+        let (store, held, key) = (self.store.clone(), self.held.clone(), Key::Announcements(repository.clone(), image));
+        let read = self.reads.join(name.clone(), async move {
+            Ok(match store.get_json(&key).await? {
+                Some(history) => held.get_with(name, || history),
+                None => held.get(&name).unwrap_or_default(),
+            })
+        });
+        read.await
     }
 
     /// Makes the next call of [`Announcements::history`] read the store.

@@ -2,15 +2,17 @@
 //! with the spans and the prefetch that their profiles call for at that time.
 //!
 //! A job waits for its slowest node, so all nodes that ask together get the same generation. If this replica could not
-//! send one more prefetch before the node's mounts time out, the node waits for its turn.
+//! send one more prefetch before the node's mounts time out, the node waits for its turn, unless the replica can
+//! redirect that prefetch.
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout_at};
 
-use super::{Announcements, Error, announcements::History, backlog::Backlog};
+use super::{Announcements, Error, GRACE, Query, announcements::History, backlog::Backlog};
 use crate::{
-    config::Config,
+    cache::Saturation,
+    config::{Config, Redirect, Rules},
     flight::Flights,
     learning::{Audience, Learning, STOCK_MOUNT_TIMEOUT},
     lru::{Lru, lru},
@@ -35,8 +37,8 @@ pub(super) enum Choice {
     Index(Referrer),
     /// The first that is listed.
     Listed,
-    /// The node is to ask again, and has waited this much longer.
-    Later(Duration),
+    /// The node is to ask again.
+    Later,
 }
 
 pub struct Generations {
@@ -48,6 +50,8 @@ pub struct Generations {
     chosen: Lru<(RepositoryId, Digest, Duration), Referrer>,
     /// The prefetch that this replica has told nodes to ask for, and has not sent yet.
     backlog: Backlog,
+    rules: Rules,
+    saturation: Arc<Saturation>,
 }
 
 impl Generations {
@@ -56,9 +60,19 @@ impl Generations {
         announcements: Arc<Announcements>,
         manifests: Arc<Manifests>,
         learning: Arc<Learning>,
+        saturation: Arc<Saturation>,
     ) -> Arc<Self> {
         let (chosen, backlog) = (lru(4096).time_to_live(TURN).build(), Backlog::new(config.saturated_at as f64));
-        Arc::new(Self { announcements, manifests, learning, announcing: Flights::default(), chosen, backlog })
+        Arc::new(Self {
+            announcements,
+            manifests,
+            learning,
+            announcing: Flights::default(),
+            chosen,
+            backlog,
+            rules: config.rules.clone(),
+            saturation,
+        })
     }
 
     /// Lets the layers of a new image borrow profiles, so that its first node already gets the cuts and the prefetch.
@@ -88,13 +102,15 @@ impl Generations {
         remote: &Remote,
         image: Digest,
         mount_timeout: Duration,
-        waited: Duration,
+        Query { waited, deadline, .. }: Query<'_>,
     ) -> Choice {
+        let in_time = || (deadline + GRACE).min(Instant::now() + PATIENCE);
         let name = (remote.id().clone(), image, mount_timeout);
         if let Some(chosen) = self.chosen.get(&name) {
             return Choice::Index(chosen);
         }
-        let Ok(Ok(Some((history, image, layers)))) = timeout(PATIENCE, self.newest(remote, image, mount_timeout)).await
+        let Ok(Ok(Some((history, image, layers)))) =
+            timeout_at(in_time(), self.newest(remote, image, mount_timeout)).await
         else {
             return Choice::Listed;
         };
@@ -106,9 +122,9 @@ impl Generations {
             return Choice::Index(self.chosen.get_with(name, || known));
         }
         let leads = mount_timeout == STOCK_MOUNT_TIMEOUT;
-        match timeout(PATIENCE, self.announce(remote, image, layers, index, leads)).await {
+        match timeout_at(in_time(), self.announce(remote, image, layers, index, leads)).await {
             Ok(Ok(history)) => find(&history).map_or(Choice::Listed, Choice::Index),
-            Err(_) if waited < LONGEST_WAIT => Choice::Later(PATIENCE),
+            Err(_) if waited < LONGEST_WAIT => Choice::Later,
             _ => Choice::Listed,
         }
     }
@@ -121,16 +137,20 @@ impl Generations {
         index: Referrer,
         mount_timeout: Duration,
         may_wait: bool,
+        deadline: Instant,
     ) -> Choice {
         let history = self.announcements.history(remote.id(), image).await.unwrap_or_default();
         let bytes = history.iter().find(|known| known.referrer == index).and_then(|known| known.prefetch).unwrap_or(0);
         let longest = mount_timeout / MARGIN;
-        if bytes == 0 || self.backlog.admits(bytes, longest) {
+        let has_urls = self.announcements.store.has_bucket()
+            || remote.config().takes_redirects(remote.registry(), Redirect::Background);
+        let redirects = has_urls && self.rules.of(remote.id()).redirect == Redirect::Background;
+        if bytes == 0 || self.backlog.admits(bytes, longest) || (redirects && self.saturation.redirects_work()) {
             return Choice::Index(index);
         }
         if may_wait && self.backlog.could_admit(bytes, longest) {
-            tokio::time::sleep(TURN).await;
-            return Choice::Later(TURN);
+            tokio::time::sleep_until(deadline.min(Instant::now() + TURN)).await;
+            return Choice::Later;
         }
         Choice::Index(history.iter().find(|known| known.is_plain()).map_or(index, |plain| plain.referrer.clone()))
     }

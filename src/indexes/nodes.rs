@@ -7,7 +7,7 @@
 use std::{sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout_at};
 
 use super::{Error, backlog::Backlog};
 use crate::{
@@ -29,8 +29,6 @@ const MEMORY_FOR_REPORTS: u64 = 32 << 20;
 const WRITES_A_SECOND: f64 = 20.0;
 /// This lets 2,000 nodes report a new image at once.
 const WRITE_BURST: Duration = Duration::from_secs(100);
-/// Reading a report may take this long, and so may making an index from it. Otherwise the node gets the whole index.
-const PATIENCE: Duration = Duration::from_secs(1);
 
 /// The hash of a snapshotter's key.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -85,8 +83,8 @@ impl Nodes {
     }
 
     /// Reads the newest report, which another replica may have received.
-    pub(super) async fn holdings(&self, node: NodeId) -> Option<Holdings> {
-        let stored = timeout(PATIENCE, self.store.get_json_or_miss(&Key::Node(node.0))).await.ok().flatten();
+    pub(super) async fn holdings(&self, node: NodeId, until: Instant) -> Option<Holdings> {
+        let stored = timeout_at(until, self.store.get_json_or_miss(&Key::Node(node.0))).await.ok().flatten();
         let reports = self.reports.get(&node).into_iter().chain(stored.map(Arc::new));
         let newest = reports.max_by_key(|report: &Arc<Report>| report.received_at)?;
         (newest.received_at.age() < REPORT_LASTS).then(|| newest.holdings.clone())
@@ -99,9 +97,10 @@ impl Nodes {
         remote: &Remote,
         image: Digest,
         whole: &Referrer,
+        until: Instant,
     ) -> Option<Referrer> {
         let whole = whole.digest().filter(|_| !holdings.chains.is_empty())?;
-        timeout(PATIENCE, self.leave_out(remote, image, whole, holdings)).await.ok()?.ok()?
+        timeout_at(until, self.leave_out(remote, image, whole, holdings)).await.ok()?.ok()?
     }
 
     async fn leave_out(

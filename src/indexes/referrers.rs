@@ -6,7 +6,7 @@
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
-use tokio::time::timeout;
+use tokio::time::{sleep_until, timeout_at};
 use tracing::{info, warn};
 
 use super::{
@@ -27,7 +27,6 @@ use crate::{
     upstream::{self, Remote},
 };
 
-const PAGE_WAIT: Duration = Duration::from_secs(2);
 /// When an index has been announced already, a slow upstream may delay a node by no more than this.
 const UPSTREAM_WAIT: Duration = Duration::from_secs(1);
 /// For this long after a build has failed, nodes are told at once that there is no index.
@@ -98,31 +97,11 @@ impl Lookups {
     }
 
     pub(super) async fn find(self: &Arc<Self>, remote: &Remote, query: Query<'_>) -> Result<Referrers, Error> {
-        let Query { subject, waited, .. } = query;
-        if query.wants_index() {
-            let search = self.search(remote, subject);
-            let mut history = self.announcements.history(remote.id(), subject).await.unwrap_or_default();
-            if let Some(check) = self.rechecks.start_if_due(remote, subject, &history).filter(|_| waited < RECHECK_WAIT)
-            {
-                self.indexer.hurry(subject);
-                if timeout(UPSTREAM_WAIT, check).await.is_err() {
-                    return Ok(Referrers::Building { waited: waited + UPSTREAM_WAIT });
-                }
-                history = self.announcements.history(remote.id(), subject).await?;
-            }
-            if !history.is_empty() {
-                let fresh = timeout(UPSTREAM_WAIT, remote.briefly(search)).await.ok().and_then(Result::ok);
-                return Ok(Referrers::Complete(fresh.unwrap_or_else(|| merge(&history, Vec::new(), None))));
-            }
-            let wait = PAGE_WAIT.min(self.rules.of(remote.id()).index_wait.saturating_sub(waited));
-            if !wait.is_zero() && !Box::pin(self.is_quicker_in_full(remote, query)).await {
-                self.indexer.hurry(subject);
-                let _waiting = Waiting::begin();
-                return match timeout(wait, search).await {
-                    Ok(found) => found.map(Referrers::Complete),
-                    Err(_) => Ok(Referrers::Building { waited: waited + wait }),
-                };
-            }
+        let subject = query.subject;
+        if query.wants_index()
+            && let Some(found) = Box::pin(self.find_index(remote, query)).await?
+        {
+            return Ok(found);
         }
         let listed = self.upstream_referrers(remote, subject).await?;
         let history = match self.announcements.history(remote.id(), subject).await {
@@ -131,6 +110,40 @@ impl Lookups {
             history => history?,
         };
         Ok(Referrers::Complete(merge(&history, listed, query.artifact_type)))
+    }
+
+    /// Answers by the query's deadline. Returns `None` if the image has no index yet, and the client is not to wait.
+    async fn find_index(self: &Arc<Self>, remote: &Remote, query: Query<'_>) -> Result<Option<Referrers>, Error> {
+        let (Query { subject, waited, .. }, mut search) = (query, self.search(remote, query.subject));
+        let may_wait = self.rules.of(remote.id()).index_wait.saturating_sub(waited);
+        // With a slow bucket, an earlier page's search may end before this page has read the history.
+        let mut history = tokio::select! {
+            biased;
+            history = self.announcements.history(remote.id(), subject) => history.unwrap_or_default(),
+            found = &mut search => return found.map(Referrers::Complete).map(Some),
+            () = sleep_until(query.deadline), if !may_wait.is_zero() => return Ok(Some(query.later())),
+        };
+        if let Some(check) = self.rechecks.start_if_due(remote, subject, &history).filter(|_| waited < RECHECK_WAIT) {
+            self.indexer.hurry(subject);
+            if timeout_at(query.within(UPSTREAM_WAIT), check).await.is_err() {
+                return Ok(Some(query.later()));
+            }
+            history = self.announcements.history(remote.id(), subject).await?;
+        }
+        if !history.is_empty() {
+            let fresh = timeout_at(query.within(UPSTREAM_WAIT), remote.briefly(search)).await.ok().and_then(Result::ok);
+            return Ok(Some(Referrers::Complete(fresh.unwrap_or_else(|| merge(&history, Vec::new(), None)))));
+        }
+        if may_wait.is_zero() || Box::pin(self.is_quicker_in_full(remote, query)).await {
+            return Ok(None);
+        }
+        self.indexer.hurry(subject);
+        let _waiting = Waiting::begin();
+        let wait = may_wait.min(Query::PAGE_WAIT);
+        match timeout_at(query.within(wait), search).await {
+            Ok(found) => found.map(Referrers::Complete).map(Some),
+            Err(_) => Ok(Some(Referrers::Building { waited: waited + wait })),
+        }
     }
 
     /// Notes that a client other than a snapshotter has asked for a manifest, as containerd does to begin a pull.
@@ -153,7 +166,7 @@ impl Lookups {
             let image = self.manifests.get(remote, query.subject).await.ok()?.image()?;
             Some(self.indexer.copies_take_too_long(remote, &image).await)
         };
-        timeout(JUDGING_WAIT, judge).await == Ok(Some(true))
+        timeout_at(query.within(JUDGING_WAIT), judge).await == Ok(Some(true))
     }
 
     /// Starts the build for an image that a node is pulling in full, so that the next node can start it lazily.

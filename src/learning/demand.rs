@@ -13,7 +13,7 @@ const STAGGER: usize = 32;
 /// The clocks of two replicas may differ by this much.
 const SKEW: u64 = 300;
 /// The sweep rests for 30 s after the first mount, and no container runs before that mount.
-const RESTING: u64 = 28_000;
+pub const RESTING: u64 = 28_000;
 /// This many spans in a row show the pace of their reader.
 const RUN: usize = 5;
 

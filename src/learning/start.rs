@@ -45,6 +45,11 @@ impl Mount {
         self.age(now) <= YOUNG
     }
 
+    /// Whether the background fetch is still resting, so that every read is one that the start waits for.
+    pub fn is_starting(&self, now: Timestamp) -> bool {
+        self.age(now) < super::demand::RESTING
+    }
+
     pub fn is_undecided(&self, now: Timestamp) -> bool {
         self.age(now) <= UNDECIDED
     }

@@ -128,7 +128,9 @@ impl Learning {
     async fn mark_hot(&self, repository: &RepositoryId, layer: Digest, blob: &RepoBlob) -> Result<(), Error> {
         let (profile, budget) = (self.profile(repository, layer).await?, self.budget(repository, Audience::Lasting));
         if let Some((_, layout)) = self.current_layout(repository, layer, &profile).await? {
-            let hot = super::prefetch::within(budget, profile.spans(&layout), &layout);
+            let spans = profile.spans(&layout);
+            blob.set_start_reads(spans.iter().map(|&span| layout.compressed(span)));
+            let hot = super::prefetch::within(budget, spans, &layout);
             blob.mark_hot(hot.into_iter().map(|span| layout.compressed(span)));
         }
         Ok(())

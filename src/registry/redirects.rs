@@ -1,13 +1,20 @@
 //! Decides when a node fetches a layer from a signed URL and not from us, and finds that URL.
 
-use std::{sync::Arc, time::Duration};
+use std::{ops::Range, sync::Arc, time::Duration};
 
+use parking_lot::Mutex;
+use tracing::warn;
+
+use super::offload::{Choice, Offload, Read};
 use crate::{
     cache::{RepoBlob, Saturation},
+    clock::Timestamp,
     config::{Config, Redirect, Rules},
     flight::Flights,
+    learning::Mount,
     lru::{Lru, lru},
     oci::{Digest, RepositoryId},
+    telemetry::{Throttle, metrics::METRICS},
     upstream::{self, Remote},
 };
 
@@ -15,6 +22,22 @@ use crate::{
 const URL_REUSED_FOR: Duration = Duration::from_secs(10);
 /// A smaller blob, such as a config, is not worth the client's extra round trip.
 const SMALLEST: u64 = 1 << 20;
+/// A read that ends within this many bytes is for the gzip header, without which the mount fails.
+const HEADER: u64 = 1024;
+/// The most mounts whose routes are remembered, at about 400 bytes each.
+const MAX_MOUNTS: u64 = 100_000;
+const MOUNT_IDLE: Duration = Duration::from_secs(1800);
+/// A snapshotter whose signed URL is refused asks for a new mount URL within this time.
+const RENEWS_WITHIN: Duration = Duration::from_secs(3);
+
+/// One range that a snapshotter asks for through a mount URL.
+pub struct MountRead<'a> {
+    pub label: &'a str,
+    /// It is `None` once the label is too old to be checked.
+    pub mount: Option<Mount>,
+    pub node: u64,
+    pub range: Range<u64>,
+}
 
 pub struct Redirects {
     rules: Rules,
@@ -24,6 +47,11 @@ pub struct Redirects {
     lasts: Duration,
     urls: Lru<(RepositoryId, Digest), Option<String>>,
     lookups: Flights<(RepositoryId, Digest), Option<String>>,
+    /// The key is the hash of a mount's label.
+    mounts: Lru<blake3::Hash, Arc<Mutex<Offload>>>,
+    /// The nodes and layers of the latest redirects.
+    latest: Lru<(u64, Digest), ()>,
+    complaints: Throttle,
 }
 
 impl Redirects {
@@ -35,18 +63,79 @@ impl Redirects {
             lasts: config.redirect_ttl,
             urls: lru(10_000).time_to_live(URL_REUSED_FOR.min(config.redirect_ttl / 4)).build(),
             lookups: Flights::default(),
+            mounts: lru(MAX_MOUNTS).time_to_idle(MOUNT_IDLE).build(),
+            latest: lru(MAX_MOUNTS).time_to_live(RENEWS_WITHIN).build(),
+            complaints: Throttle::default(),
         })
     }
 
+    fn when(&self, repository: &RepositoryId, blob: &RepoBlob) -> Redirect {
+        let is_eligible = self.is_possible && !blob.is_generated() && blob.size() >= SMALLEST;
+        if is_eligible { self.rules.of(repository).redirect } else { Redirect::Never }
+    }
+
+    /// Whether every request for this blob is to be redirected now.
     pub fn are_wanted(&self, repository: &RepositoryId, blob: &RepoBlob) -> bool {
-        self.is_possible
-            && !blob.is_generated()
-            && blob.size() >= SMALLEST
-            && match self.rules.of(repository).redirect {
-                Redirect::Never => false,
-                Redirect::Saturated => self.saturation.is_saturated(),
-                Redirect::Always => true,
-            }
+        match self.when(repository, blob) {
+            Redirect::Never | Redirect::Background => false,
+            Redirect::Saturated => self.saturation.is_saturated(),
+            Redirect::Always => true,
+        }
+    }
+
+    pub fn are_for_background(&self, repository: &RepositoryId, blob: &RepoBlob) -> bool {
+        self.when(repository, blob) == Redirect::Background
+    }
+
+    /// Returns the URL for one read of a mount, unless the read is to be served. `is_usable` is asked about the URL.
+    pub async fn for_read(
+        &self,
+        remote: &Remote,
+        blob: &RepoBlob,
+        MountRead { label, mount, node, range }: MountRead<'_>,
+        is_usable: impl FnOnce(&str) -> bool,
+    ) -> Option<String> {
+        if range.end <= HEADER {
+            return None;
+        }
+        let (is_hot, is_starting) =
+            (blob.is_read_by_starts(&range), mount.is_some_and(|own| own.is_starting(Timestamp::now())));
+        let read = Read { range, is_hot, is_starting, is_saturated: is_hot && self.saturation.is_saturated() };
+        let offload = self.mounts.get_with(blake3::hash(label.as_bytes()), Arc::default);
+        let choice = offload.lock().choose(&read, |from, to| blob.is_all_read_by_starts(from, to));
+        if choice == Choice::NoRoute {
+            self.note_failure(remote, "it has asked again for a read that was redirected");
+        }
+        if choice != Choice::Redirect {
+            return None;
+        }
+        let url = self.signed_url(remote, blob, false).await.filter(|url| is_usable(url));
+        if read.is_saturated {
+            self.saturation.note_redirect(url.is_some());
+        }
+        if url.is_some() {
+            offload.lock().note_redirect(&read.range);
+            self.latest.insert((node, blob.copy_of().unwrap_or(blob.digest())), ());
+        }
+        url
+    }
+
+    /// Call this when a node asks for a mount URL. Returns whether it does so because a signed URL has refused it, in
+    /// which case the snapshotter repeats its read only once.
+    pub fn has_been_refused(&self, remote: &Remote, node: u64, layer: Digest) -> bool {
+        let is_refused = self.is_possible && self.latest.contains_key(&(node, layer));
+        if is_refused {
+            self.note_failure(remote, "it has asked for a new mount URL right after a redirect");
+        }
+        is_refused
+    }
+
+    fn note_failure(&self, remote: &Remote, sign: &str) {
+        METRICS.redirect_failures.add(1, &[]);
+        self.saturation.note_redirect(false);
+        if self.complaints.allows() {
+            warn!(repository = %remote, "a node cannot use signed URLs, so the proxy serves that mount itself: {sign}");
+        }
     }
 
     /// Returns the upstream's signed URL, or else the bucket's. Set `afresh` for a node whose URL may just have
@@ -56,13 +145,18 @@ impl Redirects {
         if let Some(url) = self.urls.get(&name).filter(|_| !afresh) {
             return url;
         }
+        let when = self.when(remote.id(), blob);
+        let is_theirs = blob.copy_of().is_none() && remote.config().takes_redirects(remote.registry(), when);
         let (from, blob, urls, lasts) = (remote.clone(), blob.clone(), self.urls.clone(), self.lasts);
         let lookup = self.lookups.join(name.clone(), async move {
-            let theirs = if blob.copy_of().is_some() { Ok(None) } else { from.briefly(from.signed_url(&name.1)).await };
+            let theirs = if is_theirs { from.briefly(from.signed_url(&name.1)).await } else { Ok(None) };
             let url = match theirs {
                 Ok(Some(url)) => Some(url),
                 Ok(None) | Err::<_, upstream::Error>(_) => blob.bucket_url(lasts).await,
             };
+            if url.is_some() && when == Redirect::Background {
+                blob.demote_cold();
+            }
             urls.insert(name, url.clone());
             url
         });

@@ -2,6 +2,7 @@
 //! read is hedged with a second request.
 
 mod check;
+mod pieces;
 mod whole;
 
 use std::{env, error::Error as StdError, ops::Range, pin::pin, time::Duration};
@@ -18,11 +19,12 @@ use futures_util::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 use tokio::{
     sync::OnceCell,
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 use tracing::warn;
 
-use super::{Error, breaker::Breaker};
+pub use self::pieces::joined;
+use super::{Error, breaker::Breaker, pace::Pace};
 use crate::{
     aws,
     clock::Timestamp,
@@ -96,6 +98,7 @@ pub struct Bucket {
     /// Reads and writes have separate breakers, because a bucket that is full or read-only can still be read.
     reads: Breaker,
     writes: Breaker,
+    pub pace: Pace,
     complaints: Throttle,
     failure: Mutex<Option<(Timestamp, String)>>,
 }
@@ -106,8 +109,8 @@ type Answered<T> = Result<Result<T, u16>, Error>;
 
 impl Bucket {
     pub fn new(url: BucketUrl, kms_key: Option<String>) -> Self {
-        let (client, reads, writes, complaints, failure) = Default::default();
-        Self { url, kms_key, client, reads, writes, complaints, failure }
+        let (client, reads, writes, pace, complaints, failure) = Default::default();
+        Self { url, kms_key, client, reads, writes, pace, complaints, failure }
     }
 
     /// Creates the client on first use, because the SDK may take seconds to find its region and startup must not wait.
@@ -164,6 +167,7 @@ impl Bucket {
             return Err(Error::Bucket("S3 calls are paused after two failures in a row".into()));
         }
         let patience = PATIENCE + Duration::from_secs(written.unwrap_or(0) / SLOWEST_WRITE);
+        let began = Instant::now();
         let answer = match timeout(patience, trace::child("bucket.request", call)).await {
             Ok(Ok(output)) => Ok(Ok(output)),
             Ok(Err(error)) => match (error.raw_response().map(|answer| answer.status().as_u16()), error.code()) {
@@ -180,6 +184,9 @@ impl Bucket {
             Err(_) => Err(format!("{action} got no answer in {} s", patience.as_secs())),
         };
         breaker.note(answer.is_ok());
+        if written.is_none() {
+            self.pace.note(began.elapsed());
+        }
         METRICS.bucket_requests.add(1, &[label("outcome", if answer.is_ok() { "ok" } else { "error" })]);
         if let Err(cause) = &answer {
             *self.failure.lock() = Some((Timestamp::now(), cause.clone()));
@@ -225,6 +232,17 @@ impl Bucket {
         const LARGEST: u64 = 64 << 20;
         let Some(mut download) = self.open(path, None).await? else { return Ok(None) };
         Ok(Some((download.take(download.version.size.min(LARGEST) as usize).await?, download.version)))
+    }
+
+    /// Writes a record in place of any other, unless a later version has written that. A record that `seems_new` is first
+    /// written on the condition that there is none, which saves a read.
+    pub async fn replace(&self, path: &str, payload: Bytes, seems_new: bool) -> Result<(), Error> {
+        let record = Bytes::from(envelope::wrap(payload).concat());
+        if !seems_new || self.put(path, record.clone(), Condition::Absent).await?.is_none() {
+            self.refuse_newer(path).await?;
+            self.put(path, record, Condition::Always).await?;
+        }
+        Ok(())
     }
 
     /// Fails if a later version has written the object.

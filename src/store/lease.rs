@@ -4,6 +4,7 @@
 
 use std::{
     hash::{BuildHasher, RandomState},
+    mem,
     sync::Arc,
     time::Duration,
 };
@@ -16,7 +17,7 @@ use tokio::{
 use super::{BlobId, Bucket, Condition, Key, Piece, Store};
 use crate::tasks;
 
-const RENEW_EVERY: Duration = Duration::from_secs(2);
+const RENEW_EVERY: Duration = Duration::from_secs(3);
 const DEAD_AFTER: Duration = Duration::from_secs(10);
 
 /// Content that gives an object a new ETag.
@@ -33,6 +34,7 @@ pub struct Contender {
     path: String,
     /// The holder's ETag, and when it was first seen.
     seen: Option<(String, Instant)>,
+    has_tried: bool,
 }
 
 /// Work that one replica should do for the whole region.
@@ -52,7 +54,7 @@ impl Store {
             Work::Build(verdict) => verdict.to_string(),
             Work::WholeCopy(blob) => blob.path(Piece::Whole),
         };
-        Contender { bucket: self.bucket.clone(), path: format!("leases/{name}"), seen: None }
+        Contender { bucket: self.bucket.clone(), path: format!("leases/{name}"), seen: None, has_tried: false }
     }
 }
 
@@ -60,7 +62,9 @@ impl Contender {
     /// Returns `None` while another replica holds the lease. If there is no working bucket, every replica gets it.
     pub async fn try_to_hold(&mut self) -> Option<Lease> {
         let Some(bucket) = self.bucket.clone() else { return Some(Lease(None)) };
-        let Ok(holder) = bucket.head(&self.path).await else { return Some(Lease(None)) };
+        // A lease is usually free, so the first try only writes.
+        let holder = if mem::replace(&mut self.has_tried, true) { bucket.head(&self.path).await } else { Ok(None) };
+        let Ok(holder) = holder else { return Some(Lease(None)) };
         let condition = match (&holder, &self.seen) {
             (None, _) => Condition::Absent,
             (Some(holder), Some((seen, since))) if holder.etag == *seen => {

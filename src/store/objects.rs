@@ -13,13 +13,16 @@ impl Store {
     /// Writes an object to the folder, or straight to the bucket if the folder cannot take it.
     pub async fn put_object(&self, key: &Key, pieces: Vec<Bytes>) -> Result<(), Error> {
         let own = pieces.clone();
+        if self.seems_new(key).await {
+            self.fresh.note_made(key);
+        }
         match (self.in_folder(key, move |folder, key| folder.write(key, &own, true)).await, &self.bucket) {
             (Err(_), Some(bucket)) => bucket.put(&in_bucket(key), pieces.concat(), Condition::Always).await.map(drop),
             (written, _) => written,
         }
     }
 
-    async fn own_size(&self, key: &Key) -> Result<Option<u64>, Error> {
+    pub(super) async fn own_size(&self, key: &Key) -> Result<Option<u64>, Error> {
         self.in_folder(key, |folder, key| folder.size_of(key)).await
     }
 
@@ -44,6 +47,7 @@ impl Store {
 
     /// Removes each copy of an object that does not match its digest.
     pub async fn drop_damaged(&self, key: &Key, digest: Digest) -> Result<(), Error> {
+        self.fresh.forget(key);
         self.in_folder(key, move |folder, key| match folder.read(key)? {
             Some(own) if !digest.matches(&own) => folder.remove(key),
             _ => Ok(()),
@@ -63,14 +67,27 @@ impl Store {
     pub async fn copy_to_bucket(&self, key: &Key) -> Result<bool, Error> {
         let own = self.own_size(key).await.ok().flatten();
         let Some(bucket) = &self.bucket else { return Ok(own.is_some()) };
+        if self.fresh.is_shared(key, None).await {
+            return Ok(true);
+        }
+        let file = async || ByteStream::from_path(self.folder.path(key)).await.map_err(io::Error::other);
+        if own.is_some()
+            && self.fresh.is_unshared(key)
+            && bucket.put(&in_bucket(key), file().await?, Condition::Absent).await?.is_some()
+        {
+            self.fresh.note_upload(key, None, async { true });
+            return Ok(true);
+        }
         let theirs = bucket.head(&in_bucket(key)).await?.map(|found| found.size);
         // Of two copies that differ in size, the shorter has been cut off.
         if own > theirs {
             if theirs.is_some() {
                 bucket.refuse_newer(&in_bucket(key)).await?;
             }
-            let file = ByteStream::from_path(self.folder.path(key)).await.map_err(io::Error::other)?;
-            bucket.put(&in_bucket(key), file, Condition::Always).await?;
+            bucket.put(&in_bucket(key), file().await?, Condition::Always).await?;
+        }
+        if self.fresh.is_unshared(key) {
+            self.fresh.forget(key);
         }
         Ok(own.or(theirs).is_some())
     }

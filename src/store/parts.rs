@@ -5,7 +5,7 @@ use std::{fmt, ops::Range, sync::Arc, time::Duration};
 use bytes::Bytes;
 use futures_util::Stream;
 
-use super::{Bucket, Condition, Download, Error, Store, Version};
+use super::{Bucket, Condition, Download, Error, Store, Version, bucket::joined};
 use crate::{
     clock::Timestamp,
     oci::{Digest, RegistryName},
@@ -75,6 +75,10 @@ impl Parts {
         self.0.takes_writes()
     }
 
+    pub fn is_slow(&self) -> bool {
+        self.0.pace.is_slow()
+    }
+
     pub async fn open(&self, blob: &BlobId, part: usize, range: Range<u64>) -> Result<Option<Download>, Error> {
         self.0.open(&blob.path(Piece::Part(part)), Some(range)).await
     }
@@ -84,8 +88,8 @@ impl Parts {
     }
 
     /// Returns whether the condition held.
-    pub async fn put(&self, blob: &BlobId, part: usize, body: Vec<u8>, when: Condition<'_>) -> Result<bool, Error> {
-        Ok(self.0.put(&blob.path(Piece::Part(part)), body, when).await?.is_some())
+    pub async fn put(&self, blob: &BlobId, part: usize, body: Vec<Bytes>, when: Condition<'_>) -> Result<bool, Error> {
+        Ok(self.0.put(&blob.path(Piece::Part(part)), joined(body), when).await?.is_some())
     }
 
     /// Makes an object new again, so that a lifecycle rule does not expire it.

@@ -23,6 +23,8 @@ pub struct Metrics {
     pub first_byte: Histogram<f64>,
     pub cut_answers: Counter<u64>,
     pub copies_made_again: Counter<u64>,
+    pub redirected: Counter<u64>,
+    pub redirect_failures: Counter<u64>,
     pub upstream_requests: Counter<u64>,
     pub rate_limit: Gauge<u64>,
     pub bucket_requests: Counter<u64>,
@@ -70,6 +72,11 @@ impl Metrics {
             cut_answers: counter("soci_proxy.cut_answers", "Answers that failed after their status was sent").build(),
             copies_made_again: counter("soci_proxy.copies_made_again", "Passes that made a lost gzip copy again")
                 .build(),
+            redirected: counter("soci_proxy.redirected", "Bytes for which nodes were sent to a signed URL")
+                .with_unit("By")
+                .build(),
+            redirect_failures: counter("soci_proxy.redirect_failures", "Mounts that could not use a signed URL")
+                .build(),
             upstream_requests: counter("soci_proxy.upstream.requests", "Requests to upstreams, by outcome").build(),
             rate_limit: meter
                 .u64_gauge("soci_proxy.upstream.rate_limit_remaining")
@@ -92,6 +99,7 @@ impl Metrics {
         // appears.
         metrics.cut_answers.add(0, &[]);
         metrics.copies_made_again.add(0, &[]);
+        metrics.redirect_failures.add(0, &[]);
         metrics.waiting.add(0, &[]);
         ["lazy", "full"].iter().for_each(|mode| metrics.starts.add(0, &[label("mode", mode)]));
         TIERS[..2].iter().for_each(|tier| metrics.evicted.add(0, &[label("tier", tier)]));

@@ -60,9 +60,13 @@ fn inspect_says_why_a_layer_is_not_lazy_and_downloads_none() {
     assert!(inspect().matches("  0% on disk  not indexed yet").count() == 2 && origin.blob_bytes() < 10_000);
     output(proxy.command("warm").arg("origin.test/app:v1"));
     let said = inspect();
-    for part in
-        ["Index: sha256:", "100% on disk  indexed", "gzip stream is damaged", "tar+zstd", "smaller than min_layer_size"]
-    {
+    for part in [
+        "Index: sha256:",
+        "100% on disk  indexed",
+        "gzip stream is damaged",
+        "lazy_zstd is off",
+        "smaller than min_layer_size",
+    ] {
         assert!(said.contains(part), "{part}: {said}");
     }
 }

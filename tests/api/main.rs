@@ -2,7 +2,10 @@
 #![allow(clippy::unwrap_used)]
 
 mod admin;
+mod background;
+mod bucket;
 mod cache;
+mod capacity;
 mod check_config;
 mod command;
 mod exact;

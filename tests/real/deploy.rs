@@ -33,7 +33,7 @@ fn the_binary_loads_what_the_chart_renders() {
         "warm.images={local/app:v1,local/other:v2},warm.pods.enabled=true,warm.pods.repositories={local/**}",
         "config=tag_ttl = '5s',serviceAccount.roleArn=arn:aws:iam::123456789012:role/proxy",
     ];
-    let own = ["config=lazy_zstd = false\n[[rule]]\nrepositories = ['**']\nlazy_zstd = true"];
+    let own = ["config=lazy_zstd = false\nredirect = 'never'\n[[rule]]\nrepositories = ['**']\nlazy_zstd = true"];
     for (values, expected) in
         [(&[][..], r#"cache_size = "200GiB""#), (&full, r#"tag_ttl = "5s""#), (&own, "\nlazy_zstd = false")]
     {
@@ -71,6 +71,7 @@ fn the_binary_loads_what_the_chart_renders() {
             shown.contains(expected) && shown.contains("index = false") && shown.contains("lazy_zstd = true"),
             "{shown}"
         );
+        assert_eq!(shown.contains(r#"redirect = "background""#), values != own);
         assert_eq!(
             find("PrometheusRule").is_some_and(|rules| rules["spec"]["groups"][0]["rules"].is_array()),
             values == full

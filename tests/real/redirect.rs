@@ -2,9 +2,11 @@
 
 use std::{thread, time::Duration};
 
-use rig::{Image, Layer, Network, Node, Origin, S3, Snapshotter, eventually, noise};
+use rig::{
+    Authority, Fault, Image, Launch, Layer, Network, Node, Origin, S3, Snapshotter, eventually, noise, output, within,
+};
 
-use crate::{launch, path_of};
+use crate::{BINARY, launch, path_of};
 
 const NAME: &str = "proxy.test:5000/origin.test/app:v1";
 const WEIGHTS: usize = 80 << 20;
@@ -40,5 +42,62 @@ fn a_lazy_container_reads_on_when_the_upstreams_url_or_the_buckets_expires() {
         // Of twenty spans. The proxy serves one itself when a URL takes over a second.
         assert!(node.fuse_mounts() == 2 && answers("status=307") > redirected && answers("status=206") <= served + 2);
         assert_eq!(replica.logged("ignature="), 0);
+    }
+}
+
+#[test]
+fn the_background_fetch_is_redirected_and_a_node_without_a_route_or_refused_gets_its_image_all_the_same() {
+    const REGISTRY: &str = "origin.test:5002";
+    let (network, authority) = (Network::enter(), Authority::default());
+    let (mut origin, own) = (Origin::at(&format!("{}:5002", Network::HOST)), authority.issue(&[Network::HOST]));
+    origin.serve_storage_securely(Network::SECOND_HOST, &authority);
+    origin.inject(|seen| {
+        let is_node = seen.header("user-agent").is_some_and(|agent| agent.starts_with("soci-snapshotter"));
+        (is_node && seen.path.starts_with("/storage/refused/")).then_some(Fault::Status(403))
+    });
+    let config = format!(
+        "redirect = 'background'\nlog_level = 'debug'\ntls_cert = '{}'\ntls_key = '{}'\n\
+         [[upstream]]\nname = '{REGISTRY}'\nurl = '{}'\nca_cert = '{}'\nmetered = false",
+        own.cert,
+        own.key,
+        origin.url(),
+        authority.path()
+    );
+    let mut proxy = Launch::new(BINARY, &["--listen", &format!("{}:5000", Network::HOST)]).config(&config).start();
+    let image = Image::new(&[Layer::installed("base"), Layer::seeded(1, WEIGHTS)]);
+    let nodes = ["routed", "unrouted", "refused"].map(|repository| {
+        origin.push(repository, "v1", &image);
+        let (mut node, name) = (Node::boot(&network, Snapshotter::Soci), format!("{REGISTRY}/{repository}:v1"));
+        let mut setup = node.command(BINARY);
+        setup.args(["node-config", "--apply", "--registry", REGISTRY, "--ca-cert", &authority.path()]);
+        output(setup.args(["--proxy", &format!("https://{}", proxy.address)]));
+        node.start_daemons();
+        if repository == "unrouted" {
+            node.cut_off_from(Network::SECOND_HOST);
+        }
+        node.cri_pull(&name, "");
+        (node, name)
+    });
+    let containers = nodes.each_ref().map(|(node, name)| node.keep_running(name));
+
+    let last_read = format!("-{}\")", image.layers[0].bytes.len() - 1);
+    let reads = |repository: &str, part: &str| {
+        let (log, path) = (proxy.daemon.log(), format!("/v2/{repository}/blobs/"));
+        log.lines().filter(|line| line.contains(&path) && line.contains(part) && !line.contains("bytes=0-")).count()
+    };
+    within(4, "every node has the whole image", || {
+        let is_done = |(node, name): &(Node, String)| {
+            node.bytes_received() > image.size() && reads(name.split(['/', ':']).nth(2).unwrap(), &last_read) > 0
+        };
+        nodes.iter().all(is_done).then_some(())
+    });
+    let redirected = ["routed", "unrouted", "refused"].map(|repository| reads(repository, "status=307"));
+    assert!(redirected[0] > 35 && (2..=6).contains(&redirected[1]) && redirected[2] == 2, "{redirected:?}");
+    assert!(proxy.metric("soci_proxy_redirect_failures_total") >= 4.0 && proxy.logged("ignature=") == 0);
+
+    proxy.stop();
+    origin.stop();
+    for container in &containers {
+        assert_eq!(container.exec(&["sha256sum", "/seeded/1"])[..64], rig::digest(&noise(1, WEIGHTS))[7..]);
     }
 }

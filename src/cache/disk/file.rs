@@ -12,7 +12,7 @@ use std::{
         OnceLock,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
-    time::{SystemTime, UNIX_EPOCH},
+    time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
 use parking_lot::Mutex;
@@ -94,6 +94,7 @@ impl ChunkFile {
     /// Replaces the set of hot chunks, and returns whether it has changed.
     pub fn mark_hot(&self, chunks: BTreeSet<usize>) -> bool {
         let mut hot = self.hot.lock();
+        chunks.difference(&hot).for_each(|&index| self.touch(index));
         std::mem::replace(&mut *hot, chunks) != *hot
     }
 
@@ -109,6 +110,13 @@ impl ChunkFile {
     /// Makes these chunks the first to be evicted, until they are read again.
     pub fn demote(&self, chunks: Range<usize>) {
         chunks.for_each(|index| self.set_used_at(index, UNIX_EPOCH));
+    }
+
+    /// Demotes the chunks that `is_cold` picks, unless they have been used within `idle`.
+    pub fn demote_idle(&self, idle: Duration, is_cold: impl Fn(usize) -> bool) {
+        let since = microseconds(SystemTime::now() - idle);
+        let cold = self.chunks().filter(|&(index, used_at)| used_at < since && is_cold(index));
+        cold.for_each(|(index, _)| self.set_used_at(index, UNIX_EPOCH));
     }
 
     /// Demotes every chunk, in a way that lasts through a restart. It blocks.

@@ -19,6 +19,7 @@ mod process;
 mod proxy;
 mod registry;
 mod s3;
+mod stand_in;
 mod storm;
 
 use std::path::{Path, PathBuf};
@@ -41,6 +42,7 @@ pub use process::{Daemon, eventually, output, within};
 pub use proxy::{Launch, Proxy};
 pub use registry::Registry;
 pub use s3::{Object, S3};
+pub use stand_in::StandIn;
 pub use storm::{Storm, Survived};
 
 /// A program or layer that `install.sh` made.

@@ -281,6 +281,11 @@ impl Node {
         lazy_mounts(self.pid)
     }
 
+    /// From now on, the node's packets to this host are lost.
+    pub fn cut_off_from(&self, host: &str) {
+        output(self.command("ip").args(["route", "add", host, "dev", "lo"]));
+    }
+
     /// All that its network interface has received.
     pub fn bytes_received(&self) -> u64 {
         bytes_received(self.pid)

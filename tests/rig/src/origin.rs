@@ -5,6 +5,7 @@ mod answer;
 mod auth;
 mod body;
 mod dialect;
+mod secure;
 
 use std::{
     collections::{BTreeMap, HashMap},

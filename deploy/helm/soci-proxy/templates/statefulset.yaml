@@ -75,6 +75,7 @@ spec:
                   "SOCI_PROXY_WARM_IMAGES" (join "," (.Values.warm).images)
                   "SOCI_PROXY_ACCESS" .Values.access
                   "SOCI_PROXY_LAZY_ZSTD" (not (regexMatch `(?m)^\s*["']?lazy_zstd["']?\s*=` $topLevel))
+                  "SOCI_PROXY_REDIRECT" (and (not (regexMatch `(?m)^\s*["']?redirect["']?\s*=` $topLevel)) "background")
                   "SOCI_PROXY_TLS_CERT" (and $tls "/etc/soci-proxy/tls/tls.crt")
                   "SOCI_PROXY_TLS_KEY" (and $tls "/etc/soci-proxy/tls/tls.key")
                   "AWS_REGION" .Values.region }}

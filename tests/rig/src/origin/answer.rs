@@ -95,7 +95,7 @@ impl Exchange {
                 let host = if behaviour.has(Quirk::RelativeRedirects) {
                     String::new()
                 } else {
-                    format!("http://{}", state.storage_address)
+                    behaviour.storage_url.clone().unwrap_or_else(|| format!("http://{}", state.storage_address))
                 };
                 elsewhere(format!("{host}/storage/{path}?signature={}", self.issue("signature", behaviour.url_life)))
             }

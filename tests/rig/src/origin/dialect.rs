@@ -10,6 +10,8 @@ pub struct Behaviour {
     pub logins: Option<Vec<String>>,
     /// Sends blob requests to a signed URL on another port.
     pub redirect: bool,
+    /// Where those URLs lead instead, once [`Origin::serve_storage_securely`](super::Origin::serve_storage_securely) has set it.
+    pub storage_url: Option<String>,
     pub ignore_range: bool,
     pub referrers_api: bool,
     pub quirks: Vec<Quirk>,
