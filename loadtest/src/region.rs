@@ -56,6 +56,10 @@ fn crowd(bench: &Bench, s3: &StandIn, report: &mut Report) {
     };
     thread::scope(|scope| (0..CLIENTS).for_each(|nth| drop(scope.spawn(move || client(nth)))));
     let (sent, size) = ((bench.origin.blob_bytes() - before) as f64, image.size() as f64);
+    for cause in ["slow", "late", "holder", "uploads"] {
+        let series = format!("soci_proxy_bucket_bypassed_bytes_total{{cause=\"{cause}\"");
+        eprintln!("  bypassed, {cause}: {:.0?} MB", replicas.each_ref().map(|replica| replica.metric(&series) / 1e6));
+    }
     let measure = format!("Origin bytes: {REPLICAS} replicas, {CLIENTS} clients at once, cold image");
     report.add(
         &measure,

@@ -14,7 +14,7 @@ use tokio::{
 use super::{
     RepoBlob,
     blob::Claim,
-    parts::{HOLDER_WAIT, PART, Run},
+    parts::{HOLDER_WAIT, PART, Run, note_bypass},
 };
 use crate::{
     store::{self, HEAD_START, Parts},
@@ -62,7 +62,11 @@ impl RepoBlob {
                 Ok(Some(run)) => return Source::Bucket(run),
                 missed => missed.err(),
             },
-            true = has_bytes, if is_raced => None,
+            true = has_bytes, if is_raced => {
+                let cause = if self.is_held_elsewhere(&request) { "holder" } else { "late" };
+                note_bypass(request.bytes.end - request.bytes.start, if bucket.is_slow() { "slow" } else { cause });
+                None
+            }
         };
         if futures_util::poll!(pin!(has_asked.notified())).is_ready() {
             theirs.as_mut().await;
@@ -70,11 +74,15 @@ impl RepoBlob {
         Source::Upstream(theirs.take_output(), failure)
     }
 
-    async fn head_start(&self, bucket: &Parts, Request { chunks, is_urgent, .. }: &Request<'_>) {
+    fn is_held_elsewhere(&self, request: &Request<'_>) -> bool {
+        self.blob.held_elsewhere.lock().contains(&(request.chunks.start / PART))
+    }
+
+    async fn head_start(&self, bucket: &Parts, request: &Request<'_>) {
         let began = Instant::now();
         sleep(HEAD_START).await;
         // Once the bucket has said that another replica has the part, it is that replica which is waited for.
-        let longest = || match (self.blob.held_elsewhere.lock().contains(&(chunks.start / PART)), is_urgent) {
+        let longest = || match (self.is_held_elsewhere(request), request.is_urgent) {
             _ if bucket.is_slow() => Duration::ZERO,
             (true, true) => URGENT_HOLDER_WAIT,
             (true, false) => 2 * HOLDER_WAIT,

@@ -17,6 +17,7 @@ use crate::{
     record::envelope,
     store::{self, BlobId, Condition, Download, Parts, Piece},
     tasks,
+    telemetry::metrics::{METRICS, label},
 };
 
 /// The number of chunks in a part, which the stored format fixes. That makes 8 MiB, the size that S3 serves best.
@@ -25,8 +26,9 @@ pub const PART: usize = 8;
 pub const DOWNLOADS: usize = 128;
 /// The most parts that are uploaded at once. Each is held in memory meanwhile.
 pub const UPLOADS: usize = 12;
-/// The most parts that can be claimed at once, and so how far uploads may fall behind the readers.
-pub const CLAIMS: usize = 64;
+/// The most parts that can be claimed at once, and so how far uploads may fall behind the readers. A longer queue would
+/// outlast the patience of the replicas that wait for it.
+pub const CLAIMS: usize = 32;
 /// The longest wait for a turn to claim a part. After it, the bucket is taken to be slower than the upstream, and the part
 /// is uploaded later.
 const UPLOAD_WAIT: Duration = Duration::from_secs(2);
@@ -48,6 +50,10 @@ impl BlobId {
     pub fn stored_size(&self, chunks: Range<usize>) -> u64 {
         chunks.map(|index| (envelope::HEADER + self.length_of(index)) as u64).sum()
     }
+}
+
+pub fn note_bypass(bytes: u64, cause: &'static str) {
+    METRICS.bucket_bypassed.add(bytes, &[label("cause", cause)]);
 }
 
 /// What the bucket has for one part.
@@ -125,12 +131,17 @@ impl RepoBlob {
         loop {
             let is_overdue = started.elapsed() > HOLDER_WAIT;
             if holder.is_none() || is_overdue {
-                let Some(turn) = self.cache.turn_to_claim(&bucket).await else { return Claim::Ours };
+                let size = id.stored_size(id.chunks_of(part));
+                let Some(turn) = self.cache.turn_to_claim(&bucket).await else {
+                    note_bypass(size, "uploads");
+                    return Claim::Ours;
+                };
                 let condition = holder
                     .as_deref()
                     .map_or(if is_bad { Condition::Always } else { Condition::Absent }, Condition::Unchanged);
                 match bucket.put(id, part, vec![store::nonce().into()], condition).await {
                     Ok(true) => {
+                        holder.inspect(|_| note_bypass(size, "holder"));
                         tasks::start_job("the upload of a part", Claimed::new(self, part, turn).upload(bucket));
                         return Claim::Ours;
                     }

@@ -67,6 +67,11 @@ pub async fn answer(
     }
     let (is_snapshotter, label) = (is_snapshotter(request), route.parameter(redirect::LABEL));
     let is_for_copy = label.is_some() && route.parameter(copy::SIZE).is_some();
+    let (label, is_for_copy) = match label.is_some() && !is_head && redirect::is_parallel_pull(request, &ranges) {
+        true => (None, is_for_copy && route.parameter(redirect::NAMED).is_some()),
+        false => (label, is_for_copy),
+    };
+    let is_of_mount = label.is_some();
     let start = if is_for_copy { Some(0) } else { ranges.start() };
     let wanted = start.filter(|_| !is_head).map_or(Wanted::Size, Wanted::From);
     let mut blob = registry.blob(remote, digest, wanted).await.map_err(|error| Refusal::failed(&error, &object))?;
@@ -106,11 +111,11 @@ pub async fn answer(
         let is_first = ranges == [Mount::FIRST_RANGE];
         let answered = if is_first && is_for_copy {
             Some(beginning_of_copy(size))
-        } else if is_first && is_snapshotter && label.is_none() && !blob.is_generated() {
+        } else if is_first && is_snapshotter && !is_of_mount && !blob.is_generated() {
             Some(Box::pin(redirect::begin(api, pull, &blob)).await.map_err(failed)?)
         } else if redirects.are_wanted(remote.id(), &blob) {
             Box::pin(redirect::elsewhere(api, pull, &blob, first.clone())).await
-        } else if is_snapshotter && redirects.are_for_background(remote.id(), &blob) {
+        } else if is_snapshotter && is_of_mount && redirects.are_for_background(remote.id(), &blob) {
             Box::pin(redirect::offload(api, pull, &blob, mount, first.clone())).await
         } else {
             None

@@ -9,12 +9,13 @@ use std::ops::Range;
 use axum::{
     http::{
         StatusCode,
-        header::{CACHE_CONTROL, LOCATION},
+        header::{ACCEPT_ENCODING, CACHE_CONTROL, LOCATION, RANGE, REFERER, USER_AGENT},
+        request::Parts,
     },
     response::{IntoResponse, Response},
 };
 
-use super::{Api, CONTENT_DIGEST, Pull, copy, nodes, text};
+use super::{Api, CONTENT_DIGEST, Pull, copy, nodes, range::Ranges, text};
 use crate::{
     cache::{self, RepoBlob, Wanted},
     learning::Mount,
@@ -26,6 +27,23 @@ use crate::{
 pub const LABEL: &str = "mount";
 /// The parameter of a mount URL whose reads are never redirected, on any replica.
 const DIRECT: &str = "direct";
+/// The parameter of a mount URL whose client asked for the gzip copy by its own digest.
+pub const NAMED: &str = "named";
+
+/// Whether a request to a mount URL belongs to the snapshotter's parallel pull.
+///
+/// That pull begins each layer as a mount does, remembers the redirect, and checks the digest of what it then receives.
+/// From version 0.15 its requests have a `Referer`. Before that, they differ from a mount's only in `Accept-Encoding`,
+/// which a load balancer may remove.
+pub fn is_parallel_pull(request: &Parts, ranges: &Ranges) -> bool {
+    let header = |name| request.headers.get(name).and_then(|value| value.to_str().ok());
+    let version = header(USER_AGENT).and_then(|agent| agent.strip_prefix("soci-snapshotter/"));
+    let is_old = version.is_some_and(|version| ("0.10".."0.15").contains(&version.trim_start_matches('v')));
+    ranges.only() != Some(Mount::FIRST_RANGE)
+        && (header(RANGE).is_none()
+            || header(REFERER).is_some()
+            || (is_old && header(ACCEPT_ENCODING) != Some("identity")))
+}
 
 /// Redirects the request with which a snapshotter begins a mount.
 pub async fn begin(api: &Api, pull: &Pull, blob: &RepoBlob) -> Result<Response, cache::Error> {
@@ -46,7 +64,7 @@ pub async fn begin(api: &Api, pull: &Pull, blob: &RepoBlob) -> Result<Response, 
     let location = match blob.copy_of() {
         // A variant names the copy itself. Its mount reads under the layer's digest too, which is all that is needed to
         // make the copy again.
-        Some(layer) => format!("./{layer}?{query}&{}={}", copy::SIZE, blob.size()),
+        Some(layer) => format!("./{layer}?{query}&{NAMED}=1&{}={}", copy::SIZE, blob.size()),
         None if blob.is_zstd().await? => {
             let size = blob.known_copy(Wanted::Size).await?.map_or(0, |copy| copy.size());
             format!("?{query}&{}={size}", copy::SIZE)

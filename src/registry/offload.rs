@@ -129,6 +129,9 @@ mod tests {
         let reads = [(1, 100), (2, 100), (30, 100), (31, 100), (2, 3000), (3, 100), (4, 20_000)];
         assert_eq!(play(false, false, &reads).await, [Serve, Redirect, Serve, Serve, NoRoute, Serve, Serve]);
         let again = [(1, 100), (2, 100), (2, 30), (3, 31_000), (4, 100), (4, 30), (6, 31_000), (7, 100)];
-        assert_eq!(play(false, false, &again).await, [Serve, Redirect, NoRoute, Serve, Redirect, NoRoute, Serve, Serve]);
+        assert_eq!(
+            play(false, false, &again).await,
+            [Serve, Redirect, NoRoute, Serve, Redirect, NoRoute, Serve, Serve]
+        );
     }
 }

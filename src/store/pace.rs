@@ -1,26 +1,31 @@
 //! Tells whether the bucket is slow at the moment, from how long its reads have taken to begin.
+//!
+//! A busy replica sees many slow reads from a healthy bucket, but quick ones among them. So the bucket counts as slow only
+//! while no read is quick.
 
-use std::{
-    sync::atomic::{AtomicU32, Ordering::Relaxed},
-    time::Duration,
-};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
 
 /// A healthy S3 gives a first byte in tens of milliseconds, and in 200 ms at worst.
 const SLOW: Duration = Duration::from_millis(300);
+const SLOW_READS: u32 = 3;
+const WITHOUT_QUICK_READ: Duration = Duration::from_secs(2);
 
-/// A moving average, in milliseconds.
+/// When the last quick read was answered, and how many slow ones have been since.
 #[derive(Default)]
-pub struct Pace(AtomicU32);
+pub struct Pace(Mutex<(Option<Instant>, u32)>);
 
 impl Pace {
     pub fn note(&self, took: Duration) {
-        // One straggler among quick reads must not make the bucket count as slow.
-        let took = took.min(2 * SLOW).as_millis() as u32;
-        let _ = self.0.fetch_update(Relaxed, Relaxed, |average| Some((2 * average + took) / 3));
+        let mut pace = self.0.lock();
+        *pace = if took < SLOW { (Some(Instant::now()), 0) } else { (pace.0, pace.1.saturating_add(1)) };
     }
 
     pub fn is_slow(&self) -> bool {
-        u128::from(self.0.load(Relaxed)) > SLOW.as_millis()
+        let (quick, slow) = *self.0.lock();
+        slow >= SLOW_READS && quick.is_none_or(|at| at.elapsed() > WITHOUT_QUICK_READ)
     }
 }
 
@@ -28,16 +33,14 @@ impl Pace {
 mod tests {
     use super::*;
 
-    #[test]
-    fn one_slow_read_does_not_make_a_slow_bucket_but_a_few_do() {
-        let pace = Pace::default();
-        let after = |took| {
+    #[tokio::test(start_paused = true)]
+    async fn a_burst_of_slow_reads_does_not_make_a_slow_bucket_but_two_seconds_of_them_do() {
+        let (pace, mut seen) = (Pace::default(), Vec::new());
+        for (pause, took) in [(0, 30), (5000, 3000), (0, 30), (0, 500), (0, 500), (0, 500), (2100, 500), (0, 30)] {
+            tokio::time::advance(Duration::from_millis(pause)).await;
             pace.note(Duration::from_millis(took));
-            pace.is_slow()
-        };
-        assert_eq!(
-            [30, 3000, 30, 500, 500, 500, 30, 30].map(after),
-            [false, false, false, false, true, true, false, false]
-        );
+            seen.push(pace.is_slow());
+        }
+        assert_eq!(seen, [false, false, false, false, false, false, true, false]);
     }
 }

@@ -28,6 +28,7 @@ pub struct Metrics {
     pub upstream_requests: Counter<u64>,
     pub rate_limit: Gauge<u64>,
     pub bucket_requests: Counter<u64>,
+    pub bucket_bypassed: Counter<u64>,
     pub evicted: Counter<u64>,
     pub build_time: Histogram<f64>,
     pub starts: Counter<u64>,
@@ -83,6 +84,9 @@ impl Metrics {
                 .with_description("Pulls that an upstream last said were left")
                 .build(),
             bucket_requests: counter("soci_proxy.bucket.requests", "Requests to the bucket, by outcome").build(),
+            bucket_bypassed: counter("soci_proxy.bucket.bypassed", "Bytes for which the bucket was not waited for")
+                .with_unit("By")
+                .build(),
             evicted: counter("soci_proxy.cache.evicted", "Bytes evicted from a tier").with_unit("By").build(),
             build_time: seconds(
                 "soci_proxy.build.duration",

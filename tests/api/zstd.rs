@@ -70,6 +70,23 @@ fn only_a_mount_url_leads_to_the_copy_and_it_is_guarded_as_its_layer() {
 }
 
 #[test]
+fn a_parallel_pull_gets_the_blob_that_it_named_from_a_mount_url() {
+    let (_origin, proxy, image) = indexed(2 * MIB, &[]);
+    let (layer, node, (copy, _)) = (&image.layers[0], Lazy::new(&proxy, "app", None), copy_in(&proxy));
+    let (newer, older) = (node.client.with("referer", "earlier"), proxy.with("user-agent", "soci-snapshotter/v0.14.1"));
+    for named in [&layer.digest, &copy] {
+        let url = node.mount_blob(named).url;
+        let whole = node.client.get(&url).expect(200).body;
+        assert_eq!(&digest(&whole), named);
+        for client in [&newer, &older] {
+            assert_eq!(client.range(&url, "0-99").expect(206).body, whole[..100]);
+        }
+        let mounted = older.with("accept-encoding", "identity").range(&url, "0-99").expect(206);
+        assert_eq!(mounted.body[..2], [0x1f, 0x8b]);
+    }
+}
+
+#[test]
 fn a_copy_is_made_only_where_a_setting_or_a_rule_says_so() {
     let (origin, image) = (Origin::start(), Image::new(&[layer(1, 2 * MIB)]));
     let gzip = Layer::seeded(2, 100);

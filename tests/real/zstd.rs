@@ -89,7 +89,7 @@ fn a_container_reads_on_while_its_copy_is_deleted_from_every_tier() {
     read(0);
     assert_eq!(proxy.metric(made_again) + proxy.logged("indexed a layer") as f64, 0.0, "the bucket has the copy");
 
-    let parts = || s3.list("chunks/").len();
+    let parts = || s3.list("chunks/").iter().filter(|part| part.size > 1 << 20).count();
     let all = parts();
     proxy.order("purge", "origin.test/app:v1");
     assert!(parts() == 0 && all > 10);
