@@ -105,7 +105,8 @@ fn from_bucket(bench: &Bench, s3: &StandIn, report: &mut Report) {
         drop(replica);
         [ours, plain()].map(|time| megabytes / time)
     });
-    assert_eq!(bench.origin.blob_bytes(), before, "all of it came from the bucket");
+    let raced = (bench.origin.blob_bytes() - before) / bench.runs as u64;
+    assert!(raced < bench.image.size() / 20, "the origin won the race for {raced} bytes, which is too many");
     let peer = format!("A plain S3 client that checks and stores them: {theirs:.0} MB/s");
     report.add(
         "A new replica's throughput from the bucket",

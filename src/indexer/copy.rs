@@ -12,16 +12,17 @@ use crate::{
     upstream::Remote,
 };
 
-/// These rates are in bytes of zstd layers a second. `loadtest zstd` measures them.
+/// These rates are in bytes of zstd layers a second. The ratios between them are those that `loadtest zstd` measures.
 ///
-/// A replica copies at the first rate on each core, and one layer no faster than at the second.
-const COPIED_BY_A_CORE: f64 = 45e6;
-const COPIED_OF_A_LAYER: f64 = 300e6;
 /// A node pulls in full at this rate. A first lazy start takes this share of that time, after its wait for the index.
-const PULLED: f64 = 80e6;
-const LAZY_SHARE: f64 = 0.4;
+const PULLED: f64 = 42e6;
+const LAZY_SHARE: f64 = 0.3;
+/// A replica copies at this rate on each core.
+const COPIED_BY_A_CORE: f64 = 0.46 * PULLED;
+/// A layer is decoded and hashed serially. We assume that this keeps at most eight cores busy.
+const COPIED_OF_A_LAYER: f64 = 8.0 * COPIED_BY_A_CORE;
 /// A wait of this many seconds is always worth it, since the first lazy start also teaches the later ones.
-const NEGLIGIBLE: f64 = 3.0;
+const NEGLIGIBLE: f64 = 5.0;
 const HURRY_EVERY: Duration = Duration::from_secs(2);
 
 /// Whether a node starts sooner by waiting for copies, of layers that have these bytes `left`, than by a full pull.
@@ -77,8 +78,8 @@ mod tests {
     #[test]
     fn a_node_waits_for_few_bytes_or_for_many_cores() {
         let (pytorch, size) = ([100_000_000, 1_700_000_000, 1_000_000_000], 2.8e9);
-        assert_eq!([2, 8].map(|cores| pays_to_wait(&pytorch, size, cores)), [false, true]);
+        assert_eq!([2, 3, 4].map(|cores| pays_to_wait(&pytorch, size, cores)), [false, false, true]);
         assert!(pays_to_wait(&[500_000_000], size, 2), "most of the image has its copies");
-        assert!(pays_to_wait(&[100_000_000], 1e8, 1) && pays_to_wait(&[], 0.0, 1));
+        assert!(pays_to_wait(&[50_000_000], 5e7, 1) && pays_to_wait(&[], 0.0, 1));
     }
 }

@@ -44,10 +44,10 @@ pub struct Inputs {
     #[arg(long, default_value = "0.12", value_parser = positive)]
     start_share: f64,
     /// Measured: the GB/s that one core sends over TLS
-    #[arg(long, default_value = "1.5", value_parser = positive)]
+    #[arg(long, default_value = "1.1", value_parser = positive)]
     tls_rate: f64,
     /// Measured: the small answers a second that one core gives over TLS
-    #[arg(long, default_value = "15000", value_parser = positive)]
+    #[arg(long, default_value = "10000", value_parser = positive)]
     answer_rate: f64,
     /// The sustained GB/s of a replica's network, for each core: 0.039 on m5, and 0.049 on m6i and c6i
     #[arg(long, default_value = "0.039", value_parser = positive)]
