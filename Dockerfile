@@ -11,7 +11,7 @@ RUN cargo install --locked --path . --root /out && mkdir /out/cache
 
 # The SOCI snapshotter, which the chart's DaemonSet installs on nodes that have none. It is its makers' static release.
 # The archive must have SNAPSHOTTER_SHA256, or without that the sum that they publish beside it.
-FROM ${BUILDER} AS snapshotter
+FROM --platform=$BUILDPLATFORM ${BUILDER} AS snapshotter
 ARG TARGETARCH
 ARG SNAPSHOTTER_VERSION=0.16.1
 ARG SNAPSHOTTER_RELEASES=https://github.com/awslabs/soci-snapshotter/releases/download

@@ -14,37 +14,51 @@ use axum::{Router, extract::State, http::StatusCode, middleware, routing::get};
 use tokio::sync::watch;
 
 pub use self::{
-    api::Inspection,
+    api::{Inspection, NodeListing, Status},
     extract::{ImageRequest, Login},
 };
 use crate::{
     cache::Cache,
-    catalog::Catalog,
     clock::Timestamp,
     config::Secret,
     indexer::Builds,
+    indexes::Nodes,
     manifests::Images,
-    ops::{Actions, Reports, Warmer},
+    ops::{Actions, Listings, Reports, Warmer},
     policy::Policy,
     registry::Traffic,
+    starts::Starts,
     store::Store,
     tasks::Health,
     upstream::Upstreams,
 };
 
+/// What a newcomer needs for the first pull.
+#[derive(Clone)]
+pub struct FirstSteps {
+    pub pull_url: String,
+    /// A registry that the proxy serves, and an image's full name in it.
+    pub registry: String,
+    pub image: String,
+    pub pull_command: String,
+}
+
 pub struct Admin {
     pub actions: Actions,
     pub builds: Builds,
     pub cache: Arc<Cache>,
-    pub catalog: Arc<Catalog>,
     pub images: Arc<Images>,
+    pub listings: Listings,
+    pub nodes: Arc<Nodes>,
     pub policy: Arc<Policy>,
     pub reports: Reports,
+    pub starts: Arc<Starts>,
     pub store: Arc<Store>,
     pub traffic: Arc<Traffic>,
     pub upstreams: Arc<Upstreams>,
     pub warmer: Arc<Warmer>,
     pub prometheus: prometheus::Registry,
+    pub first_steps: FirstSteps,
     pub started: Timestamp,
     pub token: Option<Secret>,
     pub is_on_loopback: bool,

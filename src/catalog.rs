@@ -3,25 +3,32 @@
 //! Retention, repair and the status page all start from these entries. A request for a manifest alone makes no entry,
 //! because scanners ask for manifests by the thousand.
 
-use std::{collections::BTreeSet, sync::Arc};
+mod search;
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 
+pub use self::search::{Name, Search, Words};
 use crate::{
+    cache::Cache,
     clock::Timestamp,
     config::Config,
     lru::{Lru, lru},
-    manifests::{Manifests, Tags},
+    manifests::{Manifests, Tags, config_of},
     oci::{Digest, Image, RegistryName, Repository, RepositoryId, Tag},
     soci,
     store::{self, Key, Prefix, Store},
     tasks,
+    telemetry::trace,
     upstream::Remote,
 };
 
 const MAX_REMEMBERED: u64 = 50_000;
-const TAGS_AN_IMAGE: usize = 8;
+const TAGS_AN_IMAGE: usize = 64;
+const LISTS_AN_IMAGE: usize = 8;
+const CONFIG_WAIT: Duration = Duration::from_secs(2);
 const READS_AT_ONCE: usize = 16;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -31,6 +38,11 @@ pub struct Entry {
     pub digest: Digest,
     /// The tags by which the image was asked for, with the latest last.
     pub tags: Vec<Tag>,
+    /// The multi-platform manifests that those tags led through, with the latest last.
+    #[serde(default)]
+    pub lists: Vec<Digest>,
+    #[serde(default)]
+    pub platform: Option<String>,
     pub layers: Vec<Digest>,
     pub size: u64,
     pub variants: BTreeSet<Digest>,
@@ -49,16 +61,24 @@ impl Entry {
 }
 
 pub struct Catalog {
+    cache: Arc<Cache>,
     manifests: Arc<Manifests>,
     tags: Arc<Tags>,
     store: Arc<Store>,
     /// The manifests whose use has been recorded so recently that it need not be recorded again.
-    noted: Lru<(RepositoryId, Digest), ()>,
+    noted: Lru<(RepositoryId, Digest, Option<Tag>), ()>,
 }
 
 impl Catalog {
-    pub fn new(config: &Config, manifests: Arc<Manifests>, tags: Arc<Tags>, store: Arc<Store>) -> Arc<Self> {
+    pub fn new(
+        config: &Config,
+        cache: Arc<Cache>,
+        manifests: Arc<Manifests>,
+        tags: Arc<Tags>,
+        store: Arc<Store>,
+    ) -> Arc<Self> {
         Arc::new(Self {
+            cache,
             manifests,
             tags,
             store,
@@ -69,43 +89,43 @@ impl Catalog {
     /// Records in the background that an image is in use. A variant's manifest stands for the images that it is made
     /// from.
     pub fn note_use(self: &Arc<Self>, remote: &Remote, manifest: Digest) {
-        if !self.noted.entry((remote.id().clone(), manifest)).or_default().is_fresh() {
+        let tag = self.tags.last_tag_of(remote.id(), manifest).map(|(tag, _)| tag);
+        if !self.noted.entry((remote.id().clone(), manifest, tag)).or_default().is_fresh() {
             return;
         }
         let (catalog, remote) = (self.clone(), remote.clone());
-        tasks::start_job("the note of an image's use", async move {
+        let note = async move {
             let Ok(manifest) = catalog.manifests.get(&remote, manifest).await else { return };
             for digest in manifest.family() {
                 let Some(held) = catalog.manifests.stored_or_miss(remote.id(), digest).await else { continue };
                 let source = soci::source_of(&held).or(Some(digest).filter(|&own| own == manifest.digest));
                 if let Some(image) = source.filter(|_| held.image().is_some()) {
-                    let _ = catalog.update(remote.id(), image, None).await;
+                    let _ = catalog.update(&remote, image, None).await;
                 }
             }
-        });
+        };
+        tasks::start_job("the note of an image's use", trace::inherit(note));
     }
 
     /// Marks the image as asked for now, and adds `variant` to its entry. It does nothing for an artifact.
-    pub async fn update(
-        &self,
-        repository: &RepositoryId,
-        digest: Digest,
-        variant: Option<Digest>,
-    ) -> Result<(), store::Error> {
+    pub async fn update(&self, remote: &Remote, digest: Digest, variant: Option<Digest>) -> Result<(), store::Error> {
+        let repository = remote.id();
         let image = self.manifests.stored(repository, digest).await?.and_then(|manifest| manifest.image());
         let Some(image) = image.filter(Image::is_runnable) else { return Ok(()) };
-        let tag = self.tags.last_tag_of(repository, digest);
+        let (tag, list) = self.tags.last_tag_of(repository, digest).unzip();
+        let config = tokio::time::timeout(CONFIG_WAIT, Box::pin(config_of(&self.cache, remote, &image))).await;
+        let platform = config.ok().and_then(Result::ok).flatten().map(|config| config.platform.to_string());
         let change = |entry: &mut Option<Entry>| {
-            let (mut tags, mut variants) =
-                entry.take().map(|earlier| (earlier.tags, earlier.variants)).unwrap_or_default();
-            tags.retain(|other| Some(other) != tag.as_ref());
-            tags.extend(tag.clone());
+            let (tags, lists, known, mut variants) =
+                entry.take().map(|own| (own.tags, own.lists, own.platform, own.variants)).unwrap_or_default();
             variants.extend(variant);
             *entry = Some(Entry {
                 upstream: repository.registry.clone(),
                 repository: repository.name.clone(),
                 digest,
-                tags: tags.split_off(tags.len().saturating_sub(TAGS_AN_IMAGE)),
+                tags: with_latest(tags, tag.clone(), TAGS_AN_IMAGE),
+                lists: with_latest(lists, list.filter(|&list| list != digest), LISTS_AN_IMAGE),
+                platform: platform.clone().or(known),
                 layers: image.layers.iter().map(|layer| layer.digest).collect(),
                 size: image.layers.iter().fold(0, |sum, layer| layer.size.saturating_add(sum)),
                 variants,
@@ -132,11 +152,25 @@ impl Catalog {
 
     async fn read(&self, mut listed: Vec<(Key, Timestamp)>, most: usize) -> Result<Vec<Entry>, store::Error> {
         listed.sort_by_key(|(_, written_at)| std::cmp::Reverse(*written_at));
-        let read = |(key, _): (Key, _)| async move { self.store.get_json_unless_damaged(&key).await };
-        let entries: Vec<Option<Entry>> =
-            stream::iter(listed).take(most).map(read).buffered(READS_AT_ONCE).try_collect().await?;
+        self.read_all(listed.into_iter().take(most).map(|(key, _)| key).collect()).await
+    }
+
+    /// Returns the entries of those images that have one, in the same order.
+    pub async fn entries(&self, names: Vec<Name>) -> Result<Vec<Entry>, store::Error> {
+        self.read_all(names.into_iter().map(|(repository, image)| Key::Image(repository, image)).collect()).await
+    }
+
+    async fn read_all(&self, keys: Vec<Key>) -> Result<Vec<Entry>, store::Error> {
+        let read = |key: Key| async move { self.store.get_json_unless_damaged(&key).await };
+        let entries: Vec<Option<Entry>> = stream::iter(keys).map(read).buffered(READS_AT_ONCE).try_collect().await?;
         Ok(entries.into_iter().flatten().collect())
     }
+}
+
+fn with_latest<T: PartialEq>(mut all: Vec<T>, latest: Option<T>, most: usize) -> Vec<T> {
+    all.retain(|other| Some(other) != latest.as_ref());
+    all.extend(latest);
+    all.split_off(all.len().saturating_sub(most))
 }
 
 #[cfg(test)]

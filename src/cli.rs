@@ -9,8 +9,10 @@ mod inspect;
 mod listen;
 mod node_config;
 mod node_setup;
+mod operate;
 mod publish;
 mod serve;
+mod show;
 mod warm;
 mod ztoc;
 
@@ -36,6 +38,10 @@ enum Command {
     Warm(warm::Arguments),
     /// Show how much of an image is cached and indexed
     Inspect(inspect::Arguments),
+    #[command(flatten)]
+    Show(show::Command),
+    #[command(flatten)]
+    Operate(operate::Command),
     /// Push an image's index to its registry, for nodes that cannot use the proxy
     Publish(publish::Arguments),
     /// Write the settings with which a node pulls through the proxy
@@ -70,6 +76,8 @@ pub fn run() -> ExitCode {
         Command::NodeSetup(arguments) => node_setup::run(*arguments).map(done),
         Command::Warm(arguments) => warm::run(arguments).map(done),
         Command::Inspect(arguments) => inspect::run(&arguments).map(done),
+        Command::Show(command) => show::run(command).map(done),
+        Command::Operate(command) => operate::run(command).map(done),
         Command::Publish(arguments) => publish::run(arguments).map(done),
         Command::Doctor(arguments) => doctor::run(&arguments),
         Command::Ztoc(arguments) => ztoc::run(&arguments).map(done),
@@ -89,6 +97,11 @@ fn block_on<T>(work: impl Future<Output = T>) -> std::io::Result<T> {
     let outcome = runtime.block_on(work);
     runtime.shutdown_background();
     Ok(outcome)
+}
+
+/// Escapes the control characters in text that a node or a registry has chosen, so that it cannot drive the terminal.
+fn printable(text: &str) -> String {
+    text.chars().map(|own| if own.is_control() { own.escape_default().to_string() } else { own.into() }).collect()
 }
 
 /// Reads a file, or standard input for `-`, and strips any byte-order mark.

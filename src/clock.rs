@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use serde::{Deserialize, Serialize};
 
 /// Milliseconds since 1970.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Timestamp(pub u64);
 
 impl Timestamp {
@@ -21,6 +21,11 @@ impl Timestamp {
     /// write.
     pub fn age(self) -> Duration {
         Duration::from_millis(Self::now().0.saturating_sub(self.0))
+    }
+
+    /// The milliseconds from `earlier` to this time, or zero if that is later.
+    pub fn since(self, earlier: Self) -> u64 {
+        self.0.saturating_sub(earlier.0)
     }
 
     /// Returns the time that is left until this timestamp, or `None` once it has come.

@@ -118,6 +118,7 @@ pub struct Config {
     pub token_ttl: Duration,
     pub clients: Vec<ClientConfig>,
     pub tls: Option<TlsConfig>,
+    pub admin_tls: Option<TlsConfig>,
     pub proxy_protocol_from: Vec<Network>,
     pub admin_token: Option<Secret>,
     pub retention: Duration,
@@ -160,6 +161,16 @@ impl Config {
         };
         let certificates: Vec<_> = main.into_iter().chain(file.certificate).collect();
         let tls = (!certificates.is_empty()).then_some(TlsConfig { certificates, client_ca });
+        let admin_tls = match (given.admin_tls_cert.or(file.admin_tls_cert), given.admin_tls_key.or(file.admin_tls_key))
+        {
+            (Some(cert), Some(key)) => {
+                Some(TlsConfig { certificates: vec![Certificate { cert, key }], client_ca: None })
+            }
+            (None, None) => None,
+            _ => {
+                return Err(Error::Incomplete("TLS on the admin listener needs both admin_tls_cert and admin_tls_key"));
+            }
+        };
         let otherwise = Rule {
             index: true,
             platforms: None,
@@ -215,6 +226,7 @@ impl Config {
             redirect_ttl: Period::or_seconds(given.redirect_ttl.or(file.redirect_ttl), 900),
             clients: file.client,
             tls,
+            admin_tls,
             proxy_protocol_from: given.proxy_protocol_from.or(file.proxy_protocol_from).unwrap_or_default(),
         }
         .check_access()

@@ -159,7 +159,7 @@ impl Api {
                 return Box::pin(pages::answer(&self, &call.request, Body::new(call.body))).await;
             }
             Admitted::Report(call) => {
-                return Box::pin(nodes::report(&self.nodes, &call.request, Body::new(call.body))).await;
+                return Box::pin(nodes::report(&self.nodes, &call.peer, &call.request, Body::new(call.body))).await;
             }
             Admitted::Pull(pull) => pull,
         };
@@ -172,7 +172,7 @@ impl Api {
     }
 
     async fn serve(&self, pull: &Pull, permit: &Arc<Permit>, budget: &Budget) -> Result<Response, Refusal> {
-        let Pull { peer, request, route, pass, arrived } = pull;
+        let Pull { peer, request, route, pass, .. } = pull;
         let (registry, remote) = (&self.registry, &pass.remote);
         if let Object::Blob(digest) = route.object {
             return blob::answer(self, pull, digest, permit, budget).await;
@@ -185,15 +185,16 @@ impl Api {
                     let resolved = resolved.map_err(|error| Refusal::failed(&error, &route.object))?;
                     if !is_snapshotter(request) {
                         registry.indexes.lookups.note_pull(remote.id());
+                        registry.pulls.asked(peer.address, resolved.manifest.digest);
                     } else if request.method == Method::GET {
-                        registry.traffic.snapshotter_fetched(remote.id(), &resolved.manifest);
+                        registry.snapshotter_fetched(remote, nodes::named(&self.nodes, pull), &resolved.manifest);
                     }
                     (documents::manifest(&resolved), resolved.manifest.digest)
                 }
                 Object::Referrers(subject) => {
                     let asker =
                         if is_snapshotter(request) { Asker::Snapshotter(nodes::sender(request)) } else { Asker::Other };
-                    (documents::referrers(registry, remote, route, *subject, asker, *arrived).await?, *subject)
+                    (documents::referrers(self, pull, *subject, asker).await?, *subject)
                 }
                 _ => return documents::tags(&registry.tags, remote, route).await,
             };

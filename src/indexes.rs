@@ -26,7 +26,7 @@ use self::generations::Choice;
 pub use self::{
     announcements::Announcements,
     generations::Generations,
-    nodes::{NodeId, Nodes},
+    nodes::{NodeId, NodeReport, Nodes},
     referrers::{Lookups, Referrers},
     repair::Repair,
     variants::{Converter, Variants},
@@ -110,7 +110,11 @@ impl Query<'_> {
 
     /// The empty page that has the client ask again.
     fn later(&self) -> Referrers {
-        Referrers::Building { waited: self.waited + (self.deadline - Self::PAGE_WAIT).elapsed() }
+        Referrers::Building { waited: self.waited_until_now() }
+    }
+
+    pub fn waited_until_now(&self) -> Duration {
+        self.waited + (self.deadline - Self::PAGE_WAIT).elapsed()
     }
 
     /// The time until which a step may run that could take up to `patience`.

@@ -5,6 +5,7 @@
 //! - `teach` applies lessons and agents' reports to each layer's `profile`.
 //! - `lenders` gives a new layer the profile of an earlier one, through the `files` that both have.
 //! - `recut` has zTOCs built whose spans fit the profiles, and `prefetch` turns profiles into an index's prefetch.
+//! - `usage` tells an image's owner which files are read, and which are not.
 
 mod demand;
 mod files;
@@ -16,6 +17,7 @@ mod recut;
 mod start;
 mod study;
 mod teach;
+mod usage;
 mod watch;
 
 use std::{ops::Range, sync::Arc, time::Duration};
@@ -33,6 +35,7 @@ use self::{
 pub use self::{
     prefetch::{Audience, STOCK_MOUNT_TIMEOUT},
     start::Mount,
+    usage::{Share, Usage},
 };
 use crate::{
     config::{Config, Rules},
@@ -150,6 +153,13 @@ impl Learning {
         let (files, profile) = (self.files(repository, layer).await?, self.profile(repository, layer).await?);
         (learnt.files, learnt.pages) = (files.parts_of(&learnt.hot), files.parts_of(profile.pages.iter()));
         Ok(())
+    }
+
+    pub async fn usage(&self, repository: &RepositoryId, layer: Digest) -> Result<Usage, Error> {
+        let (files, profile) = (self.files(repository, layer).await?, self.profile(repository, layer).await?);
+        // An agent's pages are exact. The hot ranges are whole spans, and so take in the neighbours of the files that are read.
+        let read = if profile.pages.is_empty() { ranges::set_of(&profile.hot) } else { profile.pages.clone() };
+        Ok(unblock(move || Usage::of(&files, &read)).await)
     }
 
     /// Forgets all that is known of these layers' starts. They borrow no profile afterwards.

@@ -20,6 +20,7 @@ mod ops;
 mod registry;
 
 mod indexes;
+mod starts;
 
 mod learning;
 

@@ -1,6 +1,7 @@
-//! Does what operators ask for: warming, publishing, reports, the admin API's actions, and retention.
+//! Does what operators ask for: warming, publishing, reports, listings, the admin API's actions, and retention.
 
 mod actions;
+mod listing;
 mod publish;
 mod report;
 mod retention;
@@ -8,6 +9,7 @@ mod warm;
 
 pub use self::{
     actions::{Action, Actions, Target},
+    listing::{Filter, ImageState, Listing, Listings, Row},
     publish::{Publication, Publisher},
     report::{ImageReport, LayerReport, Reports},
     retention::Retention,

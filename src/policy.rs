@@ -222,8 +222,7 @@ impl Policy {
             self.check_digest(digest)?;
             let Some(held) = self.manifests.stored_or_miss(repository, digest).await else { break };
             held.image().iter().flat_map(|image| image.blobs()).try_for_each(|blob| self.check_digest(blob.digest))?;
-            next =
-                soci::source_of(&held).or_else(|| held.fields().get("subject")?.get("digest")?.as_str()?.parse().ok());
+            next = soci::source_of(&held).or_else(|| held.subject());
         }
         Ok(())
     }

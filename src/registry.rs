@@ -1,29 +1,31 @@
 //! The front for pulls. It applies the operators' policy, hands each request to the service that can answer it, and
-//! tells the catalog, the traffic counts and learning what nodes are doing.
+//! tells the catalog, the starts and learning what nodes are doing.
 
 mod offload;
 mod pulls;
 mod redirects;
 mod traffic;
 
-use std::{ops::Range, sync::Arc};
+use std::{ops::Range, sync::Arc, time::Duration};
 
 pub use self::{
     pulls::Pulls,
     redirects::{MountRead, Redirects},
-    traffic::{CELLS, Starts, Traffic},
+    traffic::{CELLS, Readings, Traffic},
 };
 use crate::{
     cache::{self, Cache, RepoBlob, Wanted},
     catalog::Catalog,
     fault::{Classify, Fault},
     indexer::Indexer,
-    indexes::{self, Asker, Indexes, Query, Referrers, Variants},
+    indexes::{self, Indexes, Query, Referrers, Variants},
     learning::{Learning, Mount},
     manifests::{self, Manifests, Resolved, Tags},
-    oci::{Digest, Reference},
+    oci::{Digest, Manifest, Reference, Referrer},
     policy::{self, Policy},
-    soci, tasks,
+    soci,
+    starts::{Guess, Node, Outcome, Starts, Tally},
+    tasks,
     telemetry::trace,
     upstream::Remote,
 };
@@ -61,6 +63,7 @@ pub struct Registry {
     pub manifests: Arc<Manifests>,
     pub policy: Arc<Policy>,
     pub pulls: Pulls,
+    pub starts: Arc<Starts>,
     pub tags: Arc<Tags>,
     pub traffic: Arc<Traffic>,
     pub variants: Arc<Variants>,
@@ -87,17 +90,32 @@ impl Registry {
 
     pub async fn referrers(&self, remote: &Remote, query: Query<'_>) -> Result<Referrers, Error> {
         self.policy.check_manifest(remote.id(), query.subject).await?;
-        if self.indexes.withholds_index(remote, query) {
-            return Ok(Referrers::Complete(Vec::new()));
-        }
         if query.wants_index() {
             self.catalog.note_use(remote, query.subject);
         }
-        let found = self.indexes.referrers(remote, query).await?;
-        if let (Referrers::Complete(listed), Asker::Snapshotter(_), true) = (&found, query.asker, query.wants_index()) {
-            self.traffic.snapshotter_was_told(remote.id(), query.subject, listed, query.waited);
+        if self.indexes.withholds_index(remote, query) {
+            return Ok(Referrers::Complete(Vec::new()));
         }
-        Ok(found)
+        Ok(self.indexes.referrers(remote, query).await?)
+    }
+
+    /// Notes a snapshotter's last page of indexes, with which its start begins.
+    pub fn note_answer(&self, remote: &Remote, node: Node, query: Query<'_>, listed: &[Referrer]) {
+        let outcome = match listed.iter().any(|referrer| referrer.is_of_type(soci::INDEX_V1)) {
+            true => Outcome::Lazy,
+            false if self.policy.decisions().lazy_stopped => Outcome::Stopped,
+            false if query.waited.is_zero() => Outcome::NoIndex,
+            false => Outcome::GaveUp,
+        };
+        self.starts.answered(remote.id(), node, query.subject, outcome, query.waited_until_now());
+    }
+
+    /// Notes a lazy start if the manifest names a v2 index. A snapshotter fetches the manifest to look for one.
+    pub fn snapshotter_fetched(&self, remote: &Remote, node: Node, manifest: &Manifest) {
+        if manifest.image().is_some_and(|image| image.annotations.contains_key(soci::INDEX_ANNOTATION)) {
+            let image = soci::source_of(manifest).unwrap_or(manifest.digest);
+            self.starts.answered(remote.id(), node, image, Outcome::Lazy, Duration::ZERO);
+        }
     }
 
     pub async fn blob(&self, remote: &Remote, digest: Digest, wanted: Wanted) -> Result<RepoBlob, Error> {
@@ -116,28 +134,47 @@ impl Registry {
         }
     }
 
-    /// Notes a request for one range of a blob, or for all of it.
+    /// Notes a request for one range of a blob, or for all of it. If it is part of a start, its bytes are to be tallied.
     pub fn observe(
         &self,
         remote: &Remote,
         blob: &RepoBlob,
         range: Range<u64>,
-        is_snapshotter: bool,
-        mount: Option<Mount>,
-    ) {
+        node: Node,
+        client: Client,
+    ) -> Option<Tally> {
+        let (id, address, size) = (remote.id(), node.address, blob.size());
+        let (layer, by_snapshotter) = (blob.copy_of().unwrap_or(blob.digest()), client != Client::Other);
         if blob.is_generated() || range.is_empty() {
-            return;
+            return (by_snapshotter && blob.is_generated()).then(|| self.starts.index_read(id, node));
         }
-        if traffic::begins_full_pull(&range, blob.size()) {
-            if let Some(image) = self.pulls.led_by(remote.id(), &blob.digest()) {
-                self.traffic.pulled_in_full(remote.id(), image);
-            }
-        } else if is_snapshotter {
-            let layer = blob.copy_of().unwrap_or(blob.digest());
-            self.traffic.snapshotter_read(remote.id(), layer, blob.size(), &range);
-            self.learning.observe(remote, layer, blob, mount, range);
+        let guess = || {
+            let wanted = [layer, blob.digest()].into_iter().find_map(|own| self.pulls.wanted_by(id, address, own));
+            wanted.map(|(image, is_sure)| Guess { image, is_sure, is_stopped: self.policy.decisions().lazy_stopped })
+        };
+        let (begins, mount) = match client {
+            Client::Mount(mount) => (false, mount),
+            _ => (traffic::begins_full_pull(&range, size), None),
+        };
+        if begins || (!matches!(client, Client::Mount(_)) && traffic::continues_full_pull(&range, size)) {
+            let download = || self.starts.download((id, node), blob, by_snapshotter, begins.then(guess));
+            return (!self.pulls.is_config(id, layer)).then(download);
         }
+        if by_snapshotter {
+            self.traffic.read_lazily(id, layer, size, &range);
+            self.learning.observe(remote, layer, blob, mount, range.clone());
+        }
+        self.starts.mount_read((id, node), (&mount?, blob), &range, guess)
     }
+}
+
+/// Who asks for a blob.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Client {
+    /// The request came through a mount URL, whose label may be too old to name its mount.
+    Mount(Option<Mount>),
+    Snapshotter,
+    Other,
 }
 
 #[cfg(test)]

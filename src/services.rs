@@ -4,15 +4,16 @@ use std::sync::Arc;
 
 use crate::{
     cache::{Cache, Saturation},
-    catalog::Catalog,
+    catalog::{Catalog, Search},
     config::Config,
     indexer::Indexer,
     indexes::{Announcements, Converter, Generations, Indexes, Lookups, Nodes, Repair, Variants},
     learning::Learning,
     manifests::{Images, Manifests, Tags},
-    ops::{Actions, Publisher, Reports, Retention, Warmer},
+    ops::{Actions, Listings, Publisher, Reports, Retention, Warmer},
     policy::Policy,
     registry::{Pulls, Redirects, Registry, Traffic},
+    starts::Starts,
     store::Store,
     upstream::Upstreams,
 };
@@ -35,6 +36,7 @@ pub struct Services {
     pub nodes: Arc<Nodes>,
     pub repair: Arc<Repair>,
     pub redirects: Arc<Redirects>,
+    pub starts: Arc<Starts>,
     pub traffic: Arc<Traffic>,
 }
 
@@ -51,7 +53,7 @@ impl Services {
         let (cache, saturation) = (Cache::open(config, store.clone()), Arc::new(Saturation::new(config.saturated_at)));
         let manifests = Manifests::new(store.clone());
         let tags = Tags::new(config, manifests.clone(), store.clone());
-        let catalog = Catalog::new(config, manifests.clone(), tags.clone(), store.clone());
+        let catalog = Catalog::new(config, cache.clone(), manifests.clone(), tags.clone(), store.clone());
         let indexer = Indexer::new(config, cache.clone(), store.clone());
         let learning = Learning::new(config, indexer.clone(), store.clone());
         let announcements = Announcements::new(store.clone(), cache.clone(), manifests.clone());
@@ -78,6 +80,7 @@ impl Services {
                 cache.clone(),
             ),
             redirects: Redirects::new(config, saturation),
+            starts: Starts::new(manifests.clone(), store.clone()),
             traffic: Traffic::new(store.clone()),
             store,
             upstreams,
@@ -98,11 +101,20 @@ impl Services {
         let variants = Variants::new(config, converter, self.tags.clone(), self.policy.clone());
         let indexes = wire!(self => Indexes { announcements, lookups, generations, nodes, policy; rules: rules() });
         let pulls = Pulls::default();
-        wire!(self => Registry { cache, catalog, indexer, learning, manifests, policy, tags, traffic; indexes, pulls, variants })
+        wire!(self => Registry {
+            cache, catalog, indexer, learning, manifests, policy, starts, tags, traffic; indexes, pulls, variants
+        })
     }
 
     pub fn actions(&self) -> Actions {
         wire!(self => Actions { announcements, cache, images, learning, manifests, policy })
+    }
+
+    pub fn listings(&self) -> Listings {
+        let (builds, search) = (self.indexer.builds(), Search::new(self.store.clone()));
+        wire!(self => Listings {
+            announcements, catalog, lookups, manifests, policy, starts, tags, traffic; builds, search
+        })
     }
 
     pub fn publisher(&self) -> Publisher {
@@ -111,7 +123,7 @@ impl Services {
 
     pub fn reports(&self) -> Reports {
         wire!(self => Reports {
-            announcements, cache, catalog, images, indexer, learning, lookups, manifests, policy, traffic
+            announcements, cache, catalog, images, indexer, learning, lookups, manifests, policy, starts
         })
     }
 

@@ -60,12 +60,20 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} has replaced its whole disk cache within an hour."
+      - alert: SociProxyLazyStartsSlow
+        expr: |
+          histogram_quantile(0.5, sum by (le) (increase(soci_proxy_start_duration_seconds_bucket{mode="lazy"}[1h]))) > 120
+            and on() sum(increase(soci_proxy_start_duration_seconds_count{mode="lazy"}[1h])) >= 5
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: Half of the last hour's lazy starts took over two minutes. An image's status page shows where the time went.
       - alert: SociProxyLazyStartsStopped
         expr: max(soci_proxy_switch{switch="lazy_stopped"}) == 1
         for: 1h
         labels: { severity: warning }
         annotations:
-          summary: Lazy starts have been stopped for an hour. POST /api/v1/resume-lazy resumes them.
+          summary: Lazy starts have been stopped for an hour. The command soci-proxy resume-lazy resumes them.
       - alert: SociProxyNodeUnhealthy
         expr: soci_proxy_agent_healthy == 0
         for: 10m

@@ -35,7 +35,7 @@ pub use builder::Builder;
 pub use copy::{Copier, GZIP_HEADER, GzipCopy, has_zstd_magic};
 pub use cuts::Cuts;
 pub use fit::{Cause, FIT_REVISION, Fit, Misfit, Unpacked, has_whiteouts};
-pub use holdings::{Holdings, ShortChain};
+pub use holdings::{Holdings, NodeStatus, ShortChain};
 pub use index::{
     EMPTY_CONFIG, INDEX_ANNOTATION, INDEX_V1, IndexedLayer, companions_of, covered_layers, index, indexed_layers,
     is_indexable, is_ours, is_zstd, layer_of, referrer, without_layers,

@@ -20,6 +20,7 @@ mod region;
 mod report;
 mod rush;
 mod scale;
+mod search;
 mod site;
 mod start;
 mod telemetry;
@@ -41,8 +42,10 @@ enum Measure {
     Start,
     /// The first node of a rebuild of that image, warmed and not
     Rebuild,
-    /// That image with zstd layers, and the memory that copies of large layers take
+    /// That image with zstd layers
     Zstd,
+    /// The memory that the gzip copies of large layers take
+    ZstdMemory,
     /// The starts of a model server
     Serving,
     /// The starts of a JVM application
@@ -97,6 +100,8 @@ enum Measure {
     Fleet,
     /// Ten times the usual layer, cache and connections
     Scale,
+    /// The status page and searches with 100,000 images
+    Search,
     /// A thousand random faults
     Faults,
     /// Two thousand stalled readers, and a thousand invented registry names
@@ -146,6 +151,7 @@ fn main() {
             Measure::Start => start::measure(&bench, &bench.pytorch, &mut report),
             Measure::Rebuild => start::rebuild(&bench, &mut report),
             Measure::Zstd => zstd::measure(&bench, &mut report),
+            Measure::ZstdMemory => zstd::memory(&bench, &mut report),
             Measure::Serving => start::measure(&bench, &Workload::serving(&bench.pytorch), &mut report),
             Measure::Jvm => start::measure(&bench, &Workload::jvm(), &mut report),
             Measure::Layers => start::measure(&bench, &Workload::many_layers(), &mut report),
@@ -171,6 +177,7 @@ fn main() {
             Measure::Parallel => parallel::measure(&bench, &mut report),
             Measure::Region => region::measure(&bench, &mut report),
             Measure::Scale => scale::measure(&bench, &mut report),
+            Measure::Search => search::measure(&bench, &mut report),
             Measure::Faults => faults::measure(&bench, seed, &mut report),
             Measure::Floods => floods::measure(&bench, &mut report),
             Measure::Files => files::measure(&bench, seed, &mut report),

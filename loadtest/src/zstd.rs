@@ -3,7 +3,7 @@
 use std::thread;
 
 use bytes::Bytes;
-use rig::{Image, Layer, media_type};
+use rig::{Image, Layer, media_type, output};
 
 use crate::{
     bench::{Bench, peak_mib, seconds},
@@ -51,6 +51,9 @@ pub fn measure(bench: &Bench, report: &mut Report) {
     let as_gzip = gzip.image.size() as f64;
     let (ours, theirs) = (format!("{:.0} MB", copies / 1e6), format!("The gzip image: {:.0} MB", as_gzip / 1e6));
     report.add("The copies' size", ours, theirs, copies / as_gzip, Target::AtMost(1.25));
+}
+
+pub fn memory(bench: &Bench, report: &mut Report) {
     for gigabytes in [10, 100] {
         let beyond = memory_for(bench, gigabytes);
         let measure = format!("Peak memory beyond the memory tier, copying a layer of {gigabytes} GB");
@@ -84,6 +87,8 @@ fn memory_for(bench: &Bench, gigabytes: usize) -> f64 {
     let manifest = push_in_pieces(bench, media_type::ZSTD, repeat(compressed), &repeat(plain));
 
     let proxy = bench.proxy(&["--lazy-zstd", "--memory-size", &format!("{MEMORY_TIER_MIB}MiB")]);
+    // The copy may take longer than a node would wait.
+    output(proxy.command("warm").arg(format!("origin.test/scale@{}", manifest.digest)));
     assert_eq!(proxy.soci_indexes("scale", &manifest.digest).len(), 1);
     peak_mib(&proxy) - proxy.metric(r#"soci_proxy_cache_size_bytes{tier="memory""#) / f64::from(1 << 20)
 }

@@ -3,6 +3,7 @@
 use crate::{
     indexer::LayerState,
     ops::{ImageReport, LayerReport},
+    starts::Outcome,
 };
 
 #[derive(Clone, Copy)]
@@ -18,6 +19,8 @@ pub struct Advice {
     pub detail: String,
 }
 
+/// The advice goes by this many of the latest starts.
+const RECENT: usize = 20;
 const DOCTOR: &str = "Run soci-proxy doctor with this image on such a node: it names the setting to change.";
 
 pub fn advise(image: &ImageReport, is_stopped: bool) -> Advice {
@@ -32,21 +35,23 @@ pub fn advise(image: &ImageReport, is_stopped: bool) -> Advice {
         }
         _ => None,
     });
+    let lately =
+        |outcomes: &[Outcome]| image.timeline.latest.iter().take(RECENT).any(|start| outcomes.contains(&start.outcome));
     if image.denied {
         advice(
             Mood::Bad,
             "Denied",
-            "An operator has denied this image or one of its layers. POST /api/v1/allow lifts that.",
+            "An operator has denied this image or one of its layers. soci-proxy allow lifts that.",
         )
     } else if is_stopped {
         advice(
             Mood::Bad,
             "Lazy starts are stopped",
-            "An operator has stopped them for the region. POST /api/v1/resume-lazy lifts that.",
+            "An operator has stopped them for the region. soci-proxy resume-lazy lifts that.",
         )
     } else if image.earlier_index.is_some() {
         let detail = "Nodes have mounted layers of this image that should not be lazy, so nodes without an agent keep \
-                      getting the earlier index. POST /api/v1/withdraw ends that, once those nodes no longer have the image.";
+                      getting the earlier index. soci-proxy withdraw ends that, once those nodes no longer have the image.";
         advice(Mood::Bad, "An earlier index is still in use", detail)
     } else if let Some(refusal) = &image.refusal {
         advice(Mood::Bad, "Not lazy", &format!("It gets no index: {refusal}. Build and push the image again."))
@@ -66,18 +71,23 @@ pub fn advise(image: &ImageReport, is_stopped: bool) -> Advice {
             "No index yet",
             "No node has asked for a v1 index. The first that does has it built, as does soci-proxy warm.",
         )
-    } else if starts.full > starts.gave_up + starts.told_none {
-        let headline = if starts.lazy == 0 { "Indexed, but nodes pull it in full" } else { "Lazy on some nodes only" };
+    } else if lately(&[Outcome::NotAsked]) {
+        let headline =
+            if !lately(&[Outcome::Lazy]) { "Indexed, but nodes pull it in full" } else { "Lazy on some nodes only" };
         let cause = "Nodes downloaded it without asking for its index: their snapshotter is missing, has SOCI v1 off, \
                      pulls in parallel, or knows the proxy only as a mirror.";
         advice(Mood::Bad, headline, &format!("{cause} {DOCTOR}"))
-    } else if starts.gave_up + starts.told_none > 0 {
+    } else if lately(&[Outcome::Stopped]) {
+        let detail = "Some nodes pulled it in full while an operator had stopped lazy starts. They remember that it had \
+                      no index until their snapshotter restarts. Nothing is wrong with them.";
+        advice(Mood::Neutral, "Lazy on new nodes", detail)
+    } else if lately(&[Outcome::GaveUp, Outcome::NoIndex]) {
         let detail = "Some nodes asked before the index was there, and remember that until their snapshotter restarts. \
                       Warm the image before its first pull, or raise index_wait.";
         advice(Mood::Neutral, "Lazy on new nodes", detail)
     } else if starts.lazy == 0 {
-        advice(Mood::Good, "Ready to start lazily", "It has an index. No node has started it through this replica yet.")
+        advice(Mood::Good, "Ready to start lazily", "It has an index. No node has started it through the proxy yet.")
     } else {
-        advice(Mood::Good, "Lazy", "Every node that started it through this replica got its index.")
+        advice(Mood::Good, "Lazy", "Every node that has lately started it got its index.")
     }
 }

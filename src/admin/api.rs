@@ -5,8 +5,8 @@ use std::{sync::Arc, time::Duration};
 use axum::{
     Json, Router,
     extract::State,
-    http::StatusCode,
-    routing::{get, post},
+    http::{StatusCode, header::CONTENT_TYPE},
+    routing::{MethodRouter, get, post},
 };
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -15,18 +15,24 @@ use tracing::info;
 
 use super::{
     Admin,
-    extract::{ImageFilter, ImageQuery, ImageRequest, Login},
+    extract::{ImageQuery, ImageRequest, Login},
     problem::Problem,
 };
 use crate::{
-    clock::Timestamp,
+    indexes::NodeReport,
     oci::Digest,
-    ops::{Action, ImageReport, Target},
+    ops::{Action, Filter, ImageReport, Listing, Target},
+    starts::Day,
+    store,
     telemetry::AUDIT,
+    upstream::UpstreamReport,
 };
 
 /// A request to warm an image is answered after this time, with the progress so far.
 const WARM_WAIT: Duration = Duration::from_secs(1);
+/// The totals are for this many days, today included.
+pub const DAYS: u64 = 30;
+const DESCRIPTION: &str = include_str!("openapi.json");
 
 #[derive(Serialize, Deserialize)]
 pub struct Inspection {
@@ -38,43 +44,79 @@ pub struct Inspection {
 
 type Shared = State<Arc<Admin>>;
 
-pub fn routes() -> Router<Arc<Admin>> {
-    let routes = Router::new()
-        .route("/images", get(images))
-        .route("/image", get(image))
-        .route("/policy", get(policy))
-        .route("/warm", post(warm));
-    Action::iter().fold(routes, |routes, action| {
-        let handler = match action.is_regional() {
-            true => post(move |admin| act_on_region(admin, action)),
-            false => post(move |admin, request| act_on_image(admin, action, request)),
-        };
-        routes.route(&format!("/{action}"), handler)
-    })
+/// What the status page shows above its images. The upstreams are as this replica sees them.
+#[derive(Serialize, Deserialize)]
+pub struct Status {
+    pub lazy_stopped: bool,
+    pub upstreams: Vec<UpstreamReport>,
+    pub days: Vec<Day>,
 }
 
-async fn images(State(admin): Shared, filter: ImageFilter) -> Result<Json<Value>, Problem> {
-    let (entries, decisions) = (admin.catalog.latest(filter.limit).await?, admin.policy.decisions());
-    let read_at = admin.traffic.read_lazily_at(&entries).await?;
-    let is_wanted =
-        |at: &Option<Timestamp>| filter.lazy_within.is_none_or(|within| at.is_some_and(|at| at.age() <= within));
-    let listed = entries.iter().zip(read_at).filter(|(_, at)| is_wanted(at)).map(|(entry, read_at)| {
-        json!({
-            "image": format!("{}@{}", entry.repository_id(), entry.digest),
-            "tags": entry.tags,
-            "size": entry.size,
-            "asked_at": entry.asked_at.to_string(),
-            "read_lazily_at": read_at.map(|at| at.to_string()),
-            "pinned": decisions.is_pinned(&entry.repository_id(), &entry.digest),
+#[derive(Serialize, Deserialize)]
+pub struct NodeListing {
+    pub nodes: Vec<NodeReport>,
+    pub total: usize,
+}
+
+type Route = (String, MethodRouter<Arc<Admin>>);
+
+fn table() -> impl Iterator<Item = Route> {
+    let fixed = [
+        ("images", get(images)),
+        ("image", get(image)),
+        ("nodes", get(nodes)),
+        ("status", get(status)),
+        ("policy", get(policy)),
+        ("warm", post(warm)),
+        ("openapi.json", get(async || ([(CONTENT_TYPE, "application/json")], DESCRIPTION))),
+    ];
+    let action = |action: Action| match action.is_regional() {
+        true => (action.to_string(), post(move |admin| act_on_region(admin, action))),
+        false => (action.to_string(), post(move |admin, request| act_on_image(admin, action, request))),
+    };
+    fixed.into_iter().map(|(name, handler)| (name.into(), handler)).chain(Action::iter().map(action))
+}
+
+pub fn routes() -> Router<Arc<Admin>> {
+    table().fold(Router::new(), |routes, (name, handler)| routes.route(&format!("/{name}"), handler))
+}
+
+async fn images(State(admin): Shared, filter: Filter) -> Result<Json<Listing>, Problem> {
+    admin.starts.catch_up().await;
+    Ok(Json(admin.listings.list(&filter).await?))
+}
+
+async fn nodes(State(admin): Shared, filter: Filter) -> Result<Json<NodeListing>, Problem> {
+    Ok(Json(admin.list_nodes(&filter).await?))
+}
+
+async fn status(State(admin): Shared) -> Result<Json<Status>, Problem> {
+    admin.starts.catch_up().await;
+    let (lazy_stopped, days) = (admin.policy.known_decisions()?.lazy_stopped, admin.starts.days(DAYS).await?);
+    Ok(Json(Status { lazy_stopped, upstreams: admin.upstreams.health(), days }))
+}
+
+impl Admin {
+    pub(super) async fn list_nodes(&self, filter: &Filter) -> Result<NodeListing, store::Error> {
+        let (mut nodes, search) = (self.nodes.list().await?, filter.search.to_lowercase());
+        nodes.retain(|NodeReport { status, address, .. }| {
+            let address = address.map(|address| address.to_string()).unwrap_or_default();
+            let text = [&status.name, &address, &status.version, &status.health].into_iter().chain(&status.findings);
+            let text = Vec::from_iter(text.map(|own| own.to_lowercase())).join(" ");
+            search.split_whitespace().all(|word| text.contains(word))
+        });
+        Ok(NodeListing {
+            total: nodes.len(),
+            nodes: nodes.into_iter().skip(filter.offset).take(filter.limit).collect(),
         })
-    });
-    Ok(Json(json!({ "images": listed.collect::<Vec<_>>() })))
+    }
 }
 
 async fn image(State(admin): Shared, login: Login, query: ImageQuery) -> Result<Json<Inspection>, Problem> {
     let (remote, reference, platforms) = query.request.locate(&admin.upstreams)?;
     let remote = login.lend_to(remote)?;
     let source = admin.images.original(&remote, &reference).await?;
+    admin.starts.catch_up().await;
     let mut images = admin.reports.inspect(&remote, &source, &platforms).await?;
     if query.files {
         admin.reports.name_files(&remote, &mut images).await?;
@@ -117,4 +159,18 @@ async fn act_on_image(admin: Shared, action: Action, request: ImageRequest) -> R
     admin.actions.perform(action, &target).await?;
     info!(target: AUDIT, %action, image = request.image, digest = request.digest.map(display), "audit of the admin API");
     policy(admin).await
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn the_description_has_every_route_and_no_other() {
+        let description: Value = serde_json::from_str(DESCRIPTION).unwrap();
+        let described = BTreeSet::from_iter(description["paths"].as_object().unwrap().keys().cloned());
+        assert_eq!(described, table().map(|(name, _)| format!("/{name}")).collect());
+    }
 }

@@ -1,6 +1,6 @@
 //! The axum extractors that turn the admin listener's requests into checked values.
 
-use std::{str::FromStr, time::Duration};
+use std::str::FromStr;
 
 use axum::{
     body::Bytes,
@@ -14,6 +14,7 @@ use super::problem::Problem;
 use crate::{
     config::Period,
     oci::{Digest, Platform, Reference},
+    ops::Filter,
     upstream::{Credential, Remote, Upstreams},
 };
 
@@ -115,20 +116,15 @@ impl<S: Sync> FromRequestParts<S> for Login {
     }
 }
 
-/// Which of the catalog's images to list.
-pub struct ImageFilter {
-    pub limit: usize,
-    /// If this is set, only images that were read lazily within this time are listed.
-    pub lazy_within: Option<Duration>,
-}
-
-impl<S: Sync> FromRequestParts<S> for ImageFilter {
+impl<S: Sync> FromRequestParts<S> for Filter {
     type Rejection = Problem;
 
     async fn from_request_parts(request: &mut Parts, _: &S) -> Result<Self, Problem> {
         let query = Parameters::of(request)?;
-        let limit = query.last("limit").map_err(|_| Problem::invalid("limit must be a whole number"))?;
-        let lazy_within = query.last::<Period>("lazy_within").map_err(Problem::invalid)?;
-        Ok(Self { limit: limit.unwrap_or(LISTED_BY_DEFAULT), lazy_within: lazy_within.map(|period| period.0) })
+        let number =
+            |name| query.last(name).map_err(|_| Problem::invalid(format_args!("{name} must be a whole number")));
+        let (limit, offset) = (number("limit")?.unwrap_or(LISTED_BY_DEFAULT), number("offset")?.unwrap_or(0));
+        let lazy_within = query.last::<Period>("lazy_within").map_err(Problem::invalid)?.map(|period| period.0);
+        Ok(Self { search: query.all("search").pop().unwrap_or_default(), lazy_within, offset, limit })
     }
 }

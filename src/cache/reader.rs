@@ -20,7 +20,11 @@ use super::{
     seal::Absorbed,
     slot::{Ending, Progress, Slot},
 };
-use crate::{tasks, telemetry::metrics::SENT, upstream::Interest};
+use crate::{
+    tasks,
+    telemetry::metrics::{SENT, SENT_OF_INDEXES},
+    upstream::Interest,
+};
 
 /// The read-ahead at the start. A client that hangs up early, as containerd's parallel fetch does, wastes no more than
 /// this.
@@ -165,6 +169,7 @@ impl Reader {
         self.first_tier.get_or_insert(tier);
         if self.is_counted {
             SENT[tier as usize].fetch_add(piece.len() as u64, Relaxed);
+            self.source.generated.then(|| SENT_OF_INDEXES.fetch_add(piece.len() as u64, Relaxed));
         }
         self.range.start += piece.len() as u64;
         let growth = piece.len() as u64 / if self.ahead.overran { 16 } else { 1 };

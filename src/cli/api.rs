@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use reqwest::{Client, RequestBuilder, StatusCode, redirect};
+use reqwest::{Certificate, Client, RequestBuilder, StatusCode, redirect};
+use serde::de::DeserializeOwned;
 use url::Url;
 
 use crate::{
@@ -13,21 +14,39 @@ use crate::{
 };
 
 #[derive(clap::Args)]
-pub struct Api {
+pub struct Connection {
     /// The proxy's admin listener
     #[arg(long, env = "SOCI_PROXY_ADMIN_URL", value_name = "URL", default_value = "http://127.0.0.1:5001", value_parser = url)]
     admin: Url,
     /// The admin listener's token, if it has one
     #[arg(long, env = "SOCI_PROXY_ADMIN_TOKEN", value_name = "TOKEN", hide_env_values = true)]
     admin_token: Option<String>,
+    /// The PEM certificate of the CA behind the admin listener's TLS, if the system does not trust it
+    #[arg(long, env = "SOCI_PROXY_ADMIN_CA", value_name = "FILE", value_parser = authorities)]
+    admin_ca: Option<Authorities>,
+    #[arg(skip)]
+    client: std::sync::OnceLock<Client>,
+}
+
+/// A connection, and the flags of the commands that fetch an image from its registry.
+#[derive(clap::Args)]
+pub struct Api {
+    #[command(flatten)]
+    connection: Connection,
     /// The platform of the image; repeat the flag for several [default: those of the proxy's rule, or linux/amd64]
     #[arg(long, value_name = "OS/ARCH", value_delimiter = ',')]
     platform: Vec<Platform>,
     /// A login for the image's registry, for a proxy in passthrough mode [default: the proxy's own]
     #[arg(long, env = "SOCI_PROXY_LOGIN", value_name = "USER:PASSWORD", hide_env_values = true)]
     login: Option<String>,
-    #[arg(skip)]
-    client: std::sync::OnceLock<Client>,
+}
+
+#[derive(Clone)]
+struct Authorities(Vec<Certificate>);
+
+fn authorities(path: &str) -> Result<Authorities> {
+    let found = Certificate::from_pem_bundle(&std::fs::read(path)?).ok().filter(|found| !found.is_empty());
+    found.map(Authorities).context("it holds no PEM certificate")
 }
 
 fn url(text: &str) -> Result<Url, url::ParseError> {
@@ -50,24 +69,10 @@ impl From<Failure> for anyhow::Error {
 }
 
 impl Api {
-    fn client(&self) -> &Client {
-        // A redirect would carry the login to another host.
-        self.client.get_or_init(|| Client::builder().redirect(redirect::Policy::none()).build().unwrap_or_default())
-    }
-
-    fn url(&self, route: &str) -> Url {
-        let mut url = self.admin.clone();
-        url.set_path(&format!("{}/api/v1/{route}", self.admin.path().trim_end_matches('/')));
-        url
-    }
-
     pub async fn inspect(&self, image: &str, with_files: bool) -> Result<Inspection, Failure> {
-        let mut url = self.url("image");
-        url.query_pairs_mut()
-            .append_pair("name", image)
-            .extend_pairs(with_files.then_some(("files", "true")))
-            .extend_pairs(self.platform.iter().map(|platform| ("platform", platform.to_string())));
-        self.send(self.client().get(url)).await
+        let platforms = self.platform.iter().map(|platform| ("platform", platform.to_string()));
+        let query = [("name", image.to_owned())].into_iter().chain(with_files.then(|| ("files", "true".into())));
+        self.send(self.connection.get("image", query.chain(platforms))).await
     }
 
     pub async fn warm(&self, image: &str) -> Result<Inspection, Failure> {
@@ -76,16 +81,45 @@ impl Api {
             platforms: self.platform.iter().map(Platform::to_string).collect(),
             digest: None,
         };
-        self.send(self.client().post(self.url("warm")).body(crate::store::json(&request))).await
+        self.send(self.connection.post("warm", &request)).await
     }
 
     async fn send(&self, request: RequestBuilder) -> Result<Inspection, Failure> {
-        let request = self.admin_token.iter().fold(request, |request, token| request.bearer_auth(token.trim()));
         let request = match self.login.as_deref().map(str::trim).filter(|login| !login.is_empty()) {
             Some(login) if login.contains(':') => request.header(Login::HEADER, Credential::from_pair(login).basic()),
             Some(_) => return Err(Failure::Lasting(anyhow!("--login: expected USER:PASSWORD"))),
             None => request,
         };
+        self.connection.send(request).await
+    }
+}
+
+impl Connection {
+    fn client(&self) -> &Client {
+        let trusted = self.admin_ca.iter().flat_map(|own| own.0.clone());
+        // A redirect would carry the login to another host.
+        let client = || Client::builder().redirect(redirect::Policy::none()).tls_certs_merge(trusted).build();
+        self.client.get_or_init(|| client().unwrap_or_default())
+    }
+
+    fn url(&self, route: &str) -> Url {
+        let mut url = self.admin.clone();
+        url.set_path(&format!("{}/api/v1/{route}", self.admin.path().trim_end_matches('/')));
+        url
+    }
+
+    pub fn get<'a>(&self, route: &str, query: impl IntoIterator<Item = (&'a str, String)>) -> RequestBuilder {
+        let mut url = self.url(route);
+        url.query_pairs_mut().extend_pairs(query);
+        self.client().get(url)
+    }
+
+    pub fn post(&self, route: &str, request: &ImageRequest) -> RequestBuilder {
+        self.client().post(self.url(route)).body(crate::store::json(request))
+    }
+
+    pub async fn send<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T, Failure> {
+        let request = self.admin_token.iter().fold(request, |request, token| request.bearer_auth(token.trim()));
         let answer = async {
             let response = request.timeout(Duration::from_secs(120)).send().await?;
             Ok((response.status(), response.bytes().await?))
@@ -96,8 +130,11 @@ impl Api {
             .map_err(reqwest::Error::without_url)
             .with_context(|| format!("cannot reach the proxy at {place}"))
             .map_err(Failure::Unreachable)?;
-        let foreign =
-            || anyhow!("{place} answered with status {status}, and is not the admin listener of a soci-proxy");
+        let foreign = || {
+            anyhow!(
+                "{place} answered with status {status}, and is not the admin listener of a soci-proxy that has this command"
+            )
+        };
         if status.is_success() {
             return serde_json::from_slice(&body).map_err(|_| Failure::Lasting(foreign()));
         }

@@ -11,6 +11,8 @@ use bytesize::ByteSize;
 use super::api::Api;
 use crate::ops::LayerReport;
 
+const STARTS_SHOWN: usize = 5;
+
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The image, named as a pod would name it
@@ -43,6 +45,20 @@ pub fn run(Arguments { image, json, api }: &Arguments) -> Result<()> {
         )?;
         if let Some(earlier) = report.earlier_index {
             writeln!(text, "  Nodes without an agent get the earlier index {earlier} until it is withdrawn.")?;
+        }
+        if let Some(failure) = &report.failure {
+            writeln!(text, "  Its last build failed: {failure}")?;
+        }
+        writeln!(text, "  Starts: {} lazy, {} in full", report.starts.lazy, report.starts.full)?;
+        for start in report.timeline.latest.iter().take(STARTS_SHOWN) {
+            let time = start.duration_ms.map_or("not timed".into(), |time| format!("{:.1} s", time as f64 / 1000.0));
+            writeln!(
+                text,
+                "    {} {}: {time}, {}",
+                start.began_at,
+                super::printable(&start.node),
+                start.outcome.describe()
+            )?;
         }
         for layer in &report.layers {
             let bucket = layer

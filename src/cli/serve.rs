@@ -22,7 +22,7 @@ use tracing::{info, warn};
 use super::listen::bind;
 use crate::{
     access::Access,
-    admin::{self, Admin},
+    admin::{self, Admin, FirstSteps},
     clock::Timestamp,
     config::{AccessMode, Config, LogFormat, Settings},
     events::Events,
@@ -34,6 +34,7 @@ use crate::{
     ops::Retention,
     policy::Policy,
     services::Services,
+    starts::Starts,
     store::Store,
     tasks::Supervisor,
     telemetry::{self, Export},
@@ -43,6 +44,9 @@ use crate::{
 
 /// How long startup waits for the operators' policy to be read.
 const POLICY_WAIT: Duration = Duration::from_secs(4);
+
+/// How long a shutdown waits for the starts and totals to be stored.
+const STARTS_WAIT: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -84,15 +88,18 @@ async fn serve(config: &Config, prometheus: prometheus::Registry) -> Result<()> 
         actions: services.actions(),
         builds: services.indexer.builds(),
         cache: services.cache.clone(),
-        catalog: services.catalog.clone(),
         images: services.images.clone(),
+        listings: services.listings(),
+        nodes: services.nodes.clone(),
         policy: services.policy.clone(),
         reports: services.reports(),
+        starts: services.starts.clone(),
         store: services.store.clone(),
         traffic: services.traffic.clone(),
         upstreams: services.upstreams.clone(),
         warmer: services.warmer(),
         prometheus,
+        first_steps: first_steps(config, pulls.local_addr()?),
         started: Timestamp::now(),
         token: config.admin_token.clone(),
         is_on_loopback: config.admin_listen.ip().is_loopback(),
@@ -114,8 +121,9 @@ async fn serve(config: &Config, prometheus: prometheus::Registry) -> Result<()> 
         policy.until_known().await;
         cache.survey().await;
     });
-    let tls = config.tls.as_ref().map(Tls::load).transpose()?;
-    if let Some(tls) = tls.clone() {
+    let [tls, admin_tls] = [&config.tls, &config.admin_tls].map(|tls| tls.as_ref().map(Tls::load).transpose());
+    let (tls, admin_tls) = (tls?, admin_tls?);
+    for tls in tls.iter().chain(&admin_tls).cloned() {
         supervisor.restarting("the reloading of TLS certificates", tls, Tls::follow_files);
     }
     let takes_credentials = config.has_mode(AccessMode::Passthrough) || config.has_mode(AccessMode::Clients);
@@ -131,15 +139,19 @@ async fn serve(config: &Config, prometheus: prometheus::Registry) -> Result<()> 
         LogFormat::Json => info!(%listen, %admin_listen, "serving"),
     }
 
-    let admin = Server::new(routed(admin::router(admin)), None, Vec::new(), &config.limits);
+    let admin = Server::new(routed(admin::router(admin)), admin_tls, Vec::new(), &config.limits);
     supervisor.essential("the admin listener", admin.serve(operators, pending()));
     let serving =
         supervisor.essential("the pull listener", server.serve(pulls, async move { drop(draining.changed().await) }));
     signalled().await;
     info!("draining");
     drain.send_replace(true);
+    let finish = async {
+        drop(serving.await);
+        let _ = tokio::join!(services.cache.flush(), timeout(STARTS_WAIT, services.starts.clone().flush()));
+    };
     tokio::select! {
-        () = async { drop(serving.await); services.cache.flush().await } => {}
+        () = finish => {}
         () = sleep(config.drain_timeout) => warn!("closing connections that are still busy"),
         () = signalled() => {}
     }
@@ -174,30 +186,40 @@ async fn start_upkeep(config: &Config, services: &Services, supervisor: &mut Sup
             watch_pods(upcoming, settings)
         });
     }
+    supervisor.restarting("the timing of starts", services.starts.clone(), Starts::run);
     supervisor.restarting("retention", services.retention(config), Retention::run);
     supervisor.restarting("the reader of the policy", services.policy.clone(), Policy::follow);
     let _ = timeout(POLICY_WAIT, services.policy.until_known()).await;
 }
 
+fn first_steps(config: &Config, pulls: SocketAddr) -> FirstSteps {
+    let exact = config.upstreams.iter().find_map(|upstream| upstream.name.exact());
+    let registry = exact.map_or("<registry>".into(), ToString::to_string);
+    let image =
+        format!("{registry}/{}", if registry == "docker.io" { "library/python:3.12" } else { "<repository>:<tag>" });
+    let host = if pulls.ip().is_unspecified() { format!("<this host>:{}", pulls.port()) } else { pulls.to_string() };
+    let (scheme, plain) = if config.tls.is_none() { ("http", " --plain-http") } else { ("https", "") };
+    let pull_command = format!("ctr images pull{plain} --snapshotter soci {host}/{image}");
+    FirstSteps { pull_url: format!("{scheme}://{host}"), registry, image, pull_command }
+}
+
 fn greeting(config: &Config, pulls: SocketAddr, operators: SocketAddr) -> String {
     let names: Vec<_> = config.upstreams.iter().map(|upstream| upstream.name.to_string()).collect();
-    let image = if names[0] == "docker.io" { "library/python:3.12" } else { "<repository>:<tag>" };
-    let host = if pulls.ip().is_unspecified() { format!("<this host>:{}", pulls.port()) } else { pulls.to_string() };
-    let plain = if config.tls.is_none() { " --plain-http" } else { "" };
+    let scheme = if config.admin_tls.is_none() { "http" } else { "https" };
     format!(
         "Listening on {pulls}\n\
          Admin on {operators}\n\
-         Status page: http://{operators}/\n\
+         Status page: {scheme}://{operators}/\n\
          Caching in {}, up to {} on disk and {} in memory\n\
          Upstreams: {}\n\n\
          Put the proxy's address before an image's full name:\n  \
-         ctr images pull{plain} --snapshotter soci {host}/{}/{image}\n\
+         {}\n\
          For a lazy start, the snapshotter's config needs [pull_modes.soci_v1] enable = true.\n\
          To keep images' own names instead, see `soci-proxy node-config --help`.\n",
         config.cache_dir.display(),
         ByteSize(config.cache_size),
         ByteSize(config.memory_size),
         names.join(", "),
-        names[0],
+        first_steps(config, pulls).pull_command,
     )
 }

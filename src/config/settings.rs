@@ -24,7 +24,7 @@ pub struct Settings {
     /// The address that nodes pull from [default: 127.0.0.1:5000]
     #[arg(long, env = "SOCI_PROXY_LISTEN", value_name = "ADDR")]
     pub(super) listen: Option<Address>,
-    /// Where to serve health checks, metrics, the status page and the API, without TLS [default: 127.0.0.1:5001]
+    /// Where to serve health checks, metrics, the status page and the API [default: 127.0.0.1:5001]
     #[arg(long, env = "SOCI_PROXY_ADMIN_LISTEN", value_name = "ADDR")]
     pub(super) admin_listen: Option<Address>,
     /// A registry to pull from. Repeat it for more. Naming any replaces the well-known public registries
@@ -153,6 +153,12 @@ pub struct Settings {
     /// The PEM certificates of the CAs that issue client certificates
     #[arg(long, env = "SOCI_PROXY_TLS_CLIENT_CA", value_name = "FILE", help_heading = "Listener")]
     pub(super) tls_client_ca: Option<PathBuf>,
+    /// Serve the admin listener with TLS, with this PEM certificate chain
+    #[arg(long, env = "SOCI_PROXY_ADMIN_TLS_CERT", value_name = "FILE", help_heading = "Listener")]
+    pub(super) admin_tls_cert: Option<PathBuf>,
+    /// That certificate's PEM key
+    #[arg(long, env = "SOCI_PROXY_ADMIN_TLS_KEY", value_name = "FILE", help_heading = "Listener")]
+    pub(super) admin_tls_key: Option<PathBuf>,
     /// The most open connections; one address has a quota of at most half [default: 40000]
     #[arg(long, env = "SOCI_PROXY_MAX_CONNECTIONS", value_name = "COUNT", help_heading = "Listener")]
     pub(super) max_connections: Option<NonZero<usize>>,
@@ -197,6 +203,8 @@ impl Settings {
             ("admin_token".into(), self.admin_token.as_mut().and_then(Secret::path)),
             ("tls_cert".into(), self.tls_cert.as_mut()),
             ("tls_key".into(), self.tls_key.as_mut()),
+            ("admin_tls_cert".into(), self.admin_tls_cert.as_mut()),
+            ("admin_tls_key".into(), self.admin_tls_key.as_mut()),
             ("tls_client_ca".into(), self.tls_client_ca.as_mut()),
         ];
         for (nth, upstream) in self.upstream.iter_mut().enumerate() {

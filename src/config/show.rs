@@ -35,6 +35,8 @@ impl fmt::Display for Config {
             listen: self.listen,
             admin_listen: self.admin_listen,
             admin_token: &self.admin_token,
+            admin_tls_cert: self.admin_tls.as_ref().map(|tls| &tls.certificates[0].cert),
+            admin_tls_key: self.admin_tls.as_ref().map(|tls| &tls.certificates[0].key),
             cache_dir: &self.cache_dir,
             cache_size: Size(self.cache_size),
             memory_size: Size(self.memory_size),

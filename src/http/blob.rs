@@ -28,7 +28,7 @@ use super::{
     Api, CONTENT_DIGEST, Pull,
     copy::{self, Found},
     error::Refusal,
-    is_snapshotter,
+    is_snapshotter, nodes,
     pieces::{Budget, Pieces},
     quota::Permit,
     range::Ranges,
@@ -41,6 +41,7 @@ use crate::{
     indexes::Repair,
     learning::Mount,
     oci::{Digest, Object},
+    registry::Client,
     soci::GZIP_HEADER,
     tasks,
     telemetry::{metrics::METRICS, trace},
@@ -105,9 +106,15 @@ pub async fn answer(
     let size = blob.size();
     let ranges = ranges.within(size).map_err(|cause| Refusal::invalid_range(cause, size))?;
     let first = ranges.first().cloned().unwrap_or(0..size);
+    let mut tally = None;
     if !is_head && ranges.len() < 2 {
         let mount = label.as_ref().and_then(|label| access.mount_of(label, remote.id(), digest));
-        registry.observe(remote, &blob, first.clone(), is_snapshotter, mount);
+        let client = match (is_snapshotter, is_of_mount) {
+            (true, true) => Client::Mount(mount),
+            (true, false) => Client::Snapshotter,
+            (false, _) => Client::Other,
+        };
+        tally = registry.observe(remote, &blob, first.clone(), nodes::node(pull), client).map(Box::new);
         let is_first = ranges == [Mount::FIRST_RANGE];
         let answered = if is_first && is_for_copy {
             Some(beginning_of_copy(size))
@@ -141,6 +148,7 @@ pub async fn answer(
         set_range(&mut response, &first, size);
     }
     let ours = blob.is_generated().then(|| (repair.clone(), remote.clone()));
+    let mut count = move |piece: &Bytes| tally.iter_mut().for_each(|tally| tally.add(piece.len()));
     // Each piece holds the permit, because the last piece is still being written when the body has ended.
     let permit = permit.clone();
     *response.body_mut() = if ranges.len() > 1 {
@@ -152,9 +160,10 @@ pub async fn answer(
         response.headers_mut().insert(CONTENT_LENGTH, length.into());
         body(digest, ours, permit, sections)
     } else if pieces.reader.is_done() {
+        count(&piece);
         Held::piece(piece, permit).into()
     } else {
-        body(digest, ours, permit, after(piece, pieces))
+        body(digest, ours, permit, after(piece, pieces).inspect_ok(count))
     };
     Ok(response)
 }

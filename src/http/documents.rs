@@ -7,14 +7,12 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use serde_json::json;
-use tokio::time::Instant;
 
-use super::{CONTENT_DIGEST, error::Refusal, route::Route, text};
+use super::{Api, CONTENT_DIGEST, Pull, error::Refusal, nodes, route::Route, text};
 use crate::{
     indexes::{Asker, Query, Referrers},
     manifests::{Resolved, Tags},
     oci::{Digest, Manifest, media_type},
-    registry::Registry,
     upstream::{PRODUCT, Remote},
 };
 
@@ -50,32 +48,22 @@ pub async fn tags(tags: &Tags, remote: &Remote, route: &Route) -> Result<Respons
     Ok(([(CONTENT_TYPE, "application/json")], link, body).into_response())
 }
 
-pub async fn referrers(
-    registry: &Registry,
-    remote: &Remote,
-    route: &Route,
-    subject: Digest,
-    asker: Asker,
-    arrived: Instant,
-) -> Result<Response, Refusal> {
+pub async fn referrers(api: &Api, pull: &Pull, subject: Digest, asker: Asker) -> Result<Response, Refusal> {
+    let (registry, remote, route) = (&api.registry, &pull.pass.remote, &pull.route);
     // A media type has no spaces, so a space here is a `+` that the client did not encode.
     let artifact_type = route.parameter("artifactType").map(|wanted| wanted.replace(' ', "+"));
     // The time waited so far travels in the URL, so that a client's wait is bounded across restarts and replicas.
     let waited = Duration::from_millis(number(route, "waited")?.unwrap_or(0));
-    let found = registry
-        .referrers(
-            remote,
-            Query {
-                subject,
-                artifact_type: artifact_type.as_deref(),
-                waited,
-                deadline: arrived + Query::PAGE_WAIT,
-                asker,
-            },
-        )
-        .await;
+    let deadline = pull.arrived + Query::PAGE_WAIT;
+    let query = Query { subject, artifact_type: artifact_type.as_deref(), waited, deadline, asker };
+    let found = registry.referrers(remote, query).await;
     let (manifests, link) = match found.map_err(|error| Refusal::failed(&error, &route.object))? {
-        Referrers::Complete(manifests) => (manifests, None),
+        Referrers::Complete(manifests) => {
+            if query.wants_index() && matches!(asker, Asker::Snapshotter(_)) {
+                registry.note_answer(remote, nodes::named(&api.nodes, pull), query, &manifests);
+            }
+            (manifests, None)
+        }
         Referrers::Building { waited } => {
             (Vec::new(), Some([(LINK, route.next_page("waited", &waited.as_millis().to_string()))]))
         }

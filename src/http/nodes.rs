@@ -7,11 +7,12 @@ use axum::{
 };
 use oci_spec::distribution::ErrorCode;
 
-use super::error::Refusal;
+use super::{Pull, error::Refusal};
 use crate::{
     access::{self, Access, Peer},
     indexes::{NodeId, Nodes},
     soci::Holdings,
+    starts::Node,
 };
 
 /// A chain takes at most 21 bytes of JSON.
@@ -22,13 +23,22 @@ pub fn sender(request: &Parts) -> Option<NodeId> {
     request.headers.get(PROXY_AUTHORIZATION).map(|key| NodeId::of(key.as_bytes()))
 }
 
+/// The node that has sent a request, without its name.
+pub fn node(Pull { peer, request, .. }: &Pull) -> Node {
+    Node { address: peer.address, endpoint: peer.endpoint.clone(), key: sender(request).map(NodeId::short), name: None }
+}
+
+pub fn named(nodes: &Nodes, pull: &Pull) -> Node {
+    Node { name: sender(&pull.request).and_then(|key| nodes.name_of(key)), ..node(pull) }
+}
+
 /// A report needs no login, so any address that may pull may send one.
 pub fn admit(access: &Access, peer: &Peer) -> Result<(), Refusal> {
     let refusal = || Refusal::new(StatusCode::FORBIDDEN, ErrorCode::Denied, access::Error::Address);
     access.admits_address(peer).then_some(()).ok_or_else(refusal)
 }
 
-pub async fn report(nodes: &Nodes, request: &Parts, body: Body) -> Result<Response, Refusal> {
+pub async fn report(nodes: &Nodes, peer: &Peer, request: &Parts, body: Body) -> Result<Response, Refusal> {
     let invalid = |cause: &str| Refusal::new(StatusCode::BAD_REQUEST, ErrorCode::Unsupported, cause);
     let node = sender(request).ok_or_else(|| invalid("a report needs the node's key in Proxy-Authorization"))?;
     let holdings =
@@ -36,7 +46,10 @@ pub async fn report(nodes: &Nodes, request: &Parts, body: Body) -> Result<Respon
     let holdings = holdings.filter(|holdings| holdings.chains.len() <= Holdings::MAX_CHAINS);
     let holdings =
         holdings.ok_or_else(|| invalid("a report is a JSON object with a revision and at most 4,096 chains"))?;
-    match nodes.receive(node, holdings).await {
+    if holdings.status.as_ref().is_some_and(|status| !status.is_within_limits()) {
+        return Err(invalid("a report's status has at most 32 findings, and no text in it is over 253 bytes"));
+    }
+    match nodes.receive(node, peer.address, holdings).await {
         true => Ok(StatusCode::NO_CONTENT.into_response()),
         false => Err(Refusal::overloaded("the bucket cannot take the report just now")),
     }

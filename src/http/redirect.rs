@@ -4,7 +4,7 @@
 //! The snapshotter sends every read of a mount to wherever its first request ends up. That location is relative, so it
 //! holds under whatever scheme, host and path the client knows us by.
 
-use std::ops::Range;
+use std::{ops::Range, sync::atomic::Ordering::Relaxed};
 
 use axum::{
     http::{
@@ -20,7 +20,7 @@ use crate::{
     cache::{self, RepoBlob, Wanted},
     learning::Mount,
     registry::MountRead,
-    telemetry::metrics::METRICS,
+    telemetry::metrics::{METRICS, REDIRECTED},
 };
 
 /// The parameter that makes a URL a mount URL.
@@ -104,5 +104,6 @@ fn can_follow(Pull { peer, request, .. }: &Pull, url: &str) -> bool {
 
 fn signed(url: &str, blob: &RepoBlob, range: &Range<u64>) -> Response {
     METRICS.redirected.add(range.end - range.start, &[]);
+    REDIRECTED.fetch_add(range.end - range.start, Relaxed);
     (StatusCode::TEMPORARY_REDIRECT, [(LOCATION, text(url)), (CONTENT_DIGEST, text(blob.digest()))]).into_response()
 }

@@ -1,4 +1,4 @@
-//! TLS for the pull listener. The certificate files are reread every few seconds, and new certificates apply to new
+//! TLS for a listener. The certificate files are reread every few seconds, and new certificates apply to new
 //! connections. If the files do not load, as in the middle of a renewal, the previous certificates stay in use.
 
 use std::{fs, io, path::Path, sync::Arc, time::Duration};

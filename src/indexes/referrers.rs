@@ -22,7 +22,7 @@ use crate::{
     manifests::{self, Manifests, Tags},
     oci::{Digest, Image, Reference, Referrer, RepositoryId, Tag},
     soci::INDEX_V1,
-    store,
+    store::{self, Key},
     telemetry::metrics::Waiting,
     upstream::{self, Remote},
 };
@@ -91,9 +91,9 @@ impl Lookups {
         })
     }
 
-    /// Says why the image's build failed, if it did so a moment ago.
-    pub fn failure_of(&self, repository: &RepositoryId, image: Digest) -> Option<String> {
-        self.failed.get(&(repository.clone(), image)).map(|error| error.to_string())
+    /// Says why the image's last build failed, on any replica. Ask only about an image that has no index.
+    pub async fn failure_of(&self, repository: &RepositoryId, image: Digest) -> Option<String> {
+        self.announcements.store.get_json_or_miss(&Key::Failure(repository.clone(), image)).await
     }
 
     pub(super) async fn find(self: &Arc<Self>, remote: &Remote, query: Query<'_>) -> Result<Referrers, Error> {
@@ -253,6 +253,7 @@ impl Lookups {
         if !self.is_worth_building(&subject) {
             return History::default();
         }
+        let (store, failure) = (&self.announcements.store, Key::Failure(remote.id().clone(), image));
         let built = async {
             let manifest = match self.manifests.get(remote, image).await {
                 Err(manifests::Error::Upstream(upstream::Error::NotFound | upstream::Error::Denied(_))) => {
@@ -268,6 +269,9 @@ impl Lookups {
             };
             if layers.is_empty() {
                 self.unindexable.insert(subject.clone(), ());
+                if self.failure_of(remote.id(), image).await.is_some() {
+                    store.delete_best_effort(&failure).await;
+                }
                 return Ok(History::default());
             }
             Box::pin(self.generations.prepare_first(remote, image, &layers)).await;
@@ -275,11 +279,14 @@ impl Lookups {
             info!(repository = %remote, manifest = %image, layers = layers.len(), "the image has a SOCI index");
             Ok(history)
         };
-        built.await.unwrap_or_else(|error: Error| {
-            warn!(repository = %remote, manifest = %image, %error, "the index build failed; nodes pull in full for now");
-            self.failed.insert(subject.clone(), error);
-            History::default()
-        })
+        let error: Error = match built.await {
+            Ok(history) => return history,
+            Err(error) => error,
+        };
+        warn!(repository = %remote, manifest = %image, %error, "the index build failed; nodes pull in full for now");
+        store.put_best_effort(&failure, store::json(&error.to_string())).await;
+        self.failed.insert(subject.clone(), error);
+        History::default()
     }
 
     /// Asks the upstream's referrers API, or reads the `sha256-<hex>` tag if the upstream has no such API.

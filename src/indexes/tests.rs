@@ -58,7 +58,12 @@ fn a_node_with_a_longer_mount_timeout_gets_the_prefetch_that_would_be_too_much_f
         let (image, node) = (bench.pull("v1").await.digest, NodeId::of(b"patient"));
         let plain = bench.indexes_of(image, Asker::Other).await[0];
         bench.set_profile(layer, vec![0..10, 20..30]).await;
-        assert!(bench.nodes.receive(node, Holdings { mount_timeout: Some(600), ..Holdings::default() }).await);
+        assert!(
+            bench
+                .nodes
+                .receive(node, [10, 0, 0, 1].into(), Holdings { mount_timeout: Some(600), ..Holdings::default() })
+                .await
+        );
         assert_ne!(bench.indexes_of(image, Asker::Snapshotter(Some(node))).await[0], plain);
         assert_eq!(bench.indexes_of(image, Asker::Snapshotter(None)).await[0], plain);
     });
@@ -70,7 +75,7 @@ fn only_the_node_that_holds_a_layer_gets_an_index_without_it() {
         let pushed = bench.push("v1", &[1, 2]);
         let (image, [holder, other]) = (bench.pull("v1").await.digest, [b"a", b"b"].map(|key| NodeId::of(key)));
         let chains = [digest(&pushed.layers[0].diff_id).into()].into();
-        assert!(bench.nodes.receive(holder, Holdings { revision: 1, chains, mount_timeout: None }).await);
+        assert!(bench.nodes.receive(holder, [10, 0, 0, 1].into(), Holdings { chains, ..Holdings::default() }).await);
         let shortened = bench.indexes_of(image, Asker::Snapshotter(Some(holder))).await[0];
         assert_eq!(covered(bench, shortened).await, [digest(&pushed.layers[1].digest)]);
         let listed = bench.indexes_of(image, Asker::Snapshotter(Some(other))).await;
@@ -85,7 +90,7 @@ fn a_lost_ztoc_is_generated_again_but_no_blob_of_the_upstream_is() {
         let (remote, image) = (&bench.remote, bench.pull("v1").await.digest);
         let index: Manifest =
             bench.manifests.get(remote, bench.indexes_of(image, Asker::Other).await[0]).await.unwrap();
-        bench.catalog.update(remote.id(), image, None).await.unwrap();
+        bench.catalog.update(remote, image, None).await.unwrap();
         let ztoc = index.image().unwrap().layers[0].digest;
         let key = Key::Generated(remote.registry().clone(), ztoc);
         fs::remove_file(bench.config.cache_dir.join(format!("records/{key}"))).unwrap();
@@ -122,7 +127,7 @@ fn a_variant_that_left_zstd_layers_out_is_replaced_and_stays_fetchable() {
         for manifest in [&earlier, &converted[0].image, &converted[0].index] {
             bench.manifests.keep(id, manifest).await.unwrap();
         }
-        bench.catalog.update(id, source.digest, Some(earlier.digest)).await.unwrap();
+        bench.catalog.update(&bench.remote, source.digest, Some(earlier.digest)).await.unwrap();
         let key = Key::variant(id, source.digest, &[], soci::FIT_REVISION, false);
         bench.store.put_json(&key, &earlier.digest).await.unwrap();
 

@@ -110,11 +110,11 @@ impl Files {
 }
 
 #[cfg(test)]
-mod tests {
+pub mod tests {
     use super::*;
 
     /// Lays the files out as an archive does.
-    fn files(sizes: impl IntoIterator<Item = (impl Into<Box<str>>, u64)>) -> Files {
+    pub fn files(sizes: impl IntoIterator<Item = (impl Into<Box<str>>, u64)>) -> Files {
         let mut end = 0;
         let file = |(path, size): (_, u64)| {
             let header = end;

@@ -54,8 +54,8 @@ pub struct Tags {
     stale_ttl: Duration,
     /// Each tag's last check, and the time of the last check that was stored.
     checked: Lru<Name, (Checked, Timestamp)>,
-    /// The tag by which each manifest was last reached.
-    last_tags: Lru<(RepositoryId, Digest), Tag>,
+    /// The tag by which each manifest was last reached, and the manifest that the tag itself named.
+    last_tags: Lru<(RepositoryId, Digest), (Tag, Digest)>,
     heads: Flights<Name, Result<Option<Manifest>, Error>>,
     gets: Flights<Name, Result<Manifest, Error>>,
     lists: Lru<RepositoryId, TagList>,
@@ -112,6 +112,14 @@ impl Tags {
         Some(self.checked.get_with(name, || (stored, stored.at)).0)
     }
 
+    /// Where the tag pointed when any replica last checked it. This does not ask the upstream.
+    pub async fn last_known(&self, repository: &RepositoryId, tag: &Tag) -> Option<Digest> {
+        let name = (repository.clone(), tag.clone());
+        let stored: Option<Checked> = self.store.get_json_or_miss(&key(&name)).await;
+        let checks = stored.into_iter().chain(self.checked.get(&name).map(|(last, _)| last));
+        checks.max_by_key(|checked| checked.at).map(|checked| checked.digest)
+    }
+
     /// Stores the tag's last check durably, so that any replica can resolve the tag while the upstream is down.
     pub async fn keep(&self, repository: &RepositoryId, tag: &Tag) -> Result<(), store::Error> {
         match self.last_checked(repository, tag).await {
@@ -120,8 +128,8 @@ impl Tags {
         }
     }
 
-    /// The tag that last led this replica to the manifest, directly or through a list of platforms.
-    pub fn last_tag_of(&self, repository: &RepositoryId, manifest: Digest) -> Option<Tag> {
+    /// The tag that last led this replica to the manifest, directly or through a list of platforms, and its own digest.
+    pub fn last_tag_of(&self, repository: &RepositoryId, manifest: Digest) -> Option<(Tag, Digest)> {
         self.last_tags.get(&(repository.clone(), manifest))
     }
 
@@ -186,7 +194,9 @@ impl Tags {
         let unchanged = self.checked.get(&name).filter(|(last, _)| last.digest == checked.digest);
         let stored_at = unchanged.map(|(_, stored_at)| stored_at).filter(|at| at.age() < self.stale_ttl / 20);
         self.checked.insert(name.clone(), (checked, stored_at.unwrap_or(at)));
-        manifest.family().for_each(|image| self.last_tags.insert((name.0.clone(), image), name.1.clone()));
+        manifest
+            .family()
+            .for_each(|image| self.last_tags.insert((name.0.clone(), image), (name.1.clone(), manifest.digest)));
         if stored_at.is_none() {
             self.store.put_best_effort(&key(&name), store::json(&checked)).await;
         }

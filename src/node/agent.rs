@@ -24,6 +24,7 @@ use std::{
 };
 
 use axum::Router;
+use parking_lot::Mutex;
 use tokio::{
     task::JoinSet,
     time::{Instant, sleep, timeout},
@@ -38,7 +39,7 @@ pub use self::{
     settings::{AgentOptions, AgentPlan, Settings},
 };
 use super::{Error, host::Host, runtime::Runtime, state::State};
-use crate::oci::RegistryName;
+use crate::{oci::RegistryName, soci::NodeStatus, telemetry::metrics::host_name};
 
 /// How often a duty checks whether the snapshotter's database has changed.
 const GLANCE_EVERY: Duration = Duration::from_millis(250);
@@ -52,6 +53,8 @@ pub struct Agent {
     /// The folders in which the snapshotter may store an index's blobs.
     content_stores: [PathBuf; 2],
     metrics: Metrics,
+    /// The result of the last health check, which the next report carries.
+    status: Mutex<NodeStatus>,
 }
 
 trait Duty: Default + Send + 'static {
@@ -72,7 +75,10 @@ impl Agent {
         let host = Host::read(Path::new("/"))?;
         let (containerd_socket, state) = (host.containerd_socket().into(), host.state());
         let content_stores = host.content_stores();
-        Ok(Arc::new(Self { registry, settings, containerd_socket, state, content_stores, metrics: Metrics::default() }))
+        let status =
+            NodeStatus { name: host_name(), version: env!("CARGO_PKG_VERSION").into(), ..NodeStatus::default() };
+        let (metrics, status) = (Metrics::default(), status.into());
+        Ok(Arc::new(Self { registry, settings, containerd_socket, state, content_stores, metrics, status }))
     }
 
     /// Returns the router that serves `/metrics`.
@@ -100,7 +106,9 @@ impl Agent {
             _ = duties.join_next() => return Err("one of the agent's tasks has ended".into()),
             _ = stop => duties.shutdown().await,
         }
-        let _ = timeout(FAREWELL_PATIENCE, async { tokio::join!(report::withdraw(), health::say_stopped()) }).await;
+        let status = NodeStatus { health: health::STOPPED.into(), ..self.status.lock().clone() };
+        let _ =
+            timeout(FAREWELL_PATIENCE, async { tokio::join!(report::withdraw(status), health::say_stopped()) }).await;
         Ok(())
     }
 

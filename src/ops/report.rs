@@ -8,15 +8,15 @@ use serde::{Deserialize, Serialize};
 use super::{Error, required_images};
 use crate::{
     cache::Cache,
-    catalog::{Catalog, Entry},
+    catalog::Catalog,
     indexer::{Indexer, LayerState},
     indexes::{Announcements, Lookups},
-    learning::{Learning, Learnt},
+    learning::{Learning, Learnt, Usage},
     manifests::{Images, Manifests, PlatformImage},
     oci::{Descriptor, Digest, Image, Manifest, Platform},
     policy::{self, Policy},
-    registry::{Starts, Traffic},
     soci,
+    starts::{Counts, History, Starts},
     upstream::Remote,
 };
 
@@ -32,13 +32,15 @@ pub struct ImageReport {
     pub earlier_index: Option<Digest>,
     /// Why the image gets no index, if the cause is not in a single layer.
     pub refusal: Option<String>,
-    /// Why its last build failed, if that was a moment ago.
+    /// Why its last build failed, if it has no index.
     pub failure: Option<String>,
     pub pinned: bool,
     pub denied: bool,
     pub asked_at: Option<String>,
-    /// The starts that went through the replica that answers.
-    pub starts: Starts,
+    /// The starts in the whole region.
+    pub starts: Counts,
+    #[serde(default)]
+    pub timeline: History,
     pub annotations: BTreeMap<String, String>,
     pub layers: Vec<LayerReport>,
 }
@@ -76,7 +78,7 @@ pub struct Reports {
     pub lookups: Arc<Lookups>,
     pub manifests: Arc<Manifests>,
     pub policy: Arc<Policy>,
-    pub traffic: Arc<Traffic>,
+    pub starts: Arc<Starts>,
 }
 
 impl Reports {
@@ -108,10 +110,19 @@ impl Reports {
     }
 
     /// Reports on an image of the catalog, without asking its upstream. The report's platform is empty.
-    pub async fn look_up(&self, remote: &Remote, digest: Digest) -> Result<Option<(Entry, ImageReport)>, Error> {
+    pub async fn look_up(&self, remote: &Remote, digest: Digest) -> Result<Option<ImageReport>, Error> {
         let image = self.manifests.stored(remote.id(), digest).await?.and_then(|manifest| manifest.image());
-        let Some((entry, image)) = self.catalog.entry(remote.id(), digest).await.zip(image) else { return Ok(None) };
-        Ok(Some((entry, self.report(remote, digest, image).await?)))
+        let Some(image) = image else { return Ok(None) };
+        self.report(remote, digest, image).await.map(Some)
+    }
+
+    /// Says which files of an image its starts read, and which they do not, in the layers whose starts have been seen.
+    pub async fn usage(&self, remote: &Remote, image: &ImageReport) -> Result<Usage, Error> {
+        let mut usage = Usage::default();
+        for layer in image.layers.iter().filter(|layer| layer.profile.is_some()) {
+            usage.add(self.learning.usage(remote.id(), layer.digest).await?);
+        }
+        Ok(usage)
     }
 
     async fn report(&self, remote: &Remote, digest: Digest, image: Image) -> Result<ImageReport, Error> {
@@ -119,17 +130,21 @@ impl Reports {
         let layers = stream::iter(0..image.layers.len()).map(|at| self.report_layer(remote, &image.layers, at));
         let own_index = image.annotations.get(soci::INDEX_ANNOTATION).and_then(|index| index.parse().ok());
         let history = self.announcements.history(id, digest).await?;
+        let index = history.first().and_then(|first| first.referrer.digest()).or(own_index);
+        let timeline = self.starts.timeline(id).await.unwrap_or_default();
+        let size = image.layers.iter().fold(0, |sum, layer| layer.size.saturating_add(sum));
         Ok(ImageReport {
             platform: String::new(),
             digest,
-            index: history.first().and_then(|first| first.referrer.digest()).or(own_index),
+            index,
             earlier_index: self.announcements.still_mounted(id, digest).await?.and_then(|index| index.digest()),
             refusal: self.indexer.refusal_of(&digest),
-            failure: self.lookups.failure_of(id, digest),
+            failure: if index.is_none() { self.lookups.failure_of(id, digest).await } else { None },
             pinned: self.policy.decisions().is_pinned(id, &digest),
             denied: matches!(self.policy.check_manifest(id, digest).await, Err(policy::Error::Denied(_))),
             asked_at: self.catalog.entry(id, digest).await.map(|entry| entry.asked_at.to_string()),
-            starts: self.traffic.starts(id, digest),
+            starts: timeline.counts(digest),
+            timeline: timeline.history(digest, size),
             layers: layers.buffered(LAYERS_AT_ONCE).try_collect().await?,
             annotations: image.annotations,
         })

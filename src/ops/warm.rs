@@ -83,7 +83,7 @@ impl Warmer {
         try_join_all(images.iter().map(async |PlatformImage { manifest, .. }| {
             self.policy.check_manifest(id, manifest.digest).await?;
             tokio::try_join!(self.manifests.keep(id, source), self.manifests.keep(id, manifest))?;
-            self.catalog.update(id, manifest.digest, None).await?;
+            self.catalog.update(remote, manifest.digest, None).await?;
             Ok::<_, Error>(self.lookups.index_now(remote, manifest.digest).await?)
         }))
         .await?;

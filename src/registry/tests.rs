@@ -1,7 +1,10 @@
 //! Tests the front for pulls.
 
 use super::*;
-use crate::testing::{Bench, MIB, digest, until};
+use crate::{
+    indexes::Asker,
+    testing::{Bench, MIB, digest, until},
+};
 
 #[test]
 fn a_read_of_a_layer_points_only_to_images_whose_layers_are_certainly_wanted() {
@@ -21,12 +24,19 @@ fn a_full_pull_is_counted_once_and_is_no_lazy_read() {
         bench.origin.push("app", "v1", &pushed);
         let (id, image, layer) = (bench.remote.id(), bench.pull("v1").await.digest, digest(&pushed.layers[0].digest));
         let blob = bench.registry.blob(&bench.remote, layer, Wanted::Size).await.unwrap();
+        let node = Node { address: [10, 0, 0, 1].into(), endpoint: None, key: None, name: None };
+        bench.registry.pulls.asked(node.address, image);
+        for range in [0..10 << 20, 10 << 20..20 << 20] {
+            bench.registry.observe(&bench.remote, &blob, range, node.clone(), Client::Other).unwrap().add(7);
+        }
+        bench.starts.catch_up().await;
+        let history = bench.starts.timeline(id).await.unwrap().history(image, 0).latest;
+        assert_eq!(Vec::from_iter(history.iter().map(|start| start.sent_bytes)), [14]);
         let read = |range| {
-            bench.registry.observe(&bench.remote, &blob, range, true, None);
-            let cells = bench.traffic.map_of_reads(id, layer).into_iter().filter(|&is_read| is_read).count();
-            (bench.traffic.starts(id, image).full, cells)
+            bench.registry.observe(&bench.remote, &blob, range, node.clone(), Client::Snapshotter);
+            bench.traffic.map_of_reads(id, layer).into_iter().filter(|&is_read| is_read).count()
         };
-        assert_eq!([0..10 << 20, 10 << 20..20 << 20, 0..2].map(read), [(1, 0), (1, 0), (1, 1)]);
+        assert_eq!([0..10 << 20, 10 << 20..20 << 20, 0..2].map(read), [0, 0, 1]);
     });
 }
 
@@ -40,7 +50,6 @@ fn stopping_lazy_starts_hides_an_index_without_withdrawing_it() {
             bench.policy.change(|own| own.lazy_stopped = is_stopped).await.unwrap();
             assert_eq!(bench.indexes_of(image, Asker::Snapshotter(None)).await, listed);
         }
-        assert_eq!(bench.traffic.starts(bench.remote.id(), image).lazy, 2);
     });
 }
 

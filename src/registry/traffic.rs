@@ -1,10 +1,10 @@
-//! Counts what nodes have done with each image.
+//! Notes which parts of each layer nodes read lazily.
 //!
-//! The counts and the maps of reads belong to this replica, and begin when it starts. Only the note that a layer is
-//! being read lazily is stored for the whole region.
+//! The maps of reads belong to this replica, and begin when it starts. The note that a layer is being read is stored for
+//! the whole region.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     ops::Range,
     sync::{
         Arc,
@@ -13,17 +13,13 @@ use std::{
     time::Duration,
 };
 
-use serde::{Deserialize, Serialize};
-
 use crate::{
     catalog::Entry,
     clock::Timestamp,
     lru::{Lru, lru},
-    oci::{Digest, Manifest, Referrer, RepositoryId},
-    soci,
+    oci::{Digest, RepositoryId},
     store::{self, Key, Prefix, Store},
     tasks,
-    telemetry::metrics::{METRICS, label},
 };
 
 /// The status page draws a layer as this many cells of equal size.
@@ -33,16 +29,6 @@ const NOTE_READING_EVERY: Duration = Duration::from_secs(60);
 /// A full pull asks for the whole layer, or for ranges of about 16 MB at round offsets. A span is smaller than this.
 const SMALLEST_FULL_PULL_RANGE: u64 = 8 << 20;
 
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub struct Starts {
-    pub lazy: u64,
-    pub full: u64,
-    /// The nodes that waited for an index and got none.
-    pub gave_up: u64,
-    /// The nodes that were told at once that there is no index.
-    pub told_none: u64,
-}
-
 struct Reads {
     cells: [AtomicBool; CELLS as usize],
     noted_at: AtomicU64,
@@ -50,7 +36,6 @@ struct Reads {
 
 pub struct Traffic {
     store: Arc<Store>,
-    starts: Lru<(RepositoryId, Digest), Starts>,
     reads: Lru<(RepositoryId, Digest), Arc<Reads>>,
 }
 
@@ -59,21 +44,18 @@ pub fn begins_full_pull(range: &Range<u64>, size: u64) -> bool {
     range.start == 0 && range.end >= size.min(SMALLEST_FULL_PULL_RANGE)
 }
 
+/// Whether a request for this range of a layer looks like a later part of a parallel full pull.
+pub fn continues_full_pull(range: &Range<u64>, size: u64) -> bool {
+    let is_round = [1 << 20, 1_000_000].iter().any(|unit| range.start.is_multiple_of(*unit));
+    is_round && range.start >= SMALLEST_FULL_PULL_RANGE && range.end >= size.min(range.start + SMALLEST_FULL_PULL_RANGE)
+}
+
 impl Traffic {
     pub fn new(store: Arc<Store>) -> Arc<Self> {
-        Arc::new(Self { store, starts: lru(MAX_REMEMBERED).build(), reads: lru(MAX_REMEMBERED).build() })
+        Arc::new(Self { store, reads: lru(MAX_REMEMBERED).build() })
     }
 
-    pub(super) fn pulled_in_full(&self, repository: &RepositoryId, image: Digest) {
-        self.count(repository, image, Some("full"), |starts| starts.full += 1);
-    }
-
-    /// Notes a lazy read, unless the range looks like one of the snapshotter's parallel full pull.
-    pub(super) fn snapshotter_read(&self, repository: &RepositoryId, layer: Digest, size: u64, range: &Range<u64>) {
-        let is_round = [1 << 20, 1_000_000].iter().any(|unit| range.start.is_multiple_of(*unit));
-        if is_round && range.end - range.start >= SMALLEST_FULL_PULL_RANGE {
-            return;
-        }
+    pub(super) fn read_lazily(&self, repository: &RepositoryId, layer: Digest, size: u64, range: &Range<u64>) {
         let new = || Arc::new(Reads { cells: [const { AtomicBool::new(false) }; _], noted_at: AtomicU64::new(0) });
         let reads = self.reads.get_with((repository.clone(), layer), new);
         let [first, last] = [range.start, range.end - 1].map(|offset| (offset * CELLS / size) as usize);
@@ -88,33 +70,6 @@ impl Traffic {
         }
     }
 
-    /// Counts a lazy start if the manifest names a v2 index. A snapshotter fetches the manifest to look for one.
-    pub fn snapshotter_fetched(&self, repository: &RepositoryId, manifest: &Manifest) {
-        if manifest.image().is_some_and(|image| image.annotations.contains_key(soci::INDEX_ANNOTATION)) {
-            let image = soci::source_of(manifest).unwrap_or(manifest.digest);
-            self.count(repository, image, Some("lazy"), |starts| starts.lazy += 1);
-        }
-    }
-
-    pub(super) fn snapshotter_was_told(
-        &self,
-        repository: &RepositoryId,
-        image: Digest,
-        listed: &[Referrer],
-        waited: Duration,
-    ) {
-        let is_lazy = listed.iter().any(|referrer| referrer.is_of_type(soci::INDEX_V1));
-        self.count(repository, image, is_lazy.then_some("lazy"), |starts| match (is_lazy, waited.is_zero()) {
-            (true, _) => starts.lazy += 1,
-            (false, true) => starts.told_none += 1,
-            (false, false) => starts.gave_up += 1,
-        });
-    }
-
-    pub fn starts(&self, repository: &RepositoryId, image: Digest) -> Starts {
-        self.starts.get(&(repository.clone(), image)).unwrap_or_default()
-    }
-
     /// Says for each cell of the layer whether a node has read from it lazily. It is empty if no node has read the
     /// layer.
     pub fn map_of_reads(&self, repository: &RepositoryId, layer: Digest) -> Vec<bool> {
@@ -122,25 +77,24 @@ impl Traffic {
         reads.iter().flat_map(|reads| &reads.cells).map(|cell| cell.load(Relaxed)).collect()
     }
 
-    /// Says for each image when a node last read one of its layers lazily, through any replica, to within a minute.
-    pub async fn read_lazily_at(&self, entries: &[Entry]) -> Result<Vec<Option<Timestamp>>, store::Error> {
-        let read_at: HashMap<_, _> = self.store.list(&Prefix::Readings).await?.into_iter().collect();
-        let of = |entry: &Entry, layer| read_at.get(&Key::Reading(entry.repository_id(), layer)).copied();
-        Ok(entries.iter().map(|entry| entry.layers.iter().filter_map(|&layer| of(entry, layer)).max()).collect())
+    pub async fn readings(&self) -> Result<Readings, store::Error> {
+        Ok(Readings(self.store.list(&Prefix::Readings).await?.into_iter().collect()))
+    }
+}
+
+/// When each layer was last read lazily, through any replica, to within a minute.
+pub struct Readings(HashMap<Key, Timestamp>);
+
+impl Readings {
+    pub fn of(&self, entry: &Entry) -> Option<Timestamp> {
+        entry.layers.iter().filter_map(|&layer| self.0.get(&Key::Reading(entry.repository_id(), layer))).max().copied()
     }
 
-    fn count(
-        &self,
-        repository: &RepositoryId,
-        image: Digest,
-        mode: Option<&'static str>,
-        count: impl FnOnce(&mut Starts),
-    ) {
-        mode.into_iter().for_each(|mode| METRICS.starts.add(1, &[label("mode", mode)]));
-        self.starts.entry((repository.clone(), image)).and_upsert_with(|earlier| {
-            let mut starts = earlier.map(moka::Entry::into_value).unwrap_or_default();
-            count(&mut starts);
-            starts
-        });
+    pub fn repositories_within(&self, period: Duration) -> HashSet<RepositoryId> {
+        let repository = |(key, at): (&Key, &Timestamp)| match key {
+            Key::Reading(repository, _) if at.age() <= period => Some(repository.clone()),
+            _ => None,
+        };
+        self.0.iter().filter_map(repository).collect()
     }
 }

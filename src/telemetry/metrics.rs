@@ -17,6 +17,10 @@ pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
 pub static SENT: [AtomicU64; 4] = [const { AtomicU64::new(0) }; 4];
 /// Bytes that cache fills fetched from each of [`TIERS`].
 pub static FETCHED: [AtomicU64; 4] = [const { AtomicU64::new(0) }; 4];
+/// The part of [`SENT`] that the proxy has generated, such as zTOCs.
+pub static SENT_OF_INDEXES: AtomicU64 = AtomicU64::new(0);
+/// The bytes for which clients were sent to a signed URL.
+pub static REDIRECTED: AtomicU64 = AtomicU64::new(0);
 pub const TIERS: [&str; 4] = ["memory", "disk", "bucket", "upstream"];
 
 pub struct Metrics {
@@ -32,6 +36,8 @@ pub struct Metrics {
     pub evicted: Counter<u64>,
     pub build_time: Histogram<f64>,
     pub starts: Counter<u64>,
+    pub start_time: Histogram<f64>,
+    pub index_wait: Histogram<f64>,
     waiting: UpDownCounter<i64>,
 }
 
@@ -69,6 +75,16 @@ impl Metrics {
                 "soci_proxy.first_byte",
                 "From a request to its status and first bytes",
                 &[0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0],
+            ),
+            start_time: seconds(
+                "soci_proxy.start.duration",
+                "From a node's first request for an image until its reads fell quiet, by mode",
+                &[1.0, 2.5, 5.0, 10.0, 20.0, 40.0, 60.0, 120.0, 300.0, 600.0, 1200.0],
+            ),
+            index_wait: seconds(
+                "soci_proxy.start.index_wait",
+                "The part of a lazy start that the node waited for the index",
+                &[0.1, 0.5, 2.0, 5.0, 15.0, 30.0, 60.0, 120.0, 300.0, 600.0],
             ),
             cut_answers: counter("soci_proxy.cut_answers", "Answers that failed after their status was sent").build(),
             copies_made_again: counter("soci_proxy.copies_made_again", "Passes that made a lost gzip copy again")

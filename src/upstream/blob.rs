@@ -1,6 +1,6 @@
 //! Fetches ranges of blobs. A blob's size comes from a ranged GET, since HEAD is unreliable on many registries.
 
-use std::{ops::Range, pin::pin, time::Duration};
+use std::{ops::Range, pin::pin, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use reqwest::{
@@ -14,7 +14,7 @@ use tokio::{
 use url::Url;
 
 use super::{
-    Error, Remote, Urgency,
+    Error, Remote, Upstream, Urgency,
     document::{content_type, header, in_time},
     transport::{Message, SILENCE, next_piece},
 };
@@ -42,12 +42,18 @@ pub struct BlobBody {
     pub range: Range<u64>,
     pub ignored_range: bool,
     response: Response,
+    upstream: Arc<Upstream>,
     _permit: OwnedSemaphorePermit,
 }
 
 impl BlobBody {
     /// Returns the next piece of the body, and its offset in the blob.
     pub async fn next(&mut self) -> Result<Option<(u64, Bytes)>, Error> {
+        let piece = self.read().await;
+        piece.inspect_err(|error| self.upstream.note_cut(error))
+    }
+
+    async fn read(&mut self) -> Result<Option<(u64, Bytes)>, Error> {
         let offset = self.range.start;
         match next_piece(&mut self.response).await? {
             Some(piece) if piece.len() as u64 <= self.range.end - offset => {
@@ -103,7 +109,7 @@ impl Remote {
         if size > MAX_BLOB {
             return Err(Error::unusable("the blob is over 1 TiB"));
         }
-        Ok(BlobBody { size, range, ignored_range, response, _permit: permit })
+        Ok(BlobBody { size, range, ignored_range, response, upstream: self.upstream.clone(), _permit: permit })
     }
 
     /// Checks that the upstream would serve the blob, and reads none of it.

@@ -60,7 +60,14 @@ impl Remote {
         let attempt = || async {
             let permits = &self.upstream.permits;
             let _permit = if self.is_checking() { permits.for_check().await } else { permits.for_metadata().await };
-            Document::read(self.send(&method, url.clone(), &headers).await?).await
+            let response = self.send(&method, url.clone(), &headers).await?;
+            let has_begun = response.status().is_success();
+            let read = Document::read(response).await;
+            read.as_ref()
+                .err()
+                .filter(|error| has_begun && error.is_retryable())
+                .inspect(|cut| self.upstream.note_cut(cut));
+            read
         };
         let pauses =
             ExponentialBuilder::new().with_min_delay(Duration::from_millis(100)).with_max_times(2).with_jitter();

@@ -12,7 +12,9 @@ use reqwest::{
 use tokio::time::timeout;
 use url::Url;
 
-use super::{Credential, Error, Remote, challenge::Challenge, document::header, pauses::Lane, remote::Asker};
+use super::{
+    Credential, Error, Remote, challenge::Challenge, document::header, health::Kind, pauses::Lane, remote::Asker,
+};
 use crate::telemetry::trace;
 
 pub const MAX_REDIRECTS: usize = 10;
@@ -47,6 +49,27 @@ impl Remote {
     }
 
     pub(super) async fn send_with(&self, message: Message<'_>, url: Url) -> Answer {
+        // Some registries refuse what they do not have, and the proxy asks for referrers and their tags on a guess.
+        let mut path = url.path().rsplit('/');
+        let is_guess = path.next().is_some_and(|name| name.starts_with("sha256-") || name.ends_with("-soci"))
+            || !matches!(path.next(), Some("manifests" | "blobs"));
+        let is_telling = self.asker == Asker::Proxy && !self.pushes && self.is_home(&url) && !is_guess;
+        let answer = Box::pin(self.send_logged_in(message, url)).await;
+        match &answer {
+            _ if !is_telling => {}
+            Err(error @ Error::NoLogin(_)) => self.upstream.note_login(Some(error.to_string())),
+            _ if self.is_refusal(&answer) => self.upstream.note_login(Some(format!(
+                "it does not let the proxy read {}: its credentials are missing, wrong or expired, \
+                 or there is no such repository",
+                self.repository()
+            ))),
+            Ok(response) if response.status().is_success() => self.upstream.note_login(None),
+            _ => {}
+        }
+        answer
+    }
+
+    async fn send_logged_in(&self, message: Message<'_>, url: Url) -> Answer {
         let ask = |credential| self.follow(message, url.clone(), credential);
         let login = &self.upstream.login;
         let credential = match &self.asker {
@@ -160,7 +183,7 @@ impl Remote {
         let (upstream, mut request) = (&self.upstream, request.build()?);
         let refuse = |cause| Error::unusable(format!("not following a redirect or token realm: {cause}"));
         upstream.guard.check(request.url()).map_err(refuse)?;
-        let lane = Lane::of(&request, credential);
+        let (lane, kind) = (Lane::of(&request, credential), Kind::of(&request));
         upstream.pauses.wait(&lane).await?;
         let exchange = async {
             // The span records only the host, because the path and query may hold a signature.
@@ -173,7 +196,7 @@ impl Remote {
                 .extend(trace::parent_header().map(|parent| (HeaderName::from_static("traceparent"), parent)));
             let answer = timeout(patience, upstream.client.execute(request)).await;
             let answer = answer.map_or_else(|_| Err(silent_for(patience)), |answer| answer.map_err(Error::from));
-            upstream.note(&answer);
+            upstream.note(kind, &answer);
             answer
         };
         let response = trace::child("upstream.request", exchange).await?;

@@ -116,6 +116,7 @@ fn metrics_count_bytes_starts_and_waiting_nodes() {
         origin.release();
     });
     pull_in_full(&proxy, &image);
+    eventually("the full pull is counted", || (proxy.metric("soci_proxy_starts_total") == 2.0).then_some(()));
     let names = ["sent_bytes", "starts_total", "waiting_nodes", "build_duration_seconds_count"];
     assert_eq!(
         names.map(|name| proxy.metric(&format!("soci_proxy_{name}"))),

@@ -22,6 +22,7 @@ fn one_install_gives_lazy_pods_that_share_layers_and_give_their_disk_back() {
     assert_eq!(running["imageID"], format!("{REGISTRY}/team/app@{}", v1.manifest.digest));
     assert_eq!((node.fuse_mounts(), site.registry.requests_from_nodes()), (2, asked));
 
+    stage(|| an_operator_sees_the_start_through_kubectl(&site, &node));
     stage(|| pending_pods_are_warmed_with_the_secrets_that_the_proxy_may_read(&site, &node));
     stage(|| a_pod_with_a_user_namespace_is_lazy_and_its_end_harms_no_other(&site, &node));
     stage(|| images_that_lead_to_the_proxy_are_never_lazy(&site, &host));
@@ -56,6 +57,13 @@ fn a_node_in_use_is_set_up_without_harm(site: &Site, host: &Machine, node: &Mach
     [host, node].iter().for_each(|node| site.await_label(node, "health", "ok"));
     let said = node.run(&format!("/opt/soci-proxy/soci-proxy doctor --login {LOGIN} {REGISTRY}/team/app:v1"));
     assert!(said.contains("would start lazily") && !said.contains("restart"), "{said}");
+}
+
+fn an_operator_sees_the_start_through_kubectl(site: &Site, node: &Machine) {
+    let run = |command: &str| site.cluster.kubectl(&format!("exec soci-proxy-0 -- soci-proxy {command}"));
+    let listed: Value = serde_json::from_str(&run("list --json team/app:v1")).unwrap();
+    assert_eq!(listed["images"][0]["starts"]["lazy"], 1, "{listed}");
+    assert!(run("nodes").contains(&node.name) && run("status").contains("Lazy starts are on"));
 }
 
 fn pending_pods_are_warmed_with_the_secrets_that_the_proxy_may_read(site: &Site, node: &Machine) {

@@ -2,7 +2,9 @@
 
 use std::{collections::BTreeSet, fs};
 
-use rig::{Client, Daemon, Fault, Image, Layer, Network, Node, Origin, S3, Snapshotter, eventually, installed, output};
+use rig::{
+    Client, Daemon, Fault, Image, Layer, Lazy, Network, Node, Origin, S3, Snapshotter, eventually, installed, output,
+};
 use serde_json::Value;
 
 use crate::launch;
@@ -13,8 +15,9 @@ fn the_dashboard_and_the_alerts_use_only_series_that_prometheus_has_scraped() {
     let (s3, folder) = (S3::start(&network), rig::scratch());
     let proxy = s3.replica(launch(&origin, &[])).start();
     origin.push("app", "v1", &image);
-    assert_eq!(proxy.soci_indexes("app", &image.manifest.digest).len(), 1);
-    proxy.get(&crate::path_of(&image.layers[0])).expect(200);
+    let lazy = Lazy::new(&proxy, "app", None);
+    lazy.index(&image);
+    lazy.mount(&image.layers[0]).read(0..1 << 20);
     origin.inject(|_| Some(Fault::Throttle(60)));
     proxy.get("/v2/app/manifests/other").expect(503);
 
@@ -43,6 +46,10 @@ fn the_dashboard_and_the_alerts_use_only_series_that_prometheus_has_scraped() {
     });
     eventually("the agent finds its blank node unhealthy", || {
         query("soci_proxy_agent_finding and on() soci_proxy_agent_healthy == 0")[0].is_object().then_some(())
+    });
+
+    rig::within(2, "the start is over", || {
+        query("soci_proxy_start_duration_seconds_count")[0].is_object().then_some(())
     });
 
     let [rules, dashboard] = [rules, dashboard].map(|path| fs::read_to_string(path).unwrap());

@@ -5,8 +5,8 @@ set -euo pipefail
 cd "$(dirname "$0")"
 source ./layers.sh
 
-packages=(buildah build-essential chromium curl debootstrap docker-registry fuse3 iproute2 libfaketime nginx-light
-    openssl pigz runc shellcheck skopeo systemd zlib1g-dev zstd)
+packages=(buildah build-essential chromium curl debootstrap docker-registry fuse3 iproute2 jq libfaketime nginx-light
+    openssl pigz rpm runc shellcheck skopeo systemd zlib1g-dev zstd)
 python3 -c 'import ensurepip, pip' 2>/dev/null || packages+=(python3-pip python3-venv)
 missing=()
 for package in "${packages[@]}"; do
@@ -58,6 +58,8 @@ from_conda() {
     fi
     ln -sf "$found" "$RIG/bin/$1"
 }
+from_conda actionlint actionlint
+from_conda cargo-deny cargo-deny
 from_conda crane crane
 from_conda cosign cosign
 from_conda minio minio-server

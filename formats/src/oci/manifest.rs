@@ -108,6 +108,11 @@ impl Manifest {
         self.child_digests().chain([self.digest])
     }
 
+    /// The manifest that this one refers to, as an index or a signature does to its image.
+    pub fn subject(&self) -> Option<Digest> {
+        self.fields().get("subject")?.get("digest")?.as_str()?.parse().ok()
+    }
+
     /// The config and layers, if this manifest has them: an image for one platform, or an artifact.
     pub fn image(&self) -> Option<Image> {
         let has_layers = media_type::is(&self.media_type, &MediaType::ImageManifest);

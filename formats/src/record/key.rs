@@ -34,6 +34,12 @@ pub enum Key {
     Profile(RepositoryId, Digest),
     /// The starts in this repository that are being followed.
     Starts(RepositoryId),
+    /// The timed starts of this repository's images.
+    Timeline(RepositoryId),
+    /// The region's totals for one day, which is counted from 1970.
+    Day(u64),
+    /// Why this image's last index build failed.
+    Failure(RepositoryId, Digest),
     /// The layers with a profile that a new layer may borrow from. The hash stands for the repositories that share.
     Lenders(RegistryName, blake3::Hash),
     Tag(RepositoryId, Tag),
@@ -84,6 +90,7 @@ pub enum Prefix {
     Images,
     ImagesOf(RepositoryId),
     Readings,
+    Nodes,
 }
 
 impl Key {
@@ -123,6 +130,9 @@ impl Key {
             | Self::Node(_)
             | Self::Reading(..)
             | Self::Starts(_)
+            | Self::Timeline(_)
+            | Self::Day(_)
+            | Self::Failure(..)
             | Self::Lenders(..)
             | Self::Tag(..)
             | Self::Grant(..) => Kind::Expiring,
@@ -191,6 +201,9 @@ impl Key {
             ["_images", registry, ref name @ .., "_", image] => Self::Image(id(registry, name)?, digest(image)?),
             ["_reading", registry, ref name @ .., "_", layer] => Self::Reading(id(registry, name)?, digest(layer)?),
             ["_starts", registry, ref name @ .., "_"] => Self::Starts(id(registry, name)?),
+            ["_timelines", registry, ref name @ .., "_"] => Self::Timeline(id(registry, name)?),
+            ["_days", day] => Self::Day(day.parse().ok()?),
+            ["_failures", registry, ref name @ .., "_", image] => Self::Failure(id(registry, name)?, digest(image)?),
             ["_lenders", registry, group] => Self::Lenders(registry.parse().ok()?, group.parse().ok()?),
             [registry, "repositories", ref name @ .., folder, last] => {
                 let repository = id(registry, name)?;
@@ -235,6 +248,9 @@ impl fmt::Display for Key {
             Self::Image(id, image) => write!(f, "_images/{id}/_/{}", image.dashed()),
             Self::Reading(id, layer) => write!(f, "_reading/{id}/_/{}", layer.dashed()),
             Self::Starts(id) => write!(f, "_starts/{id}/_"),
+            Self::Timeline(id) => write!(f, "_timelines/{id}/_"),
+            Self::Day(day) => write!(f, "_days/{day}"),
+            Self::Failure(id, image) => write!(f, "_failures/{id}/_/{}", image.dashed()),
             Self::Lenders(registry, group) => write!(f, "_lenders/{registry}/{group}"),
             Self::Link(id, blob) => write!(f, "{}/_blobs/{}", under(id), blob.dashed()),
             Self::Manifest(id, manifest) => write!(f, "{}/_manifests/{}", under(id), manifest.dashed()),
@@ -261,6 +277,7 @@ impl fmt::Display for Prefix {
             Self::Images => f.write_str("_images/"),
             Self::ImagesOf(id) => write!(f, "_images/{id}/_/"),
             Self::Readings => f.write_str("_reading/"),
+            Self::Nodes => f.write_str("_nodes/"),
         }
     }
 }
@@ -285,6 +302,9 @@ mod tests {
             (Key::Image(id(), digest), "_images/host:5000/team/seals/_/DIGEST"),
             (Key::Reading(id(), digest), "_reading/host:5000/team/seals/_/DIGEST"),
             (Key::Starts(id()), "_starts/host:5000/team/seals/_"),
+            (Key::Timeline(id()), "_timelines/host:5000/team/seals/_"),
+            (Key::Day(20_816), "_days/20816"),
+            (Key::Failure(id(), digest), "_failures/host:5000/team/seals/_/DIGEST"),
             (Key::Lenders(registry.clone(), hash), "_lenders/host:5000/HASH"),
             (Key::Link(id(), digest), "REPOSITORY/_blobs/DIGEST"),
             (Key::Manifest(id(), digest), "REPOSITORY/_manifests/DIGEST"),

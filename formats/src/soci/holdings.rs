@@ -19,6 +19,27 @@ pub struct Holdings {
     /// The seconds after which the node's snapshotter gives up on a mount, and so on its prefetch.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mount_timeout: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub status: Option<NodeStatus>,
+}
+
+/// What an agent says of its node, for operators to read. Any client can send it, so it is only text.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NodeStatus {
+    pub name: String,
+    pub version: String,
+    /// This is `ok`, `agent-stopped`, or the code of `doctor`'s worst finding. It is empty before the first check.
+    pub health: String,
+    /// The codes of all of `doctor`'s findings, warnings included.
+    pub findings: Vec<String>,
+}
+
+impl NodeStatus {
+    pub fn is_within_limits(&self) -> bool {
+        let mut texts = [&self.name, &self.version, &self.health].into_iter().chain(&self.findings);
+        self.findings.len() <= 32 && texts.all(|text| text.len() <= 253)
+    }
 }
 
 /// The first 64 bits of a chain ID. At worst, a collision makes a node download one layer whole.

@@ -1,4 +1,4 @@
-//! The status page of one image: whether it starts lazily, and what is cached and read of each layer.
+//! The status page of one image: whether it starts lazily, how long that takes, and what is cached and read of it.
 
 use std::sync::Arc;
 
@@ -9,49 +9,106 @@ use axum::{
 };
 use maud::{Markup, html};
 
-use super::{Admin, class, figure, frame, size};
+use super::{Admin, chart, class, duration, figure, frame, list, size};
 use crate::{
     admin::{advice::advise, extract::ImageQuery},
-    learning::Learnt,
     oci::Reference,
-    ops::LayerReport,
+    ops::{self, Filter, ImageReport, LayerReport, Row},
     registry::CELLS,
     upstream::Remote,
 };
 
+/// The name may be anything that a search finds. If it stands for several images, they are listed.
 pub async fn page(State(admin): State<Arc<Admin>>, ImageQuery { request, .. }: ImageQuery) -> Response {
     let name = request.image;
-    let problem = |status: StatusCode, cause: String| {
-        (status, frame(&admin, "Image", false, html! { h1 { (name) } p.notice.bad { (cause) } })).into_response()
+    let other = |status: StatusCode, content: Markup| {
+        (status, frame(&admin, "Image", false, html! { h1 { (name) } (content) })).into_response()
     };
-    let Ok((remote, Reference::Digest(digest))) = admin.upstreams.locate(&name) else {
-        return problem(StatusCode::NOT_FOUND, "This is not the name and digest of an image of an upstream.".into());
+    admin.starts.catch_up().await;
+    let shown = async {
+        let rows = find(&admin, &name).await?;
+        if rows.len() > 1 {
+            return Ok(Some(other(
+                StatusCode::OK,
+                html! { p.quiet { "This name stands for several images." } section { (list::images(&rows)) } },
+            )));
+        }
+        let Some(((remote, reference), row)) =
+            rows.first().and_then(|row| Some((admin.upstreams.locate(&row.image).ok()?, row)))
+        else {
+            return Ok(None);
+        };
+        let Reference::Digest(digest) = reference else { return Ok(None) };
+        let Some(image) = admin.reports.look_up(&remote, digest).await? else { return Ok(None) };
+        Ok::<_, ops::Error>(Some(show(&admin, &remote, row, &image).await))
     };
-    let (entry, image) = match admin.reports.look_up(&remote, digest).await {
-        Ok(Some(found)) => found,
-        Ok(None) => return problem(StatusCode::NOT_FOUND, "No node has pulled this image through the proxy.".into()),
-        Err(error) => return problem(StatusCode::SERVICE_UNAVAILABLE, error.to_string()),
-    };
-    let (advice, mut layers) = (advise(&image, admin.policy.decisions().lazy_stopped), Vec::new());
-    for layer in &image.layers {
-        layers.push(row(&admin, &remote, layer).await);
+    match Box::pin(shown).await {
+        Ok(Some(page)) => page,
+        Ok(None) => other(
+            StatusCode::NOT_FOUND,
+            html! { p.notice.bad { "No such image has been pulled or warmed through the proxy." } },
+        ),
+        Err(error) => other(StatusCode::SERVICE_UNAVAILABLE, html! { p.notice.bad { (error) } }),
     }
-    let hot: u64 = image.layers.iter().filter_map(|layer| layer.profile.as_ref()).map(Learnt::bytes).sum();
+}
+
+async fn find(admin: &Admin, name: &str) -> Result<Vec<Row>, ops::Error> {
+    let located = admin.upstreams.locate(name).ok();
+    let rows = match &located {
+        Some((remote, reference)) => admin.listings.resolve(remote.id(), reference).await?,
+        None => Vec::new(),
+    };
+    // A full name that leads nowhere must not open another image that happens to match a search for it.
+    let is_full =
+        located.is_some() && name.contains('/') && name.rsplit('/').next().is_some_and(|last| last.contains(':'));
+    if !rows.is_empty() || is_full || name.trim().is_empty() {
+        return Ok(rows);
+    }
+    Ok(admin.listings.list(&Filter { search: name.into(), limit: list::A_PAGE, ..Filter::default() }).await?.images)
+}
+
+async fn show(admin: &Admin, remote: &Remote, listed: &Row, image: &ImageReport) -> Response {
+    let (advice, mut layers) = (advise(image, admin.policy.decisions().lazy_stopped), Vec::new());
+    for layer in &image.layers {
+        layers.push(row(admin, remote, layer).await);
+    }
+    let usage = admin.reports.usage(remote, image).await;
     let copies: u64 = image.layers.iter().filter_map(|layer| Some(layer.gzip_copy.as_ref()?.size)).sum();
+    // A node that had most of the layers would make lazy starts look quicker than they are.
+    let lazy =
+        image.timeline.latest.iter().filter(|start| start.outcome.is_lazy() && start.needed_bytes >= listed.size / 2);
+    let (mut times, full) = (Vec::from_iter(lazy.filter_map(|start| start.duration_ms)), image.timeline.full_pull);
+    times.sort_unstable();
+    let median = times.get(times.len().saturating_sub(1) / 2).map_or("No time yet".into(), |&time| duration(time));
+    let basis = if full.is_estimate { "an estimate" } else { "to download, and longer to unpack" };
     let content = html! {
-        h1 { (remote) @for tag in &entry.tags { " " span.tag.neutral { (tag) } } @if image.pinned { " " span.tag.good { "Pinned" } } }
-        p { code.quiet { (digest) } }
+        h1 { (remote) (list::tags(listed)) }
+        p {
+            (list::state(listed)) " " span.quiet {
+                (listed.platform.as_deref().unwrap_or_default()) " " code { (image.digest) }
+            }
+        }
         p.notice.(class(advice.mood)) { strong { (advice.headline) "." } " " (advice.detail) }
         section.figures {
-            (figure("Lazy starts", &image.starts.lazy.to_string(), "got its index"))
-            (figure("Full pulls", &image.starts.full.to_string(), "downloaded its largest layer"))
-            (figure("Size", &size(entry.size), "compressed"))
-            (figure("A start reads", &if hot > 0 { size(hot) } else { "Not known".into() }, "uncompressed, as learnt"))
+            (figure("Lazy starts", &image.starts.lazy.to_string(), &format!("and {} in full", image.starts.full)))
+            (figure("A lazy start takes", &median, "the median, on a new node"))
+            (figure("A full pull takes", &duration(full.duration_ms), basis))
+            (figure("Size", &size(listed.size), "compressed"))
             @if copies > 0 { (figure("Gzip copies", &size(copies), "stored beside its zstd layers")) }
         }
+        (chart::starts(&image.timeline))
         section {
-            h2 { "Layers" span.legend { span.key.cached {} "On disk" span.key.read {} "Read by lazy nodes" } }
-            table { @for layer in layers { (layer) } }
+            h2 {
+                "Layers" span.legend {
+                    span { span.key.cached {} "On disk" } span { span.key.read {} "Read by lazy nodes" }
+                }
+            }
+            table.cards { @for layer in layers { (layer) } }
+        }
+        @match &usage {
+            Ok(usage) if usage.read.is_empty() => {},
+            Ok(usage) => (chart::files(usage)),
+            Err(error) => p.notice.bad { "Its files cannot be listed: " (error) },
         }
         @if !image.annotations.is_empty() {
             section {
@@ -61,7 +118,7 @@ pub async fn page(State(admin): State<Arc<Admin>>, ImageQuery { request, .. }: I
         }
     };
     let is_live = image.layers.iter().any(|layer| layer.state.is_under_way());
-    frame(&admin, &remote.to_string(), is_live, content)
+    frame(admin, &remote.to_string(), is_live, content)
 }
 
 async fn row(admin: &Admin, remote: &Remote, layer: &LayerReport) -> Markup {
@@ -73,7 +130,7 @@ async fn row(admin: &Admin, remote: &Remote, layer: &LayerReport) -> Markup {
     html! { tr {
         td.fixed { code { (layer.digest.short()) } }
         td.number { (size(layer.size)) }
-        td.widest {
+        td.widest.whole {
             svg.map viewBox={ "0 0 " (CELLS) " 1" } preserveAspectRatio="none" role="img" aria-label="What is on disk, and what was read" {
                 @for (name, cells) in [("cached", &cached), ("read", &read)] {
                     path.(name) d={ @for (cell, _) in cells.iter().enumerate().filter(|(_, is_set)| **is_set) { "M" (cell) " 0h1v1h-1z" } } {}

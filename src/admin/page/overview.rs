@@ -1,33 +1,25 @@
-//! The main status page: totals, builds, recent images, upstreams and cache tiers.
+//! The main status page: totals, builds, images, upstreams and cache tiers.
 
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use axum::{extract::State, response::Response};
 use maud::{Markup, html};
 
-use super::{Admin, ago, figure, frame, size};
+use super::{Admin, frame, list, seconds_ago, size, totals};
 use crate::{
+    admin::{FirstSteps, api::DAYS},
     cache::Tier,
-    catalog::Entry,
-    clock::Timestamp,
     indexer::Progress,
-    registry::Starts,
-    store,
-    telemetry::metrics::{FETCHED, SENT, TIERS},
+    ops::Filter,
+    telemetry::metrics::{SENT, TIERS},
+    upstream::State as UpstreamState,
 };
 
-const IMAGES: usize = 100;
-
-struct Row(Entry, Starts, Option<Timestamp>);
-
-pub async fn page(State(admin): State<Arc<Admin>>) -> Response {
-    let (rows, builds) = (rows(&admin).await, admin.builds.all());
-    let [sent, fetched] = [&SENT, &FETCHED].map(|tiers| tiers.each_ref().map(|tier| tier.load(Relaxed)));
-    let (all_sent, from_upstream) = (sent.iter().sum::<u64>(), fetched[Tier::Upstream as usize]);
-    let starts = rows.iter().flatten().map(|Row(entry, starts, _)| (starts.lazy, starts.full, entry.size));
-    let (lazy, full, whole) = starts.fold((0, 0, 0_u64), |sum, (lazy, full, size)| {
-        (sum.0 + lazy, sum.1 + full, sum.2.saturating_add(size.saturating_mul(lazy + full)))
-    });
+pub async fn page(State(admin): State<Arc<Admin>>, filter: Filter) -> Response {
+    admin.starts.catch_up().await;
+    let (filter, builds) = (Filter { limit: list::A_PAGE, lazy_within: None, ..filter }, admin.builds.all());
+    let (listing, days) = tokio::join!(Box::pin(admin.listings.list(&filter)), admin.starts.days(DAYS));
+    let is_empty = filter.search.is_empty() && listing.as_ref().is_ok_and(|listing| listing.total == 0);
     let content = html! {
         @if let Err(error) = admin.policy.known_decisions() {
             p.notice.bad { "This replica serves nothing, because " (error) "." }
@@ -38,20 +30,19 @@ pub async fn page(State(admin): State<Arc<Admin>>) -> Response {
                 "Raise cache_size, or shorten retention."
             }
         }
-        section.figures {
-            (figure("Lazy starts", &lazy.to_string(), &format!("and {full} in full")))
-            (figure("Sent to nodes", &size(all_sent), &format!("for {} of images", size(whole))))
-            (figure("From upstreams", &size(from_upstream), "for nodes and for indexing"))
-            (figure("Saved upstream", &size(whole.max(all_sent).saturating_sub(from_upstream)), "against pulling directly"))
+        @match &days {
+            _ if is_empty => (first_steps(&admin.first_steps)),
+            Ok(days) => (totals::figures(days)),
+            Err(error) => p.notice.bad { "The totals cannot be read: " (error) },
         }
         @if !builds.is_empty() {
             section {
                 h2 { "Builds" }
-                table { @for (layer, build) in &builds {
+                table.cards { @for (layer, build) in &builds {
                     tr {
-                        td { (build.repository) " " code { (layer.short()) } }
+                        td.whole { (build.repository) " " code { (layer.short()) } }
                         td.number { (size(build.size)) }
-                        td.wide { @match build.progress {
+                        td.wide.whole { @match build.progress {
                             Progress::Queued => span.quiet { "Waiting for its turn" },
                             Progress::Elsewhere => span.quiet { "Another replica is building it" },
                             Progress::Building(done) => progress value=(done) max=(build.size) {},
@@ -60,73 +51,62 @@ pub async fn page(State(admin): State<Arc<Admin>>) -> Response {
                 } }
             }
         }
-        section {
-            h2 { "Images" }
-            @match &rows {
+        @if !is_empty { section {
+            h2 { "Images" (list::search_form("./", &filter, "Name, tag or digest")) }
+            @match &listing {
                 Err(error) => p.notice.bad { "They cannot be listed: " (error) },
-                Ok(rows) if rows.is_empty() => p.quiet { "No node has pulled an image through this proxy yet." },
-                Ok(rows) => (images(rows)),
-            }
-        }
-        div.columns { (upstreams(&admin)) (tiers(&admin, sent)) }
-    };
-    frame(&admin, "Status", !builds.is_empty(), content)
-}
-
-async fn rows(admin: &Admin) -> Result<Vec<Row>, store::Error> {
-    let entries = admin.catalog.latest(IMAGES).await?;
-    let read_at = admin.traffic.read_lazily_at(&entries).await?;
-    let starts = |entry: &Entry| admin.traffic.starts(&entry.repository_id(), entry.digest);
-    Ok(entries.iter().zip(read_at).map(|(entry, at)| Row(entry.clone(), starts(entry), at)).collect())
-}
-
-fn images(rows: &[Row]) -> Markup {
-    html! {
-        table {
-            tr { th { "Image" } th.number { "Size" } th { "Starts" } th { "Read lazily" } }
-            @for Row(entry, starts, read_at) in rows {
-                tr {
-                    td {
-                        a href={ "image?name=" (entry.upstream) "/" (entry.repository) "@" (entry.digest) } {
-                            (entry.upstream) "/" (entry.repository) @if let Some(tag) = entry.tags.last() { ":" (tag) }
+                Ok(listing) => {
+                    @if listing.unsearched > 0 {
+                        p.notice.neutral {
+                            "The tags of " (listing.unsearched) " older images are still being read. Search again in a moment."
                         }
-                        " " code.quiet { (entry.digest.short()) }
                     }
-                    td.number { (size(entry.size)) }
-                    td {
-                        @if starts.lazy > 0 { span.tag.good { (starts.lazy) " lazy" } " " }
-                        @if starts.full > 0 { span.tag.bad { (starts.full) " full" } }
-                        @if starts.lazy + starts.full == 0 { span.quiet { "None seen" } }
-                    }
-                    td.quiet { (read_at.map_or("Never".into(), ago)) }
-                }
+                    @if listing.total == 0 { p.quiet { "No image matches this search." } } @else { (list::images(&listing.images)) }
+                    (list::pager("./", &filter, listing.total))
+                },
             }
-        }
-        @if rows.len() == IMAGES { p.quiet { "These are the latest. /api/v1/images lists more." } }
-    }
+        } }
+        @if let Ok(days) = &days { @if !days.is_empty() { (totals::by_day(days)) } }
+        div.columns { (upstreams(&admin)) (tiers(&admin)) }
+    };
+    // A page that reloads itself would wipe out a search that is being typed, so the builds' progress waits for a reload.
+    frame(&admin, "Status", false, content)
+}
+
+fn first_steps(FirstSteps { pull_url, registry, image, pull_command }: &FirstSteps) -> Markup {
+    html! { section {
+        h2 { "No image has been pulled yet" }
+        p { "Nodes pull from " code { (pull_url) } ". Index an image now, so that its first start is quick:" }
+        pre { "soci-proxy warm " (image) }
+        p { "Then pull it on a node that has the SOCI snapshotter:" }
+        pre { (pull_command) }
+        p { "To keep the images' own names, set the node up instead:" }
+        pre { "sudo soci-proxy node-config --apply --proxy " (pull_url) " --registry " (registry) }
+    } }
 }
 
 fn upstreams(admin: &Admin) -> Markup {
     html! { section {
         h2 { "Upstreams" }
-        table { @for (name, health) in admin.upstreams.health() {
+        table { @for upstream in admin.upstreams.health() {
             tr {
-                td { (name) }
+                td { (upstream.name) }
                 td {
-                    @match &health.last {
-                        None => span.quiet { "Not asked yet" },
-                        Some((at, None)) => { span.tag.good { "Answering" } " " span.quiet { (ago(*at)) } },
-                        Some((at, Some(cause))) => { span.tag.bad { "Failing" } " " span.quiet { (ago(*at)) ": " (cause) } },
+                    @match upstream.state {
+                        UpstreamState::NotAsked => span.quiet { (upstream.state.name()) },
+                        UpstreamState::Answering => span.tag.good { (upstream.state.name()) },
+                        state => span.tag.bad { (state.name()) },
                     }
-                    @if let Some(left) = health.pulls_left { span.quiet { "; " (left) " pulls left" } }
+                    @if let Some(seconds) = upstream.seen_seconds_ago { " " span.quiet { (seconds_ago(seconds)) } }
+                    @if let Some(left) = upstream.pulls_left { span.quiet { "; " (left) " pulls left" } }
                 }
             }
         } }
     } }
 }
 
-fn tiers(admin: &Admin, sent: [u64; 4]) -> Markup {
-    let held = admin.cache.use_of_tiers();
+fn tiers(admin: &Admin) -> Markup {
+    let (held, sent) = (admin.cache.use_of_tiers(), SENT.each_ref().map(|tier| tier.load(Relaxed)));
     html! { section {
         h2 { "Tiers" }
         table {
@@ -136,7 +116,9 @@ fn tiers(admin: &Admin, sent: [u64; 4]) -> Markup {
                     td.capital { (tier) }
                     td.number { (size(sent[nth])) }
                     td.wide { @match (held.get(nth), admin.store.bucket_status().filter(|_| nth == Tier::Bucket as usize)) {
-                        (Some(&(_, used, limit)), _) => { progress value=(used) max=(limit) {} span.quiet { (size(used)) " of " (size(limit)) } },
+                        (Some(&(_, used, limit)), _) => {
+                            progress value=(used) max=(limit) {} span.quiet { (size(used)) " of " (size(limit)) }
+                        },
                         (_, Some(bucket)) => {
                             span.quiet { (bucket.url) }
                             @if let Some(cause) = bucket.failure { " " span.tag.bad { "Failing" } " " (cause) }

@@ -31,7 +31,7 @@ async fn indexed_earlier(bench: &Bench, top: Archive) -> (Image, Digest) {
     let index = soci::index(Some(&image), &layers);
     bench.announcements.link_blobs(remote, &layers).await.unwrap();
     bench.manifests.keep(remote.id(), &index).await.unwrap();
-    bench.catalog.update(remote.id(), image.digest, None).await.unwrap();
+    bench.catalog.update(remote, image.digest, None).await.unwrap();
     let covered = Vec::from_iter(layers.iter().map(|layer| layer.layer.digest));
     let history = json!([{ "referrer": soci::referrer(&index), "layers": covered, "prefetch": 0, "is_probe": false }]);
     bench.store.put_json(&Key::Announcements(remote.id().clone(), image.digest), &history).await.unwrap();

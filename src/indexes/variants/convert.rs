@@ -125,8 +125,7 @@ impl Converter {
         let Some(converted) = converted.filter(|all| !all.is_empty()) else { return Ok(None) };
         let variant = soci::variant(source, &converted, false);
         tokio::try_join!(self.manifests.keep(id, &variant), self.manifests.keep(id, source))?;
-        try_join_all(converted.iter().map(|one| self.catalog.update(remote.id(), one.source, Some(variant.digest))))
-            .await?;
+        try_join_all(converted.iter().map(|one| self.catalog.update(remote, one.source, Some(variant.digest)))).await?;
         Ok(Some(variant))
     }
 

@@ -1,6 +1,6 @@
 //! Runs `doctor`'s checks of the node, and shows the result in the metrics, the log and a label on the node.
 
-use std::{path::Path, time::Duration};
+use std::{collections::BTreeSet, path::Path, time::Duration};
 
 use tokio::time::Instant;
 use tracing::{info, warn};
@@ -17,6 +17,7 @@ const CHECK_WELL_EVERY: Duration = Duration::from_secs(30);
 /// The label is set again after this long, in case the Node object was replaced by one without it.
 const LABEL_AGAIN_AFTER: Duration = Duration::from_secs(3600);
 const WELL: &str = "ok";
+pub const STOPPED: &str = "agent-stopped";
 
 #[derive(Default)]
 pub struct Health {
@@ -39,6 +40,11 @@ impl Duty for Health {
         let (code, detail) =
             (worst.map_or(WELL, |worst| worst.code), worst.map(|worst| format!("{} {}", worst.message, worst.fix)));
         agent.metrics.show_health(worst.is_none(), findings.iter().map(|finding| finding.code));
+        {
+            let codes = BTreeSet::from_iter(findings.iter().map(|finding| finding.code));
+            let mut status = agent.status.lock();
+            (status.health, status.findings) = (code.into(), codes.into_iter().take(32).map(String::from).collect());
+        }
         if self.checked.is_none_or(|(earlier, _)| earlier != code) {
             match &detail {
                 Some(detail) => warn!(code, "{detail}"),
@@ -56,7 +62,7 @@ impl Duty for Health {
 }
 
 pub async fn say_stopped() -> Result<(), Error> {
-    label("agent-stopped", None).await
+    label(STOPPED, None).await
 }
 
 async fn label(code: &str, detail: Option<&str>) -> Result<(), Error> {

@@ -20,7 +20,7 @@ use crate::{
         units::KEY_FILE,
     },
     oci::Digest,
-    soci::{Holdings, ShortChain},
+    soci::{Holdings, NodeStatus, ShortChain},
     store,
 };
 
@@ -43,20 +43,21 @@ impl Duty for Report {
     const RETRY: Duration = Duration::from_secs(5);
     const AFTER_CHANGE: Option<Duration> = Some(Duration::ZERO);
 
-    async fn round(&mut self, _: &Agent) -> Result<(), Error> {
+    async fn round(&mut self, agent: &Agent) -> Result<(), Error> {
         // Read the key first, so that the layers of a snapshotter that has just exited are never reported under the key
         // of its successor.
         let Some(proxy) = keyed_proxy() else { return Ok(()) };
         let snapshots = Snapshots::list(&Runtime::connect(SNAPSHOTTER_SOCKET).await?, SOCI).await?.unwrap_or_default();
         let chains = snapshots.usable_chains().filter_map(|chain| chain.parse::<Digest>().ok().map(ShortChain::from));
         let chains = chains.take(Holdings::MAX_CHAINS).collect();
+        let status = Some(agent.status.lock().clone());
         let is_current = |(last, to, made_at): &(Holdings, Url, Instant)| {
-            last.chains == chains && *to == proxy && made_at.elapsed() < RENEW_EVERY
+            last.chains == chains && last.status == status && *to == proxy && made_at.elapsed() < RENEW_EVERY
         };
         let current = self.last.take().filter(is_current);
         self.sent_at = self.sent_at.filter(|at| current.is_some() && at.elapsed() < Self::EVERY);
         let (holdings, ..) =
-            self.last.insert(current.unwrap_or_else(|| (revised(chains), proxy.clone(), Instant::now())));
+            self.last.insert(current.unwrap_or_else(|| (revised(chains, status), proxy.clone(), Instant::now())));
         if self.sent_at.is_none() {
             let client = self.client.take().map_or_else(client, Ok)?;
             send(&client, proxy, holdings).await?;
@@ -67,13 +68,13 @@ impl Duty for Report {
 }
 
 /// Sends an empty report. The agent does this as it stops, because it would no longer notice when layers are removed.
-pub async fn withdraw() -> Result<(), Error> {
+pub async fn withdraw(status: NodeStatus) -> Result<(), Error> {
     let Some(proxy) = keyed_proxy() else { return Ok(()) };
-    send(&client()?, proxy, &revised(Default::default())).await
+    send(&client()?, proxy, &revised(Default::default(), Some(status))).await
 }
 
-fn revised(chains: BTreeSet<ShortChain>) -> Holdings {
-    Holdings { revision: Timestamp::now().0, chains, mount_timeout: mount_timeout() }
+fn revised(chains: BTreeSet<ShortChain>, status: Option<NodeStatus>) -> Holdings {
+    Holdings { revision: Timestamp::now().0, chains, mount_timeout: mount_timeout(), status }
 }
 
 /// Returns the running snapshotter's mount timeout. A config that is newer than the snapshotter's key is not in force.
