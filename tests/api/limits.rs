@@ -96,7 +96,7 @@ fn an_image_of_too_many_layers_is_served_without_an_index() {
     let ((origin, proxy), image) = (start(&[]), of_many_layers(1, 1001));
     origin.push("app", "v1", &image);
     assert!(covered(&proxy, &image).is_empty());
-    assert_eq!((proxy.logged("over 1,000 layers"), origin.count("GET", "/blobs/")), (1, 0));
+    assert!(proxy.logged("over 1,000 layers") == 1 && origin.blob_bytes() <= image.config.len() as u64);
     proxy.get("/v2/app/manifests/v1").expect(200);
 }
 

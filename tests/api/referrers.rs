@@ -69,7 +69,7 @@ fn the_upstreams_own_index_wins_and_nothing_is_built() {
     let image = pushed(&origin);
     let theirs = [attach(&origin, &image, media_type::SOCI_INDEX, &image.layers[..1])];
     assert_eq!(proxy.soci_indexes("app", &image.manifest.digest), theirs);
-    assert_eq!(origin.blob_bytes(), 0);
+    assert!(origin.blob_bytes() <= image.config.len() as u64, "only the config may be read, for its platform");
     origin.delete("app");
     assert_eq!(proxy.soci_indexes("app", &image.manifest.digest), theirs, "it stays announced");
     pushed(&origin);
