@@ -62,7 +62,7 @@ Requires: ca-certificates, systemd
 %description
 $summary.
 %install
-cp -a "$root"/{etc,usr} %{buildroot}/
+cp -a "$root/etc" "$root/usr" %{buildroot}/
 %post
 $(<deploy/packages/after-install.sh)
 %preun

@@ -7,7 +7,7 @@ use rig::{
 };
 use serde_json::Value;
 
-use crate::BINARY;
+use crate::{BINARY, transparent::edit_snapshotter_config};
 
 const COMPUTE: [&str; 3] = ["python3", "-c", "import numpy; print(numpy.arange(10).sum())"];
 
@@ -36,11 +36,13 @@ impl Site {
         Self { _balancer: balancer, replicas, image, registry, _s3: s3, network }
     }
 
-    fn node_with_agent(&self) -> Node {
+    /// The background fetch runs until a pull's first mount is ready, so it adds more bytes on a busy machine.
+    fn node_with_agent(&self, has_background_fetch: bool) -> Node {
         let mut node = Node::boot(&self.network, Snapshotter::Soci);
         let mut command = node.command(BINARY);
         command.args(["node-config", "--apply", "--free-disk-above", "100"]);
         output(command.args("--registry origin.test:5002 --proxy http://proxy.test:5000 --plain-http".split(' ')));
+        edit_snapshotter_config(&node, |config| config["background_fetch"]["disable"] = (!has_background_fetch).into());
         node.start_with_agent();
         node
     }
@@ -82,7 +84,7 @@ fn rebuilt(layer: &Layer) -> Layer {
 fn one_start_teaches_the_next_node_a_rebuild_and_a_published_index() {
     let site = Site::new();
     let through_cri = |node: &Node, name: &str| start(node, name, || node.cri_pull(name, ""));
-    let teacher = site.node_with_agent();
+    let teacher = site.node_with_agent(true);
     let (indexes, first) = through_cri(&teacher, "origin.test:5002/app:v1");
     // The workload runs again and again, because a busy machine drops the pages that nobody uses.
     eventually("the agent has reported", || {
@@ -97,7 +99,7 @@ fn one_start_teaches_the_next_node_a_rebuild_and_a_published_index() {
     };
 
     // Before any container has run, the agent has put what the start needs in memory.
-    let (node, name) = (site.node_with_agent(), "origin.test:5002/app:v1");
+    let (node, name) = (site.node_with_agent(false), "origin.test:5002/app:v1");
     let second = start(&node, name, || {
         node.cri_pull(name, "");
         let file = "/var/lib/soci-snapshotter-grpc/snapshotter/snapshots/*/fs/usr/bin/python3.11";
@@ -109,7 +111,7 @@ fn one_start_teaches_the_next_node_a_rebuild_and_a_published_index() {
 
     let layers = [rebuilt(&site.image.layers[0]), rebuilt(&site.image.layers[1]), Layer::seeded(2, 50 << 20)];
     site.registry.push("team/next", "v2", &Image::new(&layers));
-    assert!(is_learnt(through_cri(&site.node_with_agent(), "origin.test:5002/team/next:v2")));
+    assert!(is_learnt(through_cri(&site.node_with_agent(false), "origin.test:5002/team/next:v2")));
 
     let (folder, name) = (rig::scratch(), "origin.test:5002/team/next:v2");
     fs::write(folder.path().join("profile"), site.inspect(1)).unwrap();

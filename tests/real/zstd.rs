@@ -139,9 +139,11 @@ fn a_soci_tag_is_lazy_without_the_setting_and_doctor_warns_of_nerdctl_only_with_
     node.write("/usr/local/sbin/nerdctl", "");
     fs::set_permissions(node.path("/usr/local/sbin/nerdctl"), fs::Permissions::from_mode(0o755)).unwrap();
 
+    // Until then the original stands in for it, which a busy machine would give to the first pull.
+    rig::eventually("the variant is made", || findings(&variant).is_empty().then_some(()));
     node.cri_pull(&variant, POD);
     assert_eq!((node.run(&variant, &["echo", "ran"]).trim(), node.fuse_mounts()), ("ran", 1));
-    assert_eq!([findings(IMAGE), findings(&variant)], ["zstd", ""]);
+    assert_eq!(findings(IMAGE), "zstd");
     site.proxy.restart(&["--lazy-zstd"]);
     rig::eventually("the index is built", || (findings(IMAGE) == "nerdctl").then_some(()));
 }
