@@ -1,5 +1,5 @@
 //! Builds a release for this machine with the release script, installs it outside the checkout, and starts an image lazily
-//! through it. It is a test program of its own, because the script links the binary that the other tests run once more.
+//! through it.
 #![allow(clippy::unwrap_used)]
 
 use std::{env, fs, path::Path, process::Command};
@@ -36,7 +36,7 @@ fn build(folder: &Path) {
     let path = format!("{}:{}", env::var("PATH").unwrap(), installed("bin").display());
     output(release.envs([
         ("PATH", &*path),
-        ("PROFILE", "dev"),
+        ("PROFILE", "test"),
         ("ARCHITECTURES", "amd64"),
         ("CARGO_NET_OFFLINE", "true"),
     ]));
