@@ -4,15 +4,13 @@
 
 use std::{env, fs, path::Path, process::Command};
 
-use rig::{Daemon, Image, Layer, Network, Node, Registry, installed, output};
+use rig::{Authority, Cluster, Daemon, Image, Layer, Network, Node, Registry, installed, output};
 use serde_json::Value;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 fn shell(folder: &Path, script: &str) -> String {
-    output(
-        Daemon::command("unshare").args(["--mount", "bash", "-ec", script]).current_dir(folder).env("VERSION", VERSION),
-    )
+    output(Daemon::command("bash").args(["-ec", script]).current_dir(folder).env("VERSION", VERSION))
 }
 
 /// It is built without optimisation, on an empty base image, and with the tests' own snapshotter.
@@ -57,46 +55,67 @@ fn the_static_binary_and_the_debian_package_start_an_image_lazily() {
         rpm --root "$PWD/rpm" --install --nodeps --noscripts dist/*.x86_64.rpm && cmp alone/soci-proxy rpm/usr/bin/soci-proxy
         skopeo inspect --config oci-archive:dist/soci-proxy-$VERSION-image.tar | grep -q /usr/local/bin/soci-proxy
         tar tf dist/soci-proxy-$VERSION.tgz soci-proxy/monitoring/alerts.yaml
-        cp -a {} debian && cp dist/*.deb debian/package.deb
-        chroot debian dpkg --install package.deb
-        chroot debian systemctl enable soci-proxy
-        mkdir alone/etc && echo "hosts: absent [UNAVAIL=return] files" >alone/etc/nsswitch.conf
+        mkdir alone/etc alone/proc && echo "hosts: absent [UNAVAIL=return] files" >alone/etc/nsswitch.conf
         cp --parents /etc/ssl/certs/ca-certificates.crt alone/
-        for root in alone debian; do echo "{} registry.test" >$root/etc/hosts; done"#,
-        installed("machine").display(),
+        echo "{} registry.test" >alone/etc/hosts"#,
         Network::HOST,
     );
     shell(folder, &install);
 
-    let network = Network::enter();
-    let (registry, image) = (Registry::start(&network), Image::new(&[Layer::installed("base")]));
-    registry.push("app", "v1", &image);
-    let unit = fs::read_to_string(folder.join("debian/usr/lib/systemd/system/soci-proxy.service")).unwrap();
-    let [user, command] =
-        ["User=", "ExecStart="].map(|key| unit.lines().find_map(|line| line.strip_prefix(key)).unwrap());
-    // The first root has no C library. The shell stays, because a process that changes its user no longer dies with its parent.
-    for (root, user, command) in [("alone", "0", "/soci-proxy serve"), ("debian", user, command)] {
-        let enter = format!(
-            "mkdir -p {root}/proc; mount -t proc proc {root}/proc; install -d -m 777 {root}/cache; chroot --userspec {user} {root} {command}; exit"
-        );
-        let mut serve = Daemon::command("unshare");
-        serve.args(["--mount", "--pid", "--fork", "--kill-child", "bash", "-ec", &enter]).current_dir(folder);
-        let (listen, upstream) = (format!("{}:5000", Network::HOST), "origin.test=http://registry.test:5002");
-        serve.envs([
-            ("SOCI_PROXY_LISTEN", &*listen),
-            ("SOCI_PROXY_UPSTREAM", upstream),
-            ("SOCI_PROXY_CACHE_DIR", "/cache"),
-        ]);
-        let mut proxy = Daemon::start("the installed proxy", &mut serve);
-        proxy.until("it listens", |proxy| proxy.log().contains("Admin on").then_some(()));
-        let (node, name) = (Node::without_background_fetch(&network), "proxy.test:5000/origin.test/app:v1");
-        node.pull(name);
-        assert_eq!((node.run(name, &["python3", "-c", "print(6 * 7)"]).trim(), node.fuse_mounts()), ("42", 1));
-        drop(proxy);
-        rig::eventually("it has ended", || std::net::TcpStream::connect(&listen).err());
-    }
-    shell(
-        folder,
-        "chroot debian dpkg --remove soci-proxy; test ! -e debian/usr/bin/soci-proxy; test -e debian/etc/soci-proxy/config.toml",
+    let (network, image) = (Network::enter(), Image::new(&[Layer::installed("base")]));
+    the_static_binary_needs_no_library(&network, folder, &image);
+    the_package_sets_up_one_host(&network, &folder.join(format!("dist/soci-proxy_{VERSION}_amd64.deb")), &image);
+}
+
+fn the_static_binary_needs_no_library(network: &Network, folder: &Path, image: &Image) {
+    let registry = Registry::start(network);
+    registry.push("app", "v1", image);
+    let mut serve = Daemon::command("unshare");
+    serve.args(["--mount-proc", "--pid", "--fork", "--kill-child", "--root", "alone", "/soci-proxy", "serve"]);
+    serve.current_dir(folder).envs([
+        ("SOCI_PROXY_LISTEN", &*format!("{}:5000", Network::HOST)),
+        ("SOCI_PROXY_UPSTREAM", "origin.test=http://registry.test:5002"),
+        ("SOCI_PROXY_CACHE_DIR", "/cache"),
+    ]);
+    let mut proxy = Daemon::start("the static binary", &mut serve);
+    proxy.until("it listens", |proxy| proxy.log().contains("Admin on").then_some(()));
+    let (node, name) = (Node::without_background_fetch(network), "proxy.test:5000/origin.test/app:v1");
+    node.pull(name);
+    assert_eq!((node.run(name, &["python3", "-c", "print(6 * 7)"]).trim(), node.fuse_mounts()), ("42", 1));
+}
+
+/// It runs the commands of the README and of docs/deploy.md, on a machine with systemd.
+fn the_package_sets_up_one_host(network: &Network, package: &Path, image: &Image) {
+    let (authority, name) = (Authority::default(), "origin.test:5002/app:v1");
+    let registry = Registry::private(network, &authority, &["host:host-password"], None);
+    registry.push("app", "v1", image);
+    let (_cluster, [mut host, _]) = Cluster::start(network, &authority);
+    host.install_snapshotter();
+    host.switch_on();
+    fs::copy(package, host.path("/var/lib/package.deb")).unwrap();
+    // A test machine's /var/lib starts empty.
+    let database = installed("machine/var/lib/dpkg");
+    host.run(&format!("cp -a {} /var/lib/ && dpkg --install /var/lib/package.deb", database.display()));
+    host.write("/etc/soci-proxy/environment", "PASSWORD=host-password");
+    let upstream = format!(
+        "[[upstream]]\nname = 'origin.test:5002'\nurl = '{}'\naccess = 'open'\nusername = 'host'\npassword = {{ env = 'PASSWORD' }}",
+        registry.url
     );
+    host.run(&format!("echo \"{upstream}\" >>/etc/soci-proxy/config.toml"));
+    host.run("systemctl enable --now soci-proxy && soci-proxy status");
+
+    host.run("soci-proxy node-config --apply --proxy http://127.0.0.1:5000 --registry origin.test:5002");
+    let verdict = host.run(&format!("soci-proxy doctor {name}"));
+    assert!(verdict.contains("would start lazily") && !verdict.contains("plain-http"), "{verdict}");
+    host.run(&format!("cri-pull /run/soci-snapshotter-grpc/soci-snapshotter-grpc.sock {name} ''"));
+    let run = format!("ctr -n k8s.io run --rm --snapshotter soci {name} demo python3 -c 'print(6 * 7)'");
+    assert_eq!((&*host.run(&run), host.fuse_mounts()), ("42", 1));
+    let status: Value = host.run("soci-proxy status --json").parse().unwrap();
+    assert!(status["days"].as_array().unwrap().iter().any(|day| day["lazy_starts"] == 1), "{status}");
+    rig::within(1, "the node is healthy", || host.run("soci-proxy nodes").contains(" ok ").then_some(()));
+
+    host.run("soci-proxy node-config --remove && dpkg --remove soci-proxy");
+    assert_eq!(host.run("systemctl is-active soci-proxy || true"), "inactive");
+    let kept = ["/usr/bin/soci-proxy", "/etc/soci-proxy/config.toml", "/var/cache/soci-proxy"];
+    assert_eq!(kept.map(|path| host.path(path).exists()), [false, true, true]);
 }

@@ -143,6 +143,9 @@ async fn serve(config: &Config, prometheus: prometheus::Registry) -> Result<()> 
     supervisor.essential("the admin listener", admin.serve(operators, pending()));
     let serving =
         supervisor.essential("the pull listener", server.serve(pulls, async move { drop(draining.changed().await) }));
+    if let Err(error) = sd_notify::notify(&[sd_notify::NotifyState::Ready]) {
+        warn!(%error, "cannot tell systemd that the proxy is ready");
+    }
     signalled().await;
     info!("draining");
     drain.send_replace(true);

@@ -139,7 +139,6 @@ impl Plan {
             (Target::Bottlerocket, Way::Dns) => Pull::Parallel,
             _ => Pull::Lazy,
         });
-        let is_local = address.map_or(url.host_str() == Some("localhost"), |address| address.is_loopback());
         let port_of =
             |name: &RegistryName| name.as_str().split_once(':').map_or(Some(443), |(_, port)| port.parse().ok());
         let is_word = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
@@ -148,7 +147,7 @@ impl Plan {
             (_, Way::Dns, _) if registries.iter().any(|name| port_of(name) != url.port_or_known_default()) => {
                 "in the DNS way the proxy must be on the registries' own port, which is usually 443"
             }
-            _ if url.scheme() == "http" && !is_local && !options.plain_http => {
+            _ if is_exposed(&url) && !options.plain_http => {
                 "pull credentials would reach an http:// proxy in clear: use https://, or add --plain-http"
             }
             (Target::Bottlerocket, _, Pull::Lazy) => "Bottlerocket's snapshotter cannot be lazy",
@@ -219,6 +218,16 @@ fn proxy_url(typed: &str) -> Result<Url, Error> {
     url.ok_or_else(|| {
         "--proxy: expected a scheme, a host and perhaps a port, such as https://proxy.example:5000".into()
     })
+}
+
+/// Whether what a node sends to this proxy crosses a network in clear.
+pub fn is_exposed(proxy: &Url) -> bool {
+    let is_local = match proxy.host() {
+        Some(Host::Ipv4(address)) => address.is_loopback(),
+        Some(Host::Ipv6(address)) => address.is_loopback(),
+        name => name == Some(Host::Domain("localhost")),
+    };
+    proxy.scheme() == "http" && !is_local
 }
 
 /// Reads the certificates in a PEM file and re-encodes them, so that nothing else in the file, such as a private key,

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fs};
 
-use rig::{Image, Layer, Machine, S3, archive, aws_variables, installed, noise, within};
+use rig::{Image, Layer, Machine, S3, archive, aws_variables, noise, within};
 use serde_json::{Value, json};
 
 use crate::site::{CORES, STATE, Site, app, has_image, pause, property, tiny};
@@ -14,7 +14,7 @@ const FILES: u64 = 1200;
 
 #[test]
 fn an_upgrade_stalls_no_reader_and_an_uninstall_leaves_the_same_pods_able_to_start() {
-    let (site, [fresh, mut released]) = Site::start(|[_, released]| install_snapshotter_as_eks_does(released));
+    let (site, [fresh, mut released]) = Site::start(|[_, released]| released.install_snapshotter());
     let originals = [&fresh, &released].map(settings);
     let s3 = S3::start(&site.network);
     let variables = aws_variables(&format!("http://{}", s3.address))
@@ -39,20 +39,6 @@ fn an_upgrade_stalls_no_reader_and_an_uninstall_leaves_the_same_pods_able_to_sta
     a_reboot_completes_the_upgrade(&site, &mut released);
     a_mended_node_is_set_up_and_leaving_the_selector_undoes_that(&site, &fresh, &released, values, &originals[0]);
     the_uninstall_waits_for_lazy_containers(&site, &released, &originals[1]);
-}
-
-fn install_snapshotter_as_eks_does(node: &Machine) {
-    let unit = "/etc/systemd/system/soci-snapshotter";
-    node.install(&installed("bin/soci-snapshotter-grpc"));
-    node.write(
-        &format!("{unit}.service"),
-        "[Service]\nType=notify\nExecStart=/usr/local/bin/soci-snapshotter-grpc --address fd://\n",
-    );
-    node.write(
-        &format!("{unit}.socket"),
-        "[Socket]\nListenStream=/run/soci-snapshotter-grpc/soci-snapshotter-grpc.sock\n",
-    );
-    node.link("/etc/systemd/system/sockets.target.wants/soci-snapshotter.socket", format!("{unit}.socket"));
 }
 
 /// Every file that a setup may touch.

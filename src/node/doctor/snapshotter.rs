@@ -4,7 +4,7 @@ use toml::Value;
 
 use super::{Findings, way::Way};
 use crate::{
-    node::{CONTAINERD_SOCKET, SNAPSHOTTER_CONFIG, host::Host, services::Service, versions},
+    node::{CONTAINERD_SOCKET, SNAPSHOTTER_CONFIG, host::Host, plan::is_exposed, services::Service, versions},
     oci::RegistryName,
 };
 
@@ -151,13 +151,15 @@ fn check_forwarding(host: &Host, way: &Way, first_mirror: Option<&Value>, findin
             fix,
         );
     }
-    if proxy.starts_with("http://") {
+    if proxy.parse().is_ok_and(|proxy| is_exposed(&proxy)) {
         findings.warning(
             "plain-http",
             "Any pull credentials reach the proxy in clear.",
             "Give the proxy TLS, and name it with https://.",
         );
-    } else if !host.variable("GODEBUG").is_some_and(|settings| settings.contains("http2client=0")) {
+    } else if !proxy.starts_with("http://")
+        && !host.variable("GODEBUG").is_some_and(|settings| settings.contains("http2client=0"))
+    {
         let fix = format!("Add Environment=GODEBUG=http2client=0 to {}.", Service::Snapshotter.unit());
         findings.problem(
             "http2",

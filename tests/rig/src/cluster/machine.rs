@@ -136,6 +136,21 @@ impl Machine {
         self.link(&format!("/usr/local/bin/{}", program.file_name().expect("a file").display()), program);
     }
 
+    /// Installs it as EKS does: systemd holds its socket.
+    pub fn install_snapshotter(&self) {
+        let unit = "/etc/systemd/system/soci-snapshotter";
+        self.install(&installed("bin/soci-snapshotter-grpc"));
+        self.write(
+            &format!("{unit}.service"),
+            "[Service]\nType=notify\nExecStart=/usr/local/bin/soci-snapshotter-grpc --address fd://\n",
+        );
+        self.write(
+            &format!("{unit}.socket"),
+            "[Socket]\nListenStream=/run/soci-snapshotter-grpc/soci-snapshotter-grpc.sock\n",
+        );
+        self.link("/etc/systemd/system/sockets.target.wants/soci-snapshotter.socket", format!("{unit}.socket"));
+    }
+
     pub fn link(&self, path: &str, target: impl AsRef<Path>) {
         symlink(target, self.prepared(path)).expect("a machine's link");
     }
