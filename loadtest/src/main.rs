@@ -124,7 +124,7 @@ struct Arguments {
     /// Of the faults, and of the stacks of layers
     #[arg(long, default_value_t = 2)]
     seed: u64,
-    /// The binary of an earlier release, as the peer for the count of requests
+    /// The binary of an earlier release, as a peer for `warm` and `requests`
     #[arg(long, value_name = "FILE")]
     earlier: Option<PathBuf>,
     /// Measure only the starts of this image: a folder made by `skopeo copy docker://IMAGE oci:FOLDER`
@@ -165,7 +165,7 @@ fn main() {
             Measure::Busy => warm::while_indexing(&bench, &mut report),
             Measure::FirstByte => cold::first_byte(&bench, &mut report),
             Measure::Build => build::measure(&bench, &mut report),
-            Measure::Warm => warm::measure(&bench, &mut report),
+            Measure::Warm => warm::measure(&bench, earlier.as_deref(), &mut report),
             Measure::Tls => tls::measure(&bench, &mut report),
             Measure::Background => background::measure(&bench, &mut report),
             Measure::Rush => rush::measure(&bench, &mut report),

@@ -10,6 +10,7 @@ use std::{
 
 use parking_lot::Mutex;
 use rig::{Client, Image, Launch, Layer, Network, Node, Proxy, Snapshotter, StandIn, eventually, output};
+use rustix::process::{getpriority_process, setpriority_process};
 
 use crate::{
     bench::{Bench, REPOSITORY, seconds},
@@ -29,10 +30,19 @@ fn replica(bench: &Bench, s3: &StandIn) -> Proxy {
 
 pub fn measure(bench: &Bench, report: &mut Report) {
     let s3 = StandIn::start(StandIn::USUAL);
-    crowd(bench, &s3, report);
+    behind_the_stand_ins(|| crowd(bench, &s3, report));
     from_bucket(bench, &s3, report);
     drop(s3);
     cold(bench, report);
+}
+
+/// Runs `work`, and the threads and processes that it starts, at a low priority. A crowd would otherwise take the two cores
+/// from the origin and the bucket, which would then not have the latencies that they stand for.
+fn behind_the_stand_ins(work: impl FnOnce()) {
+    let usual = getpriority_process(None).expect("this thread's priority");
+    setpriority_process(None, 19).expect("a lower priority");
+    work();
+    setpriority_process(None, usual).expect("root may raise it again");
 }
 
 /// A quarter of the clients pull in full; the others wait for the index, and then read spans.

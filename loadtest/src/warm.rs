@@ -1,6 +1,8 @@
 //! Random ranges of a cached blob. Each server has one core, and the generator another.
 
-use rig::Client;
+use std::path::Path;
+
+use rig::{Client, Launch};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::{
@@ -36,7 +38,7 @@ pub fn in_turns<const N: usize>(turn: impl Fn() -> [f64; N]) -> [f64; N] {
     std::array::from_fn(|nth| turns.iter().map(|turn| turn[nth]).sum::<f64>() / f64::from(TURNS))
 }
 
-pub fn measure(bench: &Bench, report: &mut Report) {
+pub fn measure(bench: &Bench, earlier: Option<&Path>, report: &mut Report) {
     let blob = rig::noise(1, BLOB);
     let path = bench.origin.push_blob(REPOSITORY, &blob);
     let start = || (bench.proxy(&[]), bench.launch(&["--memory-size", "0"]).start(), Nginx::start(&bench.origin.url()));
@@ -63,6 +65,27 @@ pub fn measure(bench: &Bench, report: &mut Report) {
         }
     }
     assert_eq!(bench.origin.blob_bytes(), before, "every cache was warm");
+    if let Some(binary) = earlier {
+        against_earlier(bench, binary, (&path, &blob), [&memory.address, &disk.address], report);
+    }
+}
+
+/// The ratios to nginx depend on the machine, so only an earlier release in the same run shows whether speed was lost.
+fn against_earlier(bench: &Bench, binary: &Path, (path, blob): (&str, &[u8]), ours: [&String; 2], report: &mut Report) {
+    for ((source, flags), ours) in [("memory", &[][..]), ("disk", &["--memory-size", "0"])].into_iter().zip(ours) {
+        let earlier = on_core(0, || Launch { binary: binary.into(), ..bench.launch(flags) }.start());
+        assert!(earlier.get(path).body == blob);
+        rustix::fs::sync();
+        for (name, length) in SIZES {
+            let rate = |address: &String| {
+                on_core(1, || Load { address, path, headers: "", blob, length, discards: false }.rate())
+            };
+            let [ours, theirs] = bench.medians(|| in_turns(|| [ours, &earlier.address].map(rate)));
+            let (measure, peer) =
+                (format!("Warm {name} ranges from {source}"), format!("The earlier release: {}", show(theirs, length)));
+            report.add(&measure, show(ours, length), peer, ours / theirs, Target::AtLeast(0.9));
+        }
+    }
 }
 
 /// The proxy, its builds, the origin and the client share all cores.
