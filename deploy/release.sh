@@ -16,15 +16,22 @@ umask 022
 version=$(cargo metadata --locked --no-deps --format-version 1 | jq -r '.packages[] | select(.name == "soci-proxy").version')
 summary="A registry proxy that makes container images start lazily"
 
-# Only the last step links statically, so the dependencies are those of an ordinary build.
+# Only the last step links statically, so on amd64 the dependencies are those of an ordinary build.
 build_binary() {
-    local cross=() prefix=
+    local options=() prefix=
     if [ "$machine" != "$(uname -m)" ]; then
         prefix=$machine-linux-gnu-
-        cross=(--target "$target" --config "target.$target.linker='${prefix}gcc'")
+    fi
+    if [ -n "$prefix" ] || [ "$machine" = aarch64 ]; then
+        options=(--target "$target" --config "target.$target.linker='${prefix}gcc'")
+    fi
+    # On arm64, glibc's static libraries reach only 4,096 entries of the global offset table, which position-independent
+    # crates would fill. A static binary is not position-independent there in any case.
+    if [ "$machine" = aarch64 ]; then
+        options+=(--config "target.$target.rustflags=['-C', 'relocation-model=static']")
     fi
     local built
-    built=$(cargo rustc --locked --profile "${PROFILE:-release}" --bin soci-proxy "${cross[@]}" \
+    built=$(cargo rustc --locked --profile "${PROFILE:-release}" --bin soci-proxy "${options[@]}" \
         --message-format json-render-diagnostics -- -C target-feature=+crt-static | jq -r '.executable // empty')
     mkdir -p "$root/usr/bin"
     "${prefix}strip" -o "$root/usr/bin/soci-proxy" "$built"
