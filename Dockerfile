@@ -1,4 +1,4 @@
-# docker buildx build --platform linux/amd64,linux/arm64 --tag REGISTRY/soci-proxy:0.1.0 --push .
+# docker buildx build --platform linux/amd64,linux/arm64 --tag REGISTRY/soci-proxy:0.2.0 --push .
 # The agent runs on the nodes' own glibc, so the builder's must be old.
 ARG BUILDER=docker.io/library/rust:1.95-bookworm
 # glibc, CA certificates, and no shell.

@@ -58,7 +58,7 @@ impl Site {
             (states.matches(" Ready ").count() == 2 && states.contains("serviceaccount/default")).then_some(())
         });
         let site = Self { cluster, registry, authority, network, public_authority };
-        site.release("0.1.0");
+        site.release(env!("CARGO_PKG_VERSION"));
         (site, nodes)
     }
 

@@ -27,12 +27,12 @@ fn an_upgrade_stalls_no_reader_and_an_uninstall_leaves_the_same_pods_able_to_sta
     site.helm("install", &values);
     site.await_proxy();
     set_up_as_released(&site, &released);
-    site.release("0.2.0");
+    site.release("next");
     let alone = CORES.write();
     start_reader(&site, &released);
 
     values["nodes"] = json!({ "enabled": true });
-    values["image"] = json!({ "tag": "0.2.0" });
+    values["image"] = json!({ "tag": "next" });
     the_upgrade_restarts_nothing_under_the_reader(&site, &fresh, &released, &values);
     drop(alone);
     a_node_that_cannot_be_set_up_stays_as_it_was(&site, &fresh, &originals[0]);
