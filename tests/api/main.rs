@@ -3,6 +3,7 @@
 
 mod admin;
 mod background;
+mod bounds;
 mod bucket;
 mod cache;
 mod capacity;
@@ -13,9 +14,11 @@ mod faults;
 mod guards;
 mod index;
 mod layers;
+mod leaks;
 mod learning;
 mod limits;
 mod listener;
+mod logins;
 mod node_config;
 mod nodes;
 mod observe;
@@ -26,6 +29,8 @@ mod pull;
 mod referrers;
 mod status;
 mod stored;
+mod tags;
+mod unsealed;
 mod upstreams;
 mod variants;
 mod ways;
