@@ -67,6 +67,7 @@ pub struct Catalog {
     store: Arc<Store>,
     /// The manifests whose use has been recorded so recently that it need not be recorded again.
     noted: Lru<(RepositoryId, Digest, Option<Tag>), ()>,
+    retention: Duration,
 }
 
 impl Catalog {
@@ -83,6 +84,7 @@ impl Catalog {
             tags,
             store,
             noted: lru(MAX_REMEMBERED).time_to_live(config.note_use_every()).build(),
+            retention: config.retention,
         })
     }
 
@@ -115,7 +117,9 @@ impl Catalog {
         let (tag, list) = self.tags.last_tag_of(repository, digest).unzip();
         let config = tokio::time::timeout(CONFIG_WAIT, Box::pin(config_of(&self.cache, remote, &image))).await;
         let platform = config.ok().and_then(Result::ok).flatten().map(|config| config.platform.to_string());
+        let mut has_arrived = false;
         let change = |entry: &mut Option<Entry>| {
+            has_arrived = entry.as_ref().is_none_or(|own| own.asked_at.age() >= self.retention);
             let (tags, lists, known, mut variants) =
                 entry.take().map(|own| (own.tags, own.lists, own.platform, own.variants)).unwrap_or_default();
             variants.extend(variant);
@@ -132,7 +136,11 @@ impl Catalog {
                 asked_at: Timestamp::now(),
             });
         };
-        self.store.update(&Key::Image(repository.clone(), digest), change).await.map(drop)
+        self.store.update(&Key::Image(repository.clone(), digest), change).await?;
+        if has_arrived {
+            self.store.put_best_effort(&Key::Arrival(repository.clone(), digest), store::json(&())).await;
+        }
+        Ok(())
     }
 
     pub async fn entry(&self, repository: &RepositoryId, image: Digest) -> Option<Entry> {

@@ -177,6 +177,7 @@ impl Config {
             prefetch_size: given.prefetch_size.or(file.prefetch_size).map(|value| value.0),
             profile_group: None,
             prefetch_variants: false,
+            trust_indexes: false,
             disable_xattrs: given.disable_xattrs.or(file.disable_xattrs).unwrap_or(false),
             lazy_zstd: given.lazy_zstd.or(file.lazy_zstd).unwrap_or(false),
             redirect: given.redirect.or(file.redirect).unwrap_or(Redirect::Never),

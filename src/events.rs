@@ -156,6 +156,7 @@ impl Events {
                 version,
                 to: None,
                 profiles: None,
+                own_tag: None,
                 tag: None,
                 platforms: Vec::new(),
                 prefetch: self.rules.of(remote.id()).prefetch_variants,

@@ -186,10 +186,12 @@ impl Api {
                     if !is_snapshotter(request) {
                         registry.indexes.lookups.note_pull(remote.id());
                         registry.pulls.asked(peer.address, resolved.manifest.digest);
-                    } else if request.method == Method::GET {
-                        registry.snapshotter_fetched(remote, nodes::named(&self.nodes, pull), &resolved.manifest);
                     }
-                    (documents::manifest(&resolved), resolved.manifest.digest)
+                    let response = match is_snapshotter(request) {
+                        true => documents::manifest_for_snapshotter(self, pull, &resolved).await?,
+                        false => documents::manifest(&resolved),
+                    };
+                    (response, resolved.manifest.digest)
                 }
                 Object::Referrers(subject) => {
                     let asker =

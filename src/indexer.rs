@@ -1,5 +1,6 @@
 //! Decides which layers of an image get a zTOC, builds each zTOC once for the region, and stores the verdicts.
 
+mod audit;
 mod copy;
 mod corrected;
 mod exact;
@@ -17,7 +18,7 @@ use tokio::sync::Semaphore;
 use self::{corrected::Stored, queue::Queue};
 pub use self::{
     explain::LayerState,
-    image::Zstd,
+    image::{AMBIGUOUS, Zstd},
     layer::{Built, Verdict},
     progress::{Builds, Progress},
 };

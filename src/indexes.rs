@@ -1,18 +1,19 @@
 //! Decides which SOCI index each node gets, and keeps every index that was announced fetchable.
 //!
 //! - `announcements` records the v1 indexes that nodes have been told of.
-//! - `referrers` finds an image's index: the upstream's own, or else one that it has built.
+//! - `referrers` finds an image's index: one that we build, or the upstream's own if a rule trusts that.
 //! - `generations` adds what has been learnt since, and `nodes` leaves out the layers that a node already holds.
-//! - `recheck` replaces the indexes that were made under earlier rules for exact mounts.
+//! - `gate` keeps the indexes that we have not checked from snapshotters.
 //! - `variants` makes the v2 images that `-soci` tags name.
 //! - `repair` generates again what was announced and then lost.
 
 mod announcements;
 mod backlog;
+mod gate;
 mod generations;
 mod nodes;
 mod reachable;
-mod recheck;
+
 mod referrers;
 mod repair;
 mod variants;
@@ -22,9 +23,10 @@ use std::{sync::Arc, time::Duration};
 use futures_util::future::OptionFuture;
 use tokio::time::{Instant, timeout_at};
 
-use self::generations::Choice;
+use self::generations::{Choice, Turn};
 pub use self::{
     announcements::Announcements,
+    gate::Gate,
     generations::Generations,
     nodes::{NodeId, NodeReport, Nodes},
     referrers::{Lookups, Referrers},
@@ -69,6 +71,8 @@ pub enum Error {
     Learning(#[from] learning::Error),
     #[error(transparent)]
     Policy(#[from] policy::Error),
+    #[error("the proxy keeps this manifest from snapshotters, so the node pulls in full: {0}")]
+    Withheld(String),
 }
 
 impl Classify for Error {
@@ -81,6 +85,7 @@ impl Classify for Error {
             Self::Indexer(error) => error.fault(),
             Self::Learning(error) => error.fault(),
             Self::Policy(error) => error.fault(),
+            Self::Withheld(_) => Fault::Impossible,
         }
     }
 }
@@ -128,7 +133,7 @@ impl Query<'_> {
 }
 
 pub struct Indexes {
-    pub announcements: Arc<Announcements>,
+    pub gate: Arc<Gate>,
     pub lookups: Arc<Lookups>,
     pub generations: Arc<Generations>,
     pub nodes: Arc<Nodes>,
@@ -172,26 +177,6 @@ impl Indexes {
         node: Option<NodeId>,
     ) -> Result<Choice, Error> {
         let Query { subject: image, waited, .. } = query;
-        if node.is_none() {
-            let Ok(mounted) = timeout_at(
-                query.within(Query::PAGE_WAIT) + GRACE,
-                self.announcements.still_mounted(remote.id(), image),
-            )
-            .await
-            else {
-                return Ok(if waited < self.rules.of(remote.id()).index_wait || listed.is_empty() {
-                    Choice::Later
-                } else {
-                    Choice::Listed
-                });
-            };
-            match mounted {
-                Ok(Some(mounted)) => return Ok(Choice::Index(mounted)),
-                // What the upstream lists can be used without the store, but an empty list cannot.
-                Err(error) if listed.is_empty() => return Err(error.into()),
-                _ => {}
-            }
-        }
         let Some(first) = listed.first() else { return Ok(Choice::Listed) };
         let holdings = OptionFuture::from(node.map(|node| self.nodes.holdings(node, query.within(STEP_WAIT) + GRACE)))
             .await
@@ -203,13 +188,17 @@ impl Indexes {
             Choice::Listed => first.clone(),
             later => return Ok(later),
         };
-        if let Some(shortened) =
-            self.nodes.index_for(&holdings, remote, image, &whole, query.within(STEP_WAIT) + GRACE).await
-        {
-            return Ok(Choice::Index(shortened));
-        }
-        let may_wait = waited < self.rules.of(remote.id()).index_wait;
-        Ok(self.generations.take_turn(remote, image, whole, mount_timeout, may_wait, query.deadline).await)
+        let in_time = || query.within(STEP_WAIT) + GRACE;
+        let held =
+            timeout_at(in_time(), self.nodes.held(&holdings, remote, image)).await.ok().flatten().unwrap_or_default();
+        let turn = Turn { mount_timeout, held: &held, may_wait: waited < self.rules.of(remote.id()).index_wait };
+        Ok(match self.generations.take_turn(remote, image, whole, turn, query.deadline).await {
+            Choice::Index(whole) => {
+                let shortened = timeout_at(in_time(), self.nodes.without(remote, &whole, &held)).await;
+                Choice::Index(shortened.ok().flatten().unwrap_or(whole))
+            }
+            later => later,
+        })
     }
 }
 

@@ -54,6 +54,8 @@ const PROFILE_HELD_FOR: Duration = Duration::from_secs(5);
 const PROFILES_HELD: u64 = 1024;
 /// Agents ask about their starts every second, so the record is reused for that long.
 const STARTS_HELD_FOR: Duration = Duration::from_secs(1);
+/// Only a replica with other settings adds a span size that this one does not know.
+const SIZES_HELD_FOR: Duration = Duration::from_secs(600);
 /// The layouts in memory have this many spans in all, at 16 bytes each. That describes 2 TiB of files.
 const SPANS_HELD: u64 = 512 << 10;
 /// The tables in memory list this many files in all, at about 130 bytes each.
@@ -112,6 +114,8 @@ pub struct Learning {
     recuts: Recuts,
     profiles: Lru<Name, Arc<Profile>>,
     starts: Lru<RepositoryId, Arc<Starts>>,
+    /// The span sizes at which a layer has been indexed.
+    span_sizes: Lru<Name, Arc<[u64]>>,
     /// The key of this cache and the next is a zTOC's digest.
     layouts: Lru<Digest, Arc<Layout>>,
     files: Lru<Digest, Arc<Files>>,
@@ -129,6 +133,7 @@ impl Learning {
             recuts: Recuts::default(),
             profiles: lru(PROFILES_HELD).time_to_live(PROFILE_HELD_FOR).build(),
             starts: lru(64).time_to_live(STARTS_HELD_FOR).build(),
+            span_sizes: lru(10_000).time_to_live(SIZES_HELD_FOR).build(),
             layouts: lru(SPANS_HELD).weigher(|_, layout: &Arc<Layout>| 16 + layout.spans() as u32).build(),
             files: lru(FILES_HELD).weigher(|_, files: &Arc<Files>| 16 + files.count() as u32).build(),
             listings: Flights::default(),
@@ -220,9 +225,32 @@ impl Learning {
         self.rules.of(repository).span_size
     }
 
-    /// Returns the layer's first zTOC, whose spans all have the configured size.
-    async fn uniform(&self, repository: &RepositoryId, layer: Digest) -> Option<Built> {
-        self.indexer.built(&repository.registry, layer, &self.span_size(repository).into()).await
+    /// Returns the layer's uniform zTOCs with their span sizes. That of the configured size is first. An image keeps its
+    /// index when `span_size` changes, so nodes may have another.
+    async fn uniforms(&self, repository: &RepositoryId, layer: Digest) -> Vec<(u64, Built)> {
+        let (configured, name) = (self.span_size(repository), (repository.clone(), layer));
+        let others = match self.span_sizes.get(&name) {
+            Some(sizes) => sizes,
+            None => match self.indexer.span_sizes(&repository.registry, layer).await {
+                Ok(sizes) => self.span_sizes.get_with(name, || sizes.into()),
+                Err(_) => Arc::default(),
+            },
+        };
+        let mut uniforms = Vec::new();
+        for size in [configured].into_iter().chain(others.iter().copied().filter(|&size| size != configured)) {
+            uniforms
+                .extend(self.indexer.built(&repository.registry, layer, &size.into()).await.map(|built| (size, built)));
+        }
+        uniforms
+    }
+
+    /// Returns the first of [`Learning::uniforms`].
+    async fn uniform(&self, repository: &RepositoryId, layer: Digest) -> Option<(u64, Built)> {
+        let configured = self.span_size(repository);
+        match self.indexer.built(&repository.registry, layer, &configured.into()).await {
+            Some(built) => Some((configured, built)),
+            None => self.uniforms(repository, layer).await.into_iter().next(),
+        }
     }
 
     /// Returns the zTOC that the profile's prefetch is for, and its layout.
@@ -234,7 +262,7 @@ impl Learning {
     ) -> Result<Option<(Digest, Arc<Layout>)>, Error> {
         let ztoc = match profile.cut() {
             Some(cut) => Some(cut.ztoc),
-            None => self.uniform(repository, layer).await.map(|built| built.ztoc),
+            None => self.uniform(repository, layer).await.map(|(_, built)| built.ztoc),
         };
         let Some(ztoc) = ztoc else { return Ok(None) };
         Ok(self.layout(repository, ztoc).await?.map(|layout| (ztoc, layout)))
@@ -250,7 +278,7 @@ impl Learning {
 
     /// Returns the layer's files. The table is empty if the layer has no zTOC.
     async fn files(&self, repository: &RepositoryId, layer: Digest) -> Result<Arc<Files>, Error> {
-        let Some(built) = self.uniform(repository, layer).await else { return Ok(Arc::default()) };
+        let Some((_, built)) = self.uniform(repository, layer).await else { return Ok(Arc::default()) };
         if let Some(files) = self.files.get(&built.ztoc) {
             return Ok(files);
         }

@@ -6,7 +6,7 @@ mod pulls;
 mod redirects;
 mod traffic;
 
-use std::{ops::Range, sync::Arc, time::Duration};
+use std::{ops::Range, sync::Arc};
 
 pub use self::{
     pulls::Pulls,
@@ -21,7 +21,7 @@ use crate::{
     indexes::{self, Indexes, Query, Referrers, Variants},
     learning::{Learning, Mount},
     manifests::{self, Manifests, Resolved, Tags},
-    oci::{Digest, Manifest, Reference, Referrer},
+    oci::{Digest, Reference, Referrer},
     policy::{self, Policy},
     soci,
     starts::{Guess, Node, Outcome, Starts, Tally},
@@ -82,6 +82,7 @@ impl Registry {
         };
         self.policy.check_manifest(remote.id(), resolved.manifest.digest).await?;
         if soci::source_of(&resolved.manifest).is_some() {
+            self.variants.revive(remote, &resolved.manifest).await;
             self.catalog.note_use(remote, resolved.manifest.digest);
         }
         self.pulls.served(remote.id(), &resolved.manifest);
@@ -108,14 +109,6 @@ impl Registry {
             false => Outcome::GaveUp,
         };
         self.starts.answered(remote.id(), node, query.subject, outcome, query.waited_until_now());
-    }
-
-    /// Notes a lazy start if the manifest names a v2 index. A snapshotter fetches the manifest to look for one.
-    pub fn snapshotter_fetched(&self, remote: &Remote, node: Node, manifest: &Manifest) {
-        if manifest.image().is_some_and(|image| image.annotations.contains_key(soci::INDEX_ANNOTATION)) {
-            let image = soci::source_of(manifest).unwrap_or(manifest.digest);
-            self.starts.answered(remote.id(), node, image, Outcome::Lazy, Duration::ZERO);
-        }
     }
 
     pub async fn blob(&self, remote: &Remote, digest: Digest, wanted: Wanted) -> Result<RepoBlob, Error> {

@@ -7,7 +7,7 @@ use crate::{
     catalog::{Catalog, Search},
     config::Config,
     indexer::Indexer,
-    indexes::{Announcements, Converter, Generations, Indexes, Lookups, Nodes, Repair, Variants},
+    indexes::{Announcements, Converter, Gate, Generations, Indexes, Lookups, Nodes, Repair, Variants},
     learning::Learning,
     manifests::{Images, Manifests, Tags},
     ops::{Actions, Listings, Publisher, Reports, Retention, Warmer},
@@ -31,6 +31,7 @@ pub struct Services {
     pub indexer: Arc<Indexer>,
     pub learning: Arc<Learning>,
     pub announcements: Arc<Announcements>,
+    pub gate: Arc<Gate>,
     pub generations: Arc<Generations>,
     pub lookups: Arc<Lookups>,
     pub nodes: Arc<Nodes>,
@@ -56,9 +57,28 @@ impl Services {
         let catalog = Catalog::new(config, cache.clone(), manifests.clone(), tags.clone(), store.clone());
         let indexer = Indexer::new(config, cache.clone(), store.clone());
         let learning = Learning::new(config, indexer.clone(), store.clone());
-        let announcements = Announcements::new(store.clone(), cache.clone(), manifests.clone());
+        let announcements = Announcements::new(store.clone(), cache.clone(), manifests.clone(), rules.clone());
         let generations =
             Generations::new(config, announcements.clone(), manifests.clone(), learning.clone(), saturation.clone());
+        let repair = Repair::new(
+            announcements.clone(),
+            catalog.clone(),
+            indexer.clone(),
+            learning.clone(),
+            manifests.clone(),
+            cache.clone(),
+        );
+        let gate = Arc::new(Gate {
+            announcements: announcements.clone(),
+            cache: cache.clone(),
+            catalog: catalog.clone(),
+            indexer: indexer.clone(),
+            manifests: manifests.clone(),
+            repair: repair.clone(),
+            rules: rules.clone(),
+            store: store.clone(),
+            audits: Default::default(),
+        });
         Self {
             images: Images::new(manifests.clone(), tags.clone(), cache.clone(), rules.clone()),
             policy: Policy::new(store.clone(), cache.clone(), manifests.clone()),
@@ -71,14 +91,6 @@ impl Services {
                 rules,
             ),
             nodes: Nodes::new(store.clone(), cache.clone(), manifests.clone()),
-            repair: Repair::new(
-                announcements.clone(),
-                catalog.clone(),
-                indexer.clone(),
-                learning.clone(),
-                manifests.clone(),
-                cache.clone(),
-            ),
             redirects: Redirects::new(config, saturation),
             starts: Starts::new(manifests.clone(), store.clone()),
             traffic: Traffic::new(store.clone()),
@@ -91,15 +103,17 @@ impl Services {
             indexer,
             learning,
             announcements,
+            gate,
             generations,
+            repair,
         }
     }
 
     pub fn registry(&self, config: &Config) -> Registry {
         let rules = || config.rules.clone();
-        let converter = wire!(self => Converter { announcements, catalog, images, indexer, learning, manifests, store; rules: rules() });
+        let converter = wire!(self => Converter { announcements, catalog, images, indexer, learning, manifests, repair, store; rules: rules() });
         let variants = Variants::new(config, converter, self.tags.clone(), self.policy.clone());
-        let indexes = wire!(self => Indexes { announcements, lookups, generations, nodes, policy; rules: rules() });
+        let indexes = wire!(self => Indexes { gate, lookups, generations, nodes, policy; rules: rules() });
         let pulls = Pulls::default();
         wire!(self => Registry {
             cache, catalog, indexer, learning, manifests, policy, starts, tags, traffic; indexes, pulls, variants
@@ -107,13 +121,13 @@ impl Services {
     }
 
     pub fn actions(&self) -> Actions {
-        wire!(self => Actions { announcements, cache, images, learning, manifests, policy })
+        wire!(self => Actions { cache, images, learning, manifests, policy })
     }
 
     pub fn listings(&self) -> Listings {
         let (builds, search) = (self.indexer.builds(), Search::new(self.store.clone()));
         wire!(self => Listings {
-            announcements, catalog, lookups, manifests, policy, starts, tags, traffic; builds, search
+            announcements, catalog, gate, lookups, manifests, policy, starts, tags, traffic; builds, search
         })
     }
 
@@ -123,7 +137,7 @@ impl Services {
 
     pub fn reports(&self) -> Reports {
         wire!(self => Reports {
-            announcements, cache, catalog, images, indexer, learning, lookups, manifests, policy, starts
+            announcements, cache, catalog, gate, images, indexer, learning, lookups, manifests, policy, starts
         })
     }
 

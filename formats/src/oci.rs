@@ -1,6 +1,7 @@
 //! Types for the names, digests and documents of the OCI specs. Names and digests are validated once, when they are
 //! parsed here, so their values are safe to use in a URL, a file name, a header or a log.
 
+mod ambiguity;
 mod config;
 mod digest;
 mod image_name;

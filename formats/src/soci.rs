@@ -6,8 +6,10 @@
 //! the zTOC, the read fails, long after the pull succeeded. So anything that the snapshotter might interpret
 //! differently from this module makes the layer [`Unindexable`], and the node downloads that layer whole.
 
+mod audit;
 mod buffers;
 mod builder;
+mod checkpoint;
 mod copy;
 mod cuts;
 mod decoder;
@@ -31,6 +33,7 @@ mod variant;
 mod window;
 mod ztoc;
 
+pub use audit::{Audit, Replay};
 pub use builder::Builder;
 pub use copy::{Copier, GZIP_HEADER, GzipCopy, has_zstd_magic};
 pub use cuts::Cuts;
@@ -38,7 +41,8 @@ pub use fit::{Cause, FIT_REVISION, Fit, Misfit, Unpacked, has_whiteouts};
 pub use holdings::{Holdings, NodeStatus, ShortChain};
 pub use index::{
     EMPTY_CONFIG, INDEX_ANNOTATION, INDEX_V1, IndexedLayer, companions_of, covered_layers, index, indexed_layers,
-    is_indexable, is_ours, is_zstd, layer_of, referrer, without_layers,
+    is_index, is_indexable, is_ours, is_prefetch, is_zstd, layer_of, referrer, span_size_of, without_layers,
+    xattrs_are_disabled,
 };
 pub use layout::Layout;
 pub use pages::{FileParts, Pages, PagesWanted};

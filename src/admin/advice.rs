@@ -49,10 +49,6 @@ pub fn advise(image: &ImageReport, is_stopped: bool) -> Advice {
             "Lazy starts are stopped",
             "An operator has stopped them for the region. soci-proxy resume-lazy lifts that.",
         )
-    } else if image.earlier_index.is_some() {
-        let detail = "Nodes have mounted layers of this image that should not be lazy, so nodes without an agent keep \
-                      getting the earlier index. soci-proxy withdraw ends that, once those nodes no longer have the image.";
-        advice(Mood::Bad, "An earlier index is still in use", detail)
     } else if let Some(refusal) = &image.refusal {
         advice(Mood::Bad, "Not lazy", &format!("It gets no index: {refusal}. Build and push the image again."))
     } else if let Some(failure) = image.failure.as_ref().filter(|_| image.index.is_none()) {

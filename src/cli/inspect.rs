@@ -43,9 +43,6 @@ pub fn run(Arguments { image, json, api }: &Arguments) -> Result<()> {
             index.as_deref().unwrap_or("none"),
             report.asked_at.as_deref().unwrap_or("never")
         )?;
-        if let Some(earlier) = report.earlier_index {
-            writeln!(text, "  Nodes without an agent get the earlier index {earlier} until it is withdrawn.")?;
-        }
         if let Some(failure) = &report.failure {
             writeln!(text, "  Its last build failed: {failure}")?;
         }

@@ -15,8 +15,6 @@ pub enum Command {
     Purge(OnImage),
     /// Forget what was learnt of an image's starts
     Reset(OnImage),
-    /// Stop offering an earlier index that was kept for the nodes which had mounted it
-    Withdraw(OnImage),
     /// Refuse to serve an image, or any manifest or layer by its digest
     Deny(OnImage),
     /// Serve a denied image or digest again
@@ -44,7 +42,6 @@ pub fn run(command: Command) -> Result<()> {
         Command::Unpin(on) => (Action::Unpin, on, "is not pinned"),
         Command::Purge(on) => (Action::Purge, on, "is purged, but for the layers that a pinned image has"),
         Command::Reset(on) => (Action::Reset, on, "is learnt again from its next start"),
-        Command::Withdraw(on) => (Action::Withdraw, on, "is no longer offered with an earlier index"),
         Command::Deny(on) => {
             (Action::Deny, on, "is denied. Nodes may fall back to its registry, so delete it there too")
         }

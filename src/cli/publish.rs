@@ -92,8 +92,18 @@ pub fn run(arguments: Arguments) -> Result<()> {
         services.policy.read().await;
         let (from, reference) = services.upstreams.locate(&image).map_err(Error::msg)?;
         let to = to.map(|to| services.upstreams.locate(&to)).transpose().map_err(Error::msg)?.map(|(to, _)| to);
-        let options =
-            Publication { version, to, tag, platforms, prefetch: profiles.is_some(), profiles, force, dry_run };
+        let own_tag = ImageName::tag_beside_digest(&image);
+        let options = Publication {
+            version,
+            to,
+            own_tag,
+            tag,
+            platforms,
+            prefetch: profiles.is_some(),
+            profiles,
+            force,
+            dry_run,
+        };
         let published = services.publisher().publish(&from, &reference, &options, &|step| eprintln!("{step}")).await;
         published.map_err(|error| Error::new(error).context(format!("cannot publish {image}")))
     };

@@ -27,6 +27,7 @@ pub struct RuleConfig {
     profile_group: Option<String>,
     disable_xattrs: Option<bool>,
     lazy_zstd: Option<bool>,
+    trust_indexes: Option<bool>,
 }
 
 impl RuleConfig {
@@ -84,6 +85,8 @@ pub struct Rule {
     pub prefetch_variants: bool,
     pub disable_xattrs: bool,
     pub lazy_zstd: bool,
+    /// Whether nodes get the indexes that the upstream has, without any check.
+    pub trust_indexes: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -122,6 +125,7 @@ impl Rules {
             prefetch_variants: rule.prefetch_variants.unwrap_or(later.prefetch_variants),
             disable_xattrs: rule.disable_xattrs.unwrap_or(later.disable_xattrs),
             lazy_zstd: rule.lazy_zstd.unwrap_or(later.lazy_zstd),
+            trust_indexes: rule.trust_indexes.unwrap_or(later.trust_indexes),
         })
     }
 }

@@ -193,13 +193,17 @@ impl Default for SpanSize {
     }
 }
 
+impl SpanSize {
+    /// Spans cannot be smaller, because each costs 32 KiB of zTOC, or larger, because a node holds one in memory.
+    pub const RANGE: std::ops::RangeInclusive<u64> = 32 << 10..=1 << 30;
+}
+
 impl FromStr for SpanSize {
     type Err = String;
 
-    /// Spans cannot be smaller, because each costs 32 KiB of zTOC, or larger, because a node holds one in memory.
     fn from_str(text: &str) -> Result<Self, String> {
         match text.parse()? {
-            Size(size) if (32 << 10..=1 << 30).contains(&size) => Ok(Self(size)),
+            Size(size) if Self::RANGE.contains(&size) => Ok(Self(size)),
             _ => Err(format!("{text:?} is not a span size from 32KiB to 1GiB")),
         }
     }

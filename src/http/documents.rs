@@ -3,18 +3,29 @@
 use std::time::Duration;
 
 use axum::{
-    http::header::{CONTENT_SECURITY_POLICY, CONTENT_TYPE, LINK, WARNING},
+    body::Body,
+    http::{
+        Method,
+        header::{CONTENT_LENGTH, CONTENT_SECURITY_POLICY, CONTENT_TYPE, LINK, WARNING},
+    },
     response::{IntoResponse, Response},
 };
+use futures_util::stream;
 use serde_json::json;
+use tokio::time::{timeout, timeout_at};
 
 use super::{Api, CONTENT_DIGEST, Pull, error::Refusal, nodes, route::Route, text};
 use crate::{
-    indexes::{Asker, Query, Referrers},
+    indexes::{self, Asker, Query, Referrers},
     manifests::{Resolved, Tags},
     oci::{Digest, Manifest, media_type},
+    soci,
+    starts::Outcome,
     upstream::{PRODUCT, Remote},
 };
+
+/// The snapshotter gives a whole request 300 s.
+const LONGEST_HOLD: Duration = Duration::from_secs(280);
 
 pub fn ping() -> Response {
     (
@@ -37,6 +48,39 @@ pub fn manifest(Resolved { manifest, warning }: &Resolved) -> Response {
     ];
     let warning = warning.map(|warning| [(WARNING, text(format_args!("299 - \"{warning}\"")))]);
     (headers, warning, manifest.bytes.clone()).into_response()
+}
+
+/// Answers once the manifest has passed the gate. The snapshotter waits only 3 s for headers, so if that takes longer,
+/// the body is held back. A body that never comes has the same effect as a refusal.
+pub async fn manifest_for_snapshotter(api: &Api, pull: &Pull, resolved: &Resolved) -> Result<Response, Refusal> {
+    let (remote, is_get) = (pull.pass.remote.clone(), pull.request.method == Method::GET);
+    let (indexes, starts, node) = (&api.registry.indexes, api.registry.starts.clone(), nodes::named(&api.nodes, pull));
+    let (gate, own, arrived) = (indexes.gate.clone(), resolved.manifest.clone(), pull.arrived);
+    let longest = indexes.rules.of(remote.id()).index_wait.min(LONGEST_HOLD);
+    let mut admitted = Box::pin(async move {
+        let admitted = gate.admit(remote.clone(), own.clone()).await;
+        // A snapshotter fetches an image's manifest to look for a v2 index, so its start begins here.
+        if is_get && own.image().is_some_and(|image| image.annotations.contains_key(soci::INDEX_ANNOTATION)) {
+            let outcome = if admitted.is_ok() { Outcome::Lazy } else { Outcome::NoIndex };
+            let image = soci::source_of(&own).unwrap_or(own.digest);
+            starts.answered(remote.id(), node, image, outcome, arrived.elapsed());
+        }
+        admitted.map(|()| own.bytes)
+    });
+    let mut response = manifest(resolved);
+    match timeout_at(arrived + Query::PAGE_WAIT, &mut admitted).await {
+        Ok(admitted) => drop(admitted.map_err(|error| Refusal::failed(&error, &pull.route.object))?),
+        Err(_) if !is_get => return Err(Refusal::late()),
+        Err(_) => {
+            let late = || Err(indexes::Error::Withheld("its index is still being checked".into()));
+            let body = async move {
+                timeout(longest.saturating_sub(arrived.elapsed()), admitted).await.unwrap_or_else(|_| late())
+            };
+            response.headers_mut().insert(CONTENT_LENGTH, resolved.manifest.bytes.len().into());
+            *response.body_mut() = Body::from_stream(stream::once(body));
+        }
+    }
+    Ok(response)
 }
 
 pub async fn tags(tags: &Tags, remote: &Remote, route: &Route) -> Result<Response, Refusal> {

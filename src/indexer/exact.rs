@@ -19,13 +19,22 @@ use crate::{
 };
 
 const AT_ODDS: &str = "the image uses it twice, and its folders would need different owners or modes each time";
+const SETTLED: &str = "another image of this repository has it over other folders, and a node would reuse that mount";
+const WHITEOUTS: &str =
+    "its lowest layer has whiteouts, which the snapshotter leaves behind when it unpacks that layer";
+const LOWEST_UNKNOWN: &str =
+    "its lowest layer cannot be read, and the snapshotter would leave behind any whiteouts that it has";
 
+/// `files` stands for the layer's table of files, and is set only if that depends on the layers below.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Outcome {
-    Exact,
+    Exact {
+        files: Option<Digest>,
+    },
     Corrected {
         ztoc: Stored,
+        files: Option<Digest>,
         /// The first entry that called for a correction.
         because: String,
     },
@@ -154,21 +163,45 @@ impl Indexer {
         .await
     }
 
-    /// Whether the lowest layer, if it can be read, has whiteouts that the snapshotter would unpack wrongly.
-    pub(super) async fn lowest_has_whiteouts(self: &Arc<Self>, stack: &Stack<'_>) -> Result<bool, Error> {
+    /// Says why the snapshotter must not unpack the lowest layer itself, as it would if other layers were lazy.
+    pub(super) async fn objection_to_lowest(
+        self: &Arc<Self>,
+        stack: &Stack<'_>,
+    ) -> Result<Option<&'static str>, Error> {
+        // A zstd layer is read through its gzip copy, even if no node is going to mount that.
+        let stack = &Stack { zstd: Zstd::Copied, ..*stack };
         let name = format!("fit{}-whiteouts", soci::FIT_REVISION);
         let key = Key::verdict(stack.remote.registry(), stack.layers[0].digest, soci::REVISION, &name);
-        if let Some(has_whiteouts) = self.store.get_json_or_miss(&key).await {
-            return Ok(has_whiteouts);
+        if let Some(has_whiteouts) = self.store.get_json_or_miss::<bool>(&key).await {
+            return Ok(has_whiteouts.then_some(WHITEOUTS));
         }
         if !self.which_are_known(stack, 1).await?[0] {
-            return Ok(false);
+            return Ok(Some(LOWEST_UNKNOWN));
         }
         let _turn = self.checks.acquire().await;
         let ztoc = self.read_ztoc(stack, 0).await?;
         let has_whiteouts = unblock(move || soci::has_whiteouts(&ztoc.entries)).await;
         self.store.put_best_effort(&key, store::json(&has_whiteouts)).await;
-        Ok(has_whiteouts)
+        Ok(has_whiteouts.then_some(WHITEOUTS))
+    }
+
+    /// Returns whether nodes may mount the layer with this table of files. The first table in a repository is the only
+    /// one, because the snapshotter remembers a layer by the image's name, and a tag can move to other lower layers.
+    pub(super) async fn settle_files(
+        &self,
+        remote: &Remote,
+        layer: Digest,
+        files: Option<Digest>,
+    ) -> Result<bool, Error> {
+        if files.is_none() {
+            return Ok(true);
+        }
+        let unless_settled = |settled: &mut Option<Digest>| *settled = settled.or(files);
+        let is_own = self.store.update(&Key::Files(remote.id().clone(), layer), unless_settled).await? == files;
+        if !is_own {
+            info!(repository = %remote, %layer, "the layer is served without an index: {SETTLED}");
+        }
+        Ok(is_own)
     }
 
     /// Returns what is stored of the layer at `at`, for all its places in the image. It starts no work.
@@ -181,7 +214,16 @@ impl Indexer {
                 .await;
             outcomes.extend(record.map(|record| record.outcome));
         }
-        Outcome::for_all(outcomes)
+        let outcome = Outcome::for_all(outcomes)?;
+        let (Outcome::Exact { files: Some(own) } | Outcome::Corrected { files: Some(own), .. }) = outcome else {
+            return Some(outcome);
+        };
+        let settled = self.store.get_json_or_miss(&Key::Files(remote.id().clone(), layers[at].digest)).await;
+        Some(if settled.is_none_or(|settled: Digest| settled == own) {
+            outcome
+        } else {
+            Outcome::Refused(SETTLED.into())
+        })
     }
 
     /// Reads the layer's uncorrected zTOC, which is built again if it is damaged. An empty layer has no entries.
@@ -199,10 +241,10 @@ impl Indexer {
     async fn record(&self, stack: &Stack<'_>, at: usize, fit: Encoding) -> Result<Outcome, Error> {
         let (repository, layer) = (stack.remote, stack.layers[at].digest);
         let outcome = match fit {
-            Ok(None) => Outcome::Exact,
-            Ok(Some((ztoc, because))) => {
+            Ok((None, files)) => Outcome::Exact { files },
+            Ok((Some((ztoc, because)), files)) => {
                 info!(%repository, %layer, entry = because, "corrected a layer's table of files");
-                Outcome::Corrected { ztoc: self.keep(repository.registry(), ztoc).await?, because }
+                Outcome::Corrected { ztoc: self.keep(repository.registry(), ztoc).await?, files, because }
             }
             Err(reason) => {
                 info!(%repository, %layer, "the layer is served without an index: {reason}");
@@ -215,16 +257,22 @@ impl Indexer {
     }
 }
 
-/// The corrected zTOC and the entry that called for it, if the layer needs one, or else the reason that it can have none.
-type Encoding = Result<Option<(soci::Encoded, String)>, String>;
+/// The corrected zTOC and the entry that called for it, if the layer needs one, and an outcome's `files`. The error is
+/// the reason that the layer can have no zTOC.
+type Encoding = Result<(Option<(soci::Encoded, String)>, Option<Digest>), String>;
 
 fn fit_of(unpacked: &Result<Unpacked, soci::Misfit>, mut ztoc: StoredZtoc) -> Encoding {
     let unpacked = unpacked.as_ref().map_err(ToString::to_string)?;
+    let encode = |ztoc: StoredZtoc| ztoc.encode().map_err(|reason| reason.to_string());
     match unpacked.fit(&ztoc.entries).map_err(|misfit| misfit.to_string())? {
-        Fit::Exact => Ok(None),
+        Fit::Exact => Ok((None, unpacked.depends_on_lower.then(|| Digest::of(b"")))),
         Fit::Corrected { entries, because } => {
+            // The table is hashed without any spans, since those change with the settings.
+            let mut table = StoredZtoc::default();
+            table.entries.extend(entries.iter().filter(|_| unpacked.depends_on_lower).cloned());
+            let files = Some(encode(table)?.digest).filter(|_| unpacked.depends_on_lower);
             ztoc.entries = entries;
-            Ok(Some((ztoc.encode().map_err(|reason| reason.to_string())?, because)))
+            Ok((Some((encode(ztoc)?, because)), files))
         }
     }
 }

@@ -1,9 +1,17 @@
 //! Tells operators the indexing state of a layer. Nothing here starts a build.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
 use super::{Error, Indexer, Zstd, exact::Outcome, layer::Verdict, progress::Progress};
-use crate::{config::Rule, oci::Descriptor, soci, upstream::Remote};
+use crate::{
+    config::Rule,
+    oci::{Descriptor, Digest, RegistryName},
+    soci,
+    store::{Key, Prefix},
+    upstream::Remote,
+};
 
 const CHANGE_SETTING: &str = "Change that setting, if the image is worth indexing.";
 const SET_INDEX: &str = "Set index = true in a rule, if the image is worth indexing.";
@@ -74,7 +82,14 @@ pub(super) fn passed_over(
         Some(("a rule turns indexing off, or nodes need this image to reach the proxy".into(), SET_INDEX))
     } else if layer.size < smallest {
         Some((format!("it is smaller than min_layer_size, {}", bytesize::ByteSize(smallest)), CHANGE_SETTING))
-    } else if zstd.admits(layer) {
+    } else {
+        unreadable(zstd, layer)
+    }
+}
+
+/// Why a layer of this media type gets no zTOC, and the remedy.
+pub(super) fn unreadable(zstd: Zstd, layer: &Descriptor) -> Option<(String, &'static str)> {
+    if zstd.admits(layer) {
         None
     } else if soci::is_zstd(&layer.media_type) {
         Some((ZSTD_IS_OFF.into(), SET_LAZY_ZSTD))
@@ -84,6 +99,16 @@ pub(super) fn passed_over(
 }
 
 impl Indexer {
+    /// Lists the span sizes at which the layer has been indexed, under any settings.
+    pub async fn span_sizes(&self, registry: &RegistryName, layer: Digest) -> Result<Vec<u64>, Error> {
+        let size = |key: Key| match key {
+            Key::Verdict(_, _, recipe) => recipe.strip_prefix(&format!("r{}-", soci::REVISION))?.parse().ok(),
+            _ => None,
+        };
+        let listed = self.store.list(&Prefix::VerdictsOf(registry.clone(), layer)).await?;
+        Ok(BTreeSet::from_iter(listed.into_iter().filter_map(|(key, _)| size(key))).into_iter().collect())
+    }
+
     /// Returns the state of the layer at `at` among an image's `layers`.
     pub async fn state_of(&self, remote: &Remote, layers: &[Descriptor], at: usize) -> Result<LayerState, Error> {
         let (rule, layer) = (self.rules.of(remote.id()), &layers[at]);
@@ -100,7 +125,7 @@ impl Indexer {
                 Some(Verdict::Indexed(_)) => match self.stored_outcome(remote, layers, at).await {
                     Some(Outcome::Refused(reason)) => LayerState::Unindexed { reason, remedy: REBUILD.into() },
                     Some(Outcome::Corrected { because, .. }) => LayerState::Indexed { corrected_at: Some(because) },
-                    Some(Outcome::Exact) | None => LayerState::Indexed { corrected_at: None },
+                    Some(Outcome::Exact { .. }) | None => LayerState::Indexed { corrected_at: None },
                 },
                 Some(Verdict::Refused(reason)) => {
                     let remedy = if reason.starts_with("its zstd") || reason.starts_with("its gzip copy") {

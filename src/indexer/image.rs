@@ -1,6 +1,9 @@
 //! Chooses the zTOCs that make up an image's index, or decides that the image is better off without one.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{
+    collections::{BTreeSet, HashMap, HashSet},
+    sync::Arc,
+};
 
 use bytesize::ByteSize;
 use futures_util::future::try_join_all;
@@ -14,7 +17,7 @@ use super::{
 use crate::{
     config::Rule,
     manifests::config_of,
-    oci::{Descriptor, Digest, Image},
+    oci::{Descriptor, Digest, Image, Manifest},
     soci::{self, IndexedLayer},
     upstream::Remote,
 };
@@ -29,8 +32,7 @@ const MOST_LEFT_OUT: f64 = 2.0 / 3.0;
 /// Leaving out this much costs about a second either way.
 const NEGLIGIBLE: f64 = (64 << 20) as f64;
 
-const WHITEOUTS: &str =
-    "its lowest layer has whiteouts, which the snapshotter leaves behind when it unpacks that layer";
+pub const AMBIGUOUS: &str = "its manifest has a key twice or in another case, so containerd could read it differently";
 
 /// The zTOCs for an image, or the reason that it gets none.
 type Choice = Result<Vec<IndexedLayer>, String>;
@@ -56,118 +58,103 @@ impl Zstd {
     }
 }
 
-struct Recipe<'a> {
-    layers: Vec<&'a Descriptor>,
-    zstd: Zstd,
-    span_size: u64,
-    disable_xattrs: bool,
-    is_checked: bool,
+pub(super) struct Recipe {
+    /// Layers of at least this size are indexed, and so are those in `also`.
+    pub smallest: u64,
+    pub also: BTreeSet<Digest>,
+    pub zstd: Zstd,
+    pub span_size: u64,
 }
 
 impl Indexer {
     /// Returns the image's zTOCs in layer order. They are stored, but not yet announced. An empty list is final,
     /// while an error may be retried.
+    ///
+    /// Nodes may have mounted the layers in `earlier`, so those are indexed whatever their size.
     pub async fn index(
         self: &Arc<Self>,
         remote: &Remote,
-        name: Digest,
-        image: &Image,
+        manifest: &Manifest,
         zstd: Zstd,
+        earlier: BTreeSet<Digest>,
     ) -> Result<Vec<IndexedLayer>, Error> {
-        let smallest = explain::min_layer_size(&self.rules.of(remote.id()), &image.layers);
-        self.follow(remote, name, image, self.recipe(remote, image, smallest, zstd)).await
+        let (rule, layers) =
+            (self.rules.of(remote.id()), manifest.image().map(|image| image.layers).unwrap_or_default());
+        let smallest = if rule.index { explain::min_layer_size(&rule, &layers) } else { u64::MAX };
+        self.follow(remote, manifest, Recipe { smallest, also: earlier, zstd, span_size: rule.span_size }).await
     }
 
     /// Like [`Indexer::index`], but with the layers and the span size of an earlier index, whatever the settings are now.
     pub async fn index_again(
         self: &Arc<Self>,
         remote: &Remote,
-        name: Digest,
-        image: &Image,
+        manifest: &Manifest,
         earlier: &[IndexedLayer],
     ) -> Result<Vec<IndexedLayer>, Error> {
-        let rule = self.rules.of(remote.id());
-        let layers =
-            distinct(image).filter(|layer| earlier.iter().any(|own| own.layer.digest == layer.digest)).collect();
-        let span_size = earlier.first().map_or(rule.span_size, |layer| layer.span_size);
-        let zstd = if earlier.iter().any(|layer| layer.copy.is_some()) { Zstd::Copied } else { Zstd::LeftOut };
-        let recipe = Recipe { layers, zstd, span_size, disable_xattrs: rule.disable_xattrs, is_checked: true };
-        self.follow(remote, name, image, recipe).await
-    }
-
-    /// Returns the zTOCs that an earlier version would have announced, for repairs. Those versions had one default
-    /// `min_layer_size` for all images, and version 0.1.0 did not check mounts.
-    pub async fn index_as_before(
-        self: &Arc<Self>,
-        remote: &Remote,
-        name: Digest,
-        image: &Image,
-        is_checked: bool,
-    ) -> Result<Vec<IndexedLayer>, Error> {
-        let smallest = self.rules.of(remote.id()).min_layer_size.unwrap_or(explain::USUAL_MIN_LAYER_SIZE);
-        let recipe = self.recipe(remote, image, smallest, Zstd::LeftOut);
-        let recipe = Recipe { disable_xattrs: recipe.disable_xattrs || !is_checked, is_checked, ..recipe };
-        self.follow(remote, name, image, recipe).await
-    }
-
-    fn recipe<'a>(&self, remote: &Remote, image: &'a Image, smallest: u64, zstd: Zstd) -> Recipe<'a> {
-        let rule = self.rules.of(remote.id());
-        let layers = distinct(image)
-            .take(MAX_LAYERS + 1)
-            .filter(|layer| self.is_chosen(remote, &rule, smallest, zstd, layer))
-            .collect();
-        Recipe { layers, zstd, span_size: rule.span_size, disable_xattrs: rule.disable_xattrs, is_checked: true }
-    }
-
-    fn is_chosen(&self, remote: &Remote, rule: &Rule, smallest: u64, zstd: Zstd, layer: &Descriptor) -> bool {
-        let Some((reason, _)) = explain::passed_over(rule, smallest, zstd, layer) else { return true };
-        if rule.index && layer.size >= smallest && self.logged.entry(layer.digest).or_default().is_fresh() {
-            info!(repository = %remote, layer = %layer.digest, "the layer is served without an index: {reason}");
-        }
-        false
+        let recipe = Recipe {
+            smallest: u64::MAX,
+            also: earlier.iter().map(|own| own.layer.digest).collect(),
+            zstd: if earlier.iter().any(|layer| layer.copy.is_some()) { Zstd::Copied } else { Zstd::LeftOut },
+            span_size: earlier.first().map_or(self.rules.of(remote.id()).span_size, |layer| layer.span_size),
+        };
+        self.follow(remote, manifest, recipe).await
     }
 
     async fn follow(
         self: &Arc<Self>,
         remote: &Remote,
-        name: Digest,
-        image: &Image,
-        recipe: Recipe<'_>,
+        manifest: &Manifest,
+        recipe: Recipe,
     ) -> Result<Vec<IndexedLayer>, Error> {
-        Ok(Box::pin(self.choose(remote, name, image, recipe)).await?.unwrap_or_else(|reason| {
-            warn!(repository = %remote, manifest = %name, "the image gets no index: {reason}");
-            self.refusals.insert(name, reason);
+        Ok(Box::pin(self.choose(remote, manifest, recipe)).await?.unwrap_or_else(|reason| {
+            warn!(repository = %remote, manifest = %manifest.digest, "the image gets no index: {reason}");
+            self.refusals.insert(manifest.digest, reason);
             Vec::new()
         }))
     }
 
-    async fn choose(
+    fn is_chosen(&self, remote: &Remote, recipe: &Recipe, layer: &Descriptor) -> bool {
+        let is_wanted = layer.size >= recipe.smallest || recipe.also.contains(&layer.digest);
+        let unreadable = explain::unreadable(recipe.zstd, layer).filter(|_| is_wanted);
+        if let Some((reason, _)) =
+            unreadable.as_ref().filter(|_| self.logged.entry(layer.digest).or_default().is_fresh())
+        {
+            info!(repository = %remote, layer = %layer.digest, "the layer is served without an index: {reason}");
+        }
+        is_wanted && unreadable.is_none()
+    }
+
+    pub(super) async fn choose(
         self: &Arc<Self>,
         remote: &Remote,
-        name: Digest,
-        image: &Image,
-        recipe: Recipe<'_>,
+        manifest: &Manifest,
+        recipe: Recipe,
     ) -> Result<Choice, Error> {
-        let Recipe { layers: chosen, zstd, span_size, disable_xattrs, is_checked } = recipe;
+        if manifest.is_ambiguous() {
+            return Ok(Err(AMBIGUOUS.into()));
+        }
+        let Some(image) = &manifest.image().filter(Image::is_runnable) else { return Ok(Ok(Vec::new())) };
         if image.layers.len() > MAX_LAYERS {
             return Ok(Err("it has over 1,000 layers".into()));
         }
+        let chosen = Vec::from_iter(distinct(image).filter(|layer| self.is_chosen(remote, &recipe, layer)));
         if chosen.is_empty() {
             return Ok(Ok(Vec::new()));
         }
-        if is_checked && let Err(reason) = covers_enough(image, chosen.iter().copied()) {
+        if let Err(reason) = covers_enough(image, chosen.iter().copied()) {
             return Ok(Err(reason));
         }
-        let diff_ids = config_of(&self.cache, remote, image).await?.map(|config| config.diff_ids);
-        let Some(diff_ids) = diff_ids.filter(|diff_ids| diff_ids.len() == image.layers.len()) else {
-            return Ok(Err("its config does not give one diff ID for each layer".into()));
-        };
+        let diff_ids = config_of(&self.cache, remote, image).await?.map(|config| config.diff_ids).unwrap_or_default();
+        if let Err(reason) = check_claims(&image.layers, &diff_ids) {
+            return Ok(Err(reason));
+        }
 
-        let listed = self.queue.list(name, &chosen).ok_or(Error::QueueFull)?;
+        let Recipe { zstd, span_size, .. } = recipe;
+        let listed = self.queue.list(manifest.digest, &chosen).ok_or(Error::QueueFull)?;
         let verdicts =
             try_join_all(chosen.iter().map(|layer| self.verdict(remote, layer.digest, span_size.into()))).await?;
         drop(listed);
-        let mut indexed = Vec::new();
+        let (mut indexed, disables_xattrs) = (Vec::new(), self.rules.of(remote.id()).disable_xattrs);
         for (layer, verdict) in chosen.into_iter().zip(verdicts) {
             let Verdict::Indexed(built) = verdict else { continue };
             // The layer's media type has not said that it is compressed with zstd.
@@ -186,44 +173,62 @@ impl Indexer {
                 ztoc_size: built.ztoc_size,
                 span_size,
                 spans_from: None,
-                serves_xattrs: built.uses_xattrs || !disable_xattrs,
+                uses_xattrs: built.uses_xattrs,
+                disables_xattrs,
                 prefetch: None,
                 copy: built.copy,
             });
         }
-        if !is_checked {
-            return Ok(Ok(indexed));
-        }
-        let stack = Stack { remote, image: name, layers: &image.layers, diff_ids: &diff_ids, span_size, zstd };
+        let stack =
+            Stack { remote, image: manifest.digest, layers: &image.layers, diff_ids: &diff_ids, span_size, zstd };
         let exact = self.keep_exact(&stack, indexed).await?;
-        let is_lowest_lazy = exact.first().is_none_or(|first| first.layer.digest == image.layers[0].digest);
-        Ok(match covers_enough(image, exact.iter().map(|own| &own.layer)) {
-            Err(reason) if !exact.is_empty() => Err(reason),
-            _ if !is_lowest_lazy && self.lowest_has_whiteouts(&stack).await? => Err(WHITEOUTS.into()),
-            _ => Ok(exact),
+        // An image that gets no index must not settle the files of its layers for other images.
+        if let Some(reason) = self.objection(&stack, image, &Vec::from_iter(exact.iter().map(|(own, _)| own))).await? {
+            return Ok(Err(reason));
+        }
+        let settled = exact.into_iter().map(async |(own, files)| {
+            Ok::<_, Error>(self.settle_files(remote, own.layer.digest, files).await?.then_some(own))
+        });
+        let settled = Vec::from_iter(try_join_all(settled).await?.into_iter().flatten());
+        Ok(self.objection(&stack, image, &Vec::from_iter(&settled)).await?.map_or(Ok(settled), Err))
+    }
+
+    /// Says why an index with only these layers would be worse than none.
+    async fn objection(
+        self: &Arc<Self>,
+        stack: &Stack<'_>,
+        image: &Image,
+        lazy: &[&IndexedLayer],
+    ) -> Result<Option<String>, Error> {
+        let Some(first) = lazy.first() else { return Ok(None) };
+        Ok(match covers_enough(image, lazy.iter().map(|own| &own.layer)) {
+            Err(reason) => Some(reason),
+            Ok(()) if first.layer.digest == image.layers[0].digest => None,
+            Ok(()) => self.objection_to_lowest(stack).await?.map(String::from),
         })
     }
 
-    /// Corrects the zTOCs that need it, and leaves out those that cannot give the files of a full pull.
+    /// Corrects the zTOCs that need it, and leaves out those that cannot give the files of a full pull. Each layer
+    /// comes with the digest of its table of files, if that depends on the layers below.
     async fn keep_exact(
         self: &Arc<Self>,
         stack: &Stack<'_>,
         indexed: Vec<IndexedLayer>,
-    ) -> Result<Vec<IndexedLayer>, Error> {
+    ) -> Result<Vec<(IndexedLayer, Option<Digest>)>, Error> {
         let is_at = |layer: &IndexedLayer, at: usize| stack.layers[at].digest == layer.layer.digest;
         let places = Vec::from_iter((0..stack.layers.len()).filter(|&at| indexed.iter().any(|layer| is_at(layer, at))));
         let outcomes = self.outcomes(stack, &places).await?;
         let exact = indexed.into_iter().filter_map(|layer| {
             let own = places.iter().zip(&outcomes).filter(|&(&at, _)| is_at(&layer, at));
             match Outcome::for_all(own.map(|(_, outcome)| outcome.clone()))? {
-                Outcome::Exact => Some(layer),
-                Outcome::Corrected { ztoc, .. } => Some(IndexedLayer {
-                    ztoc: ztoc.digest,
-                    ztoc_size: ztoc.size,
-                    spans_from: Some(layer.ztoc),
-                    serves_xattrs: layer.serves_xattrs || ztoc.uses_xattrs,
-                    ..layer
-                }),
+                Outcome::Exact { files } => Some((layer, files)),
+                Outcome::Corrected { ztoc, files, .. } => {
+                    let (spans_from, uses_xattrs) = (Some(layer.ztoc), layer.uses_xattrs || ztoc.uses_xattrs);
+                    Some((
+                        IndexedLayer { ztoc: ztoc.digest, ztoc_size: ztoc.size, spans_from, uses_xattrs, ..layer },
+                        files,
+                    ))
+                }
                 Outcome::Refused(_) => None,
             }
         });
@@ -234,6 +239,28 @@ impl Indexer {
 fn distinct(image: &Image) -> impl Iterator<Item = &Descriptor> {
     let mut seen = HashSet::new();
     image.layers.iter().filter(move |layer| seen.insert(layer.digest))
+}
+
+/// Checks that a node pairs each layer with the diff ID that we do, and mounts it as our index says.
+fn check_claims(layers: &[Descriptor], diff_ids: &[Digest]) -> Result<(), String> {
+    if diff_ids.len() != layers.len() {
+        return Err("its config does not give one diff ID for each layer".into());
+    }
+    let mut claimed = HashMap::new();
+    for (layer, diff_id) in layers.iter().zip(diff_ids) {
+        // containerd passes such annotations to the snapshotter, where they choose the index and the layer's size.
+        let is_label = |key: &String| key.starts_with("containerd.io/snapshot/") && key.contains("soci");
+        let fault = match () {
+            // containerd would unpack the image once more, with a config that stands among the layers.
+            () if !layer.is_layer() => "is not a layer to containerd",
+            // When the snapshotter unpacks a layer itself, it checks only the last diff ID that is named for it.
+            () if *claimed.entry(layer.digest).or_insert(diff_id) != diff_id => "has two diff IDs",
+            () if layer.annotations.keys().any(is_label) => "has an annotation that gives orders to the snapshotter",
+            () => continue,
+        };
+        return Err(format!("its entry {} {fault}", layer.digest));
+    }
+    Ok(())
 }
 
 fn covers_enough<'a>(image: &Image, covered: impl Iterator<Item = &'a Descriptor>) -> Result<(), String> {

@@ -2,10 +2,16 @@
 //!
 //! A snapshotter that restarts asks for each image's index again, and cannot start if a layer that it had mounted has
 //! no zTOC in the new answer. So an index is stored before it is announced, and it stays listed until retention deletes
-//! its image. It gives up the first place in the list only to an index that covers all its layers. The one exception is
-//! an index that `recheck` finds to be wrong.
+//! its image. It gives up the first place in the list only to an index that covers all its layers.
+//!
+//! Two kinds of index stay fetchable, but are not listed: ours from before the present checks, and the upstream's unless
+//! a rule trusts it. The ordinary build then gives the image a new one.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
@@ -13,6 +19,7 @@ use serde::{Deserialize, Serialize};
 use super::Error;
 use crate::{
     cache::{self, Cache, Wanted},
+    config::Rules,
     flight::Flights,
     lru::{Lru, lru},
     manifests::Manifests,
@@ -34,59 +41,49 @@ pub struct Announced {
     /// The compressed bytes that the index makes a node prefetch. It is `None` for an upstream's index.
     #[serde(default)]
     pub prefetch: Option<u64>,
-    /// Version 0.1.0 gave an index with finer spans and no prefetch to single nodes.
-    #[serde(default)]
-    pub is_probe: bool,
-    /// The revision of the rules for exact mounts that the index was made under.
+    /// Each layer's share of those bytes.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    prefetches: BTreeMap<Digest, u64>,
+    /// The revision of the checks that the index was made under.
     #[serde(default)]
     fit: u32,
-    #[serde(default)]
-    pub(super) standing: Standing,
-}
-
-/// Who is told of an index. It is fetchable in every case.
-#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(super) enum Standing {
-    #[default]
-    Listed,
-    /// Only snapshotters without an agent are told of it, because they may have mounted it.
-    Mounted,
-    Withdrawn,
 }
 
 impl Announced {
-    fn new(referrer: Referrer, layers: BTreeSet<Digest>, prefetch: Option<u64>) -> Self {
-        Self { referrer, layers, prefetch, is_probe: false, fit: soci::FIT_REVISION, standing: Standing::Listed }
+    fn ours(index: &Manifest, layers: &[IndexedLayer]) -> Self {
+        let share = |own: &IndexedLayer| Some((own.layer.digest, own.prefetch.as_ref()?.compressed));
+        let prefetches = BTreeMap::from_iter(layers.iter().filter_map(share));
+        Self { prefetch: Some(prefetches.values().sum()), prefetches, ..Self::theirs(soci::referrer(index), index) }
     }
 
-    /// Whether this is an index of ours that was made under earlier rules for exact mounts.
-    pub(super) fn is_unchecked(&self) -> bool {
-        self.prefetch.is_some() && self.fit < soci::FIT_REVISION
+    pub(super) fn theirs(referrer: Referrer, index: &Manifest) -> Self {
+        let layers = index.image().map(|index| soci::covered_layers(&index)).unwrap_or_default();
+        Self { referrer, layers, prefetch: None, prefetches: BTreeMap::new(), fit: soci::FIT_REVISION }
+    }
+
+    pub(super) fn is_ours(&self) -> bool {
+        self.prefetch.is_some()
     }
 
     /// Whether this is our own index with the uniform zTOCs and no prefetch.
     pub fn is_plain(&self) -> bool {
-        self.prefetch == Some(0) && !self.is_probe
+        self.prefetch == Some(0)
+    }
+
+    pub(super) fn prefetch_without(&self, held: &BTreeSet<Digest>) -> u64 {
+        let spared = held.iter().filter_map(|layer| self.prefetches.get(layer)).sum();
+        self.prefetch.unwrap_or(0).saturating_sub(spared)
     }
 }
 
 /// The indexes that were announced for one image. The one that nodes take is first.
 pub type History = Arc<[Announced]>;
 
-fn listed(all: History) -> History {
-    let is_listed = |known: &Announced| known.standing == Standing::Listed;
-    if all.iter().all(is_listed) { all } else { all.iter().filter(|known| is_listed(known)).cloned().collect() }
-}
-
-fn prefetch_of(layers: &[IndexedLayer]) -> u64 {
-    layers.iter().filter_map(|layer| Some(layer.prefetch.as_ref()?.compressed)).sum()
-}
-
 pub struct Announcements {
     pub(super) store: Arc<Store>,
     cache: Arc<Cache>,
     pub(super) manifests: Arc<Manifests>,
+    rules: Rules,
     /// An empty history is never held here, because it could overwrite an announcement that was made while it was read.
     held: Lru<(RepositoryId, Digest), History>,
     /// A read goes on when its caller's deadline has passed, so that the next page finds its result.
@@ -94,50 +91,20 @@ pub struct Announcements {
 }
 
 impl Announcements {
-    pub fn new(store: Arc<Store>, cache: Arc<Cache>, manifests: Arc<Manifests>) -> Arc<Self> {
+    pub fn new(store: Arc<Store>, cache: Arc<Cache>, manifests: Arc<Manifests>, rules: Rules) -> Arc<Self> {
         let held = lru(MAX_HELD).time_to_live(HELD_FOR).build();
-        Arc::new(Self { store, cache, manifests, held, reads: Flights::default() })
+        Arc::new(Self { store, cache, manifests, rules, held, reads: Flights::default() })
     }
 
     /// Returns the indexes that are listed for the image.
     pub async fn history(&self, repository: &RepositoryId, image: Digest) -> Result<History, store::Error> {
-        self.whole_history(repository, image).await.map(listed)
+        Ok(self.listed(repository, &self.whole_history(repository, image).await?))
     }
 
-    /// Returns the earlier index that snapshotters without an agent must still get, if there is one.
-    pub async fn still_mounted(
-        &self,
-        repository: &RepositoryId,
-        image: Digest,
-    ) -> Result<Option<Referrer>, store::Error> {
-        let history = self.whole_history(repository, image).await?;
-        let mounted = history.iter().filter(|known| known.standing == Standing::Mounted);
-        Ok(mounted.min_by_key(|known| !known.is_plain()).map(|known| known.referrer.clone()))
-    }
-
-    /// Stops telling any node of the index that [`Announcements::still_mounted`] returns.
-    pub async fn withdraw(&self, repository: &RepositoryId, image: Digest) -> Result<(), store::Error> {
-        self.reread(repository, image);
-        if self.still_mounted(repository, image).await?.is_some() {
-            self.set_standing(repository, image, |known| known.standing == Standing::Mounted, Standing::Withdrawn)
-                .await?;
-        }
-        Ok(())
-    }
-
-    pub(super) async fn set_standing(
-        &self,
-        repository: &RepositoryId,
-        image: Digest,
-        applies: impl Fn(&Announced) -> bool,
-        standing: Standing,
-    ) -> Result<(), store::Error> {
-        let change = |history: &mut Vec<Announced>| {
-            history.iter_mut().filter(|known| applies(known)).for_each(|known| known.standing = standing);
-        };
-        let history = self.store.update(&Key::Announcements(repository.clone(), image), change).await?;
-        self.held.insert((repository.clone(), image), history.into());
-        Ok(())
+    fn listed(&self, repository: &RepositoryId, all: &[Announced]) -> History {
+        let is_trusted = self.rules.of(repository).trust_indexes;
+        let is_listed = |known: &&Announced| if known.is_ours() { known.fit >= soci::FIT_REVISION } else { is_trusted };
+        all.iter().filter(is_listed).cloned().collect()
     }
 
     /// Like [`Announcements::history`], but with the indexes that are no longer listed.
@@ -158,6 +125,18 @@ impl Announcements {
             })
         });
         read.await
+    }
+
+    /// The layers that nodes may have mounted, through any index that was ever announced for the image.
+    pub(super) async fn covered_so_far(
+        &self,
+        repository: &RepositoryId,
+        image: Digest,
+    ) -> Result<BTreeSet<Digest>, store::Error> {
+        match self.whole_history(repository, image).await {
+            Err(store::Error::Damaged) => Ok(BTreeSet::new()),
+            history => Ok(history?.iter().flat_map(|known| &known.layers).copied().collect()),
+        }
     }
 
     /// Makes the next call of [`Announcements::history`] read the store.
@@ -201,7 +180,7 @@ impl Announcements {
     ) -> Result<History, Error> {
         self.prepare(remote, layers, image).await?;
         let index = soci::index(Some(image), layers);
-        self.announce(remote.id(), image.digest, &[], (soci::referrer(&index), Some(prefetch_of(layers))), &index).await
+        self.announce(remote.id(), image.digest, &[], Announced::ours(&index, layers), &index).await
     }
 
     /// Adds an index that is only for some nodes to the end of the history.
@@ -211,18 +190,19 @@ impl Announcements {
         image: &Manifest,
         layers: &[IndexedLayer],
     ) -> Result<History, Error> {
-        let (index, covered) =
-            (soci::index(Some(image), layers), layers.iter().map(|layer| layer.layer.digest).collect());
-        let aside = Announced::new(soci::referrer(&index), covered, Some(prefetch_of(layers)));
+        let index = soci::index(Some(image), layers);
+        let aside = Announced::ours(&index, layers);
         self.prepare(remote, layers, &index).await?;
         let add = |history: &mut Vec<Announced>| {
-            if !history.is_empty() && history.iter().all(|known| known.referrer != aside.referrer) {
+            let listed = self.listed(remote.id(), history);
+            if !listed.is_empty() && listed.iter().all(|known| known.referrer != aside.referrer) {
+                history.retain(|known| known.referrer != aside.referrer);
                 history.push(aside.clone());
             }
         };
         let history = self.store.update(&Key::Announcements(remote.id().clone(), image.digest), add).await?;
         self.reread(remote.id(), image.digest);
-        Ok(listed(history.into()))
+        Ok(self.listed(remote.id(), &history))
     }
 
     /// Puts `index` first in the history, unless it lacks a layer that the present first one covers. An index of ours
@@ -232,28 +212,27 @@ impl Announcements {
         repository: &RepositoryId,
         image: Digest,
         earlier: &[Announced],
-        (referrer, prefetch): (Referrer, Option<u64>),
+        new: Announced,
         index: &Manifest,
     ) -> Result<History, Error> {
-        let layers = index.image().map(|index| soci::covered_layers(&index)).unwrap_or_default();
         let is_other = |known: &Announced| known.referrer.digest() != Some(index.digest);
         let may_lead = |history: &[Announced]| {
-            history.iter().find(|known| known.standing == Standing::Listed).is_none_or(|first| {
-                first.layers.is_subset(&layers) && (prefetch.is_some() || history.iter().all(is_other))
+            self.listed(repository, history).first().is_none_or(|first| {
+                first.layers.is_subset(&new.layers) && (new.is_ours() || history.iter().all(is_other))
             })
         };
-        if layers.is_empty() || !may_lead(earlier) {
+        if new.layers.is_empty() || !may_lead(earlier) {
             return Ok(earlier.into());
         }
         self.manifests.keep(repository, index).await?;
         let lead = |history: &mut Vec<Announced>| {
             if may_lead(history) {
                 history.retain(is_other);
-                history.insert(0, Announced::new(referrer.clone(), layers.clone(), prefetch));
+                history.insert(0, new.clone());
             }
         };
         let history: History = self.store.update(&Key::Announcements(repository.clone(), image), lead).await?.into();
         self.held.insert((repository.clone(), image), history.clone());
-        Ok(listed(history))
+        Ok(self.listed(repository, &history))
     }
 }

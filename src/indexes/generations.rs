@@ -5,7 +5,7 @@
 //! send one more prefetch before the node's mounts time out, the node waits for its turn, unless the replica can
 //! redirect that prefetch.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use tokio::time::{Instant, timeout_at};
 
@@ -39,6 +39,14 @@ pub(super) enum Choice {
     Listed,
     /// The node is to ask again.
     Later,
+}
+
+/// What decides whether a node must wait before it gets its prefetch.
+pub(super) struct Turn<'a> {
+    pub mount_timeout: Duration,
+    /// The layers that the node already has, of which it prefetches nothing.
+    pub held: &'a BTreeSet<Digest>,
+    pub may_wait: bool,
 }
 
 pub struct Generations {
@@ -135,12 +143,12 @@ impl Generations {
         remote: &Remote,
         image: Digest,
         index: Referrer,
-        mount_timeout: Duration,
-        may_wait: bool,
+        Turn { mount_timeout, held, may_wait }: Turn<'_>,
         deadline: Instant,
     ) -> Choice {
         let history = self.announcements.history(remote.id(), image).await.unwrap_or_default();
-        let bytes = history.iter().find(|known| known.referrer == index).and_then(|known| known.prefetch).unwrap_or(0);
+        let bytes =
+            history.iter().find(|known| known.referrer == index).map_or(0, |known| known.prefetch_without(held));
         let longest = mount_timeout / MARGIN;
         let has_urls = self.announcements.store.has_bucket()
             || remote.config().takes_redirects(remote.registry(), Redirect::Background);
@@ -175,7 +183,7 @@ impl Generations {
         history: &History,
     ) -> Result<Option<(Manifest, Vec<IndexedLayer>)>, Error> {
         let plain = history.iter().find(|known| known.is_plain());
-        let plain = plain.filter(|plain| history[0].prefetch.is_some() && !plain.is_unchecked());
+        let plain = plain.filter(|_| history[0].is_ours());
         let Some(plain) = plain.map(|plain| &plain.referrer).and_then(Referrer::digest) else { return Ok(None) };
         let (index, image) = tokio::try_join!(self.manifests.get(remote, plain), self.manifests.get(remote, image))?;
         Ok(Some((image, index.image().map(|index| soci::indexed_layers(&index)).unwrap_or_default())))

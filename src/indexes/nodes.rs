@@ -4,13 +4,18 @@
 //! same key. A report therefore affects nobody else, and needs no login. After a restart the key is new, so the
 //! snapshotter gets whole indexes again, which cover every layer that it had mounted.
 
-use std::{collections::HashSet, net::IpAddr, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeSet, HashSet},
+    net::IpAddr,
+    sync::Arc,
+    time::Duration,
+};
 
 use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout_at};
 
-use super::{Error, backlog::Backlog};
+use super::backlog::Backlog;
 use crate::{
     cache::Cache,
     clock::Timestamp,
@@ -148,33 +153,19 @@ impl Nodes {
         (newest.received_at.age() < REPORT_LASTS).then(|| newest.holdings.clone())
     }
 
-    /// Returns the index `whole` without the layers that a node holds, or `None` if it holds none of them.
-    pub(super) async fn index_for(
-        &self,
-        holdings: &Holdings,
-        remote: &Remote,
-        image: Digest,
-        whole: &Referrer,
-        until: Instant,
-    ) -> Option<Referrer> {
-        let whole = whole.digest().filter(|_| !holdings.chains.is_empty())?;
-        timeout_at(until, self.leave_out(remote, image, whole, holdings)).await.ok()?.ok()?
+    /// Returns those of the image's layers that a node holds.
+    pub(super) async fn held(&self, holdings: &Holdings, remote: &Remote, image: Digest) -> Option<BTreeSet<Digest>> {
+        let image = Some(image).filter(|_| !holdings.chains.is_empty())?;
+        let image = self.manifests.get(remote, image).await.ok()?.image()?;
+        Some(holdings.among(&image.layers, &config_of(&self.cache, remote, &image).await.ok()??.diff_ids))
     }
 
-    async fn leave_out(
-        &self,
-        remote: &Remote,
-        image: Digest,
-        whole: Digest,
-        holdings: &Holdings,
-    ) -> Result<Option<Referrer>, Error> {
-        let (image, whole) = tokio::try_join!(self.manifests.get(remote, image), self.manifests.get(remote, whole))?;
-        let Some(image) = image.image() else { return Ok(None) };
-        let diff_ids = config_of(&self.cache, remote, &image).await?.map(|config| config.diff_ids);
-        let held = holdings.among(&image.layers, &diff_ids.unwrap_or_default());
-        let Some(index) = soci::without_layers(&whole, &held) else { return Ok(None) };
+    /// Returns the index `whole` without the `held` layers, or `None` if it has none of them.
+    pub(super) async fn without(&self, remote: &Remote, whole: &Referrer, held: &BTreeSet<Digest>) -> Option<Referrer> {
+        let whole = self.manifests.get(remote, whole.digest().filter(|_| !held.is_empty())?).await.ok()?;
+        let index = soci::without_layers(&whole, held)?;
         // No history lists this index, so no other node gets it. The node that asked may fetch it from any replica.
-        self.manifests.keep(remote.id(), &index).await?;
-        Ok(Some(soci::referrer(&index)))
+        self.manifests.keep(remote.id(), &index).await.ok()?;
+        Some(soci::referrer(&index))
     }
 }

@@ -1,5 +1,6 @@
 //! Lists a manifest's referrers: first the SOCI indexes that we have announced, and then the upstream's own referrers.
-//! A request for the index of an image that has none starts its build.
+//! The upstream's SOCI indexes are left out, unless a rule trusts them. A request for the index of an image that has
+//! none starts its build.
 //!
 //! The snapshotter asks once for each image and keeps the answer, even an empty one. It waits only 3 s for a page, but
 //! follows any number of empty pages, so it gets those while the index is being built.
@@ -12,7 +13,6 @@ use tracing::{info, warn};
 use super::{
     Announcements, Asker, Error, Generations, Query,
     announcements::{Announced, History},
-    recheck::Rechecks,
 };
 use crate::{
     config::Rules,
@@ -20,7 +20,7 @@ use crate::{
     indexer::{self, Indexer},
     lru::{Lru, lru},
     manifests::{self, Manifests, Tags},
-    oci::{Digest, Image, Reference, Referrer, RepositoryId, Tag},
+    oci::{Digest, Reference, Referrer, RepositoryId, Tag},
     soci::INDEX_V1,
     store::{self, Key},
     telemetry::metrics::Waiting,
@@ -31,8 +31,6 @@ use crate::{
 const UPSTREAM_WAIT: Duration = Duration::from_secs(1);
 /// For this long after a build has failed, nodes are told at once that there is no index.
 const REBUILD_AFTER: Duration = Duration::from_secs(30);
-/// A node waits no longer than this for the check of an earlier index. It may be a snapshotter that is starting.
-const RECHECK_WAIT: Duration = Duration::from_secs(20);
 /// Deciding whether a node should wait may take this much of its first page's time.
 const JUDGING_WAIT: Duration = Duration::from_millis(400);
 /// A snapshotter asks for the index within this time of containerd's request for the manifest.
@@ -58,7 +56,7 @@ pub struct Lookups {
     manifests: Arc<Manifests>,
     tags: Arc<Tags>,
     rules: Rules,
-    rechecks: Arc<Rechecks>,
+
     upstream_listings: Flights<Subject, Listing>,
     searches: Flights<Subject, Listing>,
     unindexable: Lru<Subject, ()>,
@@ -76,7 +74,6 @@ impl Lookups {
         rules: Rules,
     ) -> Arc<Self> {
         Arc::new(Self {
-            rechecks: Rechecks::new(announcements.clone(), indexer.clone()),
             announcements,
             generations,
             indexer,
@@ -117,19 +114,12 @@ impl Lookups {
         let (Query { subject, waited, .. }, mut search) = (query, self.search(remote, query.subject));
         let may_wait = self.rules.of(remote.id()).index_wait.saturating_sub(waited);
         // With a slow bucket, an earlier page's search may end before this page has read the history.
-        let mut history = tokio::select! {
+        let history = tokio::select! {
             biased;
             history = self.announcements.history(remote.id(), subject) => history.unwrap_or_default(),
             found = &mut search => return found.map(Referrers::Complete).map(Some),
             () = sleep_until(query.deadline), if !may_wait.is_zero() => return Ok(Some(query.later())),
         };
-        if let Some(check) = self.rechecks.start_if_due(remote, subject, &history).filter(|_| waited < RECHECK_WAIT) {
-            self.indexer.hurry(subject);
-            if timeout_at(query.within(UPSTREAM_WAIT), check).await.is_err() {
-                return Ok(Some(query.later()));
-            }
-            history = self.announcements.history(remote.id(), subject).await?;
-        }
         if !history.is_empty() {
             let fresh = timeout_at(query.within(UPSTREAM_WAIT), remote.briefly(search)).await.ok().and_then(Result::ok);
             return Ok(Some(Referrers::Complete(fresh.unwrap_or_else(|| merge(&history, Vec::new(), None)))));
@@ -203,16 +193,12 @@ impl Lookups {
             Err(store::Error::Damaged) => History::default(),
             recorded => recorded?,
         };
-        if let Some(check) = self.rechecks.start_if_due(&remote, image, &history) {
-            check.await;
-            history = self.announcements.history(remote.id(), image).await?;
-        }
         let listed = self.upstream_referrers(&remote, image).await;
         if let Some(theirs) = listed.iter().flatten().find(|referrer| referrer.is_of_type(INDEX_V1)) {
             history = self.adopt(&remote, image, history, theirs).await?;
         }
         // When an upstream stops listing its index, it may delete the zTOCs too, so we build our own.
-        let is_withdrawn = history.first().is_some_and(|first| first.prefetch.is_none())
+        let is_withdrawn = history.first().is_some_and(|first| !first.is_ours())
             && listed.as_ref().is_ok_and(|listed| listed.iter().all(|other| !other.is_of_type(INDEX_V1)));
         if history.is_empty() || is_withdrawn {
             history = Some(self.build(&remote, image).await).filter(|built| !built.is_empty()).unwrap_or(history);
@@ -239,7 +225,8 @@ impl Lookups {
         let Some(digest) = theirs.digest().filter(is_new) else { return Ok(history) };
         match self.manifests.get(remote, digest).await {
             Ok(index) => {
-                self.announcements.announce(remote.id(), image, &history, (theirs.clone(), None), &index).await
+                let theirs = Announced::theirs(theirs.clone(), &index);
+                self.announcements.announce(remote.id(), image, &history, theirs, &index).await
             }
             // The tag that lists referrers can still name an index that has been deleted.
             Err(manifests::Error::Upstream(upstream::Error::NotFound)) => Ok(history),
@@ -261,12 +248,8 @@ impl Lookups {
                 }
                 manifest => manifest?,
             };
-            let layers = match manifest.image().filter(Image::is_runnable) {
-                Some(parsed) => {
-                    self.indexer.index(remote, image, &parsed, (&self.rules.of(remote.id())).into()).await?
-                }
-                None => Vec::new(),
-            };
+            let earlier = self.announcements.covered_so_far(remote.id(), image).await?;
+            let layers = self.indexer.index(remote, &manifest, (&self.rules.of(remote.id())).into(), earlier).await?;
             if layers.is_empty() {
                 self.unindexable.insert(subject.clone(), ());
                 if self.failure_of(remote.id(), image).await.is_some() {
@@ -289,8 +272,14 @@ impl Lookups {
         History::default()
     }
 
+    async fn upstream_referrers(&self, remote: &Remote, subject: Digest) -> Listing {
+        let (mut listed, rule) = (self.ask_upstream(remote, subject).await?, self.rules.of(remote.id()));
+        listed.retain(|referrer| rule.trust_indexes || !referrer.is_of_type(INDEX_V1));
+        Ok(listed)
+    }
+
     /// Asks the upstream's referrers API, or reads the `sha256-<hex>` tag if the upstream has no such API.
-    fn upstream_referrers(&self, remote: &Remote, subject: Digest) -> Flight<Listing> {
+    fn ask_upstream(&self, remote: &Remote, subject: Digest) -> Flight<Listing> {
         let (tags, from) = (self.tags.clone(), remote.clone());
         self.upstream_listings.join((remote.id().clone(), subject), async move {
             if let Some(listed) = from.referrers(&subject).await? {

@@ -2,7 +2,7 @@
 //! stored recipe, so they come out with the same digests.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     sync::Arc,
     time::Duration,
 };
@@ -83,6 +83,11 @@ impl Repair {
         self.repairs.join((remote.id().clone(), digest), repair).await.map(|()| true)
     }
 
+    /// Call this when an image has returned to the catalog.
+    pub(super) fn list_again(&self, repository: &RepositoryId) {
+        self.generated.invalidate(repository);
+    }
+
     async fn list_generated(self: Arc<Self>, repository: RepositoryId) -> Result<Generated, Error> {
         let mut generated = HashMap::new();
         for entry in self.catalog.latest_of(&repository, IMAGES).await? {
@@ -99,7 +104,6 @@ impl Repair {
     /// Makes the image's indexes again, by each recipe that may have given `lost`.
     async fn generate_again(&self, remote: &Remote, owner: &Owner, lost: Digest) -> Result<(), Error> {
         let manifest = self.manifests.get(remote, owner.image).await?;
-        let Some(image) = manifest.image() else { return Ok(()) };
         let (mut recipes, mut made) = (HashSet::new(), HashSet::new());
         self.indexer.hurry(owner.image);
         // An index that is still stored shows the settings that it was made with, which may have changed since.
@@ -107,14 +111,14 @@ impl Repair {
             let index = self.manifests.stored_or_miss(remote.id(), digest).await.and_then(|manifest| manifest.image());
             let Some(mut layers) = index.filter(soci::is_ours).as_ref().map(soci::indexed_layers) else { continue };
             let recipe =
-                |own: &IndexedLayer| (own.layer.digest, own.span_size, own.spans_from.is_some(), own.serves_xattrs);
+                |own: &IndexedLayer| (own.layer.digest, own.span_size, own.spans_from.is_some(), own.disables_xattrs);
             if !recipes.insert(Vec::from_iter(layers.iter().map(recipe))) {
                 continue;
             }
             if layers.iter().any(|layer| layer.spans_from.is_some()) {
-                for fresh in self.indexer.index_again(remote, owner.image, &image, &layers).await? {
+                for fresh in self.indexer.index_again(remote, &manifest, &layers).await? {
                     if let Some(layer) = layers.iter_mut().find(|layer| layer.layer.digest == fresh.layer.digest) {
-                        *layer = IndexedLayer { serves_xattrs: layer.serves_xattrs, ..fresh };
+                        *layer = IndexedLayer { disables_xattrs: layer.disables_xattrs, ..fresh };
                     }
                 }
             }
@@ -122,14 +126,11 @@ impl Repair {
         }
         for zstd in [Zstd::LeftOut, Zstd::Copied] {
             if !made.contains(&lost) {
-                let layers = self.indexer.index(remote, owner.image, &image, zstd).await?;
-                made.extend(self.store_again(remote, owner, &manifest, layers).await?);
-            }
-        }
-        for is_checked in [true, false] {
-            if !made.contains(&lost) {
-                let layers = self.indexer.index_as_before(remote, owner.image, &image, is_checked).await?;
-                made.extend(self.store_again(remote, owner, &manifest, layers).await?);
+                let earlier = self.announcements.covered_so_far(remote.id(), owner.image).await?;
+                for also in BTreeSet::from([BTreeSet::new(), earlier]) {
+                    let layers = self.indexer.index(remote, &manifest, zstd, also).await?;
+                    made.extend(self.store_again(remote, owner, &manifest, layers).await?);
+                }
             }
         }
         Ok(())

@@ -22,8 +22,7 @@ fn an_index_gives_up_first_place_only_to_one_that_covers_all_its_layers() {
     Bench::with("", async |bench| {
         bench.push("v1", &[1, 2]);
         let image = bench.pull("v1").await;
-        let layers =
-            bench.indexer.index(&bench.remote, image.digest, &image.image().unwrap(), Zstd::LeftOut).await.unwrap();
+        let layers = bench.indexer.index(&bench.remote, &image, Zstd::LeftOut, Default::default()).await.unwrap();
         let announce = async |layers| {
             let history = bench.announcements.announce_ours(&bench.remote, &image, layers).await.unwrap();
             Vec::from_iter(history.iter().map(|known| known.referrer.digest().unwrap()))
@@ -115,20 +114,19 @@ fn a_variant_is_served_unless_the_upstream_has_that_tag_itself() {
 }
 
 #[test]
-fn a_variant_that_left_zstd_layers_out_is_replaced_and_stays_fetchable() {
+fn a_variant_of_an_older_revision_is_replaced_and_stays_fetchable() {
     Bench::with("", async |bench| {
         let layers = [rig::Layer::seeded(1, 50_000), rig::Layer::seeded(2, 50_000).as_zstd()];
         bench.origin.push("app", "v1", &rig::Image::new(&layers));
         let (source, remote, id) = (bench.pull("v1").await, &bench.remote, bench.remote.id());
-        let indexed =
-            bench.indexer.index(remote, source.digest, &source.image().unwrap(), Zstd::LeftOut).await.unwrap();
+        let indexed = bench.indexer.index(remote, &source, Zstd::LeftOut, Default::default()).await.unwrap();
         let converted = [Converted::new(&source, Platform::linux("amd64"), &indexed)];
         let earlier = soci::variant(&source, &converted, false);
         for manifest in [&earlier, &converted[0].image, &converted[0].index] {
             bench.manifests.keep(id, manifest).await.unwrap();
         }
         bench.catalog.update(&bench.remote, source.digest, Some(earlier.digest)).await.unwrap();
-        let key = Key::variant(id, source.digest, &[], soci::FIT_REVISION, false);
+        let key = Key::variant(id, source.digest, &[], 1);
         bench.store.put_json(&key, &earlier.digest).await.unwrap();
 
         let variant = bench.pull("v1-soci").await;
@@ -139,5 +137,26 @@ fn a_variant_that_left_zstd_layers_out_is_replaced_and_stays_fetchable() {
             bench.catalog.entry(id, source.digest).await.unwrap().variants,
             [earlier.digest, variant.digest].into()
         );
+    });
+}
+
+#[test]
+fn an_index_of_an_older_revision_is_not_listed_and_stays_fetchable() {
+    Bench::with("", async |bench| {
+        bench.push("v1", &[1, 2]);
+        let (remote, image) = (&bench.remote, bench.pull("v1").await);
+        let layers = bench.indexer.index(remote, &image, Zstd::LeftOut, Default::default()).await.unwrap();
+        let older = soci::index(Some(&image), &layers[..1]);
+        bench.manifests.keep(remote.id(), &older).await.unwrap();
+        let record = serde_json::json!([{
+            "referrer": soci::referrer(&older), "layers": [layers[0].layer.digest],
+            "prefetch": 0, "is_probe": false, "fit": 1, "standing": "mounted",
+        }]);
+        bench.store.put_json(&Key::Announcements(remote.id().clone(), image.digest), &record).await.unwrap();
+
+        let listed = bench.indexes_of(image.digest, Asker::Snapshotter(None)).await;
+        assert_eq!(listed, [soci::index(Some(&image), &layers).digest]);
+        assert!(bench.announcements.reachable(remote.id(), vec![image.digest]).await.digests.contains(&older.digest));
+        bench.gate.clone().admit(remote.clone(), older).await.unwrap();
     });
 }

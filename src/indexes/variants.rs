@@ -44,6 +44,9 @@ pub struct Variants {
     builds: Flights<(RepositoryId, Digest), Outcome>,
     /// The `-soci` tags that the upstream is known not to have.
     absent: Lru<(RepositoryId, Tag), ()>,
+    /// The variants that are known to be in the catalog, and the work that returns one to it.
+    alive: Lru<(RepositoryId, Digest), ()>,
+    revivals: Flights<(RepositoryId, Digest), Result<(), Error>>,
 }
 
 impl Variants {
@@ -56,6 +59,8 @@ impl Variants {
             outcomes: lru(MAX_REMEMBERED).time_to_live(TRY_AGAIN_AFTER).build(),
             builds: Flights::default(),
             absent: lru(MAX_REMEMBERED).time_to_live(config.tag_ttl).build(),
+            alive: lru(MAX_REMEMBERED).time_to_live(config.note_use_every()).build(),
+            revivals: Flights::default(),
         })
     }
 
@@ -92,6 +97,21 @@ impl Variants {
             Ok(manifest) => Resolved { manifest, ..source },
             Err(warning) => Resolved { warning: Some(warning), ..source },
         })
+    }
+
+    /// Call this before serving a variant's manifest, since a pod may name its digest long after retention.
+    pub async fn revive(self: &Arc<Self>, remote: &Remote, variant: &Manifest) {
+        let name = (remote.id().clone(), variant.digest);
+        if self.alive.contains_key(&name) {
+            return;
+        }
+        let (this, from, variant) = (self.clone(), remote.clone(), variant.clone());
+        match self.revivals.join(name.clone(), async move { this.converter.revive(&from, &variant).await }).await {
+            Ok(()) => self.alive.insert(name, ()),
+            Err(error) => {
+                warn!(repository = %remote, variant = %name.1, %error, "the variant may lack its blobs for now")
+            }
+        }
     }
 
     async fn wait_for(self: &Arc<Self>, remote: &Remote, source: &Manifest, deadline: Instant) -> Outcome {

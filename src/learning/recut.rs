@@ -104,7 +104,8 @@ impl Learning {
             return Ok(None);
         }
         let layout = self.current_layout(remote.id(), layer, &profile).await?;
-        Ok(layout.and_then(|(_, layout)| profile.cuts_due(&layout, rule.span_size)))
+        let uniform = self.uniform(remote.id(), layer).await;
+        Ok(layout.zip(uniform).and_then(|((_, layout), (span_size, _))| profile.cuts_due(&layout, span_size)))
     }
 
     pub(super) async fn cut_now(&self, remote: &Remote, layer: Digest) -> Result<(), Error> {

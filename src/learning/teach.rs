@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tracing::info;
+use tracing::{info, warn};
 
 use super::{
     Error, Learning,
@@ -13,8 +13,10 @@ use super::{
 };
 use crate::{
     clock::Timestamp,
+    indexer,
     oci::{Digest, RepositoryId},
     soci::Pages,
+    store,
     upstream::Remote,
 };
 
@@ -28,8 +30,22 @@ const LAST_REPORT: u64 = 30_000;
 const EARLY_REPORTS: u32 = 2;
 
 impl Learning {
-    /// Does whatever is due for one start.
+    /// Does whatever is due for one start. It gives the start up if a later round could do no better.
     pub(super) async fn advance(self: &Arc<Self>, remote: &Remote, start: &Start) -> Result<(), Error> {
+        let Err(error) = Box::pin(self.try_to_advance(remote, start)).await else { return Ok(()) };
+        let is_lost = matches!(error, Error::Indexer(indexer::Error::Store(store::Error::Damaged)));
+        if !is_lost && Timestamp::now().since(start.began) <= LONGEST + LAST_REPORT {
+            return Err(error);
+        }
+        warn!(repository = %remote, %error, "a start cannot be learnt, and is no longer followed");
+        self.stop_following(remote, start).await
+    }
+
+    async fn stop_following(&self, remote: &Remote, start: &Start) -> Result<(), Error> {
+        self.change_starts(remote.id(), |starts| starts.0.retain(|own| own.id != start.id)).await.map(drop)
+    }
+
+    async fn try_to_advance(self: &Arc<Self>, remote: &Remote, start: &Start) -> Result<(), Error> {
         let (id, now, mut progress) = (remote.id(), Timestamp::now(), start.progress);
         if let Some(closed_at) = progress.closed_at {
             if !start.wants_pages() || now.0 > closed_at.0 + LAST_REPORT {
@@ -140,7 +156,7 @@ impl Learning {
                 self.recut(remote, layer);
             }
         }
-        self.change_starts(remote.id(), |starts| starts.0.retain(|own| own.id != start.id)).await.map(drop)
+        self.stop_following(remote, start).await
     }
 
     /// Returns whether the profile has grown.

@@ -19,11 +19,7 @@ fn scattered() -> Vec<Range<u64>> {
 async fn indexed(bench: &Bench, layers: &[Layer]) -> Vec<IndexedLayer> {
     bench.origin.push("app", "v1", &Image::new(layers));
     let image = bench.pull("v1").await;
-    bench
-        .indexer
-        .index(&bench.remote, image.digest, &image.image().unwrap(), crate::indexer::Zstd::LeftOut)
-        .await
-        .unwrap()
+    bench.indexer.index(&bench.remote, &image, crate::indexer::Zstd::LeftOut, Default::default()).await.unwrap()
 }
 
 fn path_of(bench: &Bench, ztoc: Digest) -> std::path::PathBuf {

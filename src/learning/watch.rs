@@ -199,7 +199,8 @@ impl Learning {
     /// Returns `None` for a layer that has no zTOC of ours.
     async fn told(&self, repository: &RepositoryId, layer: Digest, profile: &Profile) -> Result<Option<Told>, Error> {
         let Some((ztoc, layout)) = self.current_layout(repository, layer, profile).await? else { return Ok(None) };
-        let uniform = self.uniform(repository, layer).await.map(|built| built.ztoc).filter(|&uniform| uniform != ztoc);
+        let uniform =
+            self.uniforms(repository, layer).await.into_iter().map(|(_, built)| built.ztoc).filter(|&own| own != ztoc);
         Ok(Some(Told {
             ztocs: [ztoc].into_iter().chain(uniform).chain(profile.earlier).collect(),
             hot: set_of(&profile.hot),

@@ -6,7 +6,7 @@ use super::{Error, Manifests, Tags};
 use crate::{
     cache::{self, Cache, Wanted},
     config::Rules,
-    oci::{Image, ImageConfig, Manifest, Platform, Reference},
+    oci::{Digest, Image, ImageConfig, Manifest, Platform, Reference},
     upstream::{self, Remote},
 };
 
@@ -18,6 +18,15 @@ pub struct PlatformImage {
     pub manifest: Manifest,
     pub image: Image,
     pub platform: Platform,
+}
+
+impl PlatformImage {
+    /// Returns an image whose platform has none among the `indexed` images. A list can have several images for one
+    /// platform, in other formats, and one of them is enough.
+    pub fn first_without(images: &[Self], indexed: impl Iterator<Item = Digest> + Clone) -> Option<&Self> {
+        let is_indexed = |one: &Self| indexed.clone().any(|digest| digest == one.manifest.digest);
+        images.iter().find(|one| !images.iter().any(|twin| twin.platform == one.platform && is_indexed(twin)))
+    }
 }
 
 pub struct Images {

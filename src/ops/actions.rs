@@ -5,7 +5,6 @@ use std::{collections::BTreeSet, sync::Arc};
 use super::Error;
 use crate::{
     cache::Cache,
-    indexes::Announcements,
     learning::Learning,
     manifests::{Images, Manifests},
     oci::{Digest, Manifest, Reference},
@@ -25,8 +24,6 @@ pub enum Action {
     Purge,
     /// Forgets what was learnt of an image's layers, for every image of the repository that has them.
     Reset,
-    /// Stops offering an earlier index that was kept for the nodes which had mounted it.
-    Withdraw,
     Deny,
     Allow,
     StopLazy,
@@ -53,7 +50,6 @@ impl Action {
 }
 
 pub struct Actions {
-    pub announcements: Arc<Announcements>,
     pub cache: Arc<Cache>,
     pub images: Arc<Images>,
     pub learning: Arc<Learning>,
@@ -80,12 +76,7 @@ impl Actions {
                 let blobs = self.contents(remote, reference).await?.blobs;
                 self.learning.forget(remote.id(), &Vec::from_iter(blobs.into_iter().map(|(blob, _)| blob))).await?;
             }
-            (Withdraw, Image(remote, reference)) => {
-                for image in self.images.original(remote, reference).await?.family() {
-                    self.announcements.withdraw(remote.id(), image).await?;
-                }
-            }
-            (Pin | Unpin | Purge | Reset | Withdraw, Region | Digest(_)) | (Deny | Allow, Region) => {
+            (Pin | Unpin | Purge | Reset, Region | Digest(_)) | (Deny | Allow, Region) => {
                 return Err(Error::Refused(format!("{action} needs the name of an image")));
             }
         }

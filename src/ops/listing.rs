@@ -10,7 +10,7 @@ use crate::{
     catalog::{Catalog, Entry, Name, Search, Words},
     clock::Timestamp,
     indexer::Builds,
-    indexes::{Announcements, Lookups},
+    indexes::{Announcements, Gate, Lookups},
     manifests::{Manifests, Tags},
     oci::{Digest, Reference, RepositoryId, Tag},
     policy::{self, Policy},
@@ -76,6 +76,7 @@ pub struct Listings {
     pub announcements: Arc<Announcements>,
     pub builds: Builds,
     pub catalog: Arc<Catalog>,
+    pub gate: Arc<Gate>,
     pub lookups: Arc<Lookups>,
     pub manifests: Arc<Manifests>,
     pub policy: Arc<Policy>,
@@ -188,6 +189,7 @@ impl Listings {
         let names_index = async || {
             let image = self.manifests.stored_or_miss(id, digest).await.and_then(|manifest| manifest.image());
             image.is_some_and(|image| image.annotations.contains_key(soci::INDEX_ANNOTATION))
+                && self.gate.finding(id, digest).await.is_none()
         };
         let history = self.announcements.history(id, digest).await.unwrap_or_default();
         if !history.is_empty() || !entry.variants.is_empty() || names_index().await {

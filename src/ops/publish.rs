@@ -4,7 +4,10 @@
 
 mod push;
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+};
 
 use futures_util::future::{OptionFuture, try_join_all};
 
@@ -13,7 +16,7 @@ use super::{Error, required_images};
 use crate::{
     cache::Cache,
     config::SociVersion,
-    indexer::{Indexer, Zstd},
+    indexer::{AMBIGUOUS, Indexer, Zstd},
     indexes::Announcements,
     learning::{Audience, Learning, Learnt},
     manifests::{Images, Manifests, PlatformImage},
@@ -27,6 +30,8 @@ pub struct Publication {
     pub version: SociVersion,
     /// Another repository, to which the image is copied too.
     pub to: Option<Remote>,
+    /// The tag that the image has beside its digest, if it is named by both.
+    pub own_tag: Option<Tag>,
     /// The tag of a v2 image, in place of `<tag>-soci`.
     pub tag: Option<Tag>,
     pub platforms: Vec<Platform>,
@@ -60,7 +65,7 @@ impl Publisher {
         let (target, source) = (options.to.as_ref().unwrap_or(from), self.images.original(from, reference).await?);
         let (cache, manifests, is_copy) = (&self.cache, &self.manifests, target.id() != from.id());
         let push = Push { cache, manifests, from, to: Pusher::new(target), dry_run: options.dry_run, report };
-        let own_tag = if let Reference::Tag(tag) = reference { Some(tag) } else { None };
+        let own_tag = if let Reference::Tag(tag) = reference { Some(tag) } else { options.own_tag.as_ref() };
         let v2_tag = options.tag.clone().or_else(|| soci::variant_tag(own_tag?));
         let refused = |cause: &str| Err(Error::Refused(cause.into()));
         let earlier = match &v2_tag {
@@ -83,21 +88,20 @@ impl Publisher {
             return refused(&format!("{target}:{tag} exists, and soci-proxy did not make it: --force moves it"));
         }
 
+        if source.is_ambiguous() {
+            return refused(AMBIGUOUS);
+        }
         let images = required_images(&self.images, from, &source, &options.platforms).await?;
         if images.iter().any(|one| one.image.annotations.contains_key(soci::INDEX_ANNOTATION)) {
             return refused("it is a SOCI v2 image already");
         }
-        let indexing = try_join_all(images.iter().map(async |PlatformImage { manifest, image, platform }| {
+        let indexing = try_join_all(images.iter().map(async |PlatformImage { manifest, platform, .. }| {
             self.policy.check_manifest(from.id(), manifest.digest).await?;
             // Only the proxy can lead a mount from a zstd layer to its copy, so a published v1 index has no copies.
             let zstd = if options.version == SociVersion::V2 { Zstd::Copied } else { Zstd::LeftOut };
-            let mut layers = self.indexer.index(from, manifest.digest, image, zstd).await?;
+            let mut layers = self.indexer.index(from, manifest, zstd, BTreeSet::new()).await?;
             if layers.is_empty() {
-                let why = self
-                    .indexer
-                    .refusal_of(&manifest.digest)
-                    .unwrap_or("none of its layers is both large enough and fit for a lazy mount".into());
-                return Err(Error::Refused(format!("its image for {platform} gets no index: {why}")));
+                return Ok::<_, Error>(None);
             }
             match &options.profiles {
                 Some(profiles) => {
@@ -111,8 +115,18 @@ impl Publisher {
                 self.learning.add_prefetch(from.id(), &mut layers, Audience::Lasting).await?;
             }
             self.announcements.link_blobs(from, &layers).await?;
-            Ok((manifest, platform, layers))
+            Ok(Some((manifest, platform, layers)))
         }));
+        let indexing = async {
+            let indexed = Vec::from_iter(indexing.await?.into_iter().flatten());
+            let done = indexed.iter().map(|(manifest, ..)| manifest.digest);
+            let Some(PlatformImage { manifest, platform, .. }) = PlatformImage::first_without(&images, done) else {
+                return Ok(indexed);
+            };
+            let why = self.indexer.refusal_of(&manifest.digest);
+            let why = why.unwrap_or("none of its layers is both large enough and fit for a lazy mount".into());
+            Err(Error::Refused(format!("its image for {platform} gets no index: {why}")))
+        };
         // Indexing and copying run together, so that a layer is often fetched only once for both.
         let (indexed, ()) =
             tokio::try_join!(indexing, async { if is_copy { push.image(&source).await } else { Ok(()) } })?;

@@ -10,7 +10,7 @@ use crate::{
     cache::Cache,
     catalog::Catalog,
     indexer::{Indexer, LayerState},
-    indexes::{Announcements, Lookups},
+    indexes::{Announcements, Gate, Lookups},
     learning::{Learning, Learnt, Usage},
     manifests::{Images, Manifests, PlatformImage},
     oci::{Descriptor, Digest, Image, Manifest, Platform},
@@ -27,9 +27,6 @@ pub struct ImageReport {
     pub platform: String,
     pub digest: Digest,
     pub index: Option<Digest>,
-    /// An index that gives wrong files or a slow start, and that snapshotters without an agent still get.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub earlier_index: Option<Digest>,
     /// Why the image gets no index, if the cause is not in a single layer.
     pub refusal: Option<String>,
     /// Why its last build failed, if it has no index.
@@ -72,6 +69,7 @@ pub struct Reports {
     pub announcements: Arc<Announcements>,
     pub cache: Arc<Cache>,
     pub catalog: Arc<Catalog>,
+    pub gate: Arc<Gate>,
     pub images: Arc<Images>,
     pub indexer: Arc<Indexer>,
     pub learning: Arc<Learning>,
@@ -129,16 +127,18 @@ impl Reports {
         let id = remote.id();
         let layers = stream::iter(0..image.layers.len()).map(|at| self.report_layer(remote, &image.layers, at));
         let own_index = image.annotations.get(soci::INDEX_ANNOTATION).and_then(|index| index.parse().ok());
+        let finding = if own_index.is_some() { self.gate.finding(id, digest).await } else { None };
         let history = self.announcements.history(id, digest).await?;
-        let index = history.first().and_then(|first| first.referrer.digest()).or(own_index);
+        let index =
+            history.first().and_then(|first| first.referrer.digest()).or(own_index).filter(|_| finding.is_none());
         let timeline = self.starts.timeline(id).await.unwrap_or_default();
         let size = image.layers.iter().fold(0, |sum, layer| layer.size.saturating_add(sum));
         Ok(ImageReport {
             platform: String::new(),
             digest,
             index,
-            earlier_index: self.announcements.still_mounted(id, digest).await?.and_then(|index| index.digest()),
-            refusal: self.indexer.refusal_of(&digest),
+
+            refusal: finding.or_else(|| self.indexer.refusal_of(&digest)),
             failure: if index.is_none() { self.lookups.failure_of(id, digest).await } else { None },
             pinned: self.policy.decisions().is_pinned(id, &digest),
             denied: matches!(self.policy.check_manifest(id, digest).await, Err(policy::Error::Denied(_))),

@@ -5,6 +5,9 @@
 //!
 //! An unused image's announcements are deleted first, which withdraws its index. The blobs and manifests that they name
 //! are deleted a margin later. A node therefore finds either a whole index or none, and in that case it is built again.
+//!
+//! A pod may name a variant by its digest, which no registry has. So a variant's manifests are kept for good, and the
+//! rest of it is made again when it is next asked for.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -53,8 +56,6 @@ pub(super) struct Garbage {
     /// These are in the order of their deletion.
     records: Vec<Key>,
     parts: Vec<Listed>,
-    /// When each entry of the catalog had last been written.
-    entries: HashMap<Key, Timestamp>,
 }
 
 pub struct Periods {
@@ -121,7 +122,10 @@ impl Retention {
             None => Vec::new(),
         };
         // The listings take long. The catalog is read after them, so that an image which has come back meanwhile is
-        // seen.
+        // seen. An image that comes back later leaves a new note of its arrival.
+        for (arrival, _) in records.iter().filter(|(key, _)| matches!(key, Key::Arrival(..))) {
+            self.store.delete(arrival).await?;
+        }
         let entries = self.catalog.latest(usize::MAX).await?;
         let (unused_for, with_margin) =
             (self.periods.unused, self.periods.unused + self.periods.unused.min(LONGEST_MARGIN));
@@ -143,6 +147,14 @@ impl Retention {
         };
         let mut unused: Vec<_> =
             records.iter().filter(|(key, at)| is_unused(key, *at)).map(|(key, _)| key.clone()).collect();
+        let mut spared = HashSet::<_>::from_iter(records.iter().filter_map(|(key, _)| match key {
+            Key::Kept(repository, digest) => Some(Key::Manifest(repository.clone(), *digest)),
+            _ => None,
+        }));
+        for entry in entries.iter().filter(|entry| !kept.contains(&(entry.upstream.clone(), entry.digest))) {
+            self.keep_variants(entry, &mut spared).await?;
+        }
+        unused.retain(|key| !spared.contains(key));
         unused.sort_by_key(|key| (key.kind() != Kind::Announcement, key.kind() == Kind::Image));
         let is_orphan = |object: &Listed| {
             let blob = (object.blob.upstream.clone(), object.blob.digest);
@@ -151,18 +163,37 @@ impl Retention {
                 && read_at.get(&blob).is_none_or(|at| at.age() > with_margin)
         };
         let parts = objects.into_iter().filter(is_orphan).collect();
-        let entries = records.into_iter().filter(|(key, _)| key.kind() == Kind::Image).collect();
-        Ok(Garbage { records: unused, parts, entries })
+        Ok(Garbage { records: unused, parts })
+    }
+
+    /// Marks the manifests of the entry's variants as kept for good, and adds them to `spared`.
+    async fn keep_variants(&self, entry: &Entry, spared: &mut HashSet<Key>) -> Result<(), Error> {
+        let (id, mut digests) = (entry.repository_id(), Vec::from_iter(entry.variants.iter().copied()));
+        while let Some(digest) = digests.pop() {
+            let Some(manifest) = self.manifests.stored(&id, digest).await? else { continue };
+            let image = manifest.image();
+            // A variant also lists the upstream's own images, for the platforms that it leaves as they are.
+            if soci::source_of(&manifest).is_none() && !image.as_ref().is_some_and(soci::is_ours) {
+                continue;
+            }
+            digests.extend(manifest.child_digests());
+            digests
+                .extend(image.and_then(|image| image.annotations.get(soci::INDEX_ANNOTATION)?.parse::<Digest>().ok()));
+            if spared.insert(Key::Manifest(id.clone(), digest)) {
+                self.store.put_json(&Key::Kept(id.clone(), digest), &()).await?;
+            }
+        }
+        Ok(())
     }
 
     /// Finding the garbage and deleting it can both take long. The round ends early if some of it is in use again.
-    pub(super) async fn delete(&self, Garbage { records, parts, mut entries }: Garbage) -> Result<(), Error> {
+    pub(super) async fn delete(&self, Garbage { records, parts }: Garbage) -> Result<(), Error> {
         let blobs = parts.iter().map(|part| (part.blob.upstream.clone(), part.blob.digest));
         let doomed: HashSet<_> = records.iter().filter_map(Key::subject).chain(blobs).collect();
-        let (bucket, mut looked_at) = (self.store.parts(), None::<Instant>);
+        let (bucket, mut looked_at, mut arrivals) = (self.store.parts(), None::<Instant>, HashSet::new());
         for nth in 0..records.len() + parts.len() {
             if looked_at.is_none_or(|at| at.elapsed() > LOOK_AGAIN_AFTER) {
-                if self.has_come_back(&doomed, &mut entries).await? {
+                if self.has_come_back(&doomed, &mut arrivals).await? {
                     info!("an unused image is in use again, so nothing more is collected until the next round");
                     return Ok(());
                 }
@@ -180,18 +211,15 @@ impl Retention {
         Ok(())
     }
 
-    /// Whether an image that needs any of `doomed` is pinned, or has been asked for since its entry was `seen`.
-    async fn has_come_back(
-        &self,
-        doomed: &HashSet<Subject>,
-        seen: &mut HashMap<Key, Timestamp>,
-    ) -> Result<bool, Error> {
+    /// Whether an image that needs any of `doomed` is pinned, or has arrived. `seen` holds the arrivals that need none.
+    async fn has_come_back(&self, doomed: &HashSet<Subject>, seen: &mut HashSet<Key>) -> Result<bool, Error> {
         let is_doomed = |upstream: &RegistryName, digest| {
             doomed.contains(&(upstream.clone(), digest)) && self.upstreams.named(upstream).is_some()
         };
-        for (key, written_at) in self.store.list(&Prefix::Images).await? {
-            if seen.insert(key.clone(), written_at) != Some(written_at)
-                && let Some(entry) = self.store.get_json_unless_damaged::<Entry>(&key).await?
+        for (key, _) in self.store.list(&Prefix::Arrivals).await? {
+            if seen.insert(key.clone())
+                && let Key::Arrival(repository, image) = key
+                && let Some(entry) = self.store.get_json_unless_damaged::<Entry>(&Key::Image(repository, image)).await?
                 && entry.layers.iter().chain([&entry.digest]).any(|&digest| is_doomed(&entry.upstream, digest))
             {
                 return Ok(true);

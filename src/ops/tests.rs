@@ -77,6 +77,7 @@ fn publishing_moves_a_tag_that_someone_else_made_only_by_force() {
                 profiles: None,
                 version,
                 to: None,
+                own_tag: None,
                 tag: None,
                 platforms,
                 prefetch: false,
@@ -110,4 +111,20 @@ fn retention_spares_what_comes_back_into_use_while_a_round_is_under_way() {
             assert!(records().await >= before, "{returning}");
         });
     }
+}
+
+#[test]
+fn a_round_of_retention_looks_only_at_the_images_that_have_arrived_since_it_began() {
+    Bench::with("", async |bench| {
+        let arrivals = async || bench.store.list(&store::Prefix::Arrivals).await.unwrap().len();
+        for (name, seed) in [("old", 1), ("new", 2)] {
+            bench.push(name, &[seed]);
+        }
+        warm(bench, "old").await;
+        bench.retention(&bench.config).find_garbage().await.unwrap();
+        warm(bench, "old").await;
+        assert_eq!(arrivals().await, 0);
+        warm(bench, "new").await;
+        assert_eq!(arrivals().await, 1);
+    });
 }

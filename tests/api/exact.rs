@@ -18,12 +18,18 @@ fn bazel() -> Layer {
     large(Archive::default().file("tmp/a", "a"))
 }
 
-fn ztocs(origin: &Origin, proxy: &Proxy, layers: &[Layer]) -> Vec<Value> {
+fn ztocs_in(repository: &str, origin: &Origin, proxy: &Proxy, layers: &[Layer]) -> Vec<Value> {
     let image = Image::new(layers);
-    origin.push("app", "v1", &image);
-    let Some(index) = proxy.soci_indexes("app", &image.manifest.digest).into_iter().next() else { return Vec::new() };
-    let index = proxy.get(&format!("/v2/app/manifests/{}", index["digest"].as_str().unwrap())).json();
+    origin.push(repository, "v1", &image);
+    let Some(index) = proxy.soci_indexes(repository, &image.manifest.digest).into_iter().next() else {
+        return Vec::new();
+    };
+    let index = proxy.get(&format!("/v2/{repository}/manifests/{}", index["digest"].as_str().unwrap())).json();
     index["layers"].as_array().unwrap().clone()
+}
+
+fn ztocs(origin: &Origin, proxy: &Proxy, layers: &[Layer]) -> Vec<Value> {
+    ztocs_in("app", origin, proxy, layers)
 }
 
 fn inspect(proxy: &Proxy) -> String {
@@ -33,8 +39,10 @@ fn inspect(proxy: &Proxy) -> String {
 #[test]
 fn one_layer_gets_another_ztoc_on_each_base_and_is_downloaded_once() {
     let (origin, proxy) = start(&[]);
-    let on = |mode| ztocs(&origin, &proxy, &[with_tmp(mode), Layer::gzip(&[0; 1024]), bazel()]).remove(0);
-    let [plain, private, sticky] = [0o755, 0o700, 0o1777].map(on);
+    let on = |(repository, mode)| {
+        ztocs_in(repository, &origin, &proxy, &[with_tmp(mode), Layer::gzip(&[0; 1024]), bazel()]).remove(0)
+    };
+    let [plain, private, sticky] = [("plain", 0o755), ("private", 0o700), ("app", 0o1777)].map(on);
     assert!(sticky["digest"] != private["digest"] && origin.blob_bytes() < 3 * MIB as u64);
     let source = |ztoc: &Value| ztoc["annotations"]["soci-proxy.spans-from"].clone();
     assert_eq!(
@@ -42,6 +50,33 @@ fn one_layer_gets_another_ztoc_on_each_base_and_is_downloaded_once() {
         [Value::Null, plain["digest"].clone(), plain["digest"].clone()]
     );
     assert!(inspect(&proxy).contains(r#"indexed, and corrected for the entry "tmp/a""#));
+}
+
+#[test]
+fn in_one_repository_a_layer_is_lazy_with_only_one_table_of_files() {
+    let (origin, mut proxy) = start(&[]);
+    let whiteout = || large(Archive::default().folder("a/").file("a/.wh.b", ""));
+    assert_eq!(ztocs(&origin, &proxy, &[whiteout()]).len(), 1);
+    assert_eq!(ztocs(&origin, &proxy, &[with_tmp(0o700), whiteout()]).len(), 0, "the first table has no whiteouts");
+    assert_eq!(ztocs(&origin, &proxy, &[with_tmp(0o777), bazel()]).len(), 1);
+    proxy.restart(&["--span-size", "1MiB"]);
+    let newer = Layer::gzip(&Archive::default().empty(Header::new("tmp/", b'5').mode(0o777).time(9)).end());
+    assert_eq!(ztocs(&origin, &proxy, &[newer, bazel()]).len(), 1, "a rebuilt base has the same folders");
+    assert_eq!(ztocs(&origin, &proxy, &[with_tmp(0o700), bazel()]).len(), 0);
+    assert!(inspect(&proxy).contains("has it over other folders"), "{}", inspect(&proxy));
+}
+
+#[test]
+fn an_image_whose_lowest_layer_may_have_whiteouts_is_lazy_only_if_that_layer_is() {
+    let (origin, proxy) = start(&[]);
+    let (top, zstd) =
+        (large(Archive::default()), |name| Layer::gzip(&Archive::default().file(name, "").end()).as_zstd());
+    let sparse = Layer::gzip(&Archive::default().empty(Header::new("holes", b'S').gnu()).file(".wh.a", "").end());
+    for (lowest, said) in [(zstd(".wh.a"), "has whiteouts"), (sparse, "cannot be read"), (zstd("a"), "Index: sha256:")]
+    {
+        ztocs(&origin, &proxy, &[lowest, top.clone()]);
+        assert!(inspect(&proxy).contains(said), "{}", inspect(&proxy));
+    }
 }
 
 #[test]
@@ -68,7 +103,7 @@ fn xattrs_are_disabled_only_on_request_and_only_where_there_are_none() {
     for (more, expected) in [(&[][..], [false, false]), (&["--disable-xattrs"], [true, false])] {
         let (origin, proxy) = start(more);
         let is_disabled = |base: &Layer| {
-            ztocs(&origin, &proxy, &[base.clone(), bazel()])[0]["annotations"]["com.amazon.soci.disable-xattrs"]
+            ztocs_in(&base.digest[7..], &origin, &proxy, &[base.clone(), bazel()])[0]["annotations"]["com.amazon.soci.disable-xattrs"]
                 == "true"
         };
         assert_eq!([&with_tmp(0o700), &inherits].map(is_disabled), expected);

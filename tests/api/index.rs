@@ -18,7 +18,8 @@ pub fn covered(proxy: &Proxy, image: &Image) -> Vec<String> {
     let index = fetch("manifests", &first).json();
     assert_eq!(index["subject"], image.manifest.descriptor());
     fetch("blobs", &index["config"]);
-    let ztocs = index["layers"].as_array().unwrap().iter().inspect(|ztoc| drop(fetch("blobs", ztoc)));
+    let entries = index["layers"].as_array().unwrap().iter().inspect(|entry| drop(fetch("blobs", entry)));
+    let ztocs = entries.filter(|entry| entry["mediaType"] == "application/octet-stream");
     ztocs.map(|ztoc| ztoc["annotations"]["com.amazon.soci.image-layer-digest"].as_str().unwrap().to_owned()).collect()
 }
 
@@ -77,7 +78,7 @@ fn a_layer_that_cannot_be_indexed_is_left_out_served_and_logged_once() {
         ("gzip stream is damaged", Layer::new(media_type::GZIP, rig::gzip(&content).slice(..3 * MIB / 2), &content)),
     ];
     let image_with =
-        |top| Image::new(&bad.iter().map(|(_, layer)| layer.clone()).chain([good.clone(), top]).collect::<Vec<_>>());
+        |top| Image::new(&[&[good.clone()][..], &bad.each_ref().map(|(_, layer)| layer.clone()), &[top]].concat());
     for image in [4, 5].map(|seed| image_with(Layer::seeded(seed, 10))) {
         origin.push("app", "v1", &image);
         assert_eq!(covered(&proxy, &image), [&*good.digest]);

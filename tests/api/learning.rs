@@ -213,6 +213,56 @@ fn a_prefetch_is_bounded_in_size_and_the_nodes_of_a_gang_take_turns_for_the_same
 }
 
 #[test]
+fn a_node_that_holds_a_layer_takes_its_turn_for_the_prefetch_of_the_others() {
+    let (_origin, mut proxy, image) = start_with("", &[layer(1), layer(2)]);
+    image.layers.iter().for_each(|layer| teach(&proxy, layer));
+    until_prefetch_is(&node(&proxy), &image, &[SORTED, SORTED].concat());
+    // Ten seconds at this rate send 16 spans.
+    proxy.restart(&["--saturated-at", "400KiB", "--index-wait", "0s"]);
+    let holder = Lazy::new(&proxy, "app", Some("key"));
+    let report =
+        json!({ "revision": 1, "chains": [u64::from_str_radix(&image.layers[0].diff_id[7..23], 16).unwrap()] });
+    rig::Answer::to(holder.client.request(reqwest::Method::PUT, "/v2/_node").body(report.to_string())).expect(204);
+    let given = Vec::from_iter((0..3).map(|_| holder.index(&image)));
+    assert!(given.iter().all(|index| holder.spans_in(index) == SORTED));
+    eventually("one gets no prefetch", || holder.prefetch(&image).is_empty().then_some(()));
+}
+
+#[test]
+fn a_ztoc_is_the_last_entry_for_its_layer_as_older_snapshotters_need() {
+    let (_origin, proxy, image) = start("");
+    teach(&proxy, &image.layers[0]);
+    until_prefetch_is(&node(&proxy), &image, &SORTED);
+    let index = proxy.get(&format!("/v2/app/manifests/{}", node(&proxy).index(&image).as_str().unwrap())).json();
+    assert_eq!(index["layers"][1]["mediaType"], "application/octet-stream");
+}
+
+#[test]
+fn an_image_that_was_indexed_with_another_span_size_is_still_learnt() {
+    let (origin, mut proxy, image) = start("");
+    proxy.launch.arguments.retain(|argument| !["--span-size", "256KiB"].contains(&&**argument));
+    proxy.restart(&["--span-size", "1MiB"]);
+    teach(&proxy, &image.layers[0]);
+    until_prefetch_is(&node(&proxy), &image, &SORTED);
+
+    let next = Image::new(&[image.layers[0].clone(), layer(2)]);
+    origin.push("app", "v2", &next);
+    until_prefetch_is(&node(&proxy), &next, &[1, 2, 5, 7, 12]);
+    teach_with(&proxy, &node(&proxy), &image.layers[0], [60, 44]);
+    until_prefetch_is(&node(&proxy), &image, &[7, 8, 20, 30, 44, 51, 60]);
+}
+
+#[test]
+fn a_start_whose_ztoc_is_lost_is_given_up() {
+    let (_origin, proxy, image) = start("");
+    std::fs::remove_dir_all(proxy.cache_dir().join("records/origin.test/generated")).unwrap();
+    let agent = Lazy::new(&proxy, "app", Some("key"));
+    read(&agent.mount(&image.layers[0]), HOT);
+    eventually("it is given up", || (proxy.logged("is no longer followed") > 0).then_some(()));
+    eventually("its agent can stop asking", || (agent.client.get(&agent.pages_path()).status == 404).then_some(()));
+}
+
+#[test]
 fn a_variant_takes_a_prefetch_only_by_a_rule() {
     let variant = |proxy: &Proxy| {
         let list = proxy.get("/v2/app/manifests/v1-soci").expect(200).json();

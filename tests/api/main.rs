@@ -11,6 +11,7 @@ mod check_config;
 mod command;
 mod exact;
 mod faults;
+mod foreign;
 mod guards;
 mod index;
 mod layers;

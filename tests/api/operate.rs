@@ -33,7 +33,7 @@ fn every_action_has_a_command_that_speaks_text_and_json() {
     assert_eq!(json(&proxy, &format!("deny {layer}"))["denied"], json!([layer]));
     assert_eq!(json(&proxy, "list")["images"][0]["state"], "denied");
     assert_eq!(json(&proxy, &format!("allow {layer}"))["denied"], json!([]));
-    ["reset", "withdraw", "purge"].iter().for_each(|action| drop(json(&proxy, &format!("{action} {IMAGE}"))));
+    ["reset", "purge"].iter().for_each(|action| drop(json(&proxy, &format!("{action} {IMAGE}"))));
     assert_eq!(json(&proxy, &format!("inspect {IMAGE}"))["images"][0]["layers"][0]["on_disk"], 0);
     assert_eq!(proxy.logged("audit of the admin API"), 7);
 

@@ -1,14 +1,20 @@
 //! Referrers: the upstream's and ours, and waiting for ours.
 
-use rig::{Fault, Image, Layer, Manifest, Origin, media_type};
+use rig::{Fault, Image, Layer, Manifest, Origin, Proxy, media_type};
 use serde_json::{Value, json};
 
-use crate::{MIB, index::covered, start};
+use crate::{BINARY, MIB, index::covered, start};
 
 const SIGNATURE: &str = "application/vnd.example.signature+json";
 
 pub fn soci_path(image: &Image) -> String {
     format!("/v2/app/referrers/{}?artifactType={}", image.manifest.digest, media_type::SOCI_INDEX)
+}
+
+fn trusting() -> (Origin, Proxy) {
+    let origin = Origin::start();
+    let proxy = origin.launch(BINARY, &[]).config("[[rule]]\nrepositories = ['**']\ntrust_indexes = true").start();
+    (origin, proxy)
 }
 
 fn pushed(origin: &Origin) -> Image {
@@ -64,8 +70,8 @@ fn ours_are_merged_with_the_upstreams_from_its_api_or_its_tag() {
 }
 
 #[test]
-fn the_upstreams_own_index_wins_and_nothing_is_built() {
-    let (origin, proxy) = start(&[]);
+fn a_trusted_upstreams_own_index_wins_and_nothing_is_built() {
+    let (origin, proxy) = trusting();
     let image = pushed(&origin);
     let theirs = [attach(&origin, &image, media_type::SOCI_INDEX, &image.layers[..1])];
     assert_eq!(proxy.soci_indexes("app", &image.manifest.digest), theirs);
@@ -78,8 +84,8 @@ fn the_upstreams_own_index_wins_and_nothing_is_built() {
 }
 
 #[test]
-fn a_later_upstream_index_goes_first_only_if_it_covers_what_ours_did() {
-    let (origin, proxy) = start(&[]);
+fn a_later_trusted_index_goes_first_only_if_it_covers_what_ours_did() {
+    let (origin, proxy) = trusting();
     let image = pushed(&origin);
     let ours = proxy.soci_indexes("app", &image.manifest.digest).remove(0);
     let until_listed = |wanted: [Value; 2]| {

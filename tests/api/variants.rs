@@ -1,9 +1,9 @@
 //! `-soci` tags, and rules.
 
-use rig::{Fault, Image, Layer, Manifest, Origin, Proxy, eventually, media_type};
+use rig::{Fault, Image, Layer, Lazy, Manifest, Origin, Proxy, eventually, media_type, output};
 use serde_json::{Value, json};
 
-use crate::{BINARY, MIB, start};
+use crate::{BINARY, MIB, files, start};
 
 const VARIANT: &str = "/v2/app/manifests/v1-soci";
 const INDEX: &str = "com.amazon.soci.index-digest";
@@ -127,4 +127,66 @@ fn passthrough_judges_a_variant_by_its_source_where_tags_cannot_be_listed() {
     let by_digest =
         format!("/v2/app/manifests/{}", proxy.login("a:1").get(VARIANT).expect(200).header("docker-content-digest"));
     assert_eq!(["b:2", "c:3"].map(|login| proxy.login(login).get(&by_digest).status), [200, 401]);
+}
+
+#[test]
+fn a_variants_digests_outlive_retention() {
+    let (origin, mut proxy) = start(&[]);
+    origin.push("app", "v1", &Image::new(&[Layer::seeded(1, 2 * MIB), Layer::seeded(2, 2 * MIB).as_zstd()]));
+    let variant = proxy.get(VARIANT).expect(200);
+    let digests = [json!(variant.header("docker-content-digest")), variant.json()["manifests"][0]["digest"].clone()];
+    for digest in digests {
+        proxy.restart(&["--retention", "1s"]);
+        let is_gone = |folder| files(&proxy.cache_dir().join("records").join(folder)).is_empty();
+        eventually("retention has taken the image", || {
+            ["_images", "origin.test/generated"].into_iter().all(is_gone).then_some(())
+        });
+        proxy.restart(&["--span-size", "1MiB"]);
+        let named = manifest(&proxy, &digest);
+        let converted = named["manifests"][0].get("digest").unwrap_or(&digest).as_str().unwrap();
+        let node = Lazy::new(&proxy, "app", None).client;
+        let image = node.get(&format!("/v2/app/manifests/{converted}")).expect(200).json();
+        let index = node
+            .get(&format!("/v2/app/manifests/{}", image["annotations"][INDEX].as_str().unwrap()))
+            .expect(200)
+            .json();
+        for blob in [&image, &index].iter().flat_map(|own| own["layers"].as_array().unwrap()) {
+            let bytes = proxy.get(&format!("/v2/app/blobs/{}", blob["digest"].as_str().unwrap())).expect(200).body;
+            assert_eq!(blob["digest"], rig::digest(&bytes));
+        }
+    }
+}
+
+#[test]
+fn a_twin_in_another_format_is_left_as_it_is() {
+    let (origin, proxy) = start(&[]);
+    let nydus = Image::new(&[Layer::new("application/vnd.oci.image.layer.nydus.blob.v1", rig::noise(2, 2 * MIB), b"")]);
+    [&image(1), &nydus].iter().for_each(|image| origin.push("app", &image.manifest.digest, image));
+    for features in [json!(["nydus.remoteimage.v1"]), json!([])] {
+        let mut list = Manifest::list(media_type::INDEX, &[("amd64", &image(1)), ("amd64", &nydus)]).json();
+        list["manifests"][1]["platform"]["os.features"] = features;
+        origin.push_manifest("app", "v1", &Manifest::new(&list));
+        let variant = proxy.get(VARIANT).expect(200).json();
+        assert!(variant["manifests"][0]["annotations"][INDEX].is_string());
+        assert_eq!(variant["manifests"][1], list["manifests"][1]);
+        assert!(dry_run(&origin, "origin.test/app:v1").contains("Would push the manifest v1-soci"));
+    }
+    assert_eq!(origin.count("GET", &nydus.layers[0].digest), 0);
+}
+
+#[test]
+fn publish_keeps_the_tag_of_a_name_that_has_a_digest_too() {
+    let origin = Origin::start();
+    origin.push("app", "old", &image(1));
+    origin.push("app", "v1", &image(2));
+    let by_both = dry_run(&origin, &format!("origin.test/app:v1@{}", image(1).manifest.digest));
+    assert_eq!(by_both, dry_run(&origin, "origin.test/app:old").replace("old-soci", "v1-soci"));
+}
+
+/// Returns the manifests that `publish` would push.
+fn dry_run(origin: &Origin, image: &str) -> String {
+    let mut publish = rig::Daemon::command("bash");
+    publish.args(["-c", r#""$@" 2>&1"#, "", BINARY, "publish", "--dry-run", "--min-layer-size", "1MiB", image]);
+    let printed = output(publish.args(["--upstream", &format!("origin.test={}", origin.url())]));
+    String::from_iter(printed.lines().filter(|line| line.starts_with("Would push the manifest")))
 }

@@ -11,6 +11,7 @@ mod doctor;
 mod ecr;
 mod events;
 mod files;
+mod foreign;
 mod learning;
 mod monitoring;
 mod node;

@@ -1,12 +1,10 @@
 //! An image's config, of which the proxy needs only the platform and the layers' diff IDs.
 
-use std::collections::BTreeMap;
-
 use oci_spec::image::ImageConfiguration;
-use serde::{Deserialize, de::IgnoredAny};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Digest, Platform, platform::architecture_named};
+use super::{Digest, Platform, ambiguity, platform::architecture_named};
 
 pub struct ImageConfig {
     pub platform: Platform,
@@ -15,7 +13,7 @@ pub struct ImageConfig {
 }
 
 /// The fields that oci-spec is given. containerd runs images whose configs lack required fields, or have odd values in
-/// fields that we do not need, and oci-spec would refuse those. A field that appears twice is an error.
+/// fields that we do not need, and oci-spec would refuse those.
 #[derive(Deserialize)]
 struct Needed {
     #[serde(default)]
@@ -24,25 +22,19 @@ struct Needed {
     os: String,
     variant: Option<String>,
     rootfs: NeededOfRootFs,
-    #[serde(flatten)]
-    others: BTreeMap<String, IgnoredAny>,
 }
 
 #[derive(Deserialize)]
 struct NeededOfRootFs {
     diff_ids: Value,
-    #[serde(flatten)]
-    others: BTreeMap<String, IgnoredAny>,
 }
 
 impl ImageConfig {
-    /// Returns `None` if the config is malformed.
+    /// Returns `None` if the config is malformed, or if containerd could read it differently.
     pub fn parse(json: &[u8]) -> Option<Self> {
-        let Needed { architecture, os, variant, rootfs, others } = serde_json::from_slice(json).ok()?;
-        // Go ignores the case of a key, so containerd could read other diff IDs than the ones that we check.
-        if others.keys().chain(rootfs.others.keys()).any(|key| matches!(&*key.to_uppercase(), "ROOTFS" | "DIFF_IDS")) {
-            return None;
-        }
+        let fields = ambiguity::fields(json, &["architecture", "os", "variant", "rootfs"])?;
+        ambiguity::fields(fields.get("rootfs")?.get().as_bytes(), &["diff_ids"])?;
+        let Needed { architecture, os, variant, rootfs } = serde_json::from_slice(json).ok()?;
         let rootfs = json!({ "type": "layers", "diff_ids": rootfs.diff_ids });
         let needed = json!({ "architecture": architecture, "os": os, "variant": variant, "rootfs": rootfs });
         let config: ImageConfiguration = serde_json::from_value(needed).ok()?;

@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use super::{Reference, RegistryName, Repository};
+use super::{Reference, RegistryName, Repository, Tag};
 
 /// An image as people write it: `[registry/]repository[:tag][@digest]`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -10,6 +10,13 @@ pub struct ImageName {
     pub registry: RegistryName,
     pub repository: Repository,
     pub reference: Reference,
+}
+
+impl ImageName {
+    /// Returns the tag that a valid name has beside its digest. Pulls ignore that tag.
+    pub fn tag_beside_digest(text: &str) -> Option<Tag> {
+        text.split_once('@')?.0.rsplit_once(':')?.1.parse().ok()
+    }
 }
 
 impl FromStr for ImageName {

@@ -7,7 +7,7 @@ use oci_spec::image::MediaType;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::{Digest, Platform};
+use super::{Digest, Platform, ambiguity};
 
 pub mod media_type {
     use oci_spec::image::{MediaType, ToDockerV2S2};
@@ -66,6 +66,11 @@ impl Manifest {
     pub fn list_of(referrers: &[Referrer]) -> Self {
         let list = json!({ "schemaVersion": 2, "mediaType": media_type::OCI_INDEX, "manifests": referrers });
         Self::encode(media_type::OCI_INDEX, &list)
+    }
+
+    /// Whether containerd or the snapshotter could read something else in this manifest than we do.
+    pub fn is_ambiguous(&self) -> bool {
+        ambiguity::check_manifest(&self.bytes).is_none()
     }
 
     /// Returns all top-level JSON fields, including those that the proxy does not know.
@@ -157,6 +162,15 @@ impl Descriptor {
     pub fn new(media_type: &str, digest: Digest, size: u64) -> Self {
         Self { media_type: media_type.to_owned(), digest, size, annotations: BTreeMap::new() }
     }
+
+    /// Whether containerd takes this entry of an image's `layers` for a layer.
+    pub fn is_layer(&self) -> bool {
+        const DOCKER: [&str; 5] =
+            ["diff.tar", "diff.tar.gzip", "diff.tar.zstd", "foreign.diff.tar", "foreign.diff.tar.gzip"];
+        let docker = self.media_type.strip_prefix("application/vnd.docker.image.rootfs.");
+        self.media_type.starts_with("application/vnd.oci.image.layer.")
+            || docker.and_then(|kind| kind.split('+').next()).is_some_and(|kind| DOCKER.contains(&kind))
+    }
 }
 
 /// An entry of an index or a referrers list, with whatever fields its registry gave it.
@@ -178,12 +192,14 @@ impl Referrer {
     }
 
     /// Returns the entry's platform if the entry is an image. Returns `None` for an artifact, even one that names a
-    /// platform.
+    /// platform, and for a Nydus image, which only Nydus can run.
     pub fn platform(&self) -> Option<Platform> {
         let names = |field: &Value, kind| field.as_str().is_some_and(|text| media_type::is(text, &kind));
         let is_image = self.0.get("mediaType").is_some_and(|own| names(own, MediaType::ImageManifest));
         let is_artifact = self.0.get("artifactType").is_some_and(|own| !names(own, MediaType::ImageConfig));
-        Platform::deserialize(self.0.get("platform").filter(|_| is_image && !is_artifact)?).ok()
+        let platform = self.0.get("platform").filter(|_| is_image && !is_artifact)?;
+        let mut features = platform.get("os.features").and_then(Value::as_array).into_iter().flatten();
+        Platform::deserialize(platform).ok().filter(|_| !features.any(|own| own == "nydus.remoteimage.v1"))
     }
 
     pub fn is_of_type(&self, artifact_type: &str) -> bool {

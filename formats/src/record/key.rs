@@ -45,6 +45,12 @@ pub enum Key {
     Tag(RepositoryId, Tag),
     /// The v2 variant of this manifest. The text stands for the platforms that were converted, and the rules.
     Variant(RepositoryId, Digest, String),
+    /// A note that this manifest belongs to a variant, which retention must therefore keep.
+    Kept(RepositoryId, Digest),
+    /// The table of files with which nodes mount this layer in this repository.
+    Files(RepositoryId, Digest),
+    /// A note that this image is new, or in use again, for a round of retention that may be under way.
+    Arrival(RepositoryId, Digest),
     /// What the credential with this fingerprint has pulled.
     Grant(RepositoryId, blake3::Hash),
     /// The seal of the blob with this digest and size.
@@ -91,6 +97,8 @@ pub enum Prefix {
     ImagesOf(RepositoryId),
     Readings,
     Nodes,
+    Arrivals,
+    VerdictsOf(RegistryName, Digest),
 }
 
 impl Key {
@@ -98,16 +106,9 @@ impl Key {
         Self::Event(blake3::hash(body.as_bytes()))
     }
 
-    /// `fit` is the revision of the rules for exact mounts. It is 0 for a variant that was made without them.
-    /// `with_copies` tells a variant that keeps a zstd layer from an earlier one, which was made without gzip copies.
-    pub fn variant(
-        repository: &RepositoryId,
-        source: Digest,
-        platforms: &[Platform],
-        fit: u32,
-        with_copies: bool,
-    ) -> Self {
-        let revision = (fit > 0).then(|| format!("fit{fit}")).into_iter().chain(with_copies.then(|| ",gzip1".into()));
+    /// `fit` is the revision of the checks that the variant was made under.
+    pub fn variant(repository: &RepositoryId, source: Digest, platforms: &[Platform], fit: u32) -> Self {
+        let revision = (fit > 0).then(|| format!("fit{fit}"));
         let platforms: String = platforms.iter().map(|platform| format!("{platform},")).chain(revision).collect();
         Self::Variant(repository.clone(), source, blake3::hash(platforms.as_bytes()).to_hex()[..16].into())
     }
@@ -123,12 +124,13 @@ impl Key {
 
     pub fn kind(&self) -> Kind {
         match self {
-            Self::Secret | Self::Policy => Kind::Permanent,
+            Self::Secret | Self::Policy | Self::Kept(..) | Self::Files(..) => Kind::Permanent,
             Self::Joined | Self::LastPolicy | Self::Purged => Kind::Local,
             Self::Image(..) => Kind::Image,
             Self::Event(_)
             | Self::Node(_)
             | Self::Reading(..)
+            | Self::Arrival(..)
             | Self::Starts(_)
             | Self::Timeline(_)
             | Self::Day(_)
@@ -200,6 +202,7 @@ impl Key {
             ["_nodes", hash] => Self::Node(hash.parse().ok()?),
             ["_images", registry, ref name @ .., "_", image] => Self::Image(id(registry, name)?, digest(image)?),
             ["_reading", registry, ref name @ .., "_", layer] => Self::Reading(id(registry, name)?, digest(layer)?),
+            ["_arrivals", registry, ref name @ .., "_", image] => Self::Arrival(id(registry, name)?, digest(image)?),
             ["_starts", registry, ref name @ .., "_"] => Self::Starts(id(registry, name)?),
             ["_timelines", registry, ref name @ .., "_"] => Self::Timeline(id(registry, name)?),
             ["_days", day] => Self::Day(day.parse().ok()?),
@@ -212,6 +215,8 @@ impl Key {
                     "_manifests" => Self::Manifest(repository, digest(last)?),
                     "_indexes" => Self::Announcements(repository, digest(last)?),
                     "_profiles" => Self::Profile(repository, digest(last)?),
+                    "_kept" => Self::Kept(repository, digest(last)?),
+                    "_files" => Self::Files(repository, digest(last)?),
                     "_tags" => Self::Tag(repository, last.parse().ok()?),
                     "_grants" => Self::Grant(repository, last.parse().ok()?),
                     "_variants" => {
@@ -247,6 +252,7 @@ impl fmt::Display for Key {
             Self::Node(hash) => write!(f, "_nodes/{hash}"),
             Self::Image(id, image) => write!(f, "_images/{id}/_/{}", image.dashed()),
             Self::Reading(id, layer) => write!(f, "_reading/{id}/_/{}", layer.dashed()),
+            Self::Arrival(id, image) => write!(f, "_arrivals/{id}/_/{}", image.dashed()),
             Self::Starts(id) => write!(f, "_starts/{id}/_"),
             Self::Timeline(id) => write!(f, "_timelines/{id}/_"),
             Self::Day(day) => write!(f, "_days/{day}"),
@@ -256,6 +262,8 @@ impl fmt::Display for Key {
             Self::Manifest(id, manifest) => write!(f, "{}/_manifests/{}", under(id), manifest.dashed()),
             Self::Announcements(id, image) => write!(f, "{}/_indexes/{}", under(id), image.dashed()),
             Self::Profile(id, layer) => write!(f, "{}/_profiles/{}", under(id), layer.dashed()),
+            Self::Kept(id, manifest) => write!(f, "{}/_kept/{}", under(id), manifest.dashed()),
+            Self::Files(id, layer) => write!(f, "{}/_files/{}", under(id), layer.dashed()),
             Self::Tag(id, tag) => write!(f, "{}/_tags/{tag}", under(id)),
             Self::Variant(id, source, platforms) => {
                 write!(f, "{}/_variants/{}-{platforms}", under(id), source.dashed())
@@ -278,6 +286,8 @@ impl fmt::Display for Prefix {
             Self::ImagesOf(id) => write!(f, "_images/{id}/_/"),
             Self::Readings => f.write_str("_reading/"),
             Self::Nodes => f.write_str("_nodes/"),
+            Self::Arrivals => f.write_str("_arrivals/"),
+            Self::VerdictsOf(registry, layer) => write!(f, "{registry}/layers/{}/", layer.dashed()),
         }
     }
 }
@@ -301,6 +311,9 @@ mod tests {
             (Key::Node(hash), "_nodes/HASH"),
             (Key::Image(id(), digest), "_images/host:5000/team/seals/_/DIGEST"),
             (Key::Reading(id(), digest), "_reading/host:5000/team/seals/_/DIGEST"),
+            (Key::Arrival(id(), digest), "_arrivals/host:5000/team/seals/_/DIGEST"),
+            (Key::Kept(id(), digest), "REPOSITORY/_kept/DIGEST"),
+            (Key::Files(id(), digest), "REPOSITORY/_files/DIGEST"),
             (Key::Starts(id()), "_starts/host:5000/team/seals/_"),
             (Key::Timeline(id()), "_timelines/host:5000/team/seals/_"),
             (Key::Day(20_816), "_days/20816"),
@@ -311,7 +324,7 @@ mod tests {
             (Key::Announcements(id(), digest), "REPOSITORY/_indexes/DIGEST"),
             (Key::Profile(id(), digest), "REPOSITORY/_profiles/DIGEST"),
             (Key::Tag(id(), "v1".parse().unwrap()), "REPOSITORY/_tags/v1"),
-            (Key::variant(&id(), digest, &[], 0, false), "REPOSITORY/_variants/DIGEST-af1349b9f5f9a1a6"),
+            (Key::variant(&id(), digest, &[], 0), "REPOSITORY/_variants/DIGEST-af1349b9f5f9a1a6"),
             (Key::Grant(id(), hash), "REPOSITORY/_grants/HASH"),
             (Key::Seal(registry.clone(), digest, 7), "host:5000/seals/DIGEST-7"),
             (Key::verdict(&registry, digest, 1, "4096"), "host:5000/layers/DIGEST/r1-4096"),

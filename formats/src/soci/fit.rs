@@ -15,9 +15,9 @@ mod unpack;
 pub use self::unpack::{Unpacked, has_whiteouts};
 use super::tar::Entry;
 
-/// This number is stored with every check. Raise it when a change here would alter any layer's outcome, and the images
-/// that were indexed earlier are checked again.
-pub const FIT_REVISION: u32 = 1;
+/// The revision of the checks that an image must pass, which is stored with every outcome and every announced index.
+/// Raise it when a change would alter any outcome. Indexes of an older revision are then no longer listed.
+pub const FIT_REVISION: u32 = 2;
 
 const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE: &[u8] = b".wh..wh..opq";

@@ -7,17 +7,17 @@
 
 use std::mem;
 
-use bytes::{BufMut, Bytes};
+use bytes::Bytes;
 
 use super::{
     Cuts, Layout, Unindexable,
+    checkpoint::{self, CHECKPOINT},
     decoder::{Inflated, Landmark},
-    window::{WINDOW, Window},
+    window::Window,
     ztoc::{Compression, MAX_ZTOC, Spans, Table},
 };
 use crate::oci::{Digest, Hasher};
 
-pub const CHECKPOINT: usize = 8 + 8 + 1 + WINDOW;
 /// Checkpoints are stored in slabs, because the allocator would waste a fraction of each smaller allocation. The first
 /// slab is just under 4 MiB, and later ones are up to 16 times as large.
 const FIRST_SLAB: usize = 127 * CHECKPOINT;
@@ -132,10 +132,7 @@ impl GzipSpans {
         self.digests.extend(self.span.replace((self.produced, hasher)).map(|(_, closed)| closed.finish()));
         let open = self.slabs.pop_if(|last| last.len() + CHECKPOINT <= last.capacity());
         let mut slab = open.unwrap_or_else(|| Vec::with_capacity(FIRST_SLAB << self.slabs.len().min(4)));
-        slab.put_u64_le(self.consumed);
-        slab.put_u64_le(self.produced);
-        slab.put_u8(bits);
-        slab.put_slice(self.window.bytes());
+        checkpoint::write(&mut slab, self.consumed, self.produced, bits, self.window.bytes());
         self.slabs.push(slab);
         self.layout.push(self.consumed - u64::from(bits != 0), self.produced);
         Ok(())
@@ -147,14 +144,12 @@ impl GzipSpans {
             return Err(Unindexable::Gzip(self.consumed));
         };
         self.digests.push(last.finish());
-        let mut header = Vec::new();
-        header.put_u32_le(self.digests.len() as u32);
-        header.put_u64_le(self.cuts.span_size);
+        let header = checkpoint::header(self.digests.len(), self.cuts.span_size);
         Ok(Spans {
             compression: Compression::Gzip,
             layer_size: self.consumed,
             digests: self.digests,
-            checkpoints: [header].into_iter().chain(self.slabs).map(Bytes::from).collect(),
+            checkpoints: [header].into_iter().chain(self.slabs.into_iter().map(Bytes::from)).collect(),
             layout: self.layout,
         })
     }

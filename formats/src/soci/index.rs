@@ -40,8 +40,9 @@ pub struct IndexedLayer {
     pub span_size: u64,
     /// If `ztoc` has a corrected table of files, this is the uncorrected zTOC whose spans it shares.
     pub spans_from: Option<Digest>,
-    /// Whether the snapshotter is to answer requests for xattrs. It must, if the layer has any.
-    pub serves_xattrs: bool,
+    pub uses_xattrs: bool,
+    /// Whether the snapshotter is to refuse requests for xattrs, if the layer has none.
+    pub disables_xattrs: bool,
     pub prefetch: Option<Prefetch>,
     pub copy: Option<GzipCopy>,
 }
@@ -65,6 +66,23 @@ pub fn covered_layers(index: &Image) -> BTreeSet<Digest> {
     ztocs.filter_map(layer_of).collect()
 }
 
+/// Whether the snapshotter would take this manifest for an index.
+pub fn is_index(manifest: &Image) -> bool {
+    [INDEX_V1, INDEX_V2].contains(&&*manifest.config.media_type)
+}
+
+pub fn is_prefetch(entry: &Descriptor) -> bool {
+    entry.media_type == PREFETCH
+}
+
+pub fn span_size_of(ztoc: &Descriptor) -> Option<u64> {
+    ztoc.annotations.get(SPAN_SIZE)?.parse().ok()
+}
+
+pub fn xattrs_are_disabled(ztoc: &Descriptor) -> bool {
+    ztoc.annotations.contains_key(NO_XATTRS)
+}
+
 pub fn is_ours(index: &Image) -> bool {
     index.annotations.get(BUILD_TOOL).is_some_and(|tool| tool == TOOL)
 }
@@ -79,9 +97,10 @@ pub fn indexed_layers(index: &Image) -> Vec<IndexedLayer> {
             layer: Descriptor::new(said(LAYER_MEDIA_TYPE)?, digest_in(ztoc, COPY_OF).or(layer_of(ztoc))?, 0),
             ztoc: ztoc.digest,
             ztoc_size: ztoc.size,
-            span_size: said(SPAN_SIZE)?.parse().ok()?,
+            span_size: span_size_of(ztoc)?,
             spans_from: digest_in(ztoc, SPANS_FROM),
-            serves_xattrs: said(NO_XATTRS).is_none(),
+            uses_xattrs: !xattrs_are_disabled(ztoc),
+            disables_xattrs: xattrs_are_disabled(ztoc),
             prefetch: None,
             copy: copy(),
         })
@@ -141,10 +160,11 @@ pub fn index(subject: Option<&Manifest>, layers: &[IndexedLayer]) -> Manifest {
         schema_version: 2,
         media_type: media_type::OCI_MANIFEST.into(),
         config: Descriptor::new(kind, Digest::of(EMPTY_CONFIG), EMPTY_CONFIG.len() as u64),
+        // Before version 0.13, the snapshotter takes a layer's last entry for its zTOC.
         layers: layers
             .iter()
-            .map(|layer| layer.descriptor(subject.is_none()))
-            .chain(layers.iter().filter_map(|layer| layer.prefetch_descriptor(subject.is_none())))
+            .filter_map(|layer| layer.prefetch_descriptor(subject.is_none()))
+            .chain(layers.iter().map(|layer| layer.descriptor(subject.is_none())))
             .collect(),
         subject: subject.map(Manifest::descriptor),
         annotations: [(BUILD_TOOL.into(), TOOL.into())].into(),
@@ -190,7 +210,7 @@ impl IndexedLayer {
                 ztoc.annotations.insert(LAYER_MEDIA_TYPE.into(), media_type::OCI_GZIP.into());
             }
         }
-        if !self.serves_xattrs {
+        if self.disables_xattrs && !self.uses_xattrs {
             ztoc.annotations.insert(NO_XATTRS.into(), "true".into());
         }
         ztoc

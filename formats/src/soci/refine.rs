@@ -3,57 +3,18 @@
 
 use std::ops::Range;
 
-use bytes::{BufMut, Bytes};
+use bytes::Bytes;
 
 use super::{
     Cuts, Encoded, Layout, StoredZtoc, Unindexable,
-    decoder::{Decoder, Landmark},
-    gzip::CHECKPOINT,
+    checkpoint::{self, Checkpoint, Checkpoints},
+    decoder::Landmark,
     window::WINDOW,
-    ztoc::Compression,
 };
 use crate::oci::Digest;
 
-/// The checkpoints of a zTOC follow their count and the span size.
-const HEADER: usize = 4 + 8;
 /// A span is inflated in memory, so one that is larger than this stays whole.
 const LARGEST_SPLIT: u64 = 64 << 20;
-
-/// One checkpoint, as a zTOC encodes it.
-#[derive(Clone)]
-pub struct Checkpoint(Bytes);
-
-impl Checkpoint {
-    fn new(compressed: u64, uncompressed: u64, bits: u8, window: &[u8]) -> Self {
-        let mut bytes = Vec::with_capacity(CHECKPOINT);
-        bytes.put_u64_le(compressed);
-        bytes.put_u64_le(uncompressed);
-        bytes.put_u8(bits);
-        bytes.put_slice(window);
-        Self(bytes.into())
-    }
-
-    fn number(&self, at: usize) -> u64 {
-        self.0[at..].first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes))
-    }
-
-    fn compressed(&self) -> u64 {
-        self.number(0)
-    }
-
-    fn uncompressed(&self) -> u64 {
-        self.number(8)
-    }
-
-    fn bits(&self) -> u8 {
-        self.0[16]
-    }
-
-    /// The first byte of the layer that the span needs.
-    fn first_byte(&self) -> u64 {
-        self.compressed() - u64::from(self.bits() != 0)
-    }
-}
 
 /// A span of the new zTOC.
 pub struct Span {
@@ -65,44 +26,29 @@ pub struct Span {
 
 pub struct Refinement {
     ztoc: StoredZtoc,
-    uniform: Vec<Checkpoint>,
+    uniform: Checkpoints,
     cuts: Cuts,
 }
 
 impl Refinement {
     /// Returns `None` unless the layer is gzip-compressed.
     pub fn new(ztoc: StoredZtoc, cuts: Cuts) -> Option<Self> {
-        let all = ztoc.spans.checkpoints.first().filter(|_| matches!(ztoc.spans.compression, Compression::Gzip))?;
-        let uniform = all.get(HEADER..)?.chunks_exact(CHECKPOINT).map(|own| Checkpoint(all.slice_ref(own))).collect();
-        Some(Self { ztoc, uniform, cuts })
-    }
-
-    fn compressed(&self, checkpoints: &[Checkpoint], span: usize) -> Range<u64> {
-        let end = checkpoints.get(span + 1).map_or(self.ztoc.spans.layer_size, Checkpoint::compressed);
-        checkpoints[span].first_byte()..end
-    }
-
-    fn uncompressed(&self, checkpoints: &[Checkpoint], span: usize) -> Range<u64> {
-        let end = checkpoints.get(span + 1).map_or(self.ztoc.archive_size, Checkpoint::uncompressed);
-        checkpoints[span].uncompressed()..end
+        Some(Self { uniform: Checkpoints::of(&ztoc)?, ztoc, cuts })
     }
 
     /// Lists the uniform spans that may get new checkpoints, each with the bytes that [`Refinement::split`] needs.
     pub fn to_split(&self) -> Vec<(usize, Range<u64>)> {
         let is_wanted = |&(span, ref bytes): &(usize, Range<u64>)| {
-            let own = self.uncompressed(&self.uniform, span);
+            let own = self.uniform.uncompressed(span);
             self.cuts.divides(&own) && (own.end - own.start).max(bytes.end - bytes.start) <= LARGEST_SPLIT
         };
-        (0..self.uniform.len()).map(|span| (span, self.compressed(&self.uniform, span))).filter(is_wanted).collect()
+        (0..self.uniform.list.len()).map(|span| (span, self.uniform.compressed(span))).filter(is_wanted).collect()
     }
 
     /// Returns the new checkpoints inside one uniform span. They lie around the deflate blocks that hold a run's bytes.
     pub fn split(&self, span: usize, mut input: Bytes) -> Vec<Checkpoint> {
-        let (first, own) = (&self.uniform[span], self.uncompressed(&self.uniform, span));
-        let (mut output, shared) =
-            (first.0[CHECKPOINT - WINDOW..].to_vec(), input.split_to((first.bits() != 0).into()));
-        let mut decoder =
-            Decoder::resume(first.compressed(), &output, first.bits(), shared.first().map_or(0, |&own| own));
+        let (first, own) = (&self.uniform.list[span], self.uniform.uncompressed(span));
+        let (mut output, mut decoder) = (first.window().to_vec(), first.resume(&mut input));
         // Each boundary is its two offsets and its bits. Of those with the same output before them, one is kept.
         let (mut boundaries, mut consumed) = (vec![(first.compressed(), own.start, first.bits())], first.compressed());
         let last = |boundaries: &[(u64, u64, u8)]| boundaries[boundaries.len() - 1].1;
@@ -139,34 +85,32 @@ impl Refinement {
 
     /// Returns the new zTOC's spans. Neighbours that hold no run's bytes are joined, as far as the cuts allow.
     pub fn spans(&self, added: Vec<Checkpoint>) -> Vec<Span> {
-        let mut all = [added, self.uniform.clone()].concat();
-        all.sort_by_key(Checkpoint::compressed);
-        let mut kept = Vec::<Checkpoint>::new();
-        for (span, checkpoint) in all.iter().enumerate() {
-            let end = self.uncompressed(&all, span).end;
-            if kept.last().is_none_or(|last| !self.cuts.may_join(&(last.uncompressed()..end))) {
-                kept.push(checkpoint.clone());
+        let mut all = Checkpoints { list: [added, self.uniform.list.clone()].concat(), ..self.uniform };
+        all.list.sort_by_key(Checkpoint::compressed);
+        let mut kept = Checkpoints { list: Vec::new(), ..all };
+        for (span, checkpoint) in all.list.iter().enumerate() {
+            let end = all.uncompressed(span).end;
+            if kept.list.last().is_none_or(|last| !self.cuts.may_join(&(last.uncompressed()..end))) {
+                kept.list.push(checkpoint.clone());
             }
         }
-        let span = |span| {
-            let compressed = self.compressed(&kept, span);
-            let same = self.uniform.binary_search_by_key(&kept[span].compressed(), Checkpoint::compressed).ok();
-            let same = same.filter(|&same| self.compressed(&self.uniform, same) == compressed);
-            Span { checkpoint: kept[span].clone(), compressed, digest: same.map(|same| self.ztoc.spans.digests[same]) }
+        let span = |(span, checkpoint): (usize, &Checkpoint)| {
+            let compressed = kept.compressed(span);
+            let same = self.uniform.list.binary_search_by_key(&checkpoint.compressed(), Checkpoint::compressed).ok();
+            let same = same.filter(|&same| self.uniform.compressed(same) == compressed);
+            Span { checkpoint: checkpoint.clone(), compressed, digest: same.map(|same| self.ztoc.spans.digests[same]) }
         };
-        (0..kept.len()).map(span).collect()
+        kept.list.iter().enumerate().map(span).collect()
     }
 
     /// `spans` are those of [`Refinement::spans`], each with its digest.
     pub fn finish(mut self, spans: Vec<(Span, Digest)>) -> Result<(Encoded, Layout), Unindexable> {
-        let (mut header, mut layout) = (Vec::new(), Layout::default());
-        header.put_u32_le(spans.len() as u32);
-        header.put_u64_le(self.cuts.span_size);
+        let (header, mut layout) = (checkpoint::header(spans.len(), self.cuts.span_size), Layout::default());
         spans.iter().for_each(|(span, _)| layout.push(span.compressed.start, span.checkpoint.uncompressed()));
         layout.push(self.ztoc.spans.layer_size, self.ztoc.archive_size);
         let (checkpoints, digests): (Vec<_>, _) =
             spans.into_iter().map(|(span, digest)| (span.checkpoint.0, digest)).unzip();
-        self.ztoc.spans.checkpoints = [header.into()].into_iter().chain(checkpoints).collect();
+        self.ztoc.spans.checkpoints = [header].into_iter().chain(checkpoints).collect();
         self.ztoc.spans.digests = digests;
         Ok((self.ztoc.encode()?, layout))
     }
@@ -195,7 +139,7 @@ mod tests {
         let archive = rig::archive(&[("file", &text(1, 1 << 20))]);
         let layer = Bytes::from_iter(archive.chunks(300_000).flat_map(mixed));
         let runs = vec![0..10, 100_000..101_000, 290_000..450_000, 1_040_000..2_000_000];
-        let every = Refinement::new(built(&layer, 1), SPAN.into()).unwrap().uniform;
+        let every = Refinement::new(built(&layer, 1), SPAN.into()).unwrap().uniform.list;
         let every = HashMap::<_, _>::from_iter(every.into_iter().map(|own| (own.uncompressed(), own.0)));
 
         for (fine, widest, spans) in [(SPAN, SPAN, 18..30), (SPAN, 4 * SPAN, 10..18), (SPAN / 8, SPAN, 36..56)] {
@@ -214,8 +158,8 @@ mod tests {
 
             let read =
                 Refinement::new(StoredZtoc::decode(&encoded.pieces.concat().into()).unwrap(), SPAN.into()).unwrap();
-            assert!(read.uniform.iter().all(|own| every.get(&own.uncompressed()) == Some(&own.0)));
-            assert!(spans.contains(&layout.spans()) && read.uniform.len() == layout.spans(), "{}", layout.spans());
+            assert!(read.uniform.list.iter().all(|own| every.get(&own.uncompressed()) == Some(&own.0)));
+            assert!(spans.contains(&layout.spans()) && read.uniform.list.len() == layout.spans(), "{}", layout.spans());
             for run in &runs {
                 let own = layout.spans_of(run);
                 let covered = layout.uncompressed(own.start).start..layout.uncompressed(own.end - 1).end;

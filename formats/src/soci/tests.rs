@@ -26,7 +26,8 @@ fn every_generated_manifest_follows_the_image_spec() {
             ztoc_size: 4,
             span_size: 1 << 22,
             spans_from: Some(Digest::of(b"uncorrected")),
-            serves_xattrs: false,
+            uses_xattrs: false,
+            disables_xattrs: true,
             prefetch: Prefetch::of(vec![0], &layout, None),
             copy: None,
         }));

@@ -40,7 +40,7 @@ pub struct Ztoc {
     pub copy: Option<GzipCopy>,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub enum Compression {
     #[default]
     Gzip = 1,

@@ -1,8 +1,8 @@
 //! Makes and records an image's v2 variant. A variant is recorded once everything that it names is stored, and then
-//! stays that image's variant until the rules for exact mounts change. Variants with prefetch, which a rule can ask for,
+//! stays that image's variant until the revision of the checks changes. Variants with prefetch, which a rule can ask for,
 //! are made beside it.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use futures_util::future::try_join_all;
 use tracing::info;
@@ -11,7 +11,7 @@ use crate::{
     catalog::Catalog,
     config::Rules,
     indexer::{Indexer, Zstd},
-    indexes::{Announcements, Error},
+    indexes::{Announcements, Error, Repair, gate},
     learning::{Audience, Learning},
     manifests::{Images, Manifests, PlatformImage},
     oci::{Digest, Manifest, RepositoryId},
@@ -27,6 +27,7 @@ pub struct Converter {
     pub indexer: Arc<Indexer>,
     pub learning: Arc<Learning>,
     pub manifests: Arc<Manifests>,
+    pub repair: Arc<Repair>,
     pub rules: Rules,
     pub store: Arc<Store>,
 }
@@ -38,40 +39,34 @@ impl Converter {
     }
 
     pub(super) async fn recorded(&self, repository: &RepositoryId, source: Digest) -> Result<Option<Manifest>, Error> {
-        match self.stored_at(repository, &self.key(repository, source, soci::FIT_REVISION, false)).await? {
-            Some(variant) if !self.has_zstd(repository, &variant).await => Ok(Some(variant)),
-            _ => self.stored_at(repository, &self.key(repository, source, soci::FIT_REVISION, true)).await,
-        }
-    }
-
-    async fn stored_at(&self, repository: &RepositoryId, key: &Key) -> Result<Option<Manifest>, Error> {
-        let Some(digest) = self.store.get_json_unless_damaged(key).await? else { return Ok(None) };
+        let key = self.key(repository, source, soci::FIT_REVISION);
+        let Some(digest) = self.store.get_json_unless_damaged(&key).await? else { return Ok(None) };
         Ok(self.manifests.stored(repository, digest).await?)
     }
 
-    /// Whether one of the images that a variant has converted still has a zstd layer. An earlier release left all of
-    /// them as they were, so such a variant counts only under the key that says that it was made with copies.
-    async fn has_zstd(&self, repository: &RepositoryId, variant: &Manifest) -> bool {
-        for digest in variant.child_digests() {
-            let child = self.manifests.stored_or_miss(repository, digest).await;
-            let image = child.filter(|child| soci::source_of(child).is_some()).and_then(|child| child.image());
-            if image.iter().flat_map(|image| &image.layers).any(|layer| soci::is_zstd(&layer.media_type)) {
+    /// Whether a variant of `source` has been recorded, under any revision of the checks.
+    pub(super) async fn was_ever_recorded(&self, repository: &RepositoryId, source: Digest) -> bool {
+        for fit in (0..=soci::FIT_REVISION).rev() {
+            if self.store.get_or_miss(&self.key(repository, source, fit)).await.is_some() {
                 return true;
             }
         }
         false
     }
 
-    /// Whether a variant of `source` has been recorded, under the present rules or earlier ones.
-    pub(super) async fn was_ever_recorded(&self, repository: &RepositoryId, source: Digest) -> bool {
-        for (fit, with_copies) in
-            (0..=soci::FIT_REVISION).rev().map(|fit| (fit, false)).chain([(soci::FIT_REVISION, true)])
-        {
-            if self.store.get_or_miss(&self.key(repository, source, fit, with_copies)).await.is_some() {
-                return true;
-            }
+    /// Returns a variant to the catalog if retention has left only its manifests, so that repair can make the rest.
+    pub(super) async fn revive(&self, remote: &Remote, variant: &Manifest) -> Result<(), Error> {
+        if self.store.get_unless_damaged(&Key::Kept(remote.id().clone(), variant.digest)).await?.is_none() {
+            return Ok(());
         }
-        false
+        for digest in variant.family() {
+            let held = self.manifests.stored(remote.id(), digest).await?.filter(|held| held.image().is_some());
+            let Some(source) = held.as_ref().and_then(soci::source_of) else { continue };
+            self.manifests.get(remote, source).await?;
+            self.catalog.update(remote, source, Some(variant.digest)).await?;
+        }
+        self.repair.list_again(remote.id());
+        Ok(())
     }
 
     /// Returns the recorded variant, which is made first if there is none. `None` means that the image can have none.
@@ -84,7 +79,7 @@ impl Converter {
             unconverted => return Ok(unconverted),
         };
         // A replica with other settings may have recorded its variant first.
-        let key = self.key(remote.id(), source.digest, soci::FIT_REVISION, self.has_zstd(remote.id(), &variant).await);
+        let key = self.key(remote.id(), source.digest, soci::FIT_REVISION);
         let unless_recorded = |recorded: &mut Option<Digest>| *recorded = recorded.or(Some(variant.digest));
         if self.store.update(&key, unless_recorded).await? != Some(variant.digest) {
             match self.recorded(remote.id(), source.digest).await? {
@@ -103,12 +98,15 @@ impl Converter {
         source: &Manifest,
         prefetches: bool,
     ) -> Result<Option<Manifest>, Error> {
+        if source.is_ambiguous() {
+            return Ok(None);
+        }
         let (images, id) = (self.images.of(remote, source, &[]).await?, remote.id());
         if !images.is_empty() && images.iter().all(|one| one.image.annotations.contains_key(soci::INDEX_ANNOTATION)) {
             return Ok(Some(source.clone()));
         }
-        let converted = try_join_all(images.into_iter().map(async |PlatformImage { manifest, image, platform }| {
-            let mut layers = self.indexer.index(remote, manifest.digest, &image, Zstd::Copied).await?;
+        let converted = try_join_all(images.iter().map(async |PlatformImage { manifest, platform, .. }| {
+            let mut layers = self.indexer.index(remote, manifest, Zstd::Copied, BTreeSet::new()).await?;
             if layers.is_empty() {
                 return Ok::<_, Error>(None);
             }
@@ -116,22 +114,27 @@ impl Converter {
                 Box::pin(self.learning.borrow(remote, &layers, Some(manifest.digest))).await;
                 self.learning.add_prefetch(remote.id(), &mut layers, Audience::Lasting).await?;
             }
-            let converted = Converted::new(&manifest, platform, &layers);
+            let converted = Converted::new(manifest, platform.clone(), &layers);
             self.announcements.link_blobs(remote, &layers).await?;
             tokio::try_join!(self.manifests.keep(id, &converted.index), self.manifests.keep(id, &converted.image))?;
+            gate::let_pass(&self.store, id, [converted.image.digest, converted.index.digest]).await?;
             Ok(Some(converted))
         }));
-        let converted: Option<Vec<_>> = converted.await?.into_iter().collect();
-        let Some(converted) = converted.filter(|all| !all.is_empty()) else { return Ok(None) };
+        let converted = Vec::from_iter(converted.await?.into_iter().flatten());
+        if converted.is_empty()
+            || PlatformImage::first_without(&images, converted.iter().map(|one| one.source)).is_some()
+        {
+            return Ok(None);
+        }
         let variant = soci::variant(source, &converted, false);
         tokio::try_join!(self.manifests.keep(id, &variant), self.manifests.keep(id, source))?;
         try_join_all(converted.iter().map(|one| self.catalog.update(remote, one.source, Some(variant.digest)))).await?;
         Ok(Some(variant))
     }
 
-    fn key(&self, repository: &RepositoryId, source: Digest, fit: u32, with_copies: bool) -> Key {
+    fn key(&self, repository: &RepositoryId, source: Digest, fit: u32) -> Key {
         let mut platforms = self.rules.of(repository).platforms.unwrap_or_default();
         platforms.sort();
-        Key::variant(repository, source, &platforms, fit, with_copies)
+        Key::variant(repository, source, &platforms, fit)
     }
 }

@@ -147,7 +147,8 @@ mod tests {
             ztoc_size: 7,
             span_size: 1,
             spans_from: None,
-            serves_xattrs: false,
+            uses_xattrs: false,
+            disables_xattrs: true,
             prefetch: None,
             copy: None,
         });

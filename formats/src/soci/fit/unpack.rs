@@ -20,6 +20,8 @@ pub struct Unpacked {
     pub(super) tree: Tree,
     /// The first entry after which the snapshotter's files may differ from these.
     pub(super) irregular: Option<usize>,
+    /// Whether the same archive could give other files on other lower layers.
+    pub depends_on_lower: bool,
 }
 
 struct Unpacker<'a> {
@@ -30,22 +32,24 @@ struct Unpacker<'a> {
     at: usize,
     irregular: Option<usize>,
     hard_linked: HashSet<Id>,
+    depends_on_lower: bool,
 }
 
 impl Unpacked {
     /// `lower` holds the layers below this one, lowest first, with `None` for each whose files are not known.
     pub fn new(entries: &[Entry], lower: &[Option<Self>]) -> Result<Self, Misfit> {
-        let (steps, hard_linked) = Default::default();
-        let mut unpacker = Unpacker { tree: Tree::new(), lower, steps, at: 0, irregular: None, hard_linked };
+        let (steps, hard_linked, depends_on_lower) = Default::default();
+        let mut unpacker =
+            Unpacker { tree: Tree::new(), lower, steps, at: 0, irregular: None, hard_linked, depends_on_lower };
         for pass in [Unpacker::apply, Unpacker::restore_time] {
             for (at, entry) in entries.iter().enumerate() {
                 unpacker.at = at;
                 pass(&mut unpacker, entry).map_err(|cause| cause.at(entry))?;
             }
         }
-        let Unpacker { tree, irregular, .. } = unpacker;
+        let Unpacker { tree, irregular, depends_on_lower, .. } = unpacker;
         let keeps_lower_time = tree.nodes.iter().find(|node| node.is_implied && node.attributes.modified.is_some());
-        Ok(Self { irregular: irregular.or(keeps_lower_time.map(|folder| folder.entry)), tree })
+        Ok(Self { irregular: irregular.or(keeps_lower_time.map(|folder| folder.entry)), tree, depends_on_lower })
     }
 
     pub fn files(&self) -> usize {
@@ -112,6 +116,7 @@ impl Unpacker<'_> {
 
     /// A folder without an entry copies the nearest lower layer that has its path, even one that a whiteout hides.
     fn inherited(&mut self, path: &[&[u8]]) -> Result<Option<Attributes>, Cause> {
+        self.depends_on_lower = true;
         for layer in self.lower.iter().rev() {
             let tree = &layer.as_ref().ok_or(Cause::LowerLayerUnknown)?.tree;
             if let (_, Some(found)) = tree.resolve(path, &mut self.steps)? {
@@ -126,6 +131,7 @@ impl Unpacker<'_> {
     /// `hidden` is the name that the entry deletes, or `None` if the entry makes its folder opaque.
     fn white_out(&mut self, folder: Id, hidden: Option<&[u8]>, entry: &Entry) -> Result<(), Cause> {
         let is_lowest = self.lower.is_empty();
+        self.depends_on_lower = true;
         self.note((entry.kind, entry.size, entry.device) != (Kind::File, 0, (0, 0)) || (is_lowest && hidden.is_some()));
         match hidden.map(|name| (name, self.tree.child(folder, name))) {
             Some((b"" | b"." | b"..", _)) => Err(Cause::Fails("it is a whiteout without a name")),

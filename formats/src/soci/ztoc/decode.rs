@@ -1,7 +1,10 @@
-//! Reads a zTOC that the proxy wrote. The flatbuffers crate reads only through unsafe calls, so the few field types
-//! that a zTOC has are read here.
+//! Reads a zTOC, whoever wrote it. The flatbuffers crate reads only through unsafe calls, so the few field types that a
+//! zTOC has are read here.
+
+use std::cell::Cell;
 
 use bytes::Bytes;
+use jiff::{Timestamp, fmt::temporal::Pieces};
 
 use super::{
     Compression, Spans,
@@ -24,9 +27,10 @@ pub struct StoredZtoc {
 impl StoredZtoc {
     /// Returns `None` if the bytes are not a zTOC.
     pub fn decode(bytes: &Bytes) -> Option<Self> {
-        let root = Table { bytes, at: follow(bytes, 0)? };
+        let unread = Cell::new(bytes.len());
+        let root = Table { bytes, at: follow(bytes, 0)?, unread: &unread };
         let compression = root.table(5)?;
-        let digest = |at| str::from_utf8(string(bytes, at)?).ok()?.parse().ok();
+        let digest = |text: Table| str::from_utf8(text.content()?).ok()?.parse().ok();
         let spans = Spans {
             compression: if compression.number(0) == [2] { Compression::None } else { Compression::Gzip },
             layer_size: u64::from_le_bytes(root.number(2)),
@@ -34,7 +38,10 @@ impl StoredZtoc {
             checkpoints: vec![bytes.slice_ref(compression.string(3)?)],
             layout: Layout::default(),
         };
-        let entries = root.table(4)?.list(0, |at| entry(Table { bytes, at }))?;
+        if u32::from_le_bytes(compression.number(1)) as usize + 1 != spans.digests.len() {
+            return None;
+        }
+        let entries = root.table(4)?.list(0, entry)?;
         Some(Self { entries, spans, archive_size: u64::from_le_bytes(root.number(3)) })
     }
 
@@ -46,10 +53,7 @@ impl StoredZtoc {
 }
 
 fn entry(table: Table) -> Option<Entry> {
-    let record = |at| {
-        let record = Table { at, ..table };
-        Some((record.string(0)?.to_vec(), record.string(1)?.to_vec()))
-    };
+    let record = |record: Table| Some((record.string(0)?.to_vec(), record.string(1)?.to_vec()));
     let (kind, signed) = (table.string(1)?, |field| i64::from_le_bytes(table.number(field)));
     Some(Entry {
         name: table.string(0)?.to_vec(),
@@ -62,16 +66,28 @@ fn entry(table: Table) -> Option<Entry> {
         gid: u32::from_le_bytes(table.number(7)),
         user: table.string(8)?.to_vec(),
         group: table.string(9)?.to_vec(),
-        modified: str::from_utf8(table.string(10)?).ok()?.parse().ok()?,
+        modified: time(str::from_utf8(table.string(10)?).ok()?)?,
         device: (signed(11), signed(12)),
         pax: table.list(13, record)?.into_iter().collect(),
     })
+}
+
+/// Takes a time only as Go writes it, since the snapshotter reads some other spellings as the year 1.
+fn time(text: &str) -> Option<Timestamp> {
+    let time: Timestamp = text.parse().ok()?;
+    let written = match text.ends_with('Z') {
+        true => time.to_string(),
+        false => time.display_with_offset(Pieces::parse(text).ok()?.to_numeric_offset()?).to_string(),
+    };
+    (written == text).then_some(time)
 }
 
 #[derive(Clone, Copy)]
 struct Table<'a> {
     bytes: &'a [u8],
     at: usize,
+    /// Many offsets can lead to one string or table, so reading stops once it has taken more than the zTOC holds.
+    unread: &'a Cell<usize>,
 }
 
 impl<'a> Table<'a> {
@@ -92,13 +108,20 @@ impl<'a> Table<'a> {
     }
 
     fn string(self, field: u16) -> Option<&'a [u8]> {
-        string(self.bytes, self.table(field)?.at)
+        self.table(field)?.content()
     }
 
-    /// Reads a vector of tables or strings. `item` is given the position of each.
-    fn list<T>(self, field: u16, item: impl Fn(usize) -> Option<T>) -> Option<Vec<T>> {
+    /// Reads the string at this position.
+    fn content(self) -> Option<&'a [u8]> {
+        let content = self.bytes.get(self.at + 4..)?.get(..length(self.bytes, self.at)?)?;
+        self.unread.set(self.unread.get().checked_sub(4 + content.len())?);
+        Some(content)
+    }
+
+    /// Reads a vector of tables or strings.
+    fn list<T>(self, field: u16, item: impl Fn(Self) -> Option<T>) -> Option<Vec<T>> {
         let at = self.table(field)?.at;
-        (1..=length(self.bytes, at)?).map(|nth| item(follow(self.bytes, at + 4 * nth)?)).collect()
+        (1..=length(self.bytes, at)?).map(|nth| item(Self { at: follow(self.bytes, at + 4 * nth)?, ..self })).collect()
     }
 }
 
@@ -112,8 +135,4 @@ fn length(bytes: &[u8], at: usize) -> Option<usize> {
 
 fn follow(bytes: &[u8], at: usize) -> Option<usize> {
     Some(at + length(bytes, at)?)
-}
-
-fn string(bytes: &[u8], at: usize) -> Option<&[u8]> {
-    bytes.get(at + 4..)?.get(..length(bytes, at)?)
 }
