@@ -5,7 +5,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use aws_config::{Region, meta::region::RegionProviderChain};
+use aws_config::Region;
 use aws_sdk_sqs::{
     Client,
     types::{Message, MessageSystemAttributeName::ApproximateReceiveCount},
@@ -51,8 +51,8 @@ impl Events {
     pub async fn run(self: Arc<Self>) {
         let patience = aws_config::timeout::TimeoutConfig::builder()
             .operation_attempt_timeout(Duration::from_secs(LONG_POLL as u64 + 10));
-        let region = RegionProviderChain::first_try(region_of(&self.queue)).or_default_provider();
-        let client = Client::new(&aws_config::from_env().region(region).timeout_config(patience.build()).load().await);
+        let sdk = region_of(&self.queue).into_iter().fold(aws::config(), |sdk, region| sdk.region(region));
+        let client = Client::new(&sdk.timeout_config(patience.build()).load().await);
         let (events, turns, complaints) = (self, Arc::new(Semaphore::new(AT_ONCE)), Throttle::default());
         while let Ok(turn) = turns.clone().acquire_owned().await {
             let request = client

@@ -62,6 +62,8 @@ const CONTENT_DIGEST: HeaderName = HeaderName::from_static("docker-content-diges
 
 pub struct Api {
     pub access: Access,
+    /// Whether the listener is on loopback, where a web page in a browser on this host could speak to it.
+    pub checks_host: bool,
     pub nodes: Arc<Nodes>,
     pub redirects: Arc<Redirects>,
     pub registry: Registry,
@@ -114,6 +116,9 @@ impl Api {
             return Err(Refusal::looped());
         }
         route::check_target(&request, &self.upstreams)?;
+        if self.checks_host {
+            route::check_host(&request, &self.upstreams)?;
+        }
         let login = self
             .access
             .takes_logins()

@@ -45,6 +45,8 @@ mod lru;
 mod tasks;
 mod telemetry;
 
+mod net;
+
 use soci_proxy_formats::{ecr, oci, record, soci};
 
 pub use self::cli::run;

@@ -3,6 +3,7 @@
 //! A manifest is kept for each repository that gave it. Its record is its media type, a newline, and its bytes.
 
 mod images;
+mod sightings;
 mod tags;
 
 use std::sync::Arc;

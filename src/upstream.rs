@@ -20,10 +20,7 @@ mod remote;
 mod token;
 mod transport;
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, atomic::AtomicBool},
-};
+use std::{collections::HashMap, sync::Arc};
 
 use parking_lot::{Mutex, RwLock};
 use url::Url;
@@ -44,19 +41,22 @@ pub use self::{
     credential::Credential,
     error::Error,
     health::{State, UpstreamReport},
-    login::docker::DockerConfig,
+    login::{docker_config::DockerConfig, pull_secrets::logins_for},
     permits::{Interest, Urgency},
     push::Pusher,
     remote::Remote,
 };
 use crate::{
     config::UpstreamConfig,
-    oci::{ImageName, Reference, RegistryName, RepositoryId},
+    lru::{Lru, lru},
+    oci::{ImageName, Reference, RegistryName, Repository, RepositoryId},
 };
 
 /// Clients can invent any number of registry names that match a pattern. Beyond this many upstreams, the idle ones that
 /// came from a pattern are dropped from time to time.
 const MAX_UPSTREAMS: usize = 1024;
+/// A repository that is forgotten only waits the full time once more.
+const MAX_AILING: u64 = 4096;
 
 pub struct Upstream {
     name: RegistryName,
@@ -69,8 +69,8 @@ pub struct Upstream {
     permits: Permits,
     pauses: Pauses,
     locations: Locations,
-    /// Whether the last request for a manifest or a list failed or was overdue.
-    ailing: AtomicBool,
+    /// The repositories whose last request for a manifest or a list failed or was overdue.
+    ailing: Lru<Repository, ()>,
     health: Mutex<Health>,
 }
 
@@ -110,7 +110,7 @@ impl Entry {
             permits: Permits::new(config.max_connections),
             pauses: Pauses::default(),
             locations: Locations::default(),
-            ailing: AtomicBool::new(false),
+            ailing: lru(MAX_AILING).build(),
             health: Mutex::default(),
             config,
             api,

@@ -10,7 +10,7 @@ Parameters:
     Type: AWS::EC2::VPC::Id
   VpcCidr:
     Type: String
-    Description: The address range that holds the subnets. It can reach the admin port, which has no TLS.
+    Description: The address range that holds the subnets.
     AllowedPattern: '[0-9.]+/[0-9]+'
   Subnets:
     Type: List<AWS::EC2::Subnet::Id>
@@ -33,6 +33,21 @@ Parameters:
     Type: String
     Description: The DNS name in that certificate. The stack points it at the load balancer, for nodes in this VPC.
     Default: ""
+  AdminCertificate:
+    Type: String
+    Description: >-
+      The ARN of an ACM certificate for AdminName. With it, a second load balancer serves the status page and the admin
+      API over TLS, to VpcCidr.
+    Default: ""
+  AdminName:
+    Type: String
+    Description: The DNS name in AdminCertificate, which must differ from Name
+    Default: ""
+  MetricsCidr:
+    Type: String
+    Description: The address range that may reach each replica's port 5001 to scrape /metrics. That port has no TLS.
+    Default: ""
+    AllowedPattern: '([0-9.]+/[0-9]+)?'
   Repositories:
     Type: String
     Description: The ECR repositories that the proxy may read, as an IAM pattern
@@ -50,8 +65,8 @@ Parameters:
     Description: The ARNs of principals that may make endpoints, such as arn:aws:iam::123456789012:root
   LazyZstd:
     Type: String
-    Description: Whether zstd layers start lazily. Turn it off if any node pulls with nerdctl.
-    Default: "true"
+    Description: Whether zstd layers start lazily. Turn it on only if no node pulls with nerdctl.
+    Default: "false"
     AllowedValues: ["true", "false"]
   Replicas:
     Type: Number
@@ -86,6 +101,11 @@ Rules:
     Assertions:
       - Assert: !Not [!Equals [!Ref Certificate, ""]]
         AssertDescription: passthrough carries nodes' credentials, so it needs a Certificate
+  AdminNeedsAName:
+    RuleCondition: !Not [!Equals [!Ref AdminCertificate, ""]]
+    Assertions:
+      - Assert: !Not [!Equals [!Ref AdminName, ""]]
+        AssertDescription: AdminCertificate needs an AdminName
 
 Mappings:
   # AWS states no network rate for Fargate. Rate is four fifths of what an m5 instance with as many cores sustains.
@@ -98,6 +118,8 @@ Mappings:
 Conditions:
   HasTls: !Not [!Equals [!Ref Certificate, ""]]
   HasName: !Not [!Equals [!Ref Name, ""]]
+  HasAdmin: !Not [!Equals [!Ref AdminCertificate, ""]]
+  HasScrapers: !Not [!Equals [!Ref MetricsCidr, ""]]
   HasUrl: !Or [!Condition HasName, !Not [!Condition HasTls]]
   HasRouteTables: !Not [!Equals [!Join ["", !Ref RouteTables], ""]]
   StaysInZone: !Equals [!Ref StayInZone, "true"]
@@ -270,7 +292,14 @@ Resources:
       SecurityGroupIngress:
         # Only the load balancer may connect, because the proxy trusts the client address in the PROXY header.
         - { IpProtocol: tcp, FromPort: 5000, ToPort: 5000, SourceSecurityGroupId: !Ref BalancerGroup }
-        - { IpProtocol: tcp, FromPort: 5001, ToPort: 5001, CidrIp: !Ref VpcCidr }
+        - !If
+          - HasAdmin
+          - { IpProtocol: tcp, FromPort: 5001, ToPort: 5001, SourceSecurityGroupId: !Ref AdminGroup }
+          - !Ref AWS::NoValue
+        - !If
+          - HasScrapers
+          - { IpProtocol: tcp, FromPort: 5001, ToPort: 5001, CidrIp: !Ref MetricsCidr }
+          - !Ref AWS::NoValue
   Balancer:
     Type: AWS::ElasticLoadBalancingV2::LoadBalancer
     Properties:
@@ -337,6 +366,62 @@ Resources:
       ServiceId: !Ref EndpointService
       AllowedPrincipals: !Ref Consumers
 
+  # The admin API has a load balancer of its own, because every consumer's endpoint reaches every port of the first.
+  AdminGroup:
+    Type: AWS::EC2::SecurityGroup
+    Condition: HasAdmin
+    Properties:
+      GroupDescription: The load balancer of the soci-proxy admin API
+      VpcId: !Ref Vpc
+      SecurityGroupIngress: [{ IpProtocol: tcp, FromPort: 443, ToPort: 443, CidrIp: !Ref VpcCidr }]
+  AdminBalancer:
+    Type: AWS::ElasticLoadBalancingV2::LoadBalancer
+    Condition: HasAdmin
+    Properties:
+      Type: network
+      Scheme: internal
+      Subnets: !Ref Subnets
+      SecurityGroups: [!Ref AdminGroup]
+      LoadBalancerAttributes: [{ Key: load_balancing.cross_zone.enabled, Value: "true" }]
+  AdminTargets:
+    Type: AWS::ElasticLoadBalancingV2::TargetGroup
+    Condition: HasAdmin
+    Properties:
+      VpcId: !Ref Vpc
+      TargetType: ip
+      Protocol: TCP
+      Port: 5001
+      HealthCheckProtocol: HTTP
+      HealthCheckPath: /healthz
+      HealthCheckIntervalSeconds: 10
+      HealthCheckTimeoutSeconds: 5
+      HealthyThresholdCount: 2
+      TargetGroupAttributes: [{ Key: deregistration_delay.timeout_seconds, Value: "60" }]
+  AdminListener:
+    Type: AWS::ElasticLoadBalancingV2::Listener
+    Condition: HasAdmin
+    Properties:
+      LoadBalancerArn: !Ref AdminBalancer
+      Protocol: TLS
+      Port: 443
+      Certificates: [{ CertificateArn: !Ref AdminCertificate }]
+      SslPolicy: ELBSecurityPolicy-TLS13-1-2-2021-06
+      DefaultActions: [{ Type: forward, TargetGroupArn: !Ref AdminTargets }]
+  AdminZone:
+    Type: AWS::Route53::HostedZone
+    Condition: HasAdmin
+    Properties:
+      Name: !Ref AdminName
+      VPCs: [{ VPCId: !Ref Vpc, VPCRegion: !Ref AWS::Region }]
+  AdminRecord:
+    Type: AWS::Route53::RecordSet
+    Condition: HasAdmin
+    Properties:
+      HostedZoneId: !Ref AdminZone
+      Name: !Ref AdminName
+      Type: A
+      AliasTarget: { HostedZoneId: !GetAtt AdminBalancer.CanonicalHostedZoneID, DNSName: !GetAtt AdminBalancer.DNSName }
+
   Cluster:
     Type: AWS::ECS::Cluster
   Task:
@@ -393,7 +478,14 @@ Resources:
         DeploymentCircuitBreaker: { Enable: true, Rollback: true }
       NetworkConfiguration:
         AwsvpcConfiguration: { Subnets: !Ref Subnets, SecurityGroups: [!Ref ReplicaGroup] }
-      LoadBalancers: [{ TargetGroupArn: !Ref Targets, ContainerName: soci-proxy, ContainerPort: 5000 }]
+      LoadBalancers:
+        - { TargetGroupArn: !Ref Targets, ContainerName: soci-proxy, ContainerPort: 5000 }
+        - !If
+          - HasAdmin
+          - { TargetGroupArn: !Ref AdminTargets, ContainerName: soci-proxy, ContainerPort: 5001 }
+          - !Ref AWS::NoValue
+      # ECS takes a target group only once it has a listener, and DependsOn cannot name a resource with a condition.
+      Tags: !If [HasAdmin, [{ Key: admin-listener, Value: !Ref AdminListener }], !Ref AWS::NoValue]
 
 Outputs:
   ServiceName:
@@ -412,8 +504,12 @@ Outputs:
     Description: The load balancer's own DNS name. No certificate matches it, so nodes can use it only without TLS.
     Value: !GetAtt Balancer.DNSName
   Cluster:
-    Description: The ECS cluster. Each of its tasks serves the status page and the admin API on port 5001, without TLS.
+    Description: The ECS cluster
     Value: !Ref Cluster
+  Admin:
+    Condition: HasAdmin
+    Description: The status page, and the value for --admin
+    Value: !Sub https://${AdminName}
   AdminToken:
     Description: The secret that holds the token for the status page and the admin API
     Value: !Ref AdminToken

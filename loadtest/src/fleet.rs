@@ -28,7 +28,7 @@ pub fn measure(bench: &Bench, report: &mut Report) {
         let range = rest.split('"').nth(1).map(|range| format!("Range: {range}\r\n")).unwrap_or_default();
         let filter =
             if path.contains("/referrers/") { "?artifactType=application/vnd.amazon.soci.index.v1%2Bjson" } else { "" };
-        Some(format!("GET {path}{filter} HTTP/1.1\r\nHost: proxy\r\n{range}\r\n"))
+        Some(format!("GET {path}{filter} HTTP/1.1\r\nHost: localhost\r\n{range}\r\n"))
     };
     let requests: Vec<_> = proxy.daemon.log().lines().filter_map(request).collect();
     proxy.restart(&[]);

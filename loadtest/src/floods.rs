@@ -33,8 +33,9 @@ fn stalled_readers(bench: &Bench, report: &mut Report) {
         let stall = |nth: usize| {
             let (mut socket, mut status) = (TcpStream::connect(&proxy.address).expect("a connection"), [0; 12]);
             let (digest, start) = (&layers[nth % 2].digest, (nth / 2) << 20);
-            let request =
-                format!("GET /v2/{REPOSITORY}/blobs/{digest} HTTP/1.1\r\nHost: a\r\nRange: bytes={start}-\r\n\r\n");
+            let request = format!(
+                "GET /v2/{REPOSITORY}/blobs/{digest} HTTP/1.1\r\nHost: localhost\r\nRange: bytes={start}-\r\n\r\n"
+            );
             socket.write_all(request.as_bytes()).and_then(|()| socket.read_exact(&mut status)).expect("an answer");
             assert!(status.ends_with(b"206"));
             socket

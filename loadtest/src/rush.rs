@@ -166,7 +166,7 @@ impl Node<'_> {
             ),
         };
         let who = format!("User-Agent: soci-snapshotter\r\nProxy-Authorization: {}", self.key);
-        let answer = proxy.ask(&format!("GET {path} HTTP/1.1\r\nHost: proxy\r\n{who}\r\n{more}\r\n"), true).await?;
+        let answer = proxy.ask(&format!("GET {path} HTTP/1.1\r\nHost: localhost\r\n{who}\r\n{more}\r\n"), true).await?;
         if answer.status >= 400 {
             return Err(io::Error::other(format!("status {} for {path}", answer.status)));
         }

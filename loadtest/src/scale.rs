@@ -145,7 +145,7 @@ fn full_cache(bench: &Bench, blobs: usize) -> [f64; 3] {
 fn connections(bench: &Bench, count: usize) -> [f64; 2] {
     let (proxy, path) = (bench.proxy(&[]), bench.origin.push_blob(REPOSITORY, &rig::noise(2, 1 << 20)));
     proxy.get(&path).expect(200);
-    let request = format!("GET {path} HTTP/1.1\r\nHost: proxy\r\nRange: bytes=0-65535\r\n\r\n");
+    let request = format!("GET {path} HTTP/1.1\r\nHost: localhost\r\nRange: bytes=0-65535\r\n\r\n");
     let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().expect("a runtime");
     // From many addresses, since one gets only its share.
     let one = async |nth: i32| {

@@ -3,7 +3,7 @@
 //! A container outlives its pull credential. A credential that was once accepted can therefore keep reading the images
 //! that it pulled, and their indexes, until its grant expires, even if the upstream now refuses it.
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{collections::HashSet, future::pending, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -172,19 +172,39 @@ impl Passthrough {
                 (_, answer) => answer,
             }
         };
-        let is_recent = {
+        let is_recent = || {
             let grant = &standing.state.lock().grant;
             !grant.is_refused() && grant.confirmed_at.age() < self.stale_ttl
         };
-        let answer = tokio::select! {
-            answer = async { if is_recent || is_covered { standing.remote.briefly(answer).await } else { answer.await } } => answer,
-            Ok(true) = self.covers(standing, credential, object), if credential.is_some() => return Ok(false),
+        let has_fallback = is_recent() || is_covered;
+        let answer = async {
+            match object {
+                _ if !has_fallback => answer.await,
+                Object::Manifest(Reference::Tag(_)) => Remote::patiently(answer).await,
+                _ => Remote::within_a_read(answer).await,
+            }
         };
-        match answer {
-            Ok(()) => Ok(true),
-            Err(error) if error.is_outage() && is_recent => Ok(true),
-            Err(error) => self.covers(standing, credential, object).await?.then_some(false).ok_or(error),
+        // Only what a client has pulled before is served without the full wait. An anonymous client waits a little even
+        // for that, because a refusal would end its grant.
+        let covered = async {
+            if credential.is_none() {
+                let _ = standing.remote.briefly(pending::<Result<(), Error>>()).await;
+            }
+            self.covers(standing, credential, object).await
+        };
+        let answer = tokio::select! {
+            answer = answer => answer,
+            Ok(true) = covered, if credential.is_some() || has_fallback => return Ok(false),
+        };
+        let Err(error) = answer else { return Ok(true) };
+        if error.is_outage() && is_recent() {
+            // Another replica may have been refused since.
+            self.reload_unless_slow(standing).await;
+            if is_recent() {
+                return Ok(true);
+            }
         }
+        self.covers(standing, credential, object).await?.then_some(false).ok_or(error)
     }
 
     fn check(
@@ -199,6 +219,10 @@ impl Passthrough {
         self.checks.join(standing.name(), async move {
             let answer = this.put_question(&standing, credential.as_ref(), &object).await;
             drop(turn);
+            // Anonymous clients lose what they have pulled too, if another replica has been refused.
+            if credential.is_none() && answer.as_ref().is_err_and(Error::is_outage) {
+                this.reload_unless_slow(&standing).await;
+            }
             (object, answer)
         })
     }
@@ -229,10 +253,11 @@ impl Passthrough {
             }
             *remembered = Some((Instant::now(), answer.clone())).filter(|_| !matches!(answer, Err(Error::NotFound)));
             // The stored time is refreshed only when it is older than a twentieth of the grant's life, so after a
-            // restart a grant may expire that much early. Nothing is stored for a credential that has pulled no image,
-            // such as a guessed password.
+            // restart a grant may expire that much early. Nothing is stored for a guessed password. For a credential
+            // that has pulled no image here, only its revocation is.
             let lags = answer.is_ok() && stored.confirmed_at.age() > self.grace.min(self.stale_ttl) / 20;
-            !grant.images.is_empty() && (lags || grant.is_refused() != stored.is_refused())
+            let is_revoked = grant.is_refused() && grant.confirmed_at != Timestamp::default();
+            (!grant.images.is_empty() || is_revoked) && (lags || grant.is_refused() != stored.is_refused())
         };
         if is_due {
             self.save(standing).await;
@@ -319,9 +344,13 @@ impl Passthrough {
             return standing;
         }
         let standing = Arc::new(Standing { remote: remote.as_proxy(), fingerprint, state: Mutex::default() });
+        self.reload_unless_slow(&standing).await;
+        self.standings.get_with(name, || standing)
+    }
+
+    async fn reload_unless_slow(self: &Arc<Self>, standing: &Arc<Standing>) {
         let (this, own) = (self.clone(), standing.clone());
         self.store.unless_slow("the reading of a grant", async move { drop(this.reload(&own).await) }).await;
-        self.standings.get_with(name, || standing)
     }
 
     async fn reload(&self, standing: &Standing) -> Result<(), store::Error> {

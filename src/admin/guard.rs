@@ -1,21 +1,20 @@
 //! Controls access to the admin API and the status pages. It also stops a hostile web page from reaching them through
 //! the operator's browser, whether by a cross-site request or by DNS rebinding.
 
-use std::{net::IpAddr, sync::Arc};
+use std::sync::Arc;
 
 use axum::{
     extract::{Request, State},
     http::{
-        HeaderMap, StatusCode,
+        StatusCode,
         header::{AUTHORIZATION, HOST, ORIGIN, WWW_AUTHENTICATE},
-        uri::Authority,
     },
     middleware::Next,
     response::{IntoResponse, Response},
 };
 
 use super::{Admin, problem::Problem};
-use crate::upstream::Credential;
+use crate::{net, upstream::Credential};
 
 pub async fn guard(State(admin): State<Arc<Admin>>, request: Request, next: Next) -> Result<Response, Problem> {
     let (headers, refuse) =
@@ -29,6 +28,7 @@ pub async fn guard(State(admin): State<Arc<Admin>>, request: Request, next: Next
     {
         return refuse("another site may not use this listener");
     }
+    let host = request.uri().authority().map(|own| own.as_str()).or(text(HOST.as_str()));
     match &admin.token {
         Some(token) => {
             let given = match text(AUTHORIZATION.as_str()).and_then(|header| header.split_once(' ')) {
@@ -50,17 +50,10 @@ pub async fn guard(State(admin): State<Arc<Admin>>, request: Request, next: Next
         None if !admin.is_on_loopback => {
             return refuse("the admin listener is not on loopback, so its API needs admin_token to be set");
         }
-        None if !names_loopback(headers, request.uri().authority()) => {
+        None if !host.is_some_and(net::needs_no_dns) => {
             return refuse("without admin_token, the Host header must be localhost or an IP address");
         }
         None => {}
     }
     Ok(next.run(request).await)
-}
-
-fn names_loopback(headers: &HeaderMap, in_url: Option<&Authority>) -> bool {
-    let host = in_url.cloned().or_else(|| Authority::try_from(headers.get(HOST)?.as_bytes()).ok());
-    host.is_some_and(|host| {
-        host.host() == "localhost" || host.host().trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
-    })
 }

@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use reqwest::{Certificate, Client, RequestBuilder, StatusCode, redirect};
+use reqwest::{Client, RequestBuilder, StatusCode, redirect};
 use serde::de::DeserializeOwned;
 use url::Url;
 
 use crate::{
     admin::{ImageRequest, Inspection, Login},
+    net::{Proxies, trust},
     oci::Platform,
     upstream::Credential,
 };
@@ -42,11 +43,10 @@ pub struct Api {
 }
 
 #[derive(Clone)]
-struct Authorities(Vec<Certificate>);
+struct Authorities(trust::Certificates);
 
 fn authorities(path: &str) -> Result<Authorities> {
-    let found = Certificate::from_pem_bundle(&std::fs::read(path)?).ok().filter(|found| !found.is_empty());
-    found.map(Authorities).context("it holds no PEM certificate")
+    trust::from_pem(&std::fs::read(path)?).map(Authorities).context("it holds no PEM certificate")
 }
 
 fn url(text: &str) -> Result<Url, url::ParseError> {
@@ -96,10 +96,16 @@ impl Api {
 
 impl Connection {
     fn client(&self) -> &Client {
-        let trusted = self.admin_ca.iter().flat_map(|own| own.0.clone());
-        // A redirect would carry the login to another host.
-        let client = || Client::builder().redirect(redirect::Policy::none()).tls_certs_merge(trusted).build();
-        self.client.get_or_init(|| client().unwrap_or_default())
+        self.client.get_or_init(|| {
+            let trusted = self.admin_ca.iter().flat_map(|own| own.0.clone()).collect();
+            // A redirect would carry the login to another host, and a proxy for plain HTTP could read the token.
+            Client::builder()
+                .redirect(redirect::Policy::none())
+                .proxy(Proxies::from_env().for_tunnels_only().into())
+                .tls_backend_preconfigured(trust::client(trusted).with_no_client_auth())
+                .build()
+                .expect("only the setup of TLS can fail, and that is done")
+        })
     }
 
     fn url(&self, route: &str) -> Url {

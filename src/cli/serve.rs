@@ -24,7 +24,7 @@ use crate::{
     access::Access,
     admin::{self, Admin, FirstSteps},
     clock::Timestamp,
-    config::{AccessMode, Config, LogFormat, Settings},
+    config::{AccessMode, Config, LogFormat, Network, Settings},
     events::Events,
     http::{
         Api,
@@ -108,6 +108,10 @@ async fn serve(config: &Config, prometheus: prometheus::Registry) -> Result<()> 
     };
     let api = Api {
         access: Access::new(config, services.announcements.clone(), services.manifests.clone(), services.store.clone()),
+        // A browser would refuse the certificate for a page's own name, and it cannot send a PROXY header.
+        checks_host: config.listen.ip().to_canonical().is_loopback()
+            && config.tls.is_none()
+            && !Network::any_holds(&config.proxy_protocol_from, config.listen.ip()),
         nodes: services.nodes.clone(),
         redirects: services.redirects.clone(),
         registry: services.registry(config),

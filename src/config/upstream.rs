@@ -38,7 +38,7 @@ pub struct UpstreamConfig {
     aws: Option<bool>,
     pub role_arn: Option<String>,
     pub external_id: Option<String>,
-    /// Token services outside the registry's own domain that may be given its credentials.
+    /// Token services on other hosts than the registry's that may be given its credentials.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub token_hosts: Vec<String>,
 
@@ -47,6 +47,9 @@ pub struct UpstreamConfig {
     pub client_key: Option<PathBuf>,
     /// The URL of an outbound proxy. It is a secret because it may hold a password.
     pub proxy: Option<Secret>,
+    /// Whether this process's proxy variables are ignored, as they are when `doctor` asks in another program's place.
+    #[serde(skip)]
+    pub ignores_proxy_variables: bool,
     pub max_connections: Option<u16>,
     pub(super) blob_timeout: Option<Period>,
     /// Whether downloads from the registry are limited or charged for, so that nodes must not be redirected to it.

@@ -120,6 +120,14 @@ impl Refusal {
         )
     }
 
+    pub fn foreign_host() -> Self {
+        Self::new(
+            StatusCode::FORBIDDEN,
+            ErrorCode::Denied,
+            "this proxy listens on loopback, so the Host header must be localhost, an IP address or an upstream's name",
+        )
+    }
+
     pub fn no_tunnels() -> Self {
         let message = "this proxy opens no tunnels: name it in HTTP_PROXY, not in HTTPS_PROXY";
         Self::new(StatusCode::METHOD_NOT_ALLOWED, ErrorCode::Unsupported, message).with(ALLOW, "GET, HEAD")

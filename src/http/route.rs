@@ -6,6 +6,7 @@ use axum::http::{Uri, Version, header::HOST, request::Parts};
 
 use super::error::Refusal;
 use crate::{
+    net,
     oci::{InvalidPath, Object, RegistryName, parse_path},
     upstream::{Remote, Upstream, Upstreams},
 };
@@ -78,6 +79,18 @@ pub fn check_target(request: &Parts, upstreams: &Upstreams) -> Result<(), Refusa
     }
 }
 
+/// Refuses a request whose `Host` a web page could have chosen, by pointing its own DNS name at this host.
+pub fn check_host(request: &Parts, upstreams: &Upstreams) -> Result<(), Refusal> {
+    let is_ours = |host| {
+        net::needs_no_dns(host) || at_host(upstreams, host).or_else(|| on_another_port(upstreams, host)).is_some()
+    };
+    if host(request).is_none_or(is_ours) { Ok(()) } else { Err(Refusal::foreign_host()) }
+}
+
+fn on_another_port(upstreams: &Upstreams, host: &str) -> Option<Arc<Upstream>> {
+    upstreams.named(&host.rsplit_once(':')?.0.parse().ok()?)
+}
+
 fn at_host(upstreams: &Upstreams, host: &str) -> Option<Arc<Upstream>> {
     upstreams.named(&host.strip_suffix(":80").unwrap_or(host).parse().ok()?)
 }
@@ -107,8 +120,7 @@ fn choose<'a>(
                 Err(Refusal::unknown_upstream(host))
             }
             _ => {
-                let on_another_port = host.and_then(|host| named(host.rsplit_once(':')?.0));
-                let upstream = on_another_port.or_else(|| upstreams.first());
+                let upstream = host.and_then(|host| on_another_port(upstreams, host)).or_else(|| upstreams.first());
                 Ok((
                     upstream.ok_or_else(|| Refusal::unknown_upstream(split.map_or(name, |(first, _)| first)))?,
                     name,

@@ -8,11 +8,11 @@ use tokio::net::TcpStream;
 use tokio_rustls::{
     TlsAcceptor,
     rustls::{
-        RootCertStore, ServerConfig,
+        ServerConfig,
         client::verify_server_name,
         crypto::aws_lc_rs,
         pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject},
-        server::{ClientHello, ParsedCertificate, ResolvesServerCert, WebPkiClientVerifier},
+        server::{ClientHello, ParsedCertificate, ResolvesServerCert},
         sign::CertifiedKey,
     },
     server::TlsStream,
@@ -23,6 +23,7 @@ use x509_parser::{extensions::GeneralName, parse_x509_certificate};
 use crate::{
     access::Peer,
     config::{Certificate, TlsConfig},
+    net::trust,
     tasks::unblock,
 };
 
@@ -95,13 +96,8 @@ fn load(config: &TlsConfig) -> Result<Arc<ServerConfig>, Error> {
     let builder = builder.expect("the provider has the default versions");
     let builder = match &config.client_ca {
         Some(path) => {
-            let mut roots = RootCertStore::empty();
-            roots.add_parsable_certificates(certificates(path)?);
-            // A certificate is optional, because other clients log in with passwords.
-            let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone())
-                .allow_unauthenticated()
-                .build();
-            builder.with_client_cert_verifier(verifier.map_err(|cause| wrong(path, cause))?)
+            let verifier = trust::of_clients(certificates(path)?).map_err(|cause| wrong(path, cause))?;
+            builder.with_client_cert_verifier(verifier)
         }
         None => builder.with_no_client_auth(),
     };

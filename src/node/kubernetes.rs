@@ -15,6 +15,7 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use super::{Error, services::Service};
+use crate::net::Proxies;
 
 /// The agent sets this label to `ok`, or to the code of `doctor`'s first finding that is not a warning.
 pub const HEALTH: &str = "soci-proxy/health";
@@ -46,7 +47,7 @@ impl OwnNode {
         let unusable = || format!("the kubelet's credentials in {path} cannot be used");
         let config = Kubeconfig::read_from(path).map_err(|_| unusable())?;
         let config = Config::from_custom_kubeconfig(config, &Default::default()).await.map_err(|_| unusable())?;
-        let client = Client::try_from(config).map_err(|_| unusable())?;
+        let client = Client::try_from(Proxies::from_env().exempt_cluster(config)).map_err(|_| unusable())?;
         let review = ask(Api::all(client.clone()).create(&Default::default(), &SelfSubjectReview::default())).await?;
         let user = review.status.and_then(|status| status.user_info?.username).unwrap_or_default();
         let node = user.strip_prefix("system:node:").ok_or_else(|| format!("{path} does not belong to a node"))?;

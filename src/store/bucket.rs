@@ -116,7 +116,7 @@ impl Bucket {
     /// Creates the client on first use, because the SDK may take seconds to find its region and startup must not wait.
     async fn client(&self) -> &Client {
         let load = async || {
-            let sdk = aws_config::load_from_env().await;
+            let sdk = aws::config().load().await;
             // We have checksums of our own, and other stores refuse the SDK's.
             let config = aws_sdk_s3::config::Builder::from(&sdk)
                 .request_checksum_calculation(RequestChecksumCalculation::WhenRequired)

@@ -4,8 +4,10 @@
 use std::{env, time::Duration};
 
 use opentelemetry::{KeyValue, global};
-use opentelemetry_otlp::{MetricExporter, Protocol, SpanExporter, WithExportConfig};
+use opentelemetry_otlp::{MetricExporter, Protocol, SpanExporter, WithExportConfig, WithHttpConfig};
 use opentelemetry_sdk::{Resource, metrics::SdkMeterProvider, trace::SdkTracerProvider};
+
+use crate::net::{Proxies, trust};
 
 /// How long the process waits at exit for queued data to be exported.
 const LAST_EXPORT: Duration = Duration::from_secs(2);
@@ -20,18 +22,29 @@ fn variable(name: &str) -> Option<String> {
     env::var(name).ok().map(|value| value.trim().to_ascii_lowercase()).filter(|value| !value.is_empty())
 }
 
+fn setting(signal: &str, name: &str) -> Option<String> {
+    variable(&format!("OTEL_EXPORTER_OTLP_{signal}_{name}")).or_else(|| variable(&format!("OTEL_EXPORTER_OTLP_{name}")))
+}
+
+/// The exporter's own client would send to `HTTP_PROXY` even for a collector on this host.
+fn client_for(signal: &str) -> Result<reqwest::blocking::Client, String> {
+    let timeout = setting(signal, "TIMEOUT").and_then(|millis| millis.parse().ok()).map(Duration::from_millis);
+    reqwest::blocking::Client::builder()
+        .timeout(timeout.unwrap_or(opentelemetry_otlp::OTEL_EXPORTER_OTLP_TIMEOUT_DEFAULT))
+        .proxy(Proxies::from_env().into())
+        .tls_backend_preconfigured(trust::client(Vec::new()).with_no_client_auth())
+        .build()
+        .map_err(|error| format!("cannot export over OTLP: {error}"))
+}
+
 /// Returns the OTLP protocol for a signal, or `None` if the signal is not to be sent. That is the default when no
 /// endpoint is set, so the proxy contacts no collector unless it is asked to.
 fn protocol_for(signal: &str) -> Result<Option<Protocol>, String> {
-    let setting = |name| {
-        variable(&format!("OTEL_EXPORTER_OTLP_{signal}_{name}"))
-            .or_else(|| variable(&format!("OTEL_EXPORTER_OTLP_{name}")))
-    };
     let is_sent = match variable(&format!("OTEL_{signal}_EXPORTER")) {
         Some(exporters) => exporters.split(',').any(|exporter| exporter.trim() == "otlp"),
-        None => setting("ENDPOINT").is_some(),
+        None => setting(signal, "ENDPOINT").is_some(),
     };
-    match setting("PROTOCOL").as_deref() {
+    match setting(signal, "PROTOCOL").as_deref() {
         _ if !is_sent => Ok(None),
         None | Some("http/protobuf") => Ok(Some(Protocol::HttpBinary)),
         Some("http/json") => Ok(Some(Protocol::HttpJson)),
@@ -60,13 +73,13 @@ impl Export {
         let scraped = scraped.scope_info_enabled(false).build().map_err(|error| error.to_string())?;
         let mut meters = SdkMeterProvider::builder().with_resource(resource.clone()).with_reader(scraped);
         if let Some(protocol) = protocol_for("METRICS")? {
-            meters = meters.with_periodic_exporter(
-                MetricExporter::builder().with_http().with_protocol(protocol).build().map_err(unusable)?,
-            );
+            let exporter = MetricExporter::builder().with_http().with_http_client(client_for("METRICS")?);
+            meters = meters.with_periodic_exporter(exporter.with_protocol(protocol).build().map_err(unusable)?);
         }
         global::set_meter_provider(export.providers.0.insert(meters.build()).clone());
         if let Some(protocol) = protocol_for("TRACES")? {
-            let exporter = SpanExporter::builder().with_http().with_protocol(protocol).build().map_err(unusable)?;
+            let exporter = SpanExporter::builder().with_http().with_http_client(client_for("TRACES")?);
+            let exporter = exporter.with_protocol(protocol).build().map_err(unusable)?;
             let tracers = SdkTracerProvider::builder().with_resource(resource).with_batch_exporter(exporter).build();
             super::trace::start(export.providers.1.insert(tracers));
         }

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use futures_util::{StreamExt, stream};
 use k8s_openapi::api::core::v1::{Pod, PodSpec, Secret};
 use kube::{
-    Api, Client,
+    Api, Client, Config,
     runtime::{WatchStreamExt, watcher},
 };
 use tokio::{
@@ -18,10 +18,11 @@ use super::Upcoming;
 use crate::{
     config::{WarmPods, is_kubernetes_name},
     lru::{Lru, lru},
-    oci::{Platform, Reference, RegistryName},
+    net::Proxies,
+    oci::{Object, Platform, Reference},
     tasks,
     telemetry::Throttle,
-    upstream::{Credential, DockerConfig, Remote},
+    upstream::{DockerConfig, Remote, logins_for},
 };
 
 /// The pods of a gang all name one image, so it is warmed only once in this time.
@@ -29,6 +30,8 @@ const ONCE_IN: Duration = Duration::from_secs(60);
 /// Images beyond this many that wait their turn are left to their first pull.
 const MAX_WAITING: usize = 256;
 const MAX_SECRETS: usize = 16;
+/// Each login that is tried costs a request, and a failed one may count towards a lockout.
+const MAX_LOGINS: usize = 16;
 const PATIENCE: Duration = Duration::from_secs(10);
 const ARCHITECTURE: &str = "kubernetes.io/arch";
 
@@ -70,7 +73,7 @@ pub async fn watch_pods(upcoming: Arc<Upcoming>, settings: WarmPods) {
             {
                 let (upcoming, client) = (upcoming.clone(), client.clone());
                 tasks::start_job("the warming of a pod's image", async move {
-                    let remote = with_pull_secret(&client, remote, &wanted).await;
+                    let remote = with_pull_secret(&client, remote, &reference, &wanted).await;
                     let platforms = Vec::from_iter(
                         wanted.architectures.iter().filter_map(|own| format!("linux/{own}").parse::<Platform>().ok()),
                     );
@@ -89,9 +92,9 @@ pub async fn watch_pods(upcoming: Arc<Upcoming>, settings: WarmPods) {
 /// Uses `KUBECONFIG` or the pod's service account. The cause of a failure is left out, since it may quote a secret.
 async fn connect() -> Client {
     loop {
-        match Client::try_default().await {
-            Ok(client) => return client,
-            Err(_) => warn!("[warm_pods] needs a service account's token or a kubeconfig, and neither can be used"),
+        match Config::infer().await.map(|config| Client::try_from(Proxies::from_env().exempt_cluster(config))) {
+            Ok(Ok(client)) => return client,
+            _ => warn!("[warm_pods] needs a service account's token or a kubeconfig, and neither can be used"),
         }
         sleep(ONCE_IN).await;
     }
@@ -156,23 +159,42 @@ fn architectures(spec: &PodSpec) -> BTreeSet<String> {
         .collect()
 }
 
-/// Adds the login of the first pull secret that the proxy may read, and that has one for this registry.
-async fn with_pull_secret(client: &Client, remote: Remote, wanted: &Wanted) -> Remote {
+/// Adds a login from the pull secrets that the proxy may read.
+async fn with_pull_secret(client: &Client, remote: Remote, reference: &Reference, wanted: &Wanted) -> Remote {
+    let mut configs = Vec::new();
     for name in wanted.secrets.iter().filter(|_| remote.takes_logins()) {
         match timeout(PATIENCE, Api::<Secret>::namespaced(client.clone(), &wanted.namespace).get(name)).await {
-            Ok(Ok(secret)) => {
-                if let Some(login) = login_in(&secret, remote.registry()) {
-                    return remote.on_behalf_of(&login);
-                }
-            }
+            Ok(Ok(secret)) => configs.extend(config_in(&secret)),
             _ => debug!(namespace = wanted.namespace, secret = name, "a pull secret cannot be read"),
+        }
+    }
+    with_accepted_login(remote, reference, &configs).await
+}
+
+/// Tries the logins that match in turn, as the kubelet does. The last one needs no trial.
+async fn with_accepted_login(remote: Remote, reference: &Reference, configs: &[DockerConfig]) -> Remote {
+    let (mut logins, image) = (logins_for(configs, remote.id()), Object::Manifest(reference.clone()));
+    logins.truncate(MAX_LOGINS);
+    for login in &logins {
+        if Some(login) == logins.last()
+            || Box::pin(remote.admits(Some(login.clone()), &image, Vec::new())).await.is_ok()
+        {
+            return remote.on_behalf_of(login);
         }
     }
     remote
 }
 
-fn login_in(secret: &Secret, registry: &RegistryName) -> Option<Credential> {
-    serde_json::from_slice::<DockerConfig>(&secret.data.as_ref()?.get(".dockerconfigjson")?.0).ok()?.login_for(registry)
+fn config_in(secret: &Secret) -> Option<DockerConfig> {
+    let data = |key: &str| Some(&secret.data.as_ref()?.get(key)?.0);
+    match secret.type_.as_deref()? {
+        "kubernetes.io/dockerconfigjson" => DockerConfig::parse(data(".dockerconfigjson")?).ok(),
+        // The older form holds only what the newer has under `auths`.
+        "kubernetes.io/dockercfg" => {
+            DockerConfig::parse(&[&b"{\"auths\":"[..], data(".dockercfg")?, b"}"].concat()).ok()
+        }
+        _ => None,
+    }
 }
 
 #[cfg(test)]
@@ -180,6 +202,28 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::testing::Bench;
+
+    #[test]
+    fn the_logins_of_all_secrets_are_tried_until_one_is_accepted() {
+        let secret = |kind: &str, content: serde_json::Value| {
+            let data = [(format!(".{kind}"), k8s_openapi::ByteString(content.to_string().into()))];
+            Secret { type_: Some(format!("kubernetes.io/{kind}")), data: Some(data.into()), ..Secret::default() }
+        };
+        let login = |password| json!({ "username": "user", "password": password });
+        let secrets = [
+            secret("dockerconfigjson", json!({ "auths": { "origin.test": login("old"), "*.t*": login("older") } })),
+            secret("dockercfg", json!({ "*.test": login("right") })),
+        ];
+        Bench::with("", async |bench| {
+            bench.push("v1", &[1]);
+            bench.origin.behave(|origin| origin.logins = Some(vec!["user:right".into()]));
+            let (configs, v1) =
+                (Vec::from_iter(secrets.iter().filter_map(config_in)), Reference::Tag("v1".parse().unwrap()));
+            assert!(bench.remote.manifest(&v1).await.is_err());
+            with_accepted_login(bench.remote.clone(), &v1, &configs).await.manifest(&v1).await.unwrap();
+        });
+    }
 
     #[test]
     fn a_pod_names_every_image_that_it_will_pull_and_its_architectures() {

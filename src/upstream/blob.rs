@@ -115,7 +115,7 @@ impl Remote {
     /// Checks that the upstream would serve the blob, and reads none of it.
     pub(super) async fn has_blob(&self, digest: &Digest) -> Result<(), Error> {
         let response = in_time(async {
-            let _permit = self.upstream.permits.for_check().await;
+            let _permit = self.upstream.permits.for_check(self.repository()).await;
             self.ask_for_range(digest, &(0..1), false).await
         });
         match response.await? {

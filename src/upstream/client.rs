@@ -2,7 +2,6 @@
 //! rejects the addresses that the upstream's guard forbids.
 
 use std::{
-    env,
     hash::{BuildHasher, RandomState},
     io,
     path::Path,
@@ -11,18 +10,24 @@ use std::{
 };
 
 use reqwest::{
-    Certificate, Client, Identity, Proxy,
+    Client, Proxy,
     dns::{Addrs, Name, Resolve, Resolving},
     header::{self, HeaderMap, HeaderValue},
     redirect,
 };
+use tokio_rustls::rustls::{
+    ClientConfig,
+    pki_types::{PrivateKeyDer, pem::PemObject},
+};
 use url::Url;
 
 use super::guard::Guard;
-use crate::config::UpstreamConfig;
+use crate::{
+    config::UpstreamConfig,
+    net::{Proxies, trust},
+};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-const PROXY_VARIABLES: [&str; 6] = ["HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy"];
 
 pub const PRODUCT: &str = concat!("soci-proxy/", env!("CARGO_PKG_VERSION"));
 /// The `Via` header of this process's requests. It lets the proxy recognise a request that DNS has looped back to it.
@@ -30,9 +35,8 @@ pub static VIA: LazyLock<HeaderValue> =
     LazyLock::new(|| format!("1.1 soci-proxy-{:x}", RandomState::new().hash_one(())).try_into().expect("it is ASCII"));
 
 pub struct Dialler {
-    authorities: Vec<Certificate>,
-    identity: Option<Identity>,
-    proxy: Option<Proxy>,
+    tls: ClientConfig,
+    proxy: Proxy,
     /// The hosts of outbound proxies. The operator chose them, so the guard does not check their addresses.
     proxy_hosts: Vec<String>,
 }
@@ -41,48 +45,44 @@ impl Dialler {
     pub async fn new(config: &UpstreamConfig) -> Result<Self, String> {
         let read =
             async |path: &Path| tokio::fs::read(path).await.map_err(|cause| format!("{}: {cause}", path.display()));
-        let mut dialler = Self { authorities: Vec::new(), identity: None, proxy: None, proxy_hosts: Vec::new() };
-        if let Some(path) = &config.ca_cert {
-            let found = Certificate::from_pem_bundle(&read(path).await?).ok().filter(|found| !found.is_empty());
-            dialler.authorities =
-                found.ok_or_else(|| format!("ca_cert: {} holds no PEM certificate", path.display()))?;
-        }
-        if let Some((cert, key)) = config.client_cert.as_ref().zip(config.client_key.as_ref()) {
-            let identity = Identity::from_pem(&[read(cert).await?, read(key).await?].join(&b'\n'));
-            dialler.identity =
-                Some(identity.map_err(|_| "client_cert and client_key are not a PEM certificate and key")?);
-        }
-        let mut proxies: Vec<_> = PROXY_VARIABLES.iter().filter_map(|name| env::var(name).ok()).collect();
-        if let Some(secret) = &config.proxy {
-            let url = secret.read().await.map_err(|cause| format!("proxy: {cause}"))?;
-            let proxy = Proxy::all(&url).ok().filter(|_| url.starts_with("http://") || url.starts_with("https://"));
-            (dialler.proxy, proxies) = (Some(proxy.ok_or("proxy: expected an http:// or https:// URL")?), vec![url]);
-        }
-        let host = |proxy: &String| {
-            Some(Url::parse(&format!("http://{}", proxy.rsplit("://").next()?)).ok()?.host_str()?.into())
+        let tls = trust::client(match &config.ca_cert {
+            Some(path) => trust::from_pem(&read(path).await?)
+                .ok_or_else(|| format!("ca_cert: {} holds no PEM certificate", path.display()))?,
+            None => Vec::new(),
+        });
+        let tls = match config.client_cert.as_ref().zip(config.client_key.as_ref()) {
+            Some((cert, key)) => trust::from_pem(&read(cert).await?)
+                .zip(PrivateKeyDer::from_pem_slice(&read(key).await?).ok())
+                .and_then(|(chain, key)| tls.with_client_auth_cert(chain, key).ok())
+                .ok_or("client_cert and client_key are not a PEM certificate and key")?,
+            None => tls.with_no_client_auth(),
         };
-        dialler.proxy_hosts = proxies.iter().filter_map(host).collect();
-        Ok(dialler)
+        let (proxy, urls) = match &config.proxy {
+            Some(secret) => {
+                let text = secret.read().await.map_err(|cause| format!("proxy: {cause}"))?;
+                let url = Url::parse(&text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+                url.and_then(|url| Some((Proxy::all(url.clone()).ok()?, vec![url])))
+                    .ok_or("proxy: expected an http:// or https:// URL")?
+            }
+            None => {
+                let proxies = if config.ignores_proxy_variables { Proxies::default() } else { Proxies::from_env() };
+                (proxies.clone().into(), proxies.urls().cloned().collect())
+            }
+        };
+        Ok(Self { tls, proxy, proxy_hosts: urls.iter().filter_map(Url::host_str).map(String::from).collect() })
     }
 
     /// Builds a client. It has no time limit for answers, because that differs from one request to the next.
     pub fn client(&self, guard: Arc<Guard>) -> Result<Client, String> {
-        let mut builder = Client::builder()
+        let builder = Client::builder()
             .user_agent(PRODUCT)
             .default_headers(HeaderMap::from_iter([(header::VIA, VIA.clone())]))
             .redirect(redirect::Policy::none())
             // Ranges are fetched in parallel to get the bandwidth of several connections. HTTP/2 would put them on one.
             .http1_only()
             .connect_timeout(CONNECT_TIMEOUT)
-            .tls_certs_merge(self.authorities.clone());
-        builder = match &self.proxy {
-            Some(proxy) => builder.proxy(proxy.clone()),
-            None if guard.is_on_loopback() => builder.no_proxy(),
-            None => builder,
-        };
-        if let Some(identity) = &self.identity {
-            builder = builder.identity(identity.clone());
-        }
+            .tls_backend_preconfigured(self.tls.clone())
+            .proxy(self.proxy.clone());
         let resolver = Resolver { guard, proxy_hosts: self.proxy_hosts.clone() };
         builder.dns_resolver(resolver).build().map_err(super::error::describe)
     }

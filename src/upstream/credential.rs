@@ -7,6 +7,8 @@ use reqwest::header::HeaderValue;
 
 /// Docker's user name for a secret that is an OAuth refresh token.
 const IDENTITY_TOKEN: &str = "<token>";
+/// Our user name for a secret that the registry itself takes as a bearer token.
+const REGISTRY_TOKEN: &str = "<bearer>";
 
 /// A `user:secret` pair. It has no `Debug` or `Display`, so it cannot be logged by accident.
 #[derive(Clone)]
@@ -22,6 +24,14 @@ impl Credential {
 
     pub fn identity_token(token: &str) -> Self {
         Self::new(IDENTITY_TOKEN, token)
+    }
+
+    pub(super) fn registry_token(token: &str) -> Self {
+        Self::new(REGISTRY_TOKEN, token)
+    }
+
+    pub(super) fn as_registry_token(&self) -> Option<&str> {
+        (self.user() == REGISTRY_TOKEN).then(|| self.secret())
     }
 
     pub fn from_pair(pair: &str) -> Self {

@@ -1,6 +1,6 @@
 //! Reads the upstream responses that are held in memory whole: manifests, lists and tokens.
 
-use std::{sync::atomic::Ordering::Relaxed, time::Duration};
+use std::time::Duration;
 
 use backon::{ExponentialBuilder, Retryable};
 use bytes::Bytes;
@@ -58,8 +58,9 @@ pub async fn in_time<T>(work: impl Future<Output = Result<T, Error>>) -> Result<
 impl Remote {
     pub(super) async fn document(&self, method: Method, url: Url, headers: HeaderMap) -> Result<Document, Error> {
         let attempt = || async {
-            let permits = &self.upstream.permits;
-            let _permit = if self.is_checking() { permits.for_check().await } else { permits.for_metadata().await };
+            let (permits, name) = (&self.upstream.permits, self.repository());
+            let _permit =
+                if self.is_checking() { permits.for_check(name).await } else { permits.for_metadata(name).await };
             let response = self.send(&method, url.clone(), &headers).await?;
             let has_begun = response.status().is_success();
             let read = Document::read(response).await;
@@ -74,7 +75,7 @@ impl Remote {
         let document = in_time(attempt.retry(pauses).when(Error::is_retryable)).await;
         // A check may have timed out in its own queue, which says nothing about the upstream.
         if !self.is_checking() || document.is_ok() {
-            self.upstream.ailing.store(document.as_ref().is_err_and(Error::is_retryable), Relaxed);
+            self.note_ailing(document.as_ref().is_err_and(Error::is_retryable));
         }
         document
     }

@@ -44,6 +44,10 @@ impl Error {
         Self::Unusable(cause.to_string())
     }
 
+    pub(super) fn overdue() -> Self {
+        Self::Unavailable("it has not answered yet".into())
+    }
+
     pub(super) fn from_status(status: StatusCode) -> Self {
         match status.as_u16() {
             404 => Self::NotFound,

@@ -2,14 +2,23 @@
 //! direct it to instance metadata or to services on this host, nor to downgrade a request from HTTPS.
 
 use std::{
-    net::{IpAddr, Ipv4Addr},
+    net::IpAddr,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-use url::{Host, Url};
+use url::Url;
 
-/// EC2 also serves metadata and pod credentials from this IPv6 /32 prefix, which is not link-local.
-const EC2_METADATA: [u16; 2] = [0xfd00, 0x0ec2];
+use crate::net::{is_link_local, is_this_host, literal_address};
+
+/// The public registries whose token service is on another host, each with that host.
+const TOKEN_SERVICES: [(&str, &str); 6] = [
+    ("registry-1.docker.io", "auth.docker.io"),
+    ("index.docker.io", "auth.docker.io"),
+    ("registry.hub.docker.com", "auth.docker.io"),
+    ("registry.gitlab.com", "gitlab.com"),
+    ("registry.digitalocean.com", "api.digitalocean.com"),
+    ("registry.suse.com", "scc.suse.com"),
+];
 
 pub struct Guard {
     api: Url,
@@ -24,7 +33,7 @@ impl Guard {
         Self { api, chosen_by_operator, upstream_on_loopback: AtomicBool::new(on_loopback) }
     }
 
-    pub fn is_on_loopback(&self) -> bool {
+    fn is_on_loopback(&self) -> bool {
         self.upstream_on_loopback.load(Relaxed)
     }
 
@@ -49,49 +58,20 @@ impl Guard {
     }
 
     fn check_address(&self, address: IpAddr) -> Result<(), &'static str> {
-        let is_link_local = match address.to_canonical() {
-            IpAddr::V4(address) => address.is_link_local(),
-            IpAddr::V6(address) => address.is_unicast_link_local() || address.segments().starts_with(&EC2_METADATA),
-        };
         match address {
-            _ if is_link_local => Err("it leads to a link-local address"),
+            _ if is_link_local(address) => Err("it leads to a link-local address"),
             _ if is_this_host(address) && !self.is_on_loopback() => Err("it leads to this host's loopback"),
             _ => Ok(()),
         }
     }
 
-    /// Whether a token service may be given the upstream's credentials: it is on the registry's own
-    /// host or in its domain, as `auth.docker.io` is for `registry-1.docker.io`, or it is listed.
+    /// Whether a token service may be given the upstream's credentials. Being in the registry's domain is not enough,
+    /// because the host next to it may be another tenant's.
     pub fn trusts_realm(&self, realm: &Url, listed: &[String]) -> bool {
-        let Some(host) = realm.host_str() else { return false };
-        let domain = self
-            .api
-            .domain()
-            .map(|own| own.split_once('.').map(|(_, parent)| parent).filter(|parent| is_domain(parent)).unwrap_or(own));
-        self.api.host_str() == Some(host)
-            || domain.is_some_and(|domain| format!(".{host}").ends_with(&format!(".{domain}")))
+        let Some((own, host)) = self.api.host_str().zip(realm.host_str()) else { return false };
+        own == host
+            || TOKEN_SERVICES.contains(&(own, host))
             || listed.iter().any(|listed| listed.trim().eq_ignore_ascii_case(host))
-    }
-}
-
-/// Whether `name` looks like a domain that one owner holds, and not a public suffix such as `io` or `co.uk`.
-fn is_domain(name: &str) -> bool {
-    let labels: Vec<_> = name.split('.').collect();
-    labels.len() > 2 || matches!(labels[..], [second, top] if second.len() > 3 || top.len() > 2)
-}
-
-/// The unspecified address counts too, because Linux treats a connection to 0.0.0.0 as one to this host.
-fn is_this_host(address: IpAddr) -> bool {
-    address.to_canonical().is_loopback() || address.to_canonical().is_unspecified()
-}
-
-fn literal_address(url: &Url) -> Option<IpAddr> {
-    match url.host()? {
-        Host::Ipv4(address) => Some(address.into()),
-        Host::Ipv6(address) => Some(address.into()),
-        Host::Domain(name) => {
-            (name.trim_end_matches('.').rsplit('.').next() == Some("localhost")).then_some(Ipv4Addr::LOCALHOST.into())
-        }
     }
 }
 
@@ -141,12 +121,18 @@ mod tests {
     }
 
     #[test]
-    fn credentials_stay_in_the_registrys_domain() {
+    fn credentials_go_only_to_the_registrys_host_its_known_token_service_or_a_listed_one() {
         for (registry, realm, trusted) in [
             ("registry-1.docker.io", "auth.docker.io", true),
             ("registry.gitlab.com", "gitlab.com", true),
             ("ghcr.io", "ghcr.io:8443", true),
             ("ghcr.io", "other.io", false),
+            ("ours.azurecr.io", "theirs.azurecr.io", false),
+            ("registry.example.com", "auth.example.com", false),
+            ("registry.example.com", "example.com", false),
+            ("example.com", "pages.example.com", false),
+            ("registry.gitlab.com", "pages.gitlab.com", false),
+            ("registry.example.com", "auth.docker.io", false),
             ("example.co.uk", "other.co.uk", false),
             ("registry.example.com", "badexample.com", false),
             ("10.0.0.1", "10.0.0.2", false),

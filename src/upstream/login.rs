@@ -1,8 +1,10 @@
 //! Finds the proxy's own credentials for an upstream. It looks in the upstream's config entry first, then in a Docker
 //! config, and then asks AWS.
 
-pub(super) mod docker;
+mod docker;
+pub(super) mod docker_config;
 mod ecr;
+pub(super) mod pull_secrets;
 mod renewing;
 
 use std::{collections::HashMap, sync::Arc};

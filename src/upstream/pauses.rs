@@ -11,6 +11,7 @@ use tokio::time::{Instant, sleep};
 use url::Origin;
 
 use super::{Credential, Error, document::header};
+use crate::oci::Repository;
 
 /// A request waits for a pause of up to this length. During a longer one it fails at once, so that a stale tag can be
 /// served.
@@ -30,12 +31,14 @@ impl Lane {
     }
 }
 
+/// A 429 pauses a whole lane. A 503 is no rate limit, and pauses only the repository that got it.
 #[derive(Default)]
-pub struct Pauses(Mutex<HashMap<Lane, Instant>>);
+pub struct Pauses(Mutex<HashMap<(Lane, Option<Repository>), Instant>>);
 
 impl Pauses {
-    pub async fn wait(&self, lane: &Lane) -> Result<(), Error> {
-        let until = self.0.lock().get(lane).copied();
+    pub async fn wait(&self, lane: &Lane, repository: &Repository) -> Result<(), Error> {
+        let until = [None, Some(repository.clone())].map(|scope| self.0.lock().get(&(lane.clone(), scope)).copied());
+        let until = until.into_iter().flatten().max();
         match until.and_then(|until| until.checked_duration_since(Instant::now())) {
             Some(left) if left > LONGEST_WAIT => {
                 return Err(Error::Unavailable(format!("it asked us to wait {} s more", left.as_secs())));
@@ -46,15 +49,36 @@ impl Pauses {
         Ok(())
     }
 
-    pub fn note(&self, lane: Lane, response: &Response) {
-        let is_throttling =
-            matches!(response.status(), StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE);
-        let Some(text) = header(response.headers(), RETRY_AFTER).filter(|_| is_throttling) else { return };
+    pub fn note(&self, lane: Lane, repository: &Repository, response: &Response) {
+        let scope = match response.status() {
+            StatusCode::TOO_MANY_REQUESTS => None,
+            StatusCode::SERVICE_UNAVAILABLE => Some(repository.clone()),
+            _ => return,
+        };
+        let Some(text) = header(response.headers(), RETRY_AFTER) else { return };
         let until_date = || httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok();
         if let Some(pause) = text.parse().ok().map(Duration::from_secs).or_else(until_date) {
             let (mut pauses, now) = (self.0.lock(), Instant::now());
             pauses.retain(|_, until| *until > now);
-            pauses.insert(lane, now + pause.min(LONGEST_PAUSE));
+            pauses.insert((lane, scope), now + pause.min(LONGEST_PAUSE));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn only_a_rate_limit_pauses_other_repositories() {
+        let lane = Lane::of(&Request::new(Method::HEAD, "https://origin.test/v2/".parse().unwrap()), None);
+        let [failing, other]: [Repository; 2] = ["failing", "other"].map(|name| name.parse().unwrap());
+        for (status, pauses_others) in [(429, true), (503, false)] {
+            let answer = axum::http::Response::builder().status(status).header(RETRY_AFTER, 60).body("").unwrap();
+            let pauses = Pauses::default();
+            pauses.note(lane.clone(), &failing, &answer.into());
+            assert!(pauses.wait(&lane, &failing).await.is_err());
+            assert_eq!(pauses.wait(&lane, &other).await.is_err(), pauses_others);
         }
     }
 }

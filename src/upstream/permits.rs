@@ -1,6 +1,7 @@
 //! Bounds the requests in flight to one upstream. The pools are separate, so that a read which a
 //! client waits for never queues behind read-ahead or indexing, nor a manifest behind a layer, nor
-//! anything behind the checks of clients' credentials.
+//! anything behind the checks of clients' credentials. No repository may fill the pool for manifests or
+//! for checks, so one that hangs does not make the others seem down.
 
 use std::sync::{
     Arc,
@@ -9,8 +10,15 @@ use std::sync::{
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
+use crate::{
+    lru::{Lru, lru},
+    oci::Repository,
+};
+
 /// Half of the connections are for urgent reads. At the 90 MB/s that S3 gives each, they carry 45 Gbit/s.
 const DEFAULT_CONNECTIONS: u16 = 128;
+/// A repository whose share is forgotten gets a new one, and the pool itself still holds.
+const MAX_SHARES: u64 = 4096;
 
 /// Tracks how much a fetch is wanted. While the fetch is queued, a client may start to wait for it, which makes it
 /// urgent, or everyone who wanted it may go away.
@@ -60,17 +68,34 @@ impl Urgency {
 pub struct Permits {
     urgent: Arc<Semaphore>,
     background: Arc<Semaphore>,
-    metadata: Arc<Semaphore>,
-    checks: Arc<Semaphore>,
+    metadata: Divided,
+    checks: Divided,
+}
+
+/// A pool of which one repository may hold three quarters.
+struct Divided {
+    pool: Arc<Semaphore>,
+    share: usize,
+    shares: Lru<Repository, Arc<Semaphore>>,
+}
+
+impl Divided {
+    fn new(size: usize) -> Self {
+        Self { pool: Arc::new(Semaphore::new(size)), share: (size * 3 / 4).max(1), shares: lru(MAX_SHARES).build() }
+    }
+
+    async fn acquire(&self, repository: &Repository) -> [OwnedSemaphorePermit; 2] {
+        let share = self.shares.get_with_by_ref(repository, || Arc::new(Semaphore::new(self.share)));
+        [acquire(&share).await, acquire(&self.pool).await]
+    }
 }
 
 impl Permits {
     pub fn new(connections: Option<u16>) -> Self {
         let all = usize::from(connections.unwrap_or(DEFAULT_CONNECTIONS));
         let (quarter, eighth) = (all / 4, (all / 8).max(1));
-        let [urgent, background, metadata, checks] =
-            [all - 2 * quarter, quarter, eighth, eighth].map(|size| Arc::new(Semaphore::new(size)));
-        Self { urgent, background, metadata, checks }
+        let [urgent, background] = [all - 2 * quarter, quarter].map(|size| Arc::new(Semaphore::new(size)));
+        Self { urgent, background, metadata: Divided::new(eighth), checks: Divided::new(eighth) }
     }
 
     pub async fn for_blob(&self, urgency: &Urgency) -> OwnedSemaphorePermit {
@@ -83,12 +108,12 @@ impl Permits {
         permit
     }
 
-    pub async fn for_metadata(&self) -> OwnedSemaphorePermit {
-        acquire(&self.metadata).await
+    pub async fn for_metadata(&self, repository: &Repository) -> [OwnedSemaphorePermit; 2] {
+        self.metadata.acquire(repository).await
     }
 
-    pub async fn for_check(&self) -> OwnedSemaphorePermit {
-        acquire(&self.checks).await
+    pub async fn for_check(&self, repository: &Repository) -> [OwnedSemaphorePermit; 2] {
+        self.checks.acquire(repository).await
     }
 }
 

@@ -1,10 +1,6 @@
 //! A handle to one repository of one upstream, together with the credentials that its requests carry.
 
-use std::{
-    fmt,
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
-};
+use std::{fmt, sync::Arc, time::Duration};
 
 use url::Url;
 
@@ -18,6 +14,9 @@ use crate::{
 /// handshakes and token, and shorter than the snapshotter's 3 s timeout.
 const PATIENCE: Duration = Duration::from_secs(2);
 const PATIENCE_WHEN_AILING: Duration = Duration::from_millis(100);
+/// How long [`Remote::patiently`] waits. This outlasts the longest `Retry-After` that a request sits out, and a pull
+/// that waits twice, for its access and for its tag, is still well within containerd's 30 s.
+const LONG_PATIENCE: Duration = Duration::from_secs(6);
 
 /// A remote may carry a client's credential, so it implements neither `Eq` nor `Hash`, and cannot be the key of a
 /// cache. Caches and flights use [`Remote::id`].
@@ -101,15 +100,33 @@ impl Remote {
         &self.upstream.config
     }
 
-    /// Waits only a short time for `answer`, and less if the upstream has been failing. This is for callers that can
-    /// fall back to an older answer.
+    /// Waits only a short time for `answer`, and less if this repository has been failing. This is for callers whose
+    /// fallback is as right as the answer.
     pub async fn briefly<T, E: From<Error>>(&self, answer: impl Future<Output = Result<T, E>>) -> Result<T, E> {
-        let ailing = &self.upstream.ailing;
-        let patience = if ailing.load(Relaxed) { PATIENCE_WHEN_AILING } else { PATIENCE };
+        let patience =
+            if self.upstream.ailing.contains_key(self.repository()) { PATIENCE_WHEN_AILING } else { PATIENCE };
         tokio::time::timeout(patience, answer).await.unwrap_or_else(|_| {
-            ailing.store(true, Relaxed);
-            Err(Error::Unavailable("it has not answered yet".into()).into())
+            self.note_ailing(true);
+            Err(Error::overdue().into())
         })
+    }
+
+    /// Waits for `answer` for as long as a snapshotter can, whatever has failed before.
+    pub async fn within_a_read<T>(answer: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+        tokio::time::timeout(PATIENCE, answer).await.unwrap_or_else(|_| Err(Error::overdue()))
+    }
+
+    /// Waits for `answer` until the upstream must count as down, whatever has failed before. This is for callers whose
+    /// fallback may be out of date.
+    pub async fn patiently<T, E: From<Error>>(answer: impl Future<Output = Result<T, E>>) -> Result<T, E> {
+        tokio::time::timeout(LONG_PATIENCE, answer).await.unwrap_or_else(|_| Err(Error::overdue().into()))
+    }
+
+    pub(super) fn note_ailing(&self, is_ailing: bool) {
+        match is_ailing {
+            true => self.upstream.ailing.insert(self.repository().clone(), ()),
+            false => self.upstream.ailing.invalidate(self.repository()),
+        }
     }
 
     /// Asks the upstream whether `credential`, or an anonymous client, may read this repository. Only a successful

@@ -71,6 +71,9 @@ impl Remote {
         let Some(Challenge::Bearer(realm)) = challenge else {
             return Ok(challenge.and(credential).map(Credential::basic));
         };
+        if let Some(token) = credential.and_then(Credential::as_registry_token) {
+            return Ok(bearer(token));
+        }
         let (audience, tokens) = (
             (url.origin(), self.repository().clone(), credential.map(Credential::id), self.pushes),
             &self.upstream.tokens,
@@ -156,14 +159,19 @@ fn grant<'a>(parameters: &'a [(&str, String)], credential: &'a Credential) -> Ve
     parameters.iter().map(|(key, value)| (*key, &**value)).chain([("client_id", "soci-proxy")]).chain(login).collect()
 }
 
+fn bearer(token: &str) -> Option<HeaderValue> {
+    let mut authorization = HeaderValue::try_from(format!("Bearer {token}")).ok()?;
+    authorization.set_sensitive(true);
+    Some(authorization)
+}
+
 /// Reads a token response as Go does, which ignores the case of keys and anything after the first value.
 fn parse(body: &[u8]) -> Option<Token> {
     let fields: HashMap<String, Value> = serde_json::Deserializer::from_slice(body).into_iter().next()?.ok()?;
     let field = |name| fields.iter().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value);
     let token =
         ["token", "access_token"].into_iter().find_map(|name| field(name)?.as_str().filter(|own| !own.is_empty()))?;
-    let mut authorization = HeaderValue::try_from(format!("Bearer {token}")).ok()?;
-    authorization.set_sensitive(true);
+    let authorization = bearer(token)?;
     let lifetime = field("expires_in").and_then(Value::as_u64).filter(|&seconds| seconds > 0);
     let lifetime = lifetime.unwrap_or(DEFAULT_LIFETIME).min(LONGEST_LIFETIME);
     Some(Token { authorization, renew_at: Instant::now() + Duration::from_secs(lifetime) * 9 / 10 })

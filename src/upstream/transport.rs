@@ -184,7 +184,7 @@ impl Remote {
         let refuse = |cause| Error::unusable(format!("not following a redirect or token realm: {cause}"));
         upstream.guard.check(request.url()).map_err(refuse)?;
         let (lane, kind) = (Lane::of(&request, credential), Kind::of(&request));
-        upstream.pauses.wait(&lane).await?;
+        upstream.pauses.wait(&lane, self.repository()).await?;
         let exchange = async {
             // The span records only the host, because the path and query may hold a signature.
             let host = request.url().host_str().unwrap_or_default();
@@ -200,7 +200,7 @@ impl Remote {
             answer
         };
         let response = trace::child("upstream.request", exchange).await?;
-        upstream.pauses.note(lane, &response);
+        upstream.pauses.note(lane, self.repository(), &response);
         Ok(response)
     }
 }

@@ -20,7 +20,7 @@ fn pushed(origin: &Origin) -> String {
 /// Sends a request, and reads no answer.
 fn send(proxy: &Proxy, path: &str, login: &str) -> TcpStream {
     let (mut socket, login) = (TcpStream::connect(&proxy.address).unwrap(), BASE64_STANDARD.encode(login));
-    write!(socket, "GET {path} HTTP/1.1\r\nHost: proxy\r\nAuthorization: Basic {login}\r\n\r\n").unwrap();
+    write!(socket, "GET {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Basic {login}\r\n\r\n").unwrap();
     socket
 }
 

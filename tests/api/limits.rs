@@ -40,7 +40,7 @@ fn a_client_that_stalls_its_answers_gets_half_of_them_and_loses_those_in_time() 
     let (origin, proxy) = start(&["--max-answers", "8", "--client-timeout", "10s"]);
     let path = origin.push_blob("app", &noise(1, 40 * MIB));
     let mut stalled = [(); 6].map(|()| {
-        let mut socket = ask(&proxy, &format!("GET {path} HTTP/1.1\r\nHost: proxy\r\n\r\n"));
+        let mut socket = ask(&proxy, &format!("GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n"));
         (status(&mut socket), socket)
     });
     assert_eq!(stalled.each_ref().map(|(status, _)| &**status), ["200", "200", "200", "200", "503", "503"]);
@@ -74,7 +74,7 @@ fn nodes_past_the_limit_of_those_waiting_are_told_so_while_others_are_served() {
     let path = origin.push_blob("app", &noise(2, 100));
     origin.push("app", "v1", &image);
     origin.hold_from(MIB);
-    let request = "GET /v2/app/manifests/v1-soci HTTP/1.1\r\nHost: proxy\r\n\r\n";
+    let request = "GET /v2/app/manifests/v1-soci HTTP/1.1\r\nHost: localhost\r\n\r\n";
     let mut waiting = [(); 50].map(|()| ask(&proxy, request));
     eventually("they wait", || (proxy.metric("soci_proxy_waiting_nodes") == 50.0).then_some(()));
 
@@ -125,7 +125,7 @@ fn connections_past_the_limit_are_told_so_and_silent_ones_are_closed() {
     // For the proxy to have accepted them.
     std::thread::sleep(Duration::from_millis(500));
     eventually("the fourth is turned away", || {
-        (status(&mut ask(&proxy, "GET /v2/ HTTP/1.1\r\nHost: x\r\n\r\n")) == "503").then_some(())
+        (status(&mut ask(&proxy, "GET /v2/ HTTP/1.1\r\nHost: localhost\r\n\r\n")) == "503").then_some(())
     });
     from_another_address(&proxy).get("/v2/").expect(200);
     silent.iter_mut().for_each(|socket| assert!(socket.read_to_end(&mut Vec::new()).is_ok()));

@@ -126,7 +126,7 @@ fn through_balancer(proxy: &Proxy, header: &[u8]) -> String {
 fn head_through_balancer(proxy: &Proxy, header: &[u8]) -> String {
     let (mut socket, mut answer) = (TcpStream::connect(&proxy.address).unwrap(), String::new());
     let request =
-        format!("HEAD {TAG} HTTP/1.1\r\nHost: proxy\r\nX-Forwarded-For: 10.1.0.9\r\nConnection: close\r\n\r\n");
+        format!("HEAD {TAG} HTTP/1.1\r\nHost: localhost\r\nX-Forwarded-For: 10.1.0.9\r\nConnection: close\r\n\r\n");
     socket.write_all(&[header, request.as_bytes()].concat()).unwrap();
     let _ = socket.read_to_string(&mut answer);
     answer
@@ -170,7 +170,7 @@ fn a_draining_proxy_stays_until_its_last_answer_has_been_received() {
     let ((origin, mut proxy), layer) = (start(&[]), Layer::seeded(1, MIB / 2));
     origin.push("app", "v1", &Image::new(std::slice::from_ref(&layer)));
     let mut client = TcpStream::connect(&proxy.address).unwrap();
-    write!(client, "GET /v2/app/blobs/{} HTTP/1.1\r\nHost: proxy\r\n\r\n", layer.digest).unwrap();
+    write!(client, "GET /v2/app/blobs/{} HTTP/1.1\r\nHost: localhost\r\n\r\n", layer.digest).unwrap();
     client.peek(&mut [0]).unwrap();
     proxy.daemon.terminate();
     let signalled = Instant::now();

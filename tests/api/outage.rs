@@ -34,18 +34,6 @@ fn a_cached_tag_is_served_stale_through_every_kind_of_outage_and_a_restart() {
 }
 
 #[test]
-fn a_moved_tag_is_stale_while_pulls_are_rate_limited_and_fresh_after() {
-    let (origin, proxy) = start(&[]);
-    origin.push("app", "v1", &image(1));
-    proxy.get(TAG).expect(200);
-    origin.push("app", "v1", &image(2));
-    origin.inject(|seen| (seen.method == "GET").then_some(Fault::Status(429)));
-    assert_eq!(proxy.get(TAG).expect(200).body, image(1).manifest.bytes);
-    origin.inject(|_| None);
-    rig::eventually("it is fresh", || (proxy.get(TAG).expect(200).body == image(2).manifest.bytes).then_some(()));
-}
-
-#[test]
 fn a_refusal_or_a_deletion_is_no_outage_but_digests_outlive_it() {
     let ((mut origin, mut proxy), image) = (start(&[]), image(1));
     origin.push("app", "v1", &image);

@@ -33,9 +33,9 @@ fn the_binary_loads_what_the_chart_renders() {
         "warm.images={local/app:v1,local/other:v2},warm.pods.enabled=true,warm.pods.repositories={local/**}",
         "config=tag_ttl = '5s',serviceAccount.roleArn=arn:aws:iam::123456789012:role/proxy",
     ];
-    let own = ["config=lazy_zstd = false\nredirect = 'never'\n[[rule]]\nrepositories = ['**']\nlazy_zstd = true"];
+    let own = ["config=lazy_zstd = true\nredirect = 'never'"];
     for (values, expected) in
-        [(&[][..], r#"cache_size = "200GiB""#), (&full, r#"tag_ttl = "5s""#), (&own, "\nlazy_zstd = false")]
+        [(&[][..], r#"cache_size = "200GiB""#), (&full, r#"tag_ttl = "5s""#), (&own, "\nlazy_zstd = true")]
     {
         let objects = render(values, folder.path());
         let find = |kind: &str| objects.iter().find(|object| object["kind"] == kind);
@@ -67,10 +67,8 @@ fn the_binary_loads_what_the_chart_renders() {
             check.env(variable["name"].as_str().unwrap(), value);
         }
         let shown = output(&mut check);
-        assert!(
-            shown.contains(expected) && shown.contains("index = false") && shown.contains("lazy_zstd = true"),
-            "{shown}"
-        );
+        assert!(shown.contains(expected) && shown.contains("index = false"), "{shown}");
+        assert_eq!(shown.contains("lazy_zstd = true"), values == own);
         assert_eq!(shown.contains(r#"redirect = "background""#), values != own);
         assert_eq!(
             find("PrometheusRule").is_some_and(|rules| rules["spec"]["groups"][0]["rules"].is_array()),
@@ -152,6 +150,25 @@ fn the_templates_pass_cfn_lint() {
     output(
         Daemon::command(installed("python/bin/cfn-lint")).args(["--include-checks", "I", "--template"]).args(templates),
     );
+}
+
+#[test]
+fn the_template_opens_the_admin_port_only_behind_tls_or_to_named_scrapers_and_leaves_lazy_zstd_off() {
+    let to_json =
+        "import json, sys; from cfnlint.decode import cfn_yaml; json.dump(cfn_yaml.load(sys.argv[1]), sys.stdout)";
+    let mut python = Daemon::command(installed("python/bin/python"));
+    let template: Value =
+        serde_json::from_str(&output(python.args(["-c", to_json]).arg(deployed("cloudformation/service.yaml"))))
+            .unwrap();
+    let properties = |name: &str| &template["Resources"][name]["Properties"];
+    let rules = properties("ReplicaGroup")["SecurityGroupIngress"].as_array().unwrap();
+    let admitted = rules.iter().filter(|rule| rule.to_string().contains("5001")).map(|rule| {
+        let rule = &rule["Fn::If"][1];
+        rule["SourceSecurityGroupId"]["Ref"].as_str().or(rule["CidrIp"]["Ref"].as_str())
+    });
+    assert_eq!(Vec::from_iter(admitted), [Some("AdminGroup"), Some("MetricsCidr")]);
+    assert_eq!(properties("AdminListener")["Protocol"], "TLS");
+    assert_eq!(["MetricsCidr", "LazyZstd"].map(|name| &template["Parameters"][name]["Default"]), ["", "false"]);
 }
 
 #[test]

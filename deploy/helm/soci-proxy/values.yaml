@@ -17,8 +17,8 @@ region: ""
 upstreams: []
 # Who may pull: open, passthrough or clients. You must choose a mode once an upstream has credentials, as ECR does.
 access: ""
-# Further settings, as the text of a config file. Unless they are set here, lazy_zstd is true and redirect is
-# "background". Set saturated_at to a little under the sustained rate of a replica's network.
+# Further settings, as the text of a config file. Unless it is set here, redirect is "background".
+# Set saturated_at to a little under the sustained rate of a replica's network.
 config: ""
 # Further variables and volumes, for credentials and OTEL_*.
 env: []

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use reqwest::{Certificate, Client, Method, RequestBuilder, header::PROXY_AUTHORIZATION};
+use reqwest::{Client, Method, RequestBuilder, header::PROXY_AUTHORIZATION};
 use url::Url;
 
 use crate::{
+    net::trust,
     node::{Error, plan::ca_path, units::KEY_FILE},
     upstream::{Credential, PRODUCT},
 };
@@ -17,9 +18,10 @@ pub fn keyed_proxy() -> Option<Url> {
 }
 
 pub fn client() -> Result<Client, Error> {
-    let trusted = std::fs::read(ca_path()).ok().and_then(|pem| Certificate::from_pem_bundle(&pem).ok());
+    let trusted = std::fs::read(ca_path()).ok().and_then(|pem| trust::from_pem(&pem));
+    let tls = trust::client(trusted.unwrap_or_default()).with_no_client_auth();
     let client = Client::builder().no_proxy().http1_only().user_agent(PRODUCT).timeout(Duration::from_secs(30));
-    Ok(client.tls_certs_merge(trusted.unwrap_or_default()).build().map_err(|cause| cause.to_string())?)
+    Ok(client.tls_backend_preconfigured(tls).build().map_err(|cause| cause.to_string())?)
 }
 
 pub fn request(client: &Client, proxy: &Url, method: Method, path: &str) -> RequestBuilder {

@@ -4,6 +4,7 @@ use toml::Value;
 
 use super::{Findings, way::Way};
 use crate::{
+    net::Proxies,
     node::{CONTAINERD_SOCKET, SNAPSHOTTER_CONFIG, host::Host, plan::is_exposed, services::Service, versions},
     oci::RegistryName,
 };
@@ -86,21 +87,16 @@ pub async fn way(
     } else {
         "https"
     };
-    let is_exempt = |entry: &str| {
-        entry == "*"
-            || entry == registry.host()
-            || format!(".{name}").ends_with(&format!(".{}", entry.trim_start_matches(['*', '.'])))
-    };
-    let is_exempt =
-        is_local || host.variable("NO_PROXY").is_some_and(|list| list.split(',').map(str::trim).any(is_exempt));
-    let proxy = host.variable(&format!("{}_PROXY", scheme.to_uppercase())).filter(|_| !is_exempt);
+    let url = format!("{scheme}://{}", registry.host());
+    let proxies = Proxies::new(|name| host.variable(name).map(String::from));
+    let proxy = url.parse().ok().and_then(|url| proxies.as_go(&url));
     let folders = host.variable("SSL_CERT_DIR").unwrap_or_default().split(':').filter(|folder| !folder.is_empty());
     let trusted =
         folders.flat_map(|folder| host.files.list(folder)).chain(host.variable("SSL_CERT_FILE").map(String::from));
     let way = Way {
         registry: registry.clone(),
-        url: format!("{scheme}://{}", registry.host()),
-        proxy: proxy.map(|proxy| if proxy.contains("://") { proxy.into() } else { format!("http://{proxy}") }),
+        url,
+        proxy: proxy.map(|proxy| proxy.as_str().trim_end_matches('/').into()),
         trusted: Way::trusting(&host.files, trusted),
     };
     let (is_forward, apply) =

@@ -6,6 +6,7 @@ use toml::Table;
 
 use super::Findings;
 use crate::{
+    config::UpstreamConfig,
     node::files::Files,
     oci::{RegistryName, Repository},
     upstream::{Error, Remote, Upstreams},
@@ -44,7 +45,9 @@ impl Way {
             ("ca_cert", ca_cert),
         ];
         login.extend(keys.into_iter().filter_map(|(key, value)| Some((key.into(), value?.into()))));
-        let config = login.try_into().map_err(|error: toml::de::Error| unusable(&error.message()))?;
+        let mut config: UpstreamConfig =
+            login.try_into().map_err(|error: toml::de::Error| unusable(&error.message()))?;
+        config.ignores_proxy_variables = true;
         let upstream = Upstreams::new(&[config]).await.map_err(|cause| unusable(&cause))?.first();
         Ok(Remote::new(upstream.ok_or(Error::NotFound)?, repository))
     }

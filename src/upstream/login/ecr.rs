@@ -60,8 +60,8 @@ impl Api {
     }
 
     async fn load(&self) -> SdkConfig {
-        let mut loader = aws_config::from_env()
-            .timeout_config(TimeoutConfig::builder().operation_attempt_timeout(ATTEMPT_TIMEOUT).build());
+        let mut loader =
+            aws::config().timeout_config(TimeoutConfig::builder().operation_attempt_timeout(ATTEMPT_TIMEOUT).build());
         loader = match &self.host {
             EcrHost::Public => loader.region(Region::from_static("us-east-1")),
             EcrHost::Private { region, fips, dual_stack } => {

@@ -34,6 +34,16 @@ impl Authority {
         self.file("ca.crt").display().to_string()
     }
 
+    /// A certificate that is its own CA, as `openssl req -x509` makes it. It expires when the year `until` begins.
+    pub fn self_signed(&self, name: &str, until: i32) -> Issued {
+        let (mut parameters, key) =
+            (CertificateParams::new([name.into()]).expect("a name"), KeyPair::generate().expect("a key"));
+        parameters.distinguished_name.push(DnType::CommonName, name);
+        (parameters.is_ca, parameters.not_after) =
+            (IsCa::Ca(BasicConstraints::Unconstrained), rcgen::date_time_ymd(until, 1, 1));
+        self.write(&format!("{name}-{until}"), &parameters.self_signed(&key).expect("a certificate"), &key)
+    }
+
     fn file(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
     }
@@ -45,8 +55,12 @@ impl Authority {
         parameters.distinguished_name.push(DnType::CommonName, names[0]);
         let key = KeyPair::generate().expect("a key");
         let cert = parameters.signed_by(&key, &self.issuer).expect("a certificate");
+        self.write(names[0], &cert, &key)
+    }
+
+    fn write(&self, name: &str, cert: &rcgen::Certificate, key: &KeyPair) -> Issued {
         let [cert, key] = [("cert", cert.pem()), ("key", key.serialize_pem())].map(|(ending, pem)| {
-            let path = self.file(&format!("{}.{ending}", names[0]));
+            let path = self.file(&format!("{name}.{ending}"));
             fs::write(&path, pem).expect("a scratch file");
             path.display().to_string()
         });

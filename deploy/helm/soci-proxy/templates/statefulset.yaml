@@ -64,7 +64,7 @@ spec:
           imagePullPolicy: IfNotPresent
           env:
             {{- $tls := .Values.tls.secret }}
-            {{- /* A variable would override the config file, so the chart's defaults yield to the file's own top-level keys. */}}
+            {{- /* A variable would override the config file, so the chart's default yields to the file's own top-level key. */}}
             {{- $topLevel := first (regexSplit `(?m)^\s*\[` (.Values.config | default "") 2) }}
             {{- $variables := dict
                   "SOCI_PROXY_CONFIG" "/etc/soci-proxy/config/config.toml"
@@ -74,7 +74,6 @@ spec:
                   "SOCI_PROXY_UPSTREAM" (join "," .Values.upstreams)
                   "SOCI_PROXY_WARM_IMAGES" (join "," (.Values.warm).images)
                   "SOCI_PROXY_ACCESS" .Values.access
-                  "SOCI_PROXY_LAZY_ZSTD" (not (regexMatch `(?m)^\s*["']?lazy_zstd["']?\s*=` $topLevel))
                   "SOCI_PROXY_REDIRECT" (and (not (regexMatch `(?m)^\s*["']?redirect["']?\s*=` $topLevel)) "background")
                   "SOCI_PROXY_TLS_CERT" (and $tls "/etc/soci-proxy/tls/tls.crt")
                   "SOCI_PROXY_TLS_KEY" (and $tls "/etc/soci-proxy/tls/tls.key")

@@ -208,7 +208,7 @@ impl Scene<'_> {
             }
             _ => {
                 let layer = self.world.images.read()[0].0.layers[1].digest.clone();
-                let request = format!("GET /v2/app/blobs/{layer} HTTP/1.1\r\nHost: proxy\r\n\r\n");
+                let request = format!("GET /v2/app/blobs/{layer} HTTP/1.1\r\nHost: localhost\r\n\r\n");
                 let join = |nth: usize| {
                     let mut socket = TcpStream::connect(&proxy.address).ok()?;
                     rustix::net::sockopt::set_socket_recv_buffer_size(&socket, 4096).ok()?;
