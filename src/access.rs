@@ -8,7 +8,6 @@ mod keys;
 mod mounts;
 mod passthrough;
 mod peer;
-mod turns;
 
 use std::{
     sync::{Arc, OnceLock},

@@ -6,12 +6,14 @@
 //!
 //! A blob is sealed once all its chunks, in order, have hashed to its digest. The seal lists their
 //! checksums, and every chunk from any tier is then checked against it. Until then ranges stream as
-//! they arrive, but a read of the whole blob holds back the last chunk.
+//! they arrive, but a read of the whole blob holds back the last chunk, and a chunk that an earlier request
+//! has left in a tier is in `doubt`.
 
 mod blob;
 mod chunk;
 mod copy;
 mod disk;
+mod doubt;
 mod draft;
 mod fill;
 mod hot;
@@ -26,6 +28,7 @@ mod saturation;
 mod seal;
 mod slot;
 mod upload;
+mod whole;
 
 use std::{sync::Arc, time::Duration};
 
@@ -39,6 +42,7 @@ pub use self::{
     link::{RepoBlob, Wanted},
     reader::{Priority, Reader},
     saturation::Saturation,
+    whole::Lifetimes,
 };
 use crate::{
     config::Config,
@@ -115,7 +119,8 @@ pub struct Cache {
     uploads: Semaphore,
     /// When a fill last gave up waiting for a turn to claim a part.
     lagged_at: Mutex<Option<Instant>>,
-    whole_uploads: Flights<BlobId, ()>,
+    whole_uploads: Flights<BlobId, Result<(), Error>>,
+    lifetimes: Lifetimes,
     copying: Semaphore,
     renew_after: Duration,
     note_use_every: Duration,
@@ -136,6 +141,7 @@ impl Cache {
             uploads: Semaphore::new(parts::UPLOADS),
             lagged_at: Mutex::default(),
             whole_uploads: Flights::default(),
+            lifetimes: config.into(),
             copying: Semaphore::new(copy::AT_ONCE),
             renew_after: config.bucket_renew_after,
             note_use_every: config.note_use_every(),

@@ -156,7 +156,7 @@ impl Api {
     ) -> Result<Response, Refusal> {
         let pull = match admitted {
             Admitted::Report(call) if call.request.uri.path() == Pages::PATH => {
-                return Box::pin(pages::answer(&self, &call.request, Body::new(call.body))).await;
+                return Box::pin(pages::answer(&self, &call.peer, &call.request, Body::new(call.body))).await;
             }
             Admitted::Report(call) => {
                 return Box::pin(nodes::report(&self.nodes, &call.peer, &call.request, Body::new(call.body))).await;

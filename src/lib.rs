@@ -44,6 +44,7 @@ mod fault;
 mod lru;
 mod tasks;
 mod telemetry;
+mod turns;
 
 use soci_proxy_formats::{ecr, oci, record, soci};
 

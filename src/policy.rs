@@ -25,6 +25,8 @@ use crate::{
 const READ_EVERY: Duration = Duration::from_secs(4);
 /// The record keeps this many purges, so that a replica which was down can carry them out later.
 const PURGES_KEPT: usize = 256;
+/// A replica that starts finishes the purges that fell due within this time. Retention deletes what older ones have left.
+const PURGES_RESUMED: Duration = Duration::from_secs(86_400);
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
@@ -52,7 +54,7 @@ pub struct Decisions {
     pub pins: Vec<Contents>,
     pub denied: BTreeSet<Digest>,
     pub lazy_stopped: bool,
-    /// Each purge has a serial number, and a replica remembers the last one that it has carried out.
+    /// Each purge has a serial number, which is its time, and a replica remembers the last one that it has carried out.
     purges: Vec<(u64, Contents)>,
     /// This makes every change rewrite the record, and so replace a damaged one.
     changed_at: Timestamp,
@@ -140,10 +142,39 @@ impl Policy {
     /// decisions are known.
     pub async fn follow(self: Arc<Self>) {
         self.read().await;
-        while self.store.has_bucket() || self.known_decisions().is_err() {
+        let keep_reading = async {
+            while self.store.has_bucket() || self.known_decisions().is_err() {
+                tokio::time::sleep(READ_EVERY).await;
+                self.read().await;
+            }
+        };
+        tokio::select! { () = Box::pin(keep_reading) => {}, () = Box::pin(self.finish_purges()) => {} }
+    }
+
+    /// Keeps deleting the bare copies that purges have retired, once no signed URL leads to them. It never returns.
+    async fn finish_purges(&self) {
+        let (wait, mut done) = (self.cache.retirement(), 0);
+        loop {
+            let (decisions, due) = (self.decisions(), wait..wait + PURGES_RESUMED);
+            for (serial, purge) in &decisions.purges {
+                if *serial > done && due.contains(&Timestamp(*serial).age()) {
+                    if !self.delete_retired(purge).await {
+                        break;
+                    }
+                    done = *serial;
+                }
+            }
             tokio::time::sleep(READ_EVERY).await;
-            self.read().await;
         }
+    }
+
+    async fn delete_retired(&self, purge: &Contents) -> bool {
+        for &(digest, size) in &purge.blobs {
+            if !self.cache.delete_retired(&purge.upstream, digest, size).await.unwrap_or(false) {
+                return false;
+            }
+        }
+        true
     }
 
     pub async fn read(&self) {

@@ -1,6 +1,7 @@
 //! The front for pulls. It applies the operators' policy, hands each request to the service that can answer it, and
 //! tells the catalog, the starts and learning what nodes are doing.
 
+mod expiry;
 mod offload;
 mod pulls;
 mod redirects;

@@ -44,11 +44,9 @@ pub use self::{
     parts::{BlobId, Listed, Parts, Piece},
 };
 pub use crate::record::{Key, Kind, Prefix};
-use crate::{config::Config, record::envelope, tasks, telemetry::Throttle};
+use crate::{config::Config, record::envelope, tasks, telemetry::Throttle, turns::Turns};
 
 const RECORDS: &str = "records/";
-/// The number of locks that updates are spread over, and so the most records that can be updated at once.
-const UPDATING: usize = 32;
 /// An update gives up after losing this many races with other replicas.
 const MAX_TRIES: u64 = 12;
 /// The most best-effort uploads that may be under way. Further records are written only to the folder.
@@ -71,21 +69,20 @@ pub struct Store {
     bucket: Option<Arc<Bucket>>,
     uploads: Arc<Semaphore>,
     fresh: Fresh,
-    updating: [tokio::sync::Mutex<()>; UPDATING],
+    updating: Turns<Key>,
     complaints: Throttle,
 }
 
 impl Store {
     pub fn open(config: &Config) -> io::Result<Self> {
         let bucket = config.bucket.clone().map(|url| Arc::new(Bucket::new(url, config.bucket_kms_key.clone())));
-        let (uploads, (updating, complaints)) = (Arc::new(Semaphore::new(PENDING_UPLOADS)), Default::default());
         Ok(Self {
             folder: Folder::open(&config.cache_dir)?,
             bucket,
-            uploads,
+            uploads: Arc::new(Semaphore::new(PENDING_UPLOADS)),
             fresh: Fresh::new(config.note_use_every()),
-            updating,
-            complaints,
+            updating: Turns::new(1),
+            complaints: Throttle::default(),
         })
     }
 
@@ -217,19 +214,19 @@ impl Store {
     }
 
     /// Changes a record without losing another writer's change, and gives the result. A damaged one counts as absent.
+    /// One that is intact and does not parse is an error, and stays as it is.
     pub async fn update<T: Default + Serialize + DeserializeOwned>(
         &self,
         key: &Key,
         mut change: impl FnMut(&mut T),
     ) -> Result<T, Error> {
-        let _turn =
-            self.updating[blake3::hash(key.to_string().as_bytes()).as_bytes()[0] as usize % UPDATING].lock().await;
+        let _turn = self.updating.wait(key.clone()).await;
         for nth in 0..MAX_TRIES {
             let (earlier, etag, is_damaged) = match self.read(key).await {
                 Err(Error::Damaged) => (None, None, true),
                 read => read.map(|(earlier, etag)| (earlier, etag, false))?,
             };
-            let mut value = earlier.as_deref().and_then(|earlier| parse(earlier).ok()).unwrap_or_default();
+            let mut value = earlier.as_deref().map(parse).transpose()?.unwrap_or_default();
             change(&mut value);
             let (payload, is_in_place) = (json(&value), etag.is_some() || self.bucket_for(key).is_none());
             let condition = etag
@@ -251,7 +248,9 @@ impl Store {
     ) -> Option<T> {
         match self.update(key, &change).await {
             Err(Error::Bucket(_)) => {
-                let mut value = self.get_json_or_miss(key).await.unwrap_or_default();
+                let _turn = self.updating.wait(key.clone()).await;
+                let own = self.get_own_or_miss(key).await.as_deref().map(parse).transpose();
+                let mut value = self.tolerate(key, own)?.unwrap_or_default();
                 change(&mut value);
                 self.tolerate(key, self.write_own(key, json(&value), false).await).map(|()| value)
             }
@@ -309,7 +308,7 @@ impl Store {
 
     /// Turns a failure into `None` and logs it, except a failure of the bucket, which was logged where it happened.
     fn tolerate<T>(&self, key: &Key, result: Result<T, Error>) -> Option<T> {
-        if let Err(error @ (Error::Io(_) | Error::Damaged | Error::Newer(_))) = &result
+        if let Err(error @ (Error::Io(_) | Error::Damaged | Error::Newer(_) | Error::Unreadable)) = &result
             && self.complaints.allows()
         {
             warn!(%key, %error, "carrying on without a record");
@@ -349,9 +348,12 @@ pub fn json(value: &impl Serialize) -> Bytes {
 }
 
 fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T, Error> {
-    serde_json::from_slice(json).map_err(|_| Error::Damaged)
+    serde_json::from_slice(json).map_err(|_| Error::Unreadable)
 }
 
 fn absent_if_damaged<T>(read: Result<Option<T>, Error>) -> Result<Option<T>, Error> {
     if matches!(read, Err(Error::Damaged)) { Ok(None) } else { read }
 }
+
+#[cfg(test)]
+mod tests;

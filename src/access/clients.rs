@@ -5,9 +5,10 @@ use std::{sync::Arc, time::Duration};
 use moka::sync::Cache;
 use tokio::sync::Semaphore;
 
-use super::{Peer, turns::Turns};
+use super::Peer;
 use crate::{
     config::ClientConfig,
+    turns::Turns,
     upstream::{Credential, Remote},
 };
 

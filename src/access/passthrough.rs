@@ -8,12 +8,7 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{
-    Pass, Peer,
-    grant::Grant,
-    keys::Fingerprint,
-    turns::{Turn, Turns},
-};
+use super::{Pass, Peer, grant::Grant, keys::Fingerprint};
 use crate::{
     clock::Timestamp,
     config::Config,
@@ -23,6 +18,7 @@ use crate::{
     manifests::Manifests,
     oci::{Digest, Object, Reference, RepositoryId},
     store::{self, Key, Store},
+    turns::{Turn, Turns},
     upstream::{Credential, Error, Remote},
 };
 

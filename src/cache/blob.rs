@@ -10,10 +10,10 @@ use std::{
 
 use parking_lot::Mutex;
 use rangemap::RangeSet;
-use tokio::time::Instant;
+use tokio::{sync::OnceCell, time::Instant};
 
-use super::{Cache, Error, blocking, disk::ChunkFile, seal::Seal, slot::Slot};
-use crate::{flight::Flights, soci::GzipCopy, store::BlobId};
+use super::{Cache, Error, blocking, disk::ChunkFile, doubt::Doubts, seal::Seal, slot::Slot};
+use crate::{flight::Flights, oci::RepositoryId, soci::GzipCopy, store::BlobId};
 
 /// The outcome when replicas compete to fetch a part that the bucket lacks.
 #[derive(Clone, Copy, PartialEq)]
@@ -27,6 +27,7 @@ pub enum Claim {
 pub struct Blob {
     pub id: BlobId,
     pub seal: Arc<Seal>,
+    pub doubts: Doubts,
     pub file: Arc<ChunkFile>,
     /// The chunks that are being fetched or loaded. A slot is removed only after its chunk has entered a tier. While
     /// this lock is held, a chunk that has no slot and is in no tier therefore needs fetching.
@@ -46,14 +47,26 @@ pub struct Blob {
     pub seal_sought_at: Mutex<Option<Instant>>,
     pub seal_search: Flights<(), ()>,
     pub has_sought_seal: AtomicBool,
-    /// The bytes that starts read.
-    pub hot: Mutex<RangeSet<u64>>,
+    /// The bytes that starts read, in each repository that has learnt any.
+    pub hot: Mutex<HashMap<RepositoryId, RangeSet<u64>>>,
     pub is_zstd: OnceLock<bool>,
     pub gzip_copy: OnceLock<GzipCopy>,
     discarded: AtomicBool,
+    /// Set once a discarded blob has left every tier.
+    dropped: OnceCell<()>,
 }
 
 impl Blob {
+    /// The memory that this state takes, with its seal, its table of the disk, and the times of unsealed chunks.
+    pub fn weight(&self) -> u32 {
+        2560 + 96 * self.id.chunks() as u32
+    }
+
+    /// The memory that a cache's entry for one chunk takes, with its share of the state that it keeps alive.
+    pub fn weight_of_entry(&self) -> u32 {
+        384 + self.weight() / self.id.chunks().max(1) as u32
+    }
+
     pub fn is_discarded(&self) -> bool {
         self.discarded.load(Relaxed)
     }
@@ -95,6 +108,7 @@ impl Cache {
         let blob = Arc::new(Blob {
             seal: Seal::new(&id, seal.as_deref()),
             id: id.clone(),
+            doubts: Doubts::default(),
             file: file?,
             slots: Mutex::default(),
             ignores_ranges: AtomicBool::new(false),
@@ -111,18 +125,20 @@ impl Cache {
             is_zstd: OnceLock::new(),
             gzip_copy: OnceLock::new(),
             discarded: AtomicBool::new(false),
+            dropped: OnceCell::new(),
         });
         blobs.insert(id, Arc::downgrade(&blob));
         Ok(blob)
     }
 
-    /// Drops every chunk, since a wrong digest does not tell which is bad. The blob's readers fail.
+    /// Drops every chunk, since a wrong digest does not tell which is bad. Every caller waits until they are gone.
     pub(super) async fn discard(&self, blob: &Arc<Blob>) {
-        if blob.discarded.swap(true, Relaxed) {
-            return;
-        }
-        let _ = self.empty(blob).await;
-        let _ = self.drop_parts(&blob.id.upstream, blob.id.digest, blob.id.size).await;
+        blob.discarded.store(true, Relaxed);
+        let drop_all = async || {
+            let _ = self.empty(blob).await;
+            let _ = self.drop_parts(&blob.id.upstream, blob.id.digest, blob.id.size).await;
+        };
+        blob.dropped.get_or_init(|| Box::pin(drop_all())).await;
     }
 
     pub(super) async fn empty(&self, blob: &Arc<Blob>) -> Result<(), Error> {

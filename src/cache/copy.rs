@@ -2,14 +2,20 @@
 //!
 //! A copy is cached like any blob, under its own digest. No registry has it, so its source is its layer.
 
-use std::{num::NonZero, ops::ControlFlow, thread, time::Duration};
+use std::{
+    num::NonZero,
+    ops::ControlFlow,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    thread,
+    time::Duration,
+};
 
 use bytes::Bytes;
 use futures_util::{FutureExt, TryStreamExt, future::BoxFuture};
 use tokio::{sync::mpsc, time::sleep};
 use tracing::warn;
 
-use super::{Cache, Error, Priority, RepoBlob, Wanted, blocking};
+use super::{Cache, Error, Priority, RepoBlob, Wanted, blocking, chunk::chunk_at, disk::ChunkFile};
 use crate::{
     oci::{Digest, RegistryName},
     soci::{self, Copier, GzipCopy},
@@ -37,6 +43,8 @@ impl RepoBlob {
         if let Some(&known) = self.blob.is_zstd.get() {
             return Ok(known);
         }
+        // The first bytes of an unsealed blob may be wrong, so what they show is not kept.
+        let is_sealed = self.blob.seal.is_set();
         let head =
             self.clone().read(0..self.size().min(4), Priority::Client).into_stream().map_ok(Vec::from).try_concat();
         // A layer that has a copy may have left every tier, and its upstream may be down.
@@ -47,7 +55,10 @@ impl RepoBlob {
             },
             Some(_) = sleep(MAGIC_WAIT).then(|()| Box::pin(self.recorded_copy())) => true,
         };
-        Ok(*self.blob.is_zstd.get_or_init(|| is_zstd))
+        if is_sealed || self.blob.gzip_copy.get().is_some() {
+            let _ = self.blob.is_zstd.set(is_zstd);
+        }
+        Ok(is_zstd)
     }
 
     async fn recorded_copy(&self) -> Option<GzipCopy> {
@@ -77,9 +88,9 @@ impl RepoBlob {
         }
     }
 
-    /// Makes this layer's first `bytes` the first to be evicted, since lazy nodes read its copy.
-    pub fn demote(&self, bytes: u64) {
-        self.blob.file.demote(0..super::chunk::chunk_at(bytes));
+    /// Begins a pass over this layer that makes its copy.
+    pub fn pass(&self) -> Pass {
+        Pass { file: self.blob.file.clone(), done: 0 }
     }
 
     pub(super) async fn demote_all(&self) {
@@ -97,10 +108,11 @@ impl RepoBlob {
             let ((feed, mut input), (output, pieces)) = (mpsc::channel(PIECES_QUEUED), mpsc::channel(PIECES_QUEUED));
             let (failures, copier) = (output.clone(), Copier::new(layer.size()));
             let mut reader = layer.clone().read(0..layer.size(), Priority::Background);
+            let mut pass = layer.pass();
             tasks::start_job("the reading of a zstd layer", async move {
                 while let Some(piece) = reader.next().await.transpose() {
                     match piece {
-                        Ok(piece) if feed.send(piece.clone()).await.is_ok() => {}
+                        Ok(piece) if feed.send(piece.clone()).await.is_ok() => pass.advance(piece.len()),
                         Ok(_) => break,
                         Err(error) => return drop(failures.send(Err(error)).await),
                     }
@@ -112,6 +124,29 @@ impl RepoBlob {
             drop(tasks::in_background(move || copier.run(std::iter::from_fn(|| input.blocking_recv()), cores, write)));
             Ok(Remaking { layer, pieces })
         })
+    }
+}
+
+/// Makes the part of a layer that has been copied the first to be evicted. The copy then never evicts its own beginning
+/// to keep a layer that lazy nodes do not read.
+pub struct Pass {
+    file: Arc<ChunkFile>,
+    done: u64,
+}
+
+impl Pass {
+    pub fn advance(&mut self, bytes: usize) {
+        self.done += bytes as u64;
+        self.file.passed.store(chunk_at(self.done), Relaxed);
+    }
+}
+
+impl Drop for Pass {
+    fn drop(&mut self) {
+        if self.done > 0 {
+            self.file.demote(0..chunk_at(self.done));
+            self.file.passed.store(0, Relaxed);
+        }
     }
 }
 

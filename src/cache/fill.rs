@@ -326,6 +326,9 @@ impl Fill {
             source.blob.vacate(index, &slot);
             return slot.end(Ending::Failed(Error::WrongChunk, source.remote));
         }
+        if !source.blob.seal.is_set() {
+            source.blob.doubts.note_arrival(index, tier);
+        }
         let in_memory = source.blob.is_for_client(&slot) || source.generated;
         if in_memory {
             source.cache.memory.insert(&source.blob, index, chunk.clone());
@@ -344,7 +347,7 @@ impl Fill {
             }
             source.blob.vacate(index, &slot);
             if on_disk && source.blob.file.is_complete() {
-                Reader::seal(source).await;
+                let _ = Reader::seal(source).await;
             }
         });
     }

@@ -5,7 +5,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use super::{Cache, Error, blocking, chunk::chunk_at, parts::stored_parts};
 use crate::{
     oci::{Digest, RegistryName},
-    store::BlobId,
+    store::{BlobId, Piece},
 };
 
 const DELETIONS_AT_ONCE: usize = 16;
@@ -52,13 +52,15 @@ impl Cache {
         self.empty(&self.blob(id).await?).await
     }
 
+    /// Deletes a blob's parts from the bucket. Its bare copy stays, because nodes may hold signed URLs for that.
     pub async fn drop_parts(&self, upstream: &RegistryName, digest: Digest, size: u64) -> Result<(), Error> {
         let Some((bucket, id)) = self.bucket.as_ref().zip(BlobId::new(upstream, digest, size)) else {
             return Ok(());
         };
         self.blob(id.clone()).await?.uploaded.lock().clear();
-        let deletions = stream::iter(bucket.list(&id).await?)
-            .map(|object| async move { bucket.delete(&object.blob, object.piece).await });
+        let mut parts = bucket.list(&id).await?;
+        parts.retain(|object| matches!(object.piece, Piece::Part(_)));
+        let deletions = stream::iter(parts).map(|part| async move { bucket.delete(&part.blob, part.piece).await });
         Ok(deletions.buffer_unordered(DELETIONS_AT_ONCE).try_collect().await?)
     }
 

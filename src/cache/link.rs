@@ -13,7 +13,10 @@ use std::{
 use bytes::Bytes;
 use futures_util::future::maybe_done;
 use serde::{Deserialize, Serialize};
-use tokio::{sync::Notify, time::sleep};
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep},
+};
 use tracing::warn;
 
 use super::{CHUNK, Cache, Error, Priority, Reader, blob::Blob, fill::Fill};
@@ -28,8 +31,8 @@ use crate::{
     upstream::{self, Remote, Urgency},
 };
 
-/// A link keeps its blob's seal and disk table in memory: this is 30,000 small blobs, or 800 GB of large ones.
-const MEMORY_FOR_LINKS: u64 = 32 << 20;
+/// A link keeps its blob's seal and disk table in memory: this is 30,000 small blobs, or 1 TB of large ones.
+const MEMORY_FOR_LINKS: u64 = 96 << 20;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 struct Record {
@@ -58,7 +61,7 @@ pub struct Links {
 
 impl Default for Links {
     fn default() -> Self {
-        let known = lru(MEMORY_FOR_LINKS).weigher(|_, link: &Link| 1024 + 40 * link.blob.id.chunks() as u32);
+        let known = lru(MEMORY_FOR_LINKS).weigher(|_, link: &Link| 768 + link.blob.weight());
         Self { known: known.build(), lookups: Flights::default() }
     }
 }
@@ -78,6 +81,8 @@ pub struct RepoBlob {
     pub(super) remote: Remote,
     pub(super) generated: bool,
     pub(super) copy_of: Option<Digest>,
+    /// When the request that wants the blob began to look for it.
+    pub(super) found_at: Instant,
 }
 
 impl RepoBlob {
@@ -123,7 +128,7 @@ impl RepoBlob {
                 link
             }
         };
-        Ok(cache.follow(&self.remote, link, wanted))
+        Ok(Self { found_at: self.found_at, ..cache.follow(&self.remote, link, wanted) })
     }
 
     fn record(&self) -> (Key, Bytes) {
@@ -143,6 +148,19 @@ impl RepoBlob {
         self.upload_later();
     }
 
+    /// Finds a discarded blob again, once its chunks are gone.
+    pub(super) async fn find_again(&self) -> Result<Self, Error> {
+        self.cache.discard(&self.blob).await;
+        let again = match self.copy_of {
+            Some(layer) => {
+                let layer = self.cache.find(&self.remote, layer, Wanted::Size).await?;
+                layer.copy(GzipCopy { digest: self.digest(), size: self.size() }, Wanted::Size).await?
+            }
+            None => self.cache.find(&self.remote, self.digest(), Wanted::Size).await?,
+        };
+        if again.size() == self.size() { Ok(again) } else { Err(Error::WrongDigest) }
+    }
+
     /// Forgets a blob that does not match its digest. Its size may be what was wrong, so the link goes too.
     pub(super) async fn discard(&self) {
         if !self.blob.is_discarded() {
@@ -157,12 +175,12 @@ impl RepoBlob {
 
 impl Cache {
     pub async fn find(self: &Arc<Self>, remote: &Remote, digest: Digest, wanted: Wanted) -> Result<RepoBlob, Error> {
-        let name = (remote.id().clone(), digest);
+        let (name, found_at) = ((remote.id().clone(), digest), Instant::now());
         let link = match self.links.known.get(&name) {
             Some(link) if !link.blob.is_discarded() => link,
             _ => self.links.lookups.join(name, Box::pin(self.clone().look_up(remote.clone(), digest, wanted))).await?,
         };
-        Ok(self.follow(remote, link, wanted))
+        Ok(RepoBlob { found_at, ..self.follow(remote, link, wanted) })
     }
 
     /// Returns the link's blob, and starts the upkeep that is due for it.
@@ -208,7 +226,7 @@ impl Cache {
     }
 
     fn repo_blob(self: &Arc<Self>, remote: Remote, Link { blob, generated, copy_of, .. }: Link) -> RepoBlob {
-        RepoBlob { cache: self.clone(), blob, remote, generated, copy_of }
+        RepoBlob { cache: self.clone(), blob, remote, generated, copy_of, found_at: Instant::now() }
     }
 
     async fn link(

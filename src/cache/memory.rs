@@ -8,9 +8,6 @@ use crate::{
     telemetry::metrics::{METRICS, label},
 };
 
-/// The memory that an entry uses besides its chunk, including an allowance for the blob's own state.
-const OVERHEAD: u32 = 1024;
-
 /// The key is the blob's address and the chunk's index. An entry holds the blob, so the address cannot be reused.
 pub struct Memory(Lru<(usize, usize), (Chunk, Arc<Blob>)>);
 
@@ -21,7 +18,8 @@ impl Memory {
                 METRICS.evicted.add(chunk.bytes.len() as u64, &[label("tier", "memory")]);
             }
         });
-        Self(cache.weigher(|_, (chunk, _): &(Chunk, _)| chunk.bytes.len() as u32 + OVERHEAD).build())
+        let weigh = |_: &_, (chunk, blob): &(Chunk, Arc<Blob>)| chunk.bytes.len() as u32 + blob.weight_of_entry();
+        Self(cache.weigher(weigh).build())
     }
 
     /// Returns the bytes used and the limit.

@@ -18,8 +18,8 @@ use super::{CHUNK, Chunk, blob::Blob, memory::key};
 use crate::lru::{Lru, lru};
 
 const BLOCK: usize = 16 << 10;
-/// This many entries cover 32 GiB of chunks, and take 16 MiB of memory.
-const MAX_CHUNKS: u64 = 32 << 10;
+/// This covers 32 GiB of large blobs' chunks.
+const MEMORY_FOR_SUMS: u64 = 24 << 20;
 /// One read in this many loads the whole chunk, so that a chunk that has become popular returns to the memory tier.
 const RELOAD_EVERY: u32 = 16;
 
@@ -27,7 +27,7 @@ struct Sums {
     of_blocks: Vec<u32>,
     reads: AtomicU32,
     /// Holding the blob keeps its address, which is in the key, from being reused.
-    _blob: Arc<Blob>,
+    blob: Arc<Blob>,
 }
 
 pub struct Pages {
@@ -37,7 +37,8 @@ pub struct Pages {
 
 impl Pages {
     pub fn new(memory_size: u64) -> Self {
-        let sums = lru(MAX_CHUNKS).build();
+        let weigh = |_: &_, sums: &Arc<Sums>| 4 * sums.of_blocks.len() as u32 + sums.blob.weight_of_entry();
+        let sums = lru(MEMORY_FOR_SUMS).weigher(weigh).build();
         Self { sums, reloads: memory_size > CHUNK }
     }
 
@@ -45,7 +46,7 @@ impl Pages {
         if blob.seal.is_set() && blob.seal.admits(index, chunk) {
             self.sums.get_with(key(blob, index), || {
                 let of_blocks = chunk.bytes.chunks(BLOCK).map(crc_fast::crc32_iscsi).collect();
-                Arc::new(Sums { of_blocks, reads: AtomicU32::new(1), _blob: blob.clone() })
+                Arc::new(Sums { of_blocks, reads: AtomicU32::new(1), blob: blob.clone() })
             });
         }
     }

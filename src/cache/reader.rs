@@ -15,6 +15,7 @@ use tokio::time::{Instant, sleep};
 use super::{
     CHUNK, Chunk, Error, RepoBlob, Tier,
     chunk::chunk_at,
+    doubt::Asker,
     fill::{Fill, Slots},
     parts::PART,
     seal::Absorbed,
@@ -37,6 +38,8 @@ const LARGEST_WINDOW_WITH_BUCKET: u64 = 64 << 20;
 /// How long a read keeps retrying. The snapshotter cannot retry a response that has begun, so we retry for it.
 const PATIENCE: Duration = Duration::from_secs(60);
 const PAUSE: Duration = Duration::from_millis(250);
+/// A range of this length or more is a part of a full pull. A span is shorter.
+const FULL_PULL: u64 = 8 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Priority {
@@ -57,6 +60,7 @@ pub struct Reader {
     ahead: ReadAhead,
     first_tier: Option<Tier>,
     is_counted: bool,
+    is_full_pull: bool,
 }
 
 struct ReadAhead {
@@ -95,7 +99,10 @@ impl RepoBlob {
     async fn absorb(self, index: usize, chunk: Chunk) -> Result<(), Error> {
         match self.blob.seal.absorb(index, &chunk).await? {
             Absorbed::Consistent => {}
-            Absorbed::Sealed(seal) => self.share_sealed(seal).await,
+            Absorbed::Sealed(seal) => {
+                self.blob.doubts.clear();
+                self.share_sealed(seal).await;
+            }
             Absorbed::Wrong => {
                 self.discard().await;
                 return Err(Error::WrongDigest);
@@ -108,15 +115,17 @@ impl RepoBlob {
 impl Reader {
     pub(super) fn new(source: RepoBlob, range: Range<u64>, priority: Priority) -> Self {
         let ahead = ReadAhead { window: FIRST_WINDOW, planned: 0, overran: false, interests: VecDeque::new() };
-        let seals = range == (0..source.size());
-        Self { source, range, priority, seals, unchecked: Vec::new(), ahead, first_tier: None, is_counted: false }
+        let (seals, is_full_pull) = (range == (0..source.size()), range.end - range.start >= FULL_PULL);
+        let (unchecked, first_tier, is_counted) = Default::default();
+        Self { source, range, priority, seals, unchecked, ahead, first_tier, is_counted, is_full_pull }
     }
 
     /// Seals a blob whose chunks came in ranges, by reading what has not been hashed yet.
-    pub(super) async fn seal(source: RepoBlob) {
+    pub(super) async fn seal(source: RepoBlob) -> Result<(), Error> {
         let (from, size) = (source.blob.seal.frontier().await as u64 * CHUNK, source.size());
         let mut reader = Self { seals: true, ..Self::new(source, from.min(size)..size, Priority::Background) };
-        while !reader.source.blob.seal.is_set() && matches!(reader.next().await, Ok(Some(_))) {}
+        while !reader.source.blob.seal.is_set() && reader.next().await?.is_some() {}
+        if reader.source.blob.seal.is_set() { Ok(()) } else { Err(Error::WrongDigest) }
     }
 
     /// Makes the metrics count this reader's bytes as sent to a client.
@@ -151,11 +160,29 @@ impl Reader {
         if self.is_done() {
             return Ok(None);
         }
+        // The bytes for which a blob was dropped may be those of a fault that is over.
+        let mut may_go_on = !self.source.generated && (!self.seals || self.is_before_whole_answer());
+        loop {
+            match self.next_piece(most).await {
+                Err(Error::WrongDigest) if mem::take(&mut may_go_on) => {
+                    self.source = Box::pin(self.source.find_again()).await?;
+                    self.ahead.planned = 0;
+                }
+                piece => return piece.map(Some),
+            }
+        }
+    }
+
+    fn is_before_whole_answer(&self) -> bool {
+        self.seals && self.priority == Priority::Client && self.first_tier.is_none()
+    }
+
+    async fn next_piece(&mut self, most: usize) -> Result<Bytes, Error> {
         let index = chunk_at(self.range.start);
         let bytes = self.source.blob.id.bytes_of(index);
         let end = self.range.end.min(bytes.end).min(self.range.start + most as u64);
         let wanted = (self.range.start - bytes.start) as usize..(end - bytes.start) as usize;
-        let (piece, tier) = match self.find(index, wanted.clone(), most == CHUNK as usize).await? {
+        let (piece, tier) = match self.find_settled(index, wanted.clone(), most == CHUNK as usize).await? {
             Found::Unchecked(piece) => {
                 self.unchecked.push(piece.clone());
                 (piece, Tier::Upstream)
@@ -175,7 +202,30 @@ impl Reader {
         let growth = piece.len() as u64 / if self.ahead.overran { 16 } else { 1 };
         let largest = if self.source.bucket().is_some() { LARGEST_WINDOW_WITH_BUCKET } else { LARGEST_WINDOW };
         self.ahead.window = largest.min(self.ahead.window + growth);
-        Ok(Some(piece))
+        Ok(piece)
+    }
+
+    /// As [`Reader::find`], but it settles any doubt about what it finds.
+    async fn find_settled(&mut self, index: usize, wanted: Range<usize>, is_eager: bool) -> Result<Found, Error> {
+        if self.is_before_whole_answer() {
+            Box::pin(self.source.settle_leftovers()).await;
+        }
+        loop {
+            match self.find(index, wanted.clone(), is_eager).await? {
+                Found::Whole(chunk, tier) if !self.seals && self.source.is_in_doubt(index, &chunk) => {
+                    let asker = Asker { is_full_pull: self.is_full_pull, has_begun: self.has_begun() };
+                    if let Some(chunk) = Box::pin(self.source.settle(index, chunk, asker)).await? {
+                        return Ok(Found::Whole(chunk, tier));
+                    }
+                }
+                found => return Ok(found),
+            }
+        }
+    }
+
+    /// The answer for a gzip copy may begin before its first piece has been read.
+    fn has_begun(&self) -> bool {
+        self.first_tier.is_some() || self.priority == Priority::Background || self.source.copy_of.is_some()
     }
 
     /// Unless `is_eager`, it waits for the whole chunk, because pieces that are delivered earlier must be kept.
@@ -214,12 +264,9 @@ impl Reader {
                 Ending::Missed => continue,
             };
             self.ahead.planned = 0;
-            // The answer for a gzip copy may begin before its first piece has been read.
-            let has_begun =
-                self.first_tier.is_some() || self.priority == Priority::Background || self.source.copy_of.is_some();
             // Retrying cannot help a damaged blob that we generated. It stays damaged until it is generated again.
             let is_lasting = self.source.generated && matches!(error, Error::WrongChunk);
-            let may_recover = !is_lasting && (!is_own || (has_begun && error.is_retryable()));
+            let may_recover = !is_lasting && (!is_own || (self.has_begun() && error.is_retryable()));
             if !may_recover || failing_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
                 return Err(error);
             }

@@ -135,3 +135,41 @@ fn a_seal_is_stored_even_if_its_reader_leaves_as_it_is_made() {
         until(async || bench.store.get_or_miss(&blob.blob.id.seal_key()).await.is_some()).await;
     });
 }
+
+#[test]
+fn repositories_that_share_a_layer_each_keep_their_hot_chunks() {
+    Bench::with("", async |bench| {
+        let (bytes, first) = cold(bench).await;
+        first.clone().read_all().await.unwrap();
+        bench.cache.flush().await;
+        bench.origin.push_blob("other", &bytes);
+        let other = Remote::new(bench.upstreams.first().unwrap(), "other".parse().unwrap());
+        let second = bench.cache.find(&other, Digest::of(&bytes), Wanted::Size).await.unwrap();
+        let mark = |blob: &RepoBlob, chunk: Option<usize>| {
+            let ranges = chunk.map(|index| blob.blob.id.bytes_of(index));
+            blob.set_start_reads(ranges.clone().into_iter());
+            blob.mark_hot(ranges.into_iter());
+        };
+        let hot = || {
+            let file = &first.blob.file;
+            let pairs = file.ranked().into_iter().zip(file.chunks());
+            Vec::from_iter(pairs.filter(|(ranked, used)| ranked > used).map(|((index, _), _)| index))
+        };
+        mark(&first, Some(0));
+        for (own, all) in [(Some(2), &[0, 2][..]), (None, &[0])] {
+            mark(&second, own);
+            assert_eq!(hot(), all);
+            assert_eq!([&first, &second].map(|blob| blob.is_read_by_starts(&(0..9))), [true, false]);
+            assert!(first.is_all_read_by_starts(0, CHUNK));
+        }
+    });
+}
+
+#[test]
+fn a_blobs_weight_covers_its_state() {
+    Bench::with("", async |bench| {
+        let state = size_of::<blob::Blob>() + size_of::<disk::ChunkFile>() + size_of::<crate::oci::Hasher>();
+        // The seal, the flights and the names lie in allocations of their own.
+        assert!(cold(bench).await.1.blob.weight() as usize > state + 1024, "{state}");
+    });
+}

@@ -1,4 +1,4 @@
-//! Keeps the region's copy of a blob complete: its parts, its link and its seal, and a bare copy for redirects.
+//! Keeps the region's copy of a blob complete: its parts, its link and its seal.
 
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
@@ -10,11 +10,7 @@ use super::{
     Error, Priority, RepoBlob, Wanted,
     parts::{Stored, stored_parts},
 };
-use crate::{
-    flight::Flight,
-    store::{Condition, Parts, Work},
-    tasks,
-};
+use crate::{flight::Flight, store::Condition, tasks};
 
 /// The number of parts that are uploaded at once, which is about what a reader has in flight.
 const AT_ONCE: usize = 4;
@@ -158,33 +154,5 @@ impl RepoBlob {
             stored.inspect(|stored| blob.seal.adopt(stored));
             blob.has_sought_seal.store(true, Relaxed);
         })
-    }
-
-    /// Returns a signed URL for the blob's bare copy in the bucket. If there is no copy yet, it starts to make one for
-    /// later requests.
-    pub async fn bucket_url(&self, lasts: Duration) -> Option<String> {
-        let (bucket, id) = (self.bucket()?, &self.blob.id);
-        let found = bucket.find_whole(id).await.ok()?;
-        if found.as_ref().is_none_or(|copy| copy.modified.age() > self.cache.renew_after) {
-            drop(self.cache.whole_uploads.join(id.clone(), self.clone().copy_whole(bucket.clone())));
-        }
-        bucket.sign_whole(&found?.blob, lasts).await.ok()
-    }
-
-    async fn copy_whole(self, bucket: Parts) {
-        let (id, size) = (&self.blob.id, self.size());
-        let Some(_lease) = self.cache.store.contend(Work::WholeCopy(id)).try_to_hold().await else { return };
-        // S3 takes an object in at most 10,000 pieces.
-        let length = (size / 9000).max(16 << 20) as usize;
-        let pieces = stream::try_unfold(self.clone().read(0..size, Priority::Background), |mut reader| async move {
-            let mut piece = Vec::new();
-            while piece.len() < length
-                && let Some(bytes) = reader.next().await?
-            {
-                piece.extend_from_slice(&bytes);
-            }
-            Ok::<_, Error>((!piece.is_empty()).then(|| (Bytes::from(piece), reader)))
-        });
-        let _ = bucket.put_whole(id, pieces).await;
     }
 }

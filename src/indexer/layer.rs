@@ -213,16 +213,18 @@ async fn build(
 
     // Read to the end even if the builder has given up. Only the digest shows whether the layer itself is malformed or
     // our copy is damaged.
-    let (size, mut done) = (layer.size(), 0);
+    let (size, mut done, mut pass) = (layer.size(), 0, layer.pass());
     let mut reader = layer.clone().read(0..size, Priority::Background);
     for count in 1_usize.. {
         progress.set(Progress::Building(done));
         let Some(chunk) = reader.next().await? else { break };
         is_zstd |= done == 0 && soci::has_zstd_magic(&chunk);
         done += chunk.len() as u64;
+        if is_zstd {
+            pass.advance(chunk.len());
+        }
         let _ = feed.send((chunk, turn.cores())).await;
         if count.is_multiple_of(CHUNKS_A_TURN) {
-            layer.demote(if is_zstd { done } else { 0 });
             turn.make_way().await;
         }
     }

@@ -111,6 +111,7 @@ impl Actions {
             contents.blobs.extend(copy.map(|copy| (copy.digest, copy.size)));
         }
         for &(digest, size) in &contents.blobs {
+            self.cache.retire_whole(remote.registry(), digest, size).await?;
             self.cache.drop_parts(remote.registry(), digest, size).await?;
         }
         Ok(self.policy.change(|own| own.purge(&contents)).await?)

@@ -9,6 +9,9 @@ use std::{collections::VecDeque, ops::Range, time::Duration};
 
 use tokio::time::Instant;
 
+use super::expiry;
+use crate::clock::Timestamp;
+
 /// The background fetch leaves at least this time between two reads. A container that reads a file in order does not.
 const SWEEP_PACE: Duration = Duration::from_millis(70);
 /// A node asks again within this time if it cannot connect. If another replica gets its next read, a new probe is made.
@@ -42,8 +45,8 @@ pub struct Offload {
     /// Where the last read that no start makes has ended, when it came, and whether it was redirected.
     last_cold: Option<(u64, Instant, bool)>,
     probed_at: Option<Instant>,
-    /// The first bytes of the latest redirected reads.
-    redirected: VecDeque<u64>,
+    /// The first bytes of the latest redirected reads, and when their URLs expire.
+    redirected: VecDeque<(u64, Option<Timestamp>)>,
 }
 
 impl Offload {
@@ -52,7 +55,12 @@ impl Offload {
         if self.pause.is_some_and(|(since, length)| since.elapsed() < length) {
             return Choice::Serve;
         }
-        if self.redirected.contains(&read.range.start) {
+        if let Some(&(_, expiry)) = self.redirected.iter().find(|(start, _)| *start == read.range.start) {
+            // A URL that has expired shows neither that the node has a route nor that it has none.
+            if expiry::has_come(expiry) {
+                self.last_cold = None;
+                return Choice::Serve;
+            }
             let length = self.pause.map_or(FIRST_PAUSE, |(_, last)| 2 * last);
             *self = Self { pause: Some((Instant::now(), length)), ..Self::default() };
             return Choice::NoRoute;
@@ -81,12 +89,12 @@ impl Offload {
     }
 
     /// Call this once a read has really been answered with a redirect.
-    pub fn note_redirect(&mut self, range: &Range<u64>) {
+    pub fn note_redirect(&mut self, range: &Range<u64>, expiry: Option<Timestamp>) {
         if let Some((_, at, is_redirected)) = self.last_cold.as_mut().filter(|(end, ..)| *end == range.end) {
             (self.probed_at, *is_redirected) = (Some(*at), true);
         }
         self.redirected.truncate(REMEMBERED - 1);
-        self.redirected.push_front(range.start);
+        self.redirected.push_front((range.start, expiry));
     }
 }
 
@@ -102,7 +110,7 @@ mod tests {
             let read = Read { range: span * 100..span * 100 + 101, is_hot: span == 5, is_starting, is_saturated };
             choices.push(mount.choose(&read, |from, to| from >= to || (from, to) == (501, 600)));
             if choices.ends_with(&[Redirect]) {
-                mount.note_redirect(&read.range);
+                mount.note_redirect(&read.range, None);
             }
         }
         choices
@@ -122,6 +130,16 @@ mod tests {
         assert_eq!(play(false, false, &container).await, [Serve; 4]);
         let sweep = [(3, 100), (4, 100), (6, 100), (40, 1), (5, 1)];
         assert_eq!(play(false, false, &sweep).await, [Serve, Redirect, Redirect, Redirect, Serve]);
+    }
+
+    #[test]
+    fn a_read_whose_url_has_expired_is_served_and_the_mount_keeps_its_route() {
+        let read = |start| Read { range: start..start + 100, is_hot: false, is_starting: false, is_saturated: false };
+        for (expiry, choices) in [(Timestamp(1), [Serve, Redirect]), (Timestamp(u64::MAX), [NoRoute, Serve])] {
+            let mut mount = Offload { has_route: true, ..Offload::default() };
+            mount.note_redirect(&read(100).range, Some(expiry));
+            assert_eq!([100, 200].map(|start| mount.choose(&read(start), |from, to| from >= to)), choices);
+        }
     }
 
     #[tokio::test(start_paused = true)]

@@ -5,9 +5,12 @@ use std::{ops::Range, sync::Arc, time::Duration};
 use parking_lot::Mutex;
 use tracing::warn;
 
-use super::offload::{Choice, Offload, Read};
+use super::{
+    expiry,
+    offload::{Choice, Offload, Read},
+};
 use crate::{
-    cache::{RepoBlob, Saturation},
+    cache::{Lifetimes, RepoBlob, Saturation},
     clock::Timestamp,
     config::{Config, Redirect, Rules},
     flight::Flights,
@@ -18,13 +21,15 @@ use crate::{
     upstream::{self, Remote},
 };
 
-/// An upstream's URL does not say when it expires, so it is tested again after this time.
+/// An upstream's URL may not say when it expires, so it is tested again after this time.
 const URL_REUSED_FOR: Duration = Duration::from_secs(10);
+/// An upstream's URL that says when it expires must outlast its reuse by this time, for the node's way there.
+const SPARE_LIFE: Duration = Duration::from_secs(5);
 /// A smaller blob, such as a config, is not worth the client's extra round trip.
 const SMALLEST: u64 = 1 << 20;
 /// A read that ends within this many bytes is for the gzip header, without which the mount fails.
 const HEADER: u64 = 1024;
-/// The most mounts whose routes are remembered, at about 400 bytes each.
+/// The most mounts whose routes are remembered, at about 800 bytes each.
 const MAX_MOUNTS: u64 = 100_000;
 const MOUNT_IDLE: Duration = Duration::from_secs(1800);
 /// A snapshotter whose signed URL is refused asks for a new mount URL within this time.
@@ -44,13 +49,12 @@ pub struct Redirects {
     /// False if no rule ever redirects, which spares every blob request the matching of rules.
     is_possible: bool,
     saturation: Arc<Saturation>,
-    lasts: Duration,
     urls: Lru<(RepositoryId, Digest), Option<String>>,
     lookups: Flights<(RepositoryId, Digest), Option<String>>,
     /// The key is the hash of a mount's label.
     mounts: Lru<blake3::Hash, Arc<Mutex<Offload>>>,
-    /// The nodes and layers of the latest redirects.
-    latest: Lru<(u64, Digest), ()>,
+    /// The nodes and layers of the latest redirects, and when their URLs expire.
+    latest: Lru<(u64, Digest), Option<Timestamp>>,
     complaints: Throttle,
 }
 
@@ -60,8 +64,7 @@ impl Redirects {
             rules: config.rules.clone(),
             is_possible: config.rules.may_redirect(),
             saturation,
-            lasts: config.redirect_ttl,
-            urls: lru(10_000).time_to_live(URL_REUSED_FOR.min(config.redirect_ttl / 4)).build(),
+            urls: lru(10_000).time_to_live(URL_REUSED_FOR.min(Lifetimes::from(config).url / 4)).build(),
             lookups: Flights::default(),
             mounts: lru(MAX_MOUNTS).time_to_idle(MOUNT_IDLE).build(),
             latest: lru(MAX_MOUNTS).time_to_live(RENEWS_WITHIN).build(),
@@ -113,17 +116,17 @@ impl Redirects {
         if read.is_saturated {
             self.saturation.note_redirect(url.is_some());
         }
-        if url.is_some() {
-            offload.lock().note_redirect(&read.range);
-            self.latest.insert((node, blob.copy_of().unwrap_or(blob.digest())), ());
+        if let Some(expiry) = url.as_deref().map(expiry::of) {
+            offload.lock().note_redirect(&read.range, expiry);
+            self.latest.insert((node, blob.copy_of().unwrap_or(blob.digest())), expiry);
         }
         url
     }
 
     /// Call this when a node asks for a mount URL. Returns whether it does so because a signed URL has refused it, in
-    /// which case the snapshotter repeats its read only once.
+    /// which case the snapshotter repeats its read only once. A URL that has expired says nothing about the node.
     pub fn has_been_refused(&self, remote: &Remote, node: u64, layer: Digest) -> bool {
-        let is_refused = self.is_possible && self.latest.contains_key(&(node, layer));
+        let is_refused = self.is_possible && self.latest.get(&(node, layer)).is_some_and(|at| !expiry::has_come(at));
         if is_refused {
             self.note_failure(remote, "it has asked for a new mount URL right after a redirect");
         }
@@ -147,12 +150,15 @@ impl Redirects {
         }
         let when = self.when(remote.id(), blob);
         let is_theirs = blob.copy_of().is_none() && remote.config().takes_redirects(remote.registry(), when);
-        let (from, blob, urls, lasts) = (remote.clone(), blob.clone(), self.urls.clone(), self.lasts);
+        let (from, blob, urls) = (remote.clone(), blob.clone(), self.urls.clone());
         let lookup = self.lookups.join(name.clone(), async move {
             let theirs = if is_theirs { from.briefly(from.signed_url(&name.1)).await } else { Ok(None) };
             let url = match theirs {
-                Ok(Some(url)) => Some(url),
-                Ok(None) | Err::<_, upstream::Error>(_) => blob.bucket_url(lasts).await,
+                Ok(Some(url)) => {
+                    let needed_until = Timestamp::now().after(URL_REUSED_FOR + SPARE_LIFE);
+                    expiry::of(&url).is_none_or(|at| at > needed_until).then_some(url)
+                }
+                Ok(None) | Err::<_, upstream::Error>(_) => blob.bucket_url().await,
             };
             if url.is_some() && when == Redirect::Background {
                 blob.demote_cold();

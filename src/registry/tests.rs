@@ -72,3 +72,22 @@ fn only_a_large_blob_is_redirected_and_its_url_is_reused_unless_a_fresh_one_is_w
         until(async || url(true).await.is_some_and(|fresh| Some(fresh) != first)).await;
     });
 }
+
+#[test]
+fn an_upstreams_url_that_is_about_to_expire_is_not_handed_out() {
+    Bench::with("redirect = 'always'", async |bench| {
+        let (storage, bytes) = (rig::Origin::start(), rig::noise(1, MIB));
+        let path = storage.push_blob("app", &bytes);
+        for (life, is_handed_out) in [(3, false), (600, true)] {
+            // The fake registry appends a path and a signature, which the fragment takes.
+            let expiry = crate::clock::Timestamp::now().0 / 1000 + life;
+            let url = format!("{}{path}?Expires={expiry}#", storage.url());
+            bench.origin.behave(|origin| (origin.redirect, origin.storage_url) = (true, Some(url)));
+            let name = format!("app{life}");
+            bench.origin.push_blob(&name, &bytes);
+            let remote = Remote::new(bench.upstreams.first().unwrap(), name.parse().unwrap());
+            let blob = bench.registry.blob(&remote, Digest::of(&bytes), Wanted::Size).await.unwrap();
+            assert_eq!(bench.redirects.signed_url(&remote, &blob, false).await.is_some(), is_handed_out);
+        }
+    });
+}

@@ -23,6 +23,11 @@ const PATIENCE: u64 = 12_000;
 /// Further starts that are under way at once are counted, but not timed.
 const MAX_OPEN: usize = 4096;
 const MAX_OPEN_AN_ADDRESS: usize = 256;
+/// A start that is not timed is taken to go on for this long, if it is lazy and if it is not.
+const UNTIMED_FOR: [u64; 2] = [300_000, LONGEST];
+/// An image remembers this many addresses with such starts, at 27 bytes each. Further ones are noted as `ANYWHERE`.
+const MAX_UNTIMED: usize = 32_768;
+const ANYWHERE: u32 = 0;
 const KEPT_AN_IMAGE: usize = 50;
 const KEPT: usize = 500;
 const MAX_IMAGES: usize = 1000;
@@ -118,12 +123,28 @@ fn short(layer: Digest) -> u32 {
     u32::from_str_radix(&layer.short()[..8], 16).unwrap_or_default()
 }
 
+/// A short name for a node's address.
+fn address_of(node: &Node) -> u32 {
+    let address = format!("{} {}", node.address, node.endpoint.as_deref().unwrap_or_default());
+    short(Digest::of(address.as_bytes())).max(ANYWHERE + 1)
+}
+
 #[derive(Clone, Default, Serialize, Deserialize)]
 struct Image {
     counts: Counts,
     started_at: Timestamp,
     /// The layers are listed only while a start of the image is under way.
     layers: BTreeSet<u32>,
+    /// Until when each address has a start that is counted but not timed. Its reads must not begin another.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    untimed: BTreeMap<u32, Timestamp>,
+}
+
+impl Image {
+    fn has_untimed(&self, node: &Node, at: Timestamp) -> bool {
+        !self.untimed.is_empty()
+            && [address_of(node), ANYWHERE].iter().any(|own| self.untimed.get(own).is_some_and(|&until| at <= until))
+    }
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -194,8 +215,7 @@ impl Timeline {
         for is_last_pass in [false, true] {
             sightings.retain(|&((node, subject), activity)| {
                 let place = self.place_of(node, *subject, activity, &places).or_else(|| {
-                    let answer =
-                        self.unasked(node, *subject, activity, merge).filter(|_| self.has_room(node, &places))?;
+                    let answer = self.unasked(node, *subject, activity, merge)?;
                     change.unasked.push(answer.outcome);
                     self.begin(&answer, merge, &mut places)
                 });
@@ -208,7 +228,7 @@ impl Timeline {
             });
         }
         change.ended = self.close(merge.now);
-        if is_changed || !change.asked.is_empty() || !change.ended.is_empty() {
+        if is_changed || !change.asked.is_empty() || !change.unasked.is_empty() || !change.ended.is_empty() {
             self.merges.push(merge.nonce.clone());
             self.merges.drain(..self.merges.len().saturating_sub(MERGES_KEPT));
         }
@@ -224,7 +244,7 @@ impl Timeline {
     fn begin(&mut self, answer: &Answer, merge: &Merge<'_>, places: &mut Places) -> Option<usize> {
         let (Answer { node, image, outcome, at, waited }, has_room) =
             (answer.clone(), self.has_room(&answer.node, places));
-        let Image { counts, started_at, layers } = self.images.entry(image).or_default();
+        let Image { counts, started_at, layers, untimed } = self.images.entry(image).or_default();
         counts.lazy += u64::from(outcome.is_lazy());
         counts.full += u64::from(!outcome.is_lazy());
         counts.gave_up += u64::from(outcome == Outcome::GaveUp);
@@ -232,6 +252,11 @@ impl Timeline {
         counts.stopped += u64::from(outcome == Outcome::Stopped);
         *started_at = at;
         *layers = merge.layers.get(&image).into_iter().flatten().copied().map(short).collect();
+        if !has_room {
+            let address = if untimed.len() < MAX_UNTIMED { address_of(&node) } else { ANYWHERE };
+            let until = untimed.entry(address).or_default();
+            until.0 = until.0.max(at.0 + UNTIMED_FOR[usize::from(!outcome.is_lazy())]);
+        }
         has_room.then(|| {
             places.entry(node.address).or_default().push(self.starts.len());
             let (began, open) = (Timestamp(at.0.saturating_sub(waited)), Some(Open::default()));
@@ -302,6 +327,9 @@ impl Timeline {
             Subject::Download { began, .. } => (began, false, patience + PATIENCE / 2),
             Subject::Index => return None,
         };
+        if self.images.get(&image).is_some_and(|image| image.has_untimed(node, at)) {
+            return None;
+        }
         // A snapshotter remembers that an image has no index, and does not ask again.
         let told = self.starts.iter().rfind(|start| start.image == image && start.node.may_be(node));
         let outcome = match told.map(|start| start.outcome).filter(|told| !told.is_lazy()) {
@@ -339,6 +367,7 @@ impl Timeline {
             .iter_mut()
             .filter(|(digest, _)| !open.contains(*digest))
             .for_each(|(_, image)| image.layers.clear());
+        self.images.values_mut().for_each(|image| image.untimed.retain(|_, until| now.since(*until) < 3 * PATIENCE));
         while self.images.len() > MAX_IMAGES
             && let Some(oldest) =
                 self.images.iter().min_by_key(|(_, image)| image.started_at).map(|(digest, _)| *digest)

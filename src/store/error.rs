@@ -17,6 +17,9 @@ pub enum Error {
     Damaged,
     #[error("a stored record has format {0}, from a later version of soci-proxy")]
     Newer(u8),
+    /// The checksum holds, so the record is as its writer meant it. That may be another version.
+    #[error("a stored record is intact, but this version of soci-proxy cannot read it")]
+    Unreadable,
 }
 
 impl From<io::Error> for Error {
@@ -38,7 +41,7 @@ impl Classify for Error {
     fn fault(&self) -> Fault {
         match self {
             Self::Io(_) | Self::Damaged => Fault::Damaged,
-            Self::Bucket(_) | Self::Newer(_) => Fault::Unavailable,
+            Self::Bucket(_) | Self::Newer(_) | Self::Unreadable => Fault::Unavailable,
         }
     }
 }

@@ -11,7 +11,7 @@ use std::{
 
 use tokio::{
     sync::oneshot,
-    time::{Instant, timeout},
+    time::{Instant, sleep, timeout},
 };
 
 use super::{BlobId, Bucket, Condition, Key, Piece, Store};
@@ -43,7 +43,7 @@ pub enum Work<'a> {
     Retention,
     /// The build that will write this verdict.
     Build(&'a Key),
-    /// The upload of a blob as one object.
+    /// The upload or the deletion of a blob as one object.
     WholeCopy(&'a BlobId),
 }
 
@@ -59,6 +59,16 @@ impl Store {
 }
 
 impl Contender {
+    /// Waits until the lease is released or its holder is dead.
+    pub async fn wait_to_hold(mut self) -> Lease {
+        loop {
+            match self.try_to_hold().await {
+                Some(lease) => return lease,
+                None => sleep(RENEW_EVERY / 3).await,
+            }
+        }
+    }
+
     /// Returns `None` while another replica holds the lease. If there is no working bucket, every replica gets it.
     pub async fn try_to_hold(&mut self) -> Option<Lease> {
         let Some(bucket) = self.bucket.clone() else { return Some(Lease(None)) };

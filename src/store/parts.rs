@@ -28,6 +28,9 @@ pub enum Piece {
     Part(usize),
     /// A bare copy of the whole blob, to which nodes can be redirected.
     Whole,
+    /// The mark that no more URLs may be signed for the bare copy. Its name begins as the copy's does, so one listing
+    /// finds both.
+    Retired,
 }
 
 pub struct Listed {
@@ -49,6 +52,7 @@ impl BlobId {
         match piece {
             Piece::Part(part) => format!("{ROOT}{self}/{part}"),
             Piece::Whole => format!("{ROOT}{self}/whole"),
+            Piece::Retired => format!("{ROOT}{self}/whole-retired"),
         }
     }
 }
@@ -109,8 +113,13 @@ impl Parts {
         self.0.put_multipart(&blob.path(Piece::Whole), pieces).await
     }
 
-    pub async fn find_whole(&self, blob: &BlobId) -> Result<Option<Listed>, Error> {
-        Ok(self.list_under(&blob.path(Piece::Whole)).await?.into_iter().find(|copy| copy.size == blob.size))
+    /// Lists the bare copy, and the mark that it is retired.
+    pub async fn list_whole(&self, blob: &BlobId) -> Result<Vec<Listed>, Error> {
+        self.list_under(&blob.path(Piece::Whole)).await
+    }
+
+    pub async fn retire_whole(&self, blob: &BlobId) -> Result<(), Error> {
+        self.0.put(&blob.path(Piece::Retired), Bytes::from_static(b"retired"), Condition::Always).await.map(drop)
     }
 
     pub async fn sign_whole(&self, blob: &BlobId, lasts: Duration) -> Result<String, Error> {
@@ -130,7 +139,11 @@ impl Parts {
             let [upstream, name, piece] = entry.path.strip_prefix(ROOT)?.split('/').collect::<Vec<_>>()[..] else {
                 return None;
             };
-            let piece = if piece == "whole" { Piece::Whole } else { Piece::Part(piece.parse().ok()?) };
+            let piece = match piece {
+                "whole" => Piece::Whole,
+                "whole-retired" => Piece::Retired,
+                part => Piece::Part(part.parse().ok()?),
+            };
             Some(Listed {
                 blob: BlobId::from_names(upstream, name)?,
                 piece,

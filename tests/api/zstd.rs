@@ -152,6 +152,17 @@ fn the_layer_is_evicted_before_its_copy_and_no_draft_is_left() {
 }
 
 #[test]
+fn a_lost_copy_is_made_once_in_a_cache_a_third_larger_than_it() {
+    let (_origin, proxy, image) = indexed(16 * MIB, &["--cache-size", "43MiB", "--memory-size", "0"]);
+    let (mount, size) = (Lazy::new(&proxy, "app", None).mount_blob(&image.layers[0].digest), copy_in(&proxy).1);
+    proxy.order("purge", IMAGE);
+    // The read of the end waits for the whole pass, which must leave the beginning in the cache.
+    mount.read(size - 9..size);
+    let read = Vec::from_iter((0..size).step_by(4 * MIB).map(|start| mount.read(start..size.min(start + 4 * MIB))));
+    assert_eq!((diff_id(&read.concat()), proxy.metric(MADE_AGAIN)), (image.layers[0].diff_id.clone(), 1.0));
+}
+
+#[test]
 fn a_variant_names_the_copy_whatever_the_setting() {
     let ((mut origin, mut proxy), image) = (start(&[]), Image::new(&[layer(1, 2 * MIB), layer(2, 1000)]));
     origin.push("app", "v1", &image);

@@ -2,7 +2,7 @@
 //! checksums, padded to a page, and then the blob. An absent chunk is a hole, with zeros in the table.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeSet, HashMap},
     fs::{self, File},
     io::{self, IoSliceMut},
     ops::Range,
@@ -10,7 +10,7 @@ use std::{
     path::{Path, PathBuf},
     sync::{
         OnceLock,
-        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
@@ -22,7 +22,11 @@ use rustix::{
     io::{ReadWriteFlags, pread, preadv2},
 };
 
-use crate::{cache::chunk::Chunk, oci::Digest, store::BlobId};
+use crate::{
+    cache::chunk::Chunk,
+    oci::{Digest, RepositoryId},
+    store::BlobId,
+};
 
 const PAGE: u64 = 4096;
 const CHECKSUM: usize = blake3::OUT_LEN;
@@ -40,7 +44,10 @@ pub struct ChunkFile {
     /// The number of chunks present. The lock is held while chunks are added or removed. A read needs no lock, because
     /// it verifies the checksum.
     present: Mutex<usize>,
-    hot: Mutex<BTreeSet<usize>>,
+    hot: Mutex<HashMap<RepositoryId, BTreeSet<usize>>>,
+    /// While a pass makes this layer's gzip copy, the chunks before this one rank as demoted. That covers a chunk which
+    /// is written or read again just after the pass has used it.
+    pub passed: AtomicUsize,
     /// Set while the file holds chunks that are no longer counted, because removing it failed.
     is_leftover: AtomicBool,
 }
@@ -68,6 +75,7 @@ impl ChunkFile {
             used_at: used_at.map(AtomicU64::new).collect(),
             present,
             hot: Mutex::default(),
+            passed: AtomicUsize::new(0),
             is_leftover: false.into(),
         }
     }
@@ -87,15 +95,23 @@ impl ChunkFile {
 
     /// Lists the chunks that are present, each with its rank. The lowest rank is evicted first.
     pub fn ranked(&self) -> Vec<(usize, u64)> {
-        let hot = self.hot.lock();
-        self.chunks().map(|(index, used_at)| (index, used_at + HOT_BONUS * u64::from(hot.contains(&index)))).collect()
+        let (hot, passed) = (self.hot_chunks(), self.passed.load(Relaxed));
+        let rank = |index, used_at| used_at * u64::from(index >= passed) + HOT_BONUS * u64::from(hot.contains(&index));
+        self.chunks().map(|(index, used_at)| (index, rank(index, used_at))).collect()
     }
 
-    /// Replaces the set of hot chunks, and returns whether it has changed.
-    pub fn mark_hot(&self, chunks: BTreeSet<usize>) -> bool {
+    fn hot_chunks(&self) -> BTreeSet<usize> {
+        self.hot.lock().values().flatten().copied().collect()
+    }
+
+    /// Replaces a repository's hot chunks, and returns whether they have changed.
+    pub fn mark_hot(&self, repository: &RepositoryId, chunks: BTreeSet<usize>) -> bool {
         let mut hot = self.hot.lock();
-        chunks.difference(&hot).for_each(|&index| self.touch(index));
-        std::mem::replace(&mut *hot, chunks) != *hot
+        let earlier = hot.remove(repository).unwrap_or_default();
+        chunks.difference(&earlier).for_each(|&index| self.touch(index));
+        let has_changed = chunks != earlier;
+        hot.extend((!chunks.is_empty()).then(|| (repository.clone(), chunks)));
+        has_changed
     }
 
     /// Estimates a chunk's disk usage, on the high side: its length in whole pages, plus one page for the table.
@@ -112,10 +128,10 @@ impl ChunkFile {
         chunks.for_each(|index| self.set_used_at(index, UNIX_EPOCH));
     }
 
-    /// Demotes the chunks that `is_cold` picks, unless they have been used within `idle`.
+    /// Demotes the chunks that `is_cold` picks, unless they are hot or have been used within `idle`.
     pub fn demote_idle(&self, idle: Duration, is_cold: impl Fn(usize) -> bool) {
-        let since = microseconds(SystemTime::now() - idle);
-        let cold = self.chunks().filter(|&(index, used_at)| used_at < since && is_cold(index));
+        let (since, hot) = (microseconds(SystemTime::now() - idle), self.hot_chunks());
+        let cold = self.chunks().filter(|&(index, used_at)| used_at < since && !hot.contains(&index) && is_cold(index));
         cold.for_each(|(index, _)| self.set_used_at(index, UNIX_EPOCH));
     }
 

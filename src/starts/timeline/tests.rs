@@ -112,3 +112,25 @@ fn a_start_is_not_over_while_a_download_goes_on() {
     );
     assert_eq!(merge(&mut timeline, &ended, 700).ended[0].duration(), Some(500_000));
 }
+
+#[test]
+fn a_gang_too_large_to_be_timed_is_counted_once_whether_or_not_it_asks() {
+    let nodes = Vec::from_iter((0..6000).map(|nth: u32| Node { address: nth.to_be_bytes().into(), ..node(0) }));
+    let guess = Some(Guess { image: named("v1"), is_sure: true, is_stopped: false });
+    for asks in [true, false] {
+        let (mut timeline, mut batch, mut counted) = (Timeline::default(), Batch::default(), 0);
+        for node in &nodes {
+            let answer =
+                Answer { node: node.clone(), image: named("v1"), outcome: Outcome::Lazy, at: at(100), waited: 0 };
+            batch.answers.extend(asks.then_some(answer));
+            batch.add(node.clone(), mount("base", 101), Activity { sent: 10, guess, ..Activity::at(at(101)) });
+        }
+        for now in (105..200).step_by(10) {
+            let change = merge(&mut timeline, &batch, now);
+            (counted, batch) = (counted + change.asked.len() + change.unasked.len(), change.left);
+        }
+        assert_eq!((counted, timeline.counts(named("v1")).lazy), (6000, 6000));
+        merge(&mut timeline, &Batch::default(), 500);
+        assert!(timeline.images[&named("v1")].untimed.is_empty());
+    }
+}

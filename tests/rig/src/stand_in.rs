@@ -1,5 +1,5 @@
 //! A stand-in for S3 that costs little CPU, can be as slow as a test wants, and records its requests. It keeps objects in
-//! memory, checks no signature, and has no multipart uploads. MinIO remains the judge of correctness.
+//! memory, checks no signature, and takes the parts of an upload only in order. MinIO remains the judge of correctness.
 
 use std::{collections::BTreeMap, convert::Infallible, ops::Range, sync::Arc, time::Duration};
 
@@ -37,6 +37,8 @@ struct Object {
 #[derive(Default)]
 struct Shared {
     objects: BTreeMap<String, Object>,
+    /// The pieces of the multipart uploads that are under way.
+    uploads: BTreeMap<String, Vec<Bytes>>,
     /// Each request's method, and its key or the prefix that it lists.
     requests: Vec<(String, String)>,
     /// Before the answer to a read, and to a write.
@@ -72,6 +74,11 @@ impl StandIn {
     /// Every request takes this long from now on.
     pub fn slow_down(&self, latency: Duration) {
         self.shared.lock().latency = [latency; 2];
+    }
+
+    /// Makes every object older.
+    pub fn age(&self, by: Duration) {
+        self.shared.lock().objects.values_mut().for_each(|object| object.modified -= by);
     }
 
     /// Returns the requests since the last call, but for the replicas' checks of the bucket and their reads of the policy.
@@ -114,6 +121,9 @@ async fn answer(State(shared): State<Arc<Mutex<Shared>>>, request: Request) -> R
 
     let shared = &mut *shared.lock();
     let etag = format!("\"{}\"", Timestamp::now().as_nanosecond());
+    if request.uri.query().is_some_and(|query| query.contains("upload")) {
+        return upload(shared, &request, key, pieces, etag);
+    }
     match (request.method.as_str(), prefix, shared.objects.get(&key)) {
         (_, Some(prefix), _) => list(&shared.objects, &prefix),
         ("GET" | "HEAD", _, Some(object)) => read(&request, object),
@@ -134,6 +144,26 @@ async fn answer(State(shared): State<Arc<Mutex<Shared>>>, request: Request) -> R
             StatusCode::NO_CONTENT.into_response()
         }
         _ => refuse(501, "NotImplemented"),
+    }
+}
+
+fn upload(shared: &mut Shared, request: &Parts, key: String, pieces: Vec<Bytes>, etag: String) -> Response {
+    match (request.method.as_str(), shared.uploads.remove(&key)) {
+        ("POST", _) if request.uri.query().is_some_and(|query| !query.contains("uploadId")) => {
+            shared.uploads.insert(key, Vec::new());
+            "<InitiateMultipartUploadResult><UploadId>1</UploadId></InitiateMultipartUploadResult>".into_response()
+        }
+        ("PUT", Some(earlier)) => {
+            shared.uploads.insert(key, [earlier, pieces].concat());
+            [("etag", etag)].into_response()
+        }
+        ("POST", Some(all)) => {
+            let size = all.iter().map(Bytes::len).sum();
+            shared.objects.insert(key, Object { pieces: all.into(), size, etag, modified: Timestamp::now() });
+            "<CompleteMultipartUploadResult></CompleteMultipartUploadResult>".into_response()
+        }
+        ("DELETE", _) => StatusCode::NO_CONTENT.into_response(),
+        _ => refuse(404, "NoSuchUpload"),
     }
 }
 
