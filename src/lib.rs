@@ -44,6 +44,7 @@ mod fault;
 mod lru;
 mod tasks;
 mod telemetry;
+mod turns;
 
 mod net;
 
