@@ -37,6 +37,7 @@ pub use self::{
     warm::{WarmPods, is_kubernetes_name},
 };
 pub use crate::ecr::EcrHost;
+use crate::oci::RegistryName;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -120,6 +121,7 @@ pub struct Config {
     pub tls: Option<TlsConfig>,
     pub admin_tls: Option<TlsConfig>,
     pub proxy_protocol_from: Vec<Network>,
+    pub host_names: Vec<RegistryName>,
     pub admin_token: Option<Secret>,
     pub retention: Duration,
     pub bucket: Option<BucketUrl>,
@@ -229,6 +231,7 @@ impl Config {
             tls,
             admin_tls,
             proxy_protocol_from: given.proxy_protocol_from.or(file.proxy_protocol_from).unwrap_or_default(),
+            host_names: given.host_names.or(file.host_names).unwrap_or_default(),
         }
         .check_access()
     }

@@ -52,7 +52,7 @@ use crate::{
     access::{Access, Pass, Peer},
     config::Limits,
     indexes::{Asker, Nodes, Repair},
-    oci::Object,
+    oci::{Object, RegistryName},
     registry::{Redirects, Registry},
     soci::{Holdings, Pages},
     upstream::{self, Upstreams},
@@ -62,8 +62,9 @@ const CONTENT_DIGEST: HeaderName = HeaderName::from_static("docker-content-diges
 
 pub struct Api {
     pub access: Access,
-    /// Whether the listener is on loopback, where a web page in a browser on this host could speak to it.
-    pub checks_host: bool,
+    /// The DNS names that a request's `Host` may have, besides the upstreams'. It is `None` if any will do, because no web
+    /// page in a browser on this host could speak to the listener.
+    pub host_names: Option<Vec<RegistryName>>,
     pub nodes: Arc<Nodes>,
     pub redirects: Arc<Redirects>,
     pub registry: Registry,
@@ -116,8 +117,8 @@ impl Api {
             return Err(Refusal::looped());
         }
         route::check_target(&request, &self.upstreams)?;
-        if self.checks_host {
-            route::check_host(&request, &self.upstreams)?;
+        if let Some(names) = &self.host_names {
+            route::check_host(&request, names, &self.upstreams)?;
         }
         let login = self
             .access

@@ -106,12 +106,13 @@ async fn serve(config: &Config, prometheus: prometheus::Registry) -> Result<()> 
         health: supervisor.health(),
         draining: draining.clone(),
     };
+    // A browser would refuse the certificate for a page's own name, and it cannot send a PROXY header.
+    let is_open_to_pages = config.listen.ip().to_canonical().is_loopback()
+        && config.tls.is_none()
+        && !Network::any_holds(&config.proxy_protocol_from, config.listen.ip());
     let api = Api {
         access: Access::new(config, services.announcements.clone(), services.manifests.clone(), services.store.clone()),
-        // A browser would refuse the certificate for a page's own name, and it cannot send a PROXY header.
-        checks_host: config.listen.ip().to_canonical().is_loopback()
-            && config.tls.is_none()
-            && !Network::any_holds(&config.proxy_protocol_from, config.listen.ip()),
+        host_names: is_open_to_pages.then(|| config.host_names.clone()),
         nodes: services.nodes.clone(),
         redirects: services.redirects.clone(),
         registry: services.registry(config),

@@ -16,7 +16,7 @@ use super::{
     rule::RuleConfig,
     value::{Address, Level, LogFormat, Period, Size, SpanSize},
 };
-use crate::oci::ImageName;
+use crate::oci::{ImageName, RegistryName};
 
 #[derive(Default, clap::Args, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -180,6 +180,10 @@ pub struct Settings {
         help_heading = "Listener"
     )]
     pub(super) proxy_protocol_from: Option<Vec<Network>>,
+    /// A DNS name by which clients reach a pull listener on loopback, as through a load balancer on this host. Repeat it
+    /// for more
+    #[arg(long, env = "SOCI_PROXY_HOST_NAMES", value_name = "NAME", value_delimiter = ',', help_heading = "Listener")]
+    pub(super) host_names: Option<Vec<RegistryName>>,
 }
 
 impl Settings {

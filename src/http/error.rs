@@ -124,7 +124,7 @@ impl Refusal {
         Self::new(
             StatusCode::FORBIDDEN,
             ErrorCode::Denied,
-            "this proxy listens on loopback, so the Host header must be localhost, an IP address or an upstream's name",
+            "this proxy listens on loopback, so the Host header must be localhost, an IP address, an upstream's name or one of host_names",
         )
     }
 

@@ -80,15 +80,13 @@ pub fn check_target(request: &Parts, upstreams: &Upstreams) -> Result<(), Refusa
 }
 
 /// Refuses a request whose `Host` a web page could have chosen, by pointing its own DNS name at this host.
-pub fn check_host(request: &Parts, upstreams: &Upstreams) -> Result<(), Refusal> {
-    let is_ours = |host| {
-        net::needs_no_dns(host) || at_host(upstreams, host).or_else(|| on_another_port(upstreams, host)).is_some()
+pub fn check_host(request: &Parts, names: &[RegistryName], upstreams: &Upstreams) -> Result<(), Refusal> {
+    let is_ours = |host: &str| {
+        let forms = [host, host.rsplit_once(':').map_or(host, |(name, _)| name)];
+        let is_known = |name: RegistryName| names.contains(&name) || upstreams.named(&name).is_some();
+        net::needs_no_dns(host) || forms.into_iter().filter_map(|form| form.parse().ok()).any(is_known)
     };
     if host(request).is_none_or(is_ours) { Ok(()) } else { Err(Refusal::foreign_host()) }
-}
-
-fn on_another_port(upstreams: &Upstreams, host: &str) -> Option<Arc<Upstream>> {
-    upstreams.named(&host.rsplit_once(':')?.0.parse().ok()?)
 }
 
 fn at_host(upstreams: &Upstreams, host: &str) -> Option<Arc<Upstream>> {
@@ -120,7 +118,8 @@ fn choose<'a>(
                 Err(Refusal::unknown_upstream(host))
             }
             _ => {
-                let upstream = host.and_then(|host| on_another_port(upstreams, host)).or_else(|| upstreams.first());
+                let on_another_port = host.and_then(|host| named(host.rsplit_once(':')?.0));
+                let upstream = on_another_port.or_else(|| upstreams.first());
                 Ok((
                     upstream.ok_or_else(|| Refusal::unknown_upstream(split.map_or(name, |(first, _)| first)))?,
                     name,

@@ -75,8 +75,8 @@ fn only_a_large_blob_is_redirected_and_its_url_is_reused_unless_a_fresh_one_is_w
 
 #[test]
 fn an_upstreams_url_that_is_about_to_expire_is_not_handed_out() {
+    let (storage, bytes) = (rig::Origin::start(), rig::noise(1, MIB));
     Bench::with("redirect = 'always'", async |bench| {
-        let (storage, bytes) = (rig::Origin::start(), rig::noise(1, MIB));
         let path = storage.push_blob("app", &bytes);
         for (life, is_handed_out) in [(3, false), (600, true)] {
             // The fake registry appends a path and a signature, which the fragment takes.

@@ -47,9 +47,9 @@ fn a_cold_range_waits_only_for_its_own_bytes() {
 }
 
 #[test]
-fn a_fill_outlives_its_client_and_a_stalled_client_bounds_the_read_ahead() {
+fn a_fill_outlives_its_client() {
     let (origin, proxy) = start(&[]);
-    let blob = noise(1, 200 * MIB);
+    let blob = noise(1, 20 * MIB);
     let path = origin.push_blob("app", &blob);
     origin.hold_from(1000);
     proxy.open(&path).read_exact(&mut [0; 1000]).unwrap();
@@ -57,7 +57,12 @@ fn a_fill_outlives_its_client_and_a_stalled_client_bounds_the_read_ahead() {
     proxy.range(&path, &format!("{0}-{0}", MIB - 1)).expect(206);
     let start_of = |seen: &rig::Seen| seen.header("range")?[6..].split('-').next()?.parse::<usize>().ok();
     assert_eq!(origin.requests().iter().filter_map(start_of).filter(|&start| start < MIB).count(), 1);
+}
 
+#[test]
+fn a_stalled_client_bounds_the_read_ahead() {
+    let ((origin, proxy), blob) = (start(&[]), noise(1, 200 * MIB));
+    let path = origin.push_blob("app", &blob);
     let _stalled = proxy.open(&path);
     thread::sleep(std::time::Duration::from_secs(2));
     assert!(proxy.range(&path, &format!("-{MIB}")).body == blob[199 * MIB..]);

@@ -28,6 +28,11 @@ fn a_pull_listener_on_loopback_refuses_a_web_pages_host() {
         proxy.with("host", host).get(TAG).expect(200);
     }
 
+    proxy.restart(&["--host-names", "Mirror.example,other.example:5000"]);
+    for (host, status) in [("mirror.example:80", 200), ("other.example:5000", 200), ("a.mirror.example", 403)] {
+        proxy.with("host", host).get(TAG).expect(status);
+    }
+
     let authority = Authority::default();
     let own = authority.issue(&["proxy.test"]);
     proxy.restart(&["--tls-cert", &own.cert, "--tls-key", &own.key]);

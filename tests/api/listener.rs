@@ -138,7 +138,7 @@ fn a_balancer_that_was_reached_on_port_443_is_taken_to_have_ended_tls() {
     origin.behave(|origin| origin.bearer = true);
     origin.inject(|_| Some(rig::Fault::Status(401)));
     proxy.restart(&["--proxy-protocol-from", "127.0.0.1"]);
-    for (port, realm) in [(443_u16, "https://proxy/"), (80, "http://proxy/")] {
+    for (port, realm) in [(443_u16, "https://localhost/"), (80, "http://localhost/")] {
         let header =
             [&b"\r\n\r\n\0\r\nQUIT\n\x21\x11\0\x0c"[..], &[10, 1, 0, 9, 10, 0, 0, 1, 0, 1], &port.to_be_bytes()];
         assert!(head_through_balancer(&proxy, &header.concat()).contains(realm));

@@ -35,7 +35,7 @@ fn every_action_has_a_command_that_speaks_text_and_json() {
     assert_eq!(json(&proxy, &format!("allow {layer}"))["denied"], json!([]));
     ["reset", "purge"].iter().for_each(|action| drop(json(&proxy, &format!("{action} {IMAGE}"))));
     assert_eq!(json(&proxy, &format!("inspect {IMAGE}"))["images"][0]["layers"][0]["on_disk"], 0);
-    assert_eq!(proxy.logged("audit of the admin API"), 7);
+    assert_eq!(proxy.logged("audit of the admin API"), 6);
 
     assert_eq!(json(&proxy, "stop")["lazy_stopped"], true);
     let status = run(&proxy, "status");

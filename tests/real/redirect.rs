@@ -46,6 +46,27 @@ fn a_lazy_container_reads_on_when_the_upstreams_url_or_the_buckets_expires() {
 }
 
 #[test]
+fn a_container_whose_reads_go_to_the_bucket_reads_on_after_a_purge() {
+    let network = Network::enter();
+    let (s3, origin) = (S3::start(&network), Origin::at(&format!("{}:0", Network::HOST)));
+    let (image, listen) =
+        (Image::new(&[Layer::installed("base"), Layer::seeded(1, WEIGHTS)]), format!("{}:5000", Network::HOST));
+    origin.push("app", "v1", &image);
+    let replica = s3.replica(launch(&origin, &["--listen", &listen, "--redirect", "always"])).start();
+    for layer in &image.layers {
+        eventually("it has a URL", || (replica.range(&path_of(layer), "0-1").status == 307).then_some(()));
+    }
+    let node = Node::start(&network, Snapshotter::Soci);
+    node.pull(NAME);
+    let container = node.keep_running(NAME);
+
+    replica.order("purge", "origin.test/app:v1");
+    let fetched = origin.blob_bytes();
+    assert_eq!(container.exec(&["sha256sum", "/seeded/1"])[..64], rig::digest(&noise(1, WEIGHTS))[7..]);
+    assert_eq!((node.fuse_mounts(), origin.blob_bytes()), (2, fetched));
+}
+
+#[test]
 fn the_background_fetch_is_redirected_and_a_node_without_a_route_or_refused_gets_its_image_all_the_same() {
     const REGISTRY: &str = "origin.test:5002";
     let (network, authority) = (Network::enter(), Authority::default());

@@ -50,10 +50,12 @@ impl S3 {
         s3
     }
 
-    /// Makes a proxy a replica, which reaches this store at `address`.
+    /// Makes a proxy a replica, which reaches this store at `address`. Nodes reach it through a balancer, as `proxy.test`.
     pub fn replica_through(&self, address: &str, mut launch: Launch) -> Launch {
         launch.arguments.extend(["--bucket".into(), Self::BUCKET.into()]);
-        launch.variables(aws_variables(&format!("http://{address}")))
+        launch
+            .variables(aws_variables(&format!("http://{address}")))
+            .variables([("SOCI_PROXY_HOST_NAMES", "proxy.test")])
     }
 
     pub fn replica(&self, launch: Launch) -> Launch {
