@@ -191,7 +191,9 @@ fn what_is_pinned_or_read_is_renewed_and_the_rest_is_collected() {
     replica.restart(&["--retention", "6s", "--bucket-renew-after", "2s"]);
     eventually("the unused image is collected", || {
         replica.range(&path_of(&read.layers[0]), "0-1").expect(206);
-        (s3.list(&unused.manifest.digest[7..]).is_empty() && part(&unused).is_none()).then_some(())
+        // The zTOC is younger than the manifest and the part, so it may outlast them by a round.
+        let has_lost_a_ztoc = s3.list("generated/").len() < 4;
+        (has_lost_a_ztoc && s3.list(&unused.manifest.digest[7..]).is_empty() && part(&unused).is_none()).then_some(())
     });
     assert_eq!((s3.list("generated/").len(), s3.list("_indexes/").len()), (3, 2));
     assert!(part(&pinned).unwrap().modified > written[0] && part(&read).unwrap().modified > written[1]);

@@ -117,7 +117,7 @@ fn two_replicas_show_the_starts_times_and_bytes_that_the_nodes_measured() {
         python(include_str!("check_api.py"))
             .args([&format!("{}/api/v1", proxy.admin.base()), "origin.test/team/train:v1"]),
     );
-    assert!(checked.lines().count() > 15);
+    assert_eq!(checked.lines().count(), 15, "{checked}");
 }
 
 #[test]
