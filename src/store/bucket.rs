@@ -164,7 +164,8 @@ impl Bucket {
     {
         let breaker = if written.is_some() { &self.writes } else { &self.reads };
         if breaker.is_open() {
-            return Err(Error::Bucket("S3 calls are paused after two failures in a row".into()));
+            let cause = self.recent_failure().unwrap_or_default();
+            return Err(Error::Bucket(format!("S3 calls are paused after two failures in a row: {cause}")));
         }
         let patience = PATIENCE + Duration::from_secs(written.unwrap_or(0) / SLOWEST_WRITE);
         let began = Instant::now();

@@ -80,7 +80,7 @@ fn a_missing_bucket_or_permission_and_ignored_conditions_are_named() {
     let endpoint = format!("http://{}", s3.address);
     for (launch, cause) in [
         (with("s3://missing", &endpoint), "it does not exist"),
-        (with(S3::BUCKET, &endpoint).variables([("AWS_ACCESS_KEY_ID", "stranger")]), "s3:ListBucket was refused"),
+        (with(S3::BUCKET, &endpoint).variables([("AWS_ACCESS_KEY_ID", "stranger")]), "refused (InvalidAccessKeyId)"),
         (with(S3::BUCKET, &lax.url()), "ignores conditional writes"),
     ] {
         let replica = launch.start();
