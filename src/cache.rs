@@ -40,7 +40,7 @@ pub use self::{
     chunk::CHUNK,
     draft::Draft,
     link::{RepoBlob, Wanted},
-    reader::{Priority, Reader},
+    reader::{Priority, Reader, SMALLEST_FULL_PULL_RANGE},
     saturation::Saturation,
     whole::Lifetimes,
 };

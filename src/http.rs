@@ -189,13 +189,12 @@ impl Api {
                 Object::Manifest(reference) => {
                     let resolved = registry.manifest(remote, reference).await;
                     let resolved = resolved.map_err(|error| Refusal::failed(&error, &route.object))?;
-                    if !is_snapshotter(request) {
+                    let response = if is_snapshotter(request) {
+                        documents::manifest_for_snapshotter(self, pull, &resolved).await?
+                    } else {
                         registry.indexes.lookups.note_pull(remote.id());
                         registry.pulls.asked(peer.address, resolved.manifest.digest);
-                    }
-                    let response = match is_snapshotter(request) {
-                        true => documents::manifest_for_snapshotter(self, pull, &resolved).await?,
-                        false => documents::manifest(&resolved),
+                        documents::manifest(&resolved)
                     };
                     (response, resolved.manifest.digest)
                 }

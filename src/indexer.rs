@@ -11,9 +11,9 @@ mod progress;
 mod queue;
 mod refine;
 
-use std::sync::Arc;
+use std::{pin::pin, sync::Arc, time::Duration};
 
-use tokio::sync::Semaphore;
+use tokio::{sync::Semaphore, time::timeout};
 
 use self::{corrected::Stored, queue::Queue};
 pub use self::{
@@ -34,6 +34,7 @@ use crate::{
 
 /// A check holds a zTOC and its layer's files in memory, so only this many run at once.
 const CHECKS_AT_ONCE: usize = 2;
+const HURRY_EVERY: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
@@ -102,6 +103,17 @@ impl Indexer {
     /// Notes that a node is waiting for this image, which moves its builds forward.
     pub fn hurry(&self, manifest: Digest) {
         self.queue.hurry(manifest);
+    }
+
+    /// Waits for `work`, and keeps the builds of these images hurried meanwhile.
+    pub async fn hurrying<T>(&self, images: &[Digest], work: impl Future<Output = T>) -> T {
+        let mut work = pin!(work);
+        loop {
+            images.iter().for_each(|&image| self.hurry(image));
+            if let Ok(outcome) = timeout(HURRY_EVERY, &mut work).await {
+                return outcome;
+            }
+        }
     }
 
     /// Ranks further builds of these layers as the image's own, for as long as the result is held.

@@ -13,7 +13,6 @@ mod gate;
 mod generations;
 mod nodes;
 mod reachable;
-
 mod referrers;
 mod repair;
 mod variants;

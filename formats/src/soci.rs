@@ -40,9 +40,9 @@ pub use cuts::Cuts;
 pub use fit::{Cause, FIT_REVISION, Fit, Misfit, Unpacked, has_whiteouts};
 pub use holdings::{Holdings, NodeStatus, ShortChain};
 pub use index::{
-    EMPTY_CONFIG, INDEX_ANNOTATION, INDEX_V1, IndexedLayer, companions_of, covered_layers, index, indexed_layers,
-    is_index, is_indexable, is_ours, is_prefetch, is_zstd, layer_of, referrer, span_size_of, without_layers,
-    xattrs_are_disabled,
+    EMPTY_CONFIG, INDEX_ANNOTATION, INDEX_V1, IndexedLayer, companions_of, covered_layers, index, index_named_by,
+    indexed_layers, is_index, is_indexable, is_ours, is_prefetch, is_zstd, layer_of, referrer, span_size_of,
+    without_layers, xattrs_are_disabled,
 };
 pub use layout::Layout;
 pub use pages::{FileParts, Pages, PagesWanted};
@@ -50,7 +50,7 @@ pub use prefetch::{Prefetch, ReadAhead};
 pub use refine::Refinement;
 pub use usage::{Usage, thread_time};
 pub use variant::{Converted, source_of, tag_behind, variant, variant_tag};
-pub use ztoc::{Encoded, MAX_ENTRIES, StoredZtoc, Ztoc};
+pub use ztoc::{Encoded, MAX_ENTRIES, MAX_ZTOC, StoredZtoc, Ztoc};
 
 /// This number is in the key of every stored verdict. Raise it when a change to the code would alter any layer's zTOC
 /// or verdict.

@@ -38,8 +38,8 @@ const LARGEST_WINDOW_WITH_BUCKET: u64 = 64 << 20;
 /// How long a read keeps retrying. The snapshotter cannot retry a response that has begun, so we retry for it.
 const PATIENCE: Duration = Duration::from_secs(60);
 const PAUSE: Duration = Duration::from_millis(250);
-/// A range of this length or more is a part of a full pull. A span is shorter.
-const FULL_PULL: u64 = 8 << 20;
+/// A full pull asks for the whole layer, or for ranges of about 16 MB at round offsets. A span is smaller than this.
+pub const SMALLEST_FULL_PULL_RANGE: u64 = 8 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Priority {
@@ -115,7 +115,7 @@ impl RepoBlob {
 impl Reader {
     pub(super) fn new(source: RepoBlob, range: Range<u64>, priority: Priority) -> Self {
         let ahead = ReadAhead { window: FIRST_WINDOW, planned: 0, overran: false, interests: VecDeque::new() };
-        let (seals, is_full_pull) = (range == (0..source.size()), range.end - range.start >= FULL_PULL);
+        let (seals, is_full_pull) = (range == (0..source.size()), range.end - range.start >= SMALLEST_FULL_PULL_RANGE);
         let (unchecked, first_tier, is_counted) = Default::default();
         Self { source, range, priority, seals, unchecked, ahead, first_tier, is_counted, is_full_pull }
     }

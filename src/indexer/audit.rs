@@ -19,7 +19,6 @@ use crate::{
 
 /// A prefetch artifact that lists the pages of 100,000 files takes about 15 MiB.
 const MAX_ARTIFACT: u64 = 32 << 20;
-const MAX_ZTOC: u64 = 1 << 30;
 
 impl Indexer {
     /// Returns the reason why nodes must not mount `image` with `index`, if there is one.
@@ -77,7 +76,7 @@ impl Indexer {
             return Ok(true);
         }
         let turn = self.checks.acquire().await;
-        let most = MAX_ZTOC.min(2 * ours.ztoc_size + ours.layer.size);
+        let most = (soci::MAX_ZTOC as u64).min(2 * ours.ztoc_size + ours.layer.size);
         let Some(bytes) = self.read_up_to(remote, theirs, most).await? else { return Ok(false) };
         let expected = self.decode(remote.registry(), ours.ztoc, ours.ztoc_size).await?;
         let audit = unblock(move || StoredZtoc::decode(&bytes).map(|found| Audit::of(&found, &expected))).await;

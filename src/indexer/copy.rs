@@ -1,8 +1,6 @@
 //! Decides whether a node should wait for gzip copies, and makes a copy for a mount whose records have been lost.
 
-use std::{sync::Arc, time::Duration};
-
-use tokio::time::sleep;
+use std::sync::Arc;
 
 use super::{Error, Indexer, Progress, Verdict, explain};
 use crate::{
@@ -23,7 +21,6 @@ const COPIED_BY_A_CORE: f64 = 0.46 * PULLED;
 const COPIED_OF_A_LAYER: f64 = 8.0 * COPIED_BY_A_CORE;
 /// A wait of this many seconds is always worth it, since the first lazy start also teaches the later ones.
 const NEGLIGIBLE: f64 = 5.0;
-const HURRY_EVERY: Duration = Duration::from_secs(2);
 
 /// Whether a node starts sooner by waiting for copies, of layers that have these bytes `left`, than by a full pull.
 fn pays_to_wait(left: &[u64], image_size: f64, cores: usize) -> bool {
@@ -57,14 +54,8 @@ impl Indexer {
             return Err(Error::NoCopy);
         }
         let _listed = self.queue.list(digest, &[&Descriptor::new("", digest, layer.size())]);
-        let mut verdict = Box::pin(self.verdict(&remote, digest, self.rules.of(remote.id()).span_size.into()));
-        let verdict = loop {
-            self.hurry(digest);
-            tokio::select! {
-                verdict = &mut verdict => break verdict?,
-                () = sleep(HURRY_EVERY) => {}
-            }
-        };
+        let verdict = Box::pin(self.verdict(&remote, digest, self.rules.of(remote.id()).span_size.into()));
+        let verdict = self.hurrying(&[digest], verdict).await?;
         let Verdict::Indexed(super::Built { copy: Some(copy), .. }) = verdict else { return Err(Error::NoCopy) };
         layer.record_copy(copy).await;
         Ok(layer.copy(copy, wanted).await?)

@@ -268,9 +268,12 @@ fn fit_of(unpacked: &Result<Unpacked, soci::Misfit>, mut ztoc: StoredZtoc) -> En
         Fit::Exact => Ok((None, unpacked.depends_on_lower.then(|| Digest::of(b"")))),
         Fit::Corrected { entries, because } => {
             // The table is hashed without any spans, since those change with the settings.
-            let mut table = StoredZtoc::default();
-            table.entries.extend(entries.iter().filter(|_| unpacked.depends_on_lower).cloned());
-            let files = Some(encode(table)?.digest).filter(|_| unpacked.depends_on_lower);
+            let files = unpacked.depends_on_lower.then(|| {
+                let mut table = StoredZtoc::default();
+                table.entries.clone_from(&entries);
+                encode(table)
+            });
+            let files = files.transpose()?.map(|table| table.digest);
             ztoc.entries = entries;
             Ok((Some((encode(ztoc)?, because)), files))
         }

@@ -20,7 +20,7 @@ const SET_LAZY_ZSTD: &str = "Set lazy_zstd = true if all nodes pull through CRI,
 const ZSTD_IS_OFF: &str = "it is compressed with zstd, and lazy_zstd is off";
 const REBUILD: &str = "Build that layer without it, or move it to a small layer of its own.";
 
-pub(super) const USUAL_MIN_LAYER_SIZE: u64 = 10 << 20;
+const USUAL_MIN_LAYER_SIZE: u64 = 10 << 20;
 const MANY_LAYERS: usize = 16;
 
 #[derive(Clone, Serialize, Deserialize)]

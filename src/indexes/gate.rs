@@ -5,9 +5,8 @@
 //! snapshotter always fetches from us, so that request is answered only once the index has passed its audit. After a
 //! refusal, containerd pulls the image in full.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use tokio::time::sleep;
 use tracing::warn;
 
 use super::{Announcements, Error, Repair};
@@ -25,7 +24,6 @@ use crate::{
     upstream::Remote,
 };
 
-const HURRY_EVERY: Duration = Duration::from_secs(2);
 const UNCHECKED: &str = "it is an index that the proxy has neither made nor checked";
 
 /// What is stored of an audit: the reason why the image's index must not be used, if there is one.
@@ -121,15 +119,8 @@ impl Gate {
             _ => {}
         }
         let this = self.clone();
-        let mut audit =
-            self.audits.join((id, digest), async move { Box::pin(this.audit(&remote, &image, index)).await });
-        loop {
-            self.indexer.hurry(digest);
-            tokio::select! {
-                finding = &mut audit => return finding,
-                () = sleep(HURRY_EVERY) => {}
-            }
-        }
+        let audit = self.audits.join((id, digest), async move { Box::pin(this.audit(&remote, &image, index)).await });
+        self.indexer.hurrying(&[digest], audit).await
     }
 
     async fn audit(&self, remote: &Remote, image: &Manifest, index: Digest) -> Result<Finding, Error> {

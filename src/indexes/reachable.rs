@@ -36,8 +36,7 @@ impl Announcements {
             let Some(image) = manifest.image() else { continue };
             digests.extend(image.blobs().map(|blob| blob.digest));
             digests.extend(image.layers.iter().flat_map(soci::companions_of));
-            manifests
-                .extend(image.annotations.get(soci::INDEX_ANNOTATION).and_then(|index| index.parse::<Digest>().ok()));
+            manifests.extend(soci::index_named_by(&image));
             if image.is_runnable() {
                 let history = self.whole_history(repository, digest).await.map_err(&mut note).unwrap_or_default();
                 manifests.extend(history.iter().filter_map(|announced| announced.referrer.digest()));

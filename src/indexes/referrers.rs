@@ -56,7 +56,6 @@ pub struct Lookups {
     manifests: Arc<Manifests>,
     tags: Arc<Tags>,
     rules: Rules,
-
     upstream_listings: Flights<Subject, Listing>,
     searches: Flights<Subject, Listing>,
     unindexable: Lru<Subject, ()>,

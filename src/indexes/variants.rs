@@ -4,7 +4,7 @@ mod convert;
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, timeout_at};
 use tracing::warn;
 
 pub use self::convert::Converter;
@@ -22,7 +22,6 @@ use crate::{
 
 /// A client waits no longer than this for a variant, because containerd waits 30 s for headers.
 const LONGEST_WAIT: Duration = Duration::from_secs(20);
-const HURRY_EVERY: Duration = Duration::from_secs(2);
 /// An outcome is reused for this long. After that, a build that failed or found nothing to index is tried again.
 const TRY_AGAIN_AFTER: Duration = Duration::from_secs(30);
 const MAX_REMEMBERED: u64 = 10_000;
@@ -70,7 +69,7 @@ impl Variants {
         let deadline = Instant::now() + self.rules.of(remote.id()).index_wait.min(LONGEST_WAIT);
         let name = (remote.id().clone(), tag.clone());
         let known_before = match self.tags.last_checked(remote.id(), behind).await {
-            Some(last) => self.converter.was_ever_recorded(remote.id(), last.digest).await,
+            Some(last) => self.converter.was_ever_recorded(remote.id(), last).await,
             None => false,
         };
         let theirs = async {
@@ -127,14 +126,13 @@ impl Variants {
         if let Some(variant) = recorded.clone().filter(|_| !prefetches) {
             return self.outcomes.get_with(name, || Ok(variant));
         }
-        let mut build = self.builds.join(name, self.clone().build(remote.clone(), source.clone(), prefetches));
+        let build = self.builds.join(name, self.clone().build(remote.clone(), source.clone(), prefetches));
         let _waiting = Waiting::begin();
-        while let Some(left) = deadline.checked_duration_since(Instant::now()) {
-            self.converter.hurry(source);
-            tokio::select! {
-                outcome = &mut build => return outcome,
-                () = sleep(left.min(HURRY_EVERY)) => {}
-            }
+        if Instant::now() <= deadline
+            && let Ok(outcome) =
+                timeout_at(deadline, self.converter.indexer.hurrying(&Vec::from_iter(source.family()), build)).await
+        {
+            return outcome;
         }
         recorded.ok_or(BUILDING)
     }

@@ -42,11 +42,6 @@ impl From<Manifest> for Resolved {
     }
 }
 
-/// Where the upstream said that a tag points.
-pub struct Checked {
-    pub digest: Digest,
-}
-
 pub struct Tags {
     manifests: Arc<Manifests>,
     sightings: Arc<Sightings>,
@@ -104,8 +99,9 @@ impl Tags {
         self.manifests.stored_or_miss(&name.0, seen.filter(|seen| seen.at.age() < ttl)?.digest?).await
     }
 
-    pub async fn last_checked(&self, repository: &RepositoryId, tag: &Tag) -> Option<Checked> {
-        Some(Checked { digest: self.sightings.own(&(repository.clone(), tag.clone())).await?.digest? })
+    /// Where the tag pointed at the last check that this replica knows of.
+    pub async fn last_checked(&self, repository: &RepositoryId, tag: &Tag) -> Option<Digest> {
+        self.sightings.own(&(repository.clone(), tag.clone())).await?.digest
     }
 
     /// Where the tag pointed when any replica last checked it. This does not ask the upstream.

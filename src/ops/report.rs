@@ -126,7 +126,7 @@ impl Reports {
     async fn report(&self, remote: &Remote, digest: Digest, image: Image) -> Result<ImageReport, Error> {
         let id = remote.id();
         let layers = stream::iter(0..image.layers.len()).map(|at| self.report_layer(remote, &image.layers, at));
-        let own_index = image.annotations.get(soci::INDEX_ANNOTATION).and_then(|index| index.parse().ok());
+        let own_index = soci::index_named_by(&image);
         let finding = if own_index.is_some() { self.gate.finding(id, digest).await } else { None };
         let history = self.announcements.history(id, digest).await?;
         let index =
@@ -137,7 +137,6 @@ impl Reports {
             platform: String::new(),
             digest,
             index,
-
             refusal: finding.or_else(|| self.indexer.refusal_of(&digest)),
             failure: if index.is_none() { self.lookups.failure_of(id, digest).await } else { None },
             pinned: self.policy.decisions().is_pinned(id, &digest),

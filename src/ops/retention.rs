@@ -177,8 +177,7 @@ impl Retention {
                 continue;
             }
             digests.extend(manifest.child_digests());
-            digests
-                .extend(image.and_then(|image| image.annotations.get(soci::INDEX_ANNOTATION)?.parse::<Digest>().ok()));
+            digests.extend(image.as_ref().and_then(soci::index_named_by));
             if spared.insert(Key::Manifest(id.clone(), digest)) {
                 self.store.put_json(&Key::Kept(id.clone(), digest), &()).await?;
             }

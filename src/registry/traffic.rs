@@ -14,6 +14,7 @@ use std::{
 };
 
 use crate::{
+    cache::SMALLEST_FULL_PULL_RANGE,
     catalog::Entry,
     clock::Timestamp,
     lru::{Lru, lru},
@@ -26,8 +27,6 @@ use crate::{
 pub const CELLS: u64 = 120;
 const MAX_REMEMBERED: u64 = 20_000;
 const NOTE_READING_EVERY: Duration = Duration::from_secs(60);
-/// A full pull asks for the whole layer, or for ranges of about 16 MB at round offsets. A span is smaller than this.
-const SMALLEST_FULL_PULL_RANGE: u64 = 8 << 20;
 
 struct Reads {
     cells: [AtomicBool; CELLS as usize],

@@ -71,6 +71,11 @@ pub fn is_index(manifest: &Image) -> bool {
     [INDEX_V1, INDEX_V2].contains(&&*manifest.config.media_type)
 }
 
+/// The v2 index that an image names, unless its digest is malformed.
+pub fn index_named_by(image: &Image) -> Option<Digest> {
+    image.annotations.get(INDEX_ANNOTATION)?.parse().ok()
+}
+
 pub fn is_prefetch(entry: &Descriptor) -> bool {
     entry.media_type == PREFETCH
 }

@@ -33,11 +33,6 @@ pub struct Converter {
 }
 
 impl Converter {
-    /// Notes that a client is waiting for the variant of `source`, which moves its builds forward.
-    pub(super) fn hurry(&self, source: &Manifest) {
-        source.family().for_each(|image| self.indexer.hurry(image));
-    }
-
     pub(super) async fn recorded(&self, repository: &RepositoryId, source: Digest) -> Result<Option<Manifest>, Error> {
         let key = self.key(repository, source, soci::FIT_REVISION);
         let Some(digest) = self.store.get_json_unless_damaged(&key).await? else { return Ok(None) };
