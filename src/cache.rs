@@ -21,11 +21,11 @@ mod inventory;
 mod link;
 mod locate;
 mod memory;
-mod pages;
 mod parts;
 mod reader;
 mod saturation;
 mod seal;
+mod slices;
 mod slot;
 mod upload;
 mod whole;
@@ -35,7 +35,7 @@ use std::{sync::Arc, time::Duration};
 use parking_lot::Mutex;
 use tokio::{sync::Semaphore, time::Instant};
 
-use self::{blob::Blobs, chunk::Chunk, disk::Disk, link::Links, memory::Memory, pages::Pages};
+use self::{blob::Blobs, chunk::Chunk, disk::Disk, link::Links, memory::Memory, slices::Slices};
 pub use self::{
     chunk::CHUNK,
     draft::Draft,
@@ -45,11 +45,13 @@ pub use self::{
     whole::Lifetimes,
 };
 use crate::{
+    base::{
+        fault::{Classify, Fault},
+        flight::Flights,
+        tasks::unblock,
+    },
     config::Config,
-    fault::{Classify, Fault},
-    flight::Flights,
     store::{self, BlobId, Parts, Store},
-    tasks::unblock,
     telemetry::metrics,
     upstream,
 };
@@ -110,7 +112,7 @@ pub struct Cache {
     store: Arc<Store>,
     bucket: Option<Parts>,
     memory: Memory,
-    pages: Pages,
+    slices: Slices,
     disk: Arc<Disk>,
     blobs: Blobs,
     links: Links,
@@ -130,7 +132,7 @@ impl Cache {
     pub fn open(config: &Config, store: Arc<Store>) -> Arc<Self> {
         Arc::new(Self {
             memory: Memory::new(config.memory_size),
-            pages: Pages::new(config.memory_size),
+            slices: Slices::new(config.memory_size),
             disk: Disk::open(&config.cache_dir, config.cache_size, store.clone()),
             bucket: store.parts(),
             store,

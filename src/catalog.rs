@@ -10,18 +10,15 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 
-pub use self::search::{Name, Search, Words};
+pub use self::search::{Search, Words};
 use crate::{
+    base::{clock::Timestamp, lru::Lru, tasks},
     cache::Cache,
-    clock::Timestamp,
     config::Config,
-    lru::{Lru, lru},
     manifests::{Manifests, Tags, config_of},
     oci::{Digest, Image, RegistryName, Repository, RepositoryId, Tag},
     soci,
     store::{self, Key, Prefix, Store},
-    tasks,
-    telemetry::trace,
     upstream::Remote,
 };
 
@@ -31,8 +28,11 @@ const LISTS_AN_IMAGE: usize = 8;
 const CONFIG_WAIT: Duration = Duration::from_secs(2);
 const READS_AT_ONCE: usize = 16;
 
+/// An image in a repository.
+pub type ImageKey = (RepositoryId, Digest);
+
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Entry {
+pub struct CatalogEntry {
     pub upstream: RegistryName,
     pub repository: Repository,
     pub digest: Digest,
@@ -49,7 +49,7 @@ pub struct Entry {
     pub asked_at: Timestamp,
 }
 
-impl Entry {
+impl CatalogEntry {
     pub fn repository_id(&self) -> RepositoryId {
         RepositoryId::new(&self.upstream, &self.repository)
     }
@@ -83,7 +83,7 @@ impl Catalog {
             manifests,
             tags,
             store,
-            noted: lru(MAX_REMEMBERED).time_to_live(config.note_use_every()).build(),
+            noted: Lru::new(MAX_REMEMBERED).time_to_live(config.note_use_every()),
             retention: config.retention,
         })
     }
@@ -92,7 +92,7 @@ impl Catalog {
     /// from.
     pub fn note_use(self: &Arc<Self>, remote: &Remote, manifest: Digest) {
         let tag = self.tags.last_tag_of(remote.id(), manifest).map(|(tag, _)| tag);
-        if !self.noted.entry((remote.id().clone(), manifest, tag)).or_default().is_fresh() {
+        if !self.noted.add((remote.id().clone(), manifest, tag)) {
             return;
         }
         let (catalog, remote) = (self.clone(), remote.clone());
@@ -106,7 +106,7 @@ impl Catalog {
                 }
             }
         };
-        tasks::start_job("the note of an image's use", trace::inherit(note));
+        tasks::start_job("the note of an image's use", tasks::in_this_trace(note));
     }
 
     /// Marks the image as asked for now, and adds `variant` to its entry. It does nothing for an artifact.
@@ -118,12 +118,12 @@ impl Catalog {
         let config = tokio::time::timeout(CONFIG_WAIT, Box::pin(config_of(&self.cache, remote, &image))).await;
         let platform = config.ok().and_then(Result::ok).flatten().map(|config| config.platform.to_string());
         let mut has_arrived = false;
-        let change = |entry: &mut Option<Entry>| {
+        let change = |entry: &mut Option<CatalogEntry>| {
             has_arrived = entry.as_ref().is_none_or(|own| own.asked_at.age() >= self.retention);
             let (tags, lists, known, mut variants) =
                 entry.take().map(|own| (own.tags, own.lists, own.platform, own.variants)).unwrap_or_default();
             variants.extend(variant);
-            *entry = Some(Entry {
+            *entry = Some(CatalogEntry {
                 upstream: repository.registry.clone(),
                 repository: repository.name.clone(),
                 digest,
@@ -138,39 +138,41 @@ impl Catalog {
         };
         self.store.update(&Key::Image(repository.clone(), digest), change).await?;
         if has_arrived {
-            self.store.put_best_effort(&Key::Arrival(repository.clone(), digest), store::json(&())).await;
+            // A round of retention that misses this note would go on to delete what the image needs.
+            self.store.put_json(&Key::Arrival(repository.clone(), digest), &()).await?;
         }
         Ok(())
     }
 
-    pub async fn entry(&self, repository: &RepositoryId, image: Digest) -> Option<Entry> {
+    pub async fn entry(&self, repository: &RepositoryId, image: Digest) -> Option<CatalogEntry> {
         self.store.get_json_or_miss(&Key::Image(repository.clone(), image)).await
     }
 
     /// Returns up to `most` entries, starting with the one that was asked for last.
-    pub async fn latest(&self, most: usize) -> Result<Vec<Entry>, store::Error> {
+    pub async fn latest(&self, most: usize) -> Result<Vec<CatalogEntry>, store::Error> {
         self.read(self.store.list(&Prefix::Images).await?, most).await
     }
 
     /// Like [`Catalog::latest`], for one repository. It includes entries that the bucket has lost and the folder still
     /// has.
-    pub async fn latest_of(&self, repository: &RepositoryId, most: usize) -> Result<Vec<Entry>, store::Error> {
+    pub async fn latest_of(&self, repository: &RepositoryId, most: usize) -> Result<Vec<CatalogEntry>, store::Error> {
         self.read(self.store.list_with_folder_best_effort(&Prefix::ImagesOf(repository.clone())).await?, most).await
     }
 
-    async fn read(&self, mut listed: Vec<(Key, Timestamp)>, most: usize) -> Result<Vec<Entry>, store::Error> {
+    async fn read(&self, mut listed: Vec<(Key, Timestamp)>, most: usize) -> Result<Vec<CatalogEntry>, store::Error> {
         listed.sort_by_key(|(_, written_at)| std::cmp::Reverse(*written_at));
         self.read_all(listed.into_iter().take(most).map(|(key, _)| key).collect()).await
     }
 
     /// Returns the entries of those images that have one, in the same order.
-    pub async fn entries(&self, names: Vec<Name>) -> Result<Vec<Entry>, store::Error> {
+    pub async fn entries(&self, names: Vec<ImageKey>) -> Result<Vec<CatalogEntry>, store::Error> {
         self.read_all(names.into_iter().map(|(repository, image)| Key::Image(repository, image)).collect()).await
     }
 
-    async fn read_all(&self, keys: Vec<Key>) -> Result<Vec<Entry>, store::Error> {
+    async fn read_all(&self, keys: Vec<Key>) -> Result<Vec<CatalogEntry>, store::Error> {
         let read = |key: Key| async move { self.store.get_json_unless_damaged(&key).await };
-        let entries: Vec<Option<Entry>> = stream::iter(keys).map(read).buffered(READS_AT_ONCE).try_collect().await?;
+        let entries: Vec<Option<CatalogEntry>> =
+            stream::iter(keys).map(read).buffered(READS_AT_ONCE).try_collect().await?;
         Ok(entries.into_iter().flatten().collect())
     }
 }

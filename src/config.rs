@@ -180,7 +180,6 @@ impl Config {
             profile_group: None,
             prefetch_variants: false,
             trust_indexes: false,
-            disable_xattrs: given.disable_xattrs.or(file.disable_xattrs).unwrap_or(false),
             lazy_zstd: given.lazy_zstd.or(file.lazy_zstd).unwrap_or(false),
             redirect: given.redirect.or(file.redirect).unwrap_or(Redirect::Never),
             span_size: given.span_size.or(file.span_size).unwrap_or_default().0,

@@ -7,25 +7,21 @@ mod cli;
 
 mod node;
 
-mod admin;
-mod events;
-mod http;
-mod upcoming;
+mod api;
 
-mod access;
 mod services;
 
 mod ops;
 
-mod registry;
+mod pull;
 
-mod indexes;
+mod index;
+
 mod starts;
 
-mod learning;
+mod ztoc;
 
 mod catalog;
-mod indexer;
 mod policy;
 
 mod manifests;
@@ -36,17 +32,9 @@ mod store;
 mod upstream;
 
 mod config;
-mod flight;
-
-mod aws;
-mod clock;
-mod fault;
-mod lru;
-mod tasks;
 mod telemetry;
-mod turns;
 
-mod net;
+mod base;
 
 use soci_proxy_formats::{ecr, oci, record, soci};
 

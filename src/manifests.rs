@@ -3,7 +3,7 @@
 //! A manifest is kept for each repository that gave it. Its record is its media type, a newline, and its bytes.
 
 mod images;
-mod sightings;
+mod tag_checks;
 mod tags;
 
 use std::sync::Arc;
@@ -15,10 +15,12 @@ pub use self::{
     tags::{Resolved, STALE, Tags},
 };
 use crate::{
+    base::{
+        fault::{Classify, Fault},
+        flight::Flights,
+        lru::Lru,
+    },
     cache,
-    fault::{Classify, Fault},
-    flight::Flights,
-    lru::{Lru, lru},
     oci::{Digest, Manifest, Reference, RepositoryId},
     soci,
     store::{self, Key, Store, unless_unknown},
@@ -57,8 +59,8 @@ pub struct Manifests {
 
 impl Manifests {
     pub fn new(store: Arc<Store>) -> Arc<Self> {
-        let in_memory = lru(MEMORY_FOR_MANIFESTS).weigher(|_, manifest: &Manifest| 512 + manifest.bytes.len() as u32);
-        Arc::new(Self { store, in_memory: in_memory.build(), fetches: Flights::default() })
+        let in_memory = Lru::new(MEMORY_FOR_MANIFESTS).weigher(|manifest: &Manifest| 512 + manifest.bytes.len() as u32);
+        Arc::new(Self { store, in_memory, fetches: Flights::default() })
     }
 
     /// Reads the manifest from the store, or else fetches it from the upstream.

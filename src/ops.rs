@@ -9,20 +9,22 @@ mod warm;
 
 pub use self::{
     actions::{Action, Actions, Target},
-    listing::{Filter, ImageState, Listing, Listings, Row},
+    listing::{Filter, ImageListing, ImageState, Listings, Row},
     publish::{Publication, Publisher},
     report::{ImageReport, LayerReport, Reports},
     retention::Retention,
-    warm::Warmer,
+    warm::{PushQueue, Upcoming, Warmer, watch_pods},
 };
 use crate::{
-    cache,
-    fault::{Classify, Fault},
-    indexer, indexes, learning,
+    base::fault::{Classify, Fault},
+    cache, index,
     manifests::{self, Images, PlatformImage},
     oci::{Manifest, Platform},
-    policy, store,
+    policy,
+    starts::learning,
+    store,
     upstream::{self, Remote},
+    ztoc,
 };
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -39,11 +41,11 @@ pub enum Error {
     #[error(transparent)]
     Manifests(#[from] manifests::Error),
     #[error(transparent)]
-    Indexer(#[from] indexer::Error),
+    Indexer(#[from] ztoc::Error),
     #[error(transparent)]
     Learning(#[from] learning::Error),
     #[error(transparent)]
-    Indexes(#[from] indexes::Error),
+    Indexes(#[from] index::Error),
     #[error(transparent)]
     Policy(#[from] policy::Error),
 }

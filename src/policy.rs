@@ -12,9 +12,11 @@ use tokio::sync::watch;
 use tracing::warn;
 
 use crate::{
+    base::{
+        clock::Timestamp,
+        fault::{Classify, Fault},
+    },
     cache::Cache,
-    clock::Timestamp,
-    fault::{Classify, Fault},
     manifests::Manifests,
     oci::{Digest, Reference, RegistryName, Repository, RepositoryId},
     soci,

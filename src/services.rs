@@ -6,16 +6,15 @@ use crate::{
     cache::{Cache, Saturation},
     catalog::{Catalog, Search},
     config::Config,
-    indexer::Indexer,
-    indexes::{Announcements, Converter, Gate, Generations, Indexes, Lookups, Nodes, Repair, Variants},
-    learning::Learning,
+    index::{Announcements, Converter, Gate, Generations, Indexes, Lookups, Nodes, Repair, Variants},
     manifests::{Images, Manifests, Tags},
     ops::{Actions, Listings, Publisher, Reports, Retention, Warmer},
     policy::Policy,
-    registry::{Pulls, Redirects, Registry, Traffic},
-    starts::Starts,
+    pull::{Pulls, Redirects},
+    starts::{LazyReads, Starts, learning::Learning, timing::Timing},
     store::Store,
     upstream::Upstreams,
+    ztoc::Indexer,
 };
 
 /// The services that keep state, of which a process has one each. The methods build those that only use them.
@@ -37,8 +36,10 @@ pub struct Services {
     pub nodes: Arc<Nodes>,
     pub repair: Arc<Repair>,
     pub redirects: Arc<Redirects>,
+    pub saturation: Arc<Saturation>,
     pub starts: Arc<Starts>,
-    pub traffic: Arc<Traffic>,
+    pub timing: Arc<Timing>,
+    pub lazy_reads: Arc<LazyReads>,
 }
 
 /// Builds a struct whose fields are clones of the services with the same names, beside any fields that follow.
@@ -79,9 +80,11 @@ impl Services {
             store: store.clone(),
             audits: Default::default(),
         });
+        let policy = Policy::new(store.clone(), cache.clone(), manifests.clone());
+        let (lazy_reads, timing) = (LazyReads::new(store.clone()), Timing::new(manifests.clone(), store.clone()));
         Self {
             images: Images::new(manifests.clone(), tags.clone(), cache.clone(), rules.clone()),
-            policy: Policy::new(store.clone(), cache.clone(), manifests.clone()),
+
             lookups: Lookups::new(
                 announcements.clone(),
                 generations.clone(),
@@ -91,9 +94,12 @@ impl Services {
                 rules,
             ),
             nodes: Nodes::new(store.clone(), cache.clone(), manifests.clone()),
-            redirects: Redirects::new(config, saturation),
-            starts: Starts::new(manifests.clone(), store.clone()),
-            traffic: Traffic::new(store.clone()),
+            redirects: Redirects::new(config, saturation.clone()),
+            starts: Starts::new(lazy_reads.clone(), learning.clone(), policy.clone(), timing.clone()),
+            lazy_reads,
+            policy,
+            saturation,
+            timing,
             store,
             upstreams,
             cache,
@@ -109,15 +115,21 @@ impl Services {
         }
     }
 
-    pub fn registry(&self, config: &Config) -> Registry {
+    pub fn pulls(&self, config: &Config) -> Arc<Pulls> {
         let rules = || config.rules.clone();
         let converter = wire!(self => Converter { announcements, catalog, images, indexer, learning, manifests, repair, store; rules: rules() });
         let variants = Variants::new(config, converter, self.tags.clone(), self.policy.clone());
-        let indexes = wire!(self => Indexes { gate, lookups, generations, nodes, policy; rules: rules() });
-        let pulls = Pulls::default();
-        wire!(self => Registry {
-            cache, catalog, indexer, learning, manifests, policy, starts, tags, traffic; indexes, pulls, variants
-        })
+        let indexes = wire!(self => Indexes { lookups, generations, nodes, policy, repair; rules: rules(), variants });
+        let Self { cache, catalog, manifests, policy, starts, tags, .. } = self;
+        Pulls::new(
+            cache.clone(),
+            catalog.clone(),
+            indexes,
+            manifests.clone(),
+            policy.clone(),
+            starts.clone(),
+            tags.clone(),
+        )
     }
 
     pub fn actions(&self) -> Actions {
@@ -127,7 +139,7 @@ impl Services {
     pub fn listings(&self) -> Listings {
         let (builds, search) = (self.indexer.builds(), Search::new(self.store.clone()));
         wire!(self => Listings {
-            announcements, catalog, gate, lookups, manifests, policy, starts, tags, traffic; builds, search
+            announcements, catalog, gate, lookups, manifests, policy, timing, tags, lazy_reads; builds, search
         })
     }
 
@@ -137,7 +149,7 @@ impl Services {
 
     pub fn reports(&self) -> Reports {
         wire!(self => Reports {
-            announcements, cache, catalog, gate, images, indexer, learning, lookups, manifests, policy, starts
+            announcements, cache, catalog, gate, images, indexer, learning, lookups, manifests, policy, timing
         })
     }
 

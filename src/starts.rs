@@ -1,229 +1,95 @@
-//! Times each start of an image, and keeps the region's totals.
+//! All that follows a start, which is one node's pull of an image and its container's first reads.
 //!
-//! A node's requests may reach any replica, and most of them name only a layer. So each replica gathers `sighting`s, and
-//! merges them every few seconds into the `timeline` of their repository, where they become starts. `sweep` keeps the
-//! background fetch out of those, `days` holds the totals, and `report` says what operators see.
+//! - `client` says who asks and what for, and `mounts` describes the lazy mounts of the stock snapshotter.
+//! - `candidates` tells which image a request for a layer belongs to.
+//! - `timing` times each start, `learning` learns what it reads, and `lazy_reads` notes which layers are being read.
 
-mod days;
-mod report;
-mod sighting;
-mod sweep;
-mod timeline;
+mod candidates;
+mod client;
+mod lazy_reads;
+pub mod learning;
+mod mounts;
+pub mod timing;
 
-use std::{
-    collections::{HashMap, HashSet},
-    mem,
-    ops::Range,
-    sync::Arc,
-    time::Duration,
-};
-
-use futures_util::{StreamExt, stream};
-use parking_lot::Mutex;
-use tokio::time::sleep;
+use std::{net::IpAddr, ops::Range, sync::Arc};
 
 use self::{
-    days::Days,
-    sighting::{Activity, Answer, Batch, Subject},
-    sweep::Sweep,
-    timeline::{Change, Merge},
+    candidates::Candidates,
+    learning::Learning,
+    timing::{LikelyImage, Tally, Timing},
 };
 pub use self::{
-    days::{Day, Totals},
-    report::{History, StartReport},
-    sighting::{Guess, Node, Outcome},
-    timeline::{Counts, Timeline},
+    client::{Client, Node, NodeId, Purpose},
+    lazy_reads::{CELLS, LazyReads, Readings},
+    mounts::{Mount, Step, Sweep},
 };
 use crate::{
     cache::RepoBlob,
-    clock::Timestamp,
-    learning::Mount,
-    lru::{Lru, lru},
-    manifests::Manifests,
-    oci::{Digest, RepositoryId},
-    store::{self, Key, Store},
-    telemetry::metrics::{METRICS, label},
+    oci::{Digest, Manifest, RepositoryId},
+    policy::Policy,
+    upstream::Remote,
 };
 
-/// The pause between two merges, with a bucket and without one.
-const PAUSES: [Duration; 2] = [Duration::from_secs(5), Duration::from_secs(1)];
-/// The most repositories whose sightings wait for a merge.
-const MAX_REPOSITORIES: usize = 4096;
-const MAX_SWEEPS: u64 = 200_000;
-const MERGES_AT_ONCE: usize = 8;
-
+/// Hears of each request that is part of a start, and passes it on to those that need to know.
 pub struct Starts {
-    manifests: Arc<Manifests>,
-    store: Arc<Store>,
-    days: Days,
-    pending: Mutex<HashMap<RepositoryId, Batch>>,
-    /// The key is a mount's ID.
-    sweeps: Lru<u64, Arc<Mutex<Sweep>>>,
-    /// When the next start of each repository may be over. The lock is held for a whole round of merges.
-    due: tokio::sync::Mutex<HashMap<RepositoryId, Timestamp>>,
-}
-
-/// Counts the bytes of one answer, and notes them when it is dropped.
-pub struct Tally {
-    starts: Arc<Starts>,
-    repository: RepositoryId,
-    sighting: Option<(Node, Subject, Activity)>,
-    is_prefetch: bool,
-}
-
-impl Tally {
-    pub fn add(&mut self, bytes: usize) {
-        self.sighting.iter_mut().for_each(|(.., activity)| activity.sent += bytes as u64);
-    }
-}
-
-impl Drop for Tally {
-    fn drop(&mut self) {
-        if let Some((node, subject, mut activity)) = self.sighting.take() {
-            activity.end(Timestamp::now(), self.is_prefetch);
-            self.starts.note(&self.repository, |batch| batch.add(node, subject, activity));
-        }
-    }
+    candidates: Candidates,
+    lazy_reads: Arc<LazyReads>,
+    learning: Arc<Learning>,
+    policy: Arc<Policy>,
+    timing: Arc<Timing>,
 }
 
 impl Starts {
-    pub fn new(manifests: Arc<Manifests>, store: Arc<Store>) -> Arc<Self> {
-        let (days, sweeps, (pending, due)) = (Days::new(store.clone()), lru(MAX_SWEEPS).build(), Default::default());
-        Arc::new(Self { manifests, store, days, pending, sweeps, due })
+    pub fn new(
+        lazy_reads: Arc<LazyReads>,
+        learning: Arc<Learning>,
+        policy: Arc<Policy>,
+        timing: Arc<Timing>,
+    ) -> Arc<Self> {
+        Arc::new(Self { candidates: Candidates::default(), lazy_reads, learning, policy, timing })
     }
 
-    fn note(&self, repository: &RepositoryId, add: impl FnOnce(&mut Batch)) {
-        let mut pending = self.pending.lock();
-        if pending.len() < MAX_REPOSITORIES || pending.contains_key(repository) {
-            add(pending.entry(repository.clone()).or_default());
-        }
+    /// Notes a manifest that has been served. `pulled_by` is the client's address, if its request begins a pull.
+    pub fn note_manifest(&self, repository: &RepositoryId, manifest: &Manifest, pulled_by: Option<IpAddr>) {
+        self.candidates.served(repository, manifest);
+        pulled_by.inspect(|&address| self.candidates.asked(address, manifest.digest));
     }
 
-    /// Notes that a snapshotter has been told, after this wait, whether an image has an index.
-    pub fn answered(&self, repository: &RepositoryId, node: Node, image: Digest, outcome: Outcome, waited: Duration) {
-        METRICS.starts.add(1, &[label("mode", outcome.mode())]);
-        let (at, waited) = (Timestamp::now(), waited.as_millis() as u64);
-        self.note(repository, |batch| batch.answer(Answer { node, image, outcome, at, waited }));
+    /// Returns the images that a read of `layer` shows to be pulled, each only once.
+    pub fn images_shown_by(&self, repository: &RepositoryId, layer: &Digest) -> Vec<Digest> {
+        self.candidates.shown_by(repository, layer)
     }
 
-    /// Notes a request through a mount URL. Returns `None` unless a start waits for its bytes.
-    pub fn mount_read(
-        self: &Arc<Self>,
-        (repository, node): (&RepositoryId, Node),
-        (mount, blob): (&Mount, &RepoBlob),
-        range: &Range<u64>,
-        guess: impl FnOnce() -> Option<Guess>,
-    ) -> Option<Tally> {
-        let (now, is_hot) = (Timestamp::now(), blob.is_read_by_starts(range));
-        if !mount.is_starting(now) && !is_hot {
-            let sweep = self.sweeps.get_with(mount.id, Arc::default);
-            if sweep.lock().has_made(range, now, |from, to| blob.is_all_read_by_starts(from, to)) {
-                return None;
-            }
-        }
-        let (layer, is_read) = (blob.copy_of().unwrap_or(blob.digest()), *range != Mount::FIRST_RANGE);
-        let activity = Activity { guess: (is_read && mount.is_young(now)).then(guess).flatten(), ..Activity::at(now) };
-        let subject = Subject::Mount { layer, began: mount.began, size: blob.size() };
-        Some(self.tally(repository, (node, subject, activity), is_hot))
-    }
-
-    /// Notes a request for a layer that is downloaded whole, or for one part of such a download.
-    pub fn download(
-        self: &Arc<Self>,
-        (repository, node): (&RepositoryId, Node),
+    /// Notes a request for one range of a blob, or for all of it. If it is part of a start, its bytes are to be tallied.
+    pub fn note_read(
+        &self,
+        remote: &Remote,
         blob: &RepoBlob,
-        by_snapshotter: bool,
-        first: Option<Option<Guess>>,
-    ) -> Tally {
-        let (layer, began) = (blob.copy_of().unwrap_or(blob.digest()), Timestamp::now());
-        let size = first.is_some().then_some(blob.size());
-        let subject = Subject::Download { layer, began, size, by_snapshotter };
-        let begun = Activity { guess: first.flatten(), under_way: 1, ..Activity::at(began) };
-        self.note(repository, |batch| batch.add(node.clone(), subject, begun));
-        let subject = Subject::Download { layer, began, size: None, by_snapshotter };
-        self.tally(repository, (node, subject, Activity { under_way: -1, ..Activity::at(began) }), false)
-    }
-
-    /// Notes a snapshotter's request for a part of an index, such as a zTOC.
-    pub fn index_read(self: &Arc<Self>, repository: &RepositoryId, node: Node) -> Tally {
-        self.tally(repository, (node, Subject::Index, Activity::at(Timestamp::now())), false)
-    }
-
-    fn tally(self: &Arc<Self>, id: &RepositoryId, sighting: (Node, Subject, Activity), is_prefetch: bool) -> Tally {
-        Tally { starts: self.clone(), repository: id.clone(), sighting: Some(sighting), is_prefetch }
-    }
-
-    pub async fn run(self: Arc<Self>) {
-        loop {
-            sleep(PAUSES[usize::from(!self.store.has_bucket())]).await;
-            self.merge_all().await;
-            self.days.store(false).await;
-        }
-    }
-
-    /// Stores all that this replica has seen, so that a report or another replica has it.
-    pub async fn flush(self: Arc<Self>) {
-        self.merge_all().await;
-        self.days.store(true).await;
-    }
-
-    /// As [`Starts::flush`], but it does not wait for a slow bucket.
-    pub async fn catch_up(self: &Arc<Self>) {
-        self.store.unless_slow("the storing of starts", self.clone().flush()).await;
-    }
-
-    async fn merge_all(&self) {
-        let mut due = self.due.lock().await;
-        let mut batches = mem::take(&mut *self.pending.lock());
-        due.extract_if(|_, at| at.left().is_none()).for_each(|(id, _)| _ = batches.entry(id).or_default());
-        let merge = |(id, batch): (RepositoryId, Batch)| async move {
-            let (left, next) = match Box::pin(self.merge(&id, &batch)).await {
-                Ok(merged) => merged,
-                Err(_) => (batch, Some(Timestamp::now())),
-            };
-            if !left.is_empty() {
-                self.note(&id, |pending| pending.take_back(left));
+        range: &Range<u64>,
+        node: Node,
+        purpose: Purpose,
+    ) -> Option<Tally> {
+        let (id, address, layer) = (remote.id(), node.address, blob.layer());
+        let likely_image = || {
+            let wanted = [layer, blob.digest()].into_iter().find_map(|own| self.candidates.wanted_by(id, address, own));
+            let is_stopped = self.policy.decisions().lazy_stopped;
+            wanted.map(|(image, is_sure)| LikelyImage { image, is_sure, is_stopped })
+        };
+        match purpose {
+            Purpose::Index => Some(self.timing.index_read(id, node)),
+            Purpose::Download { .. } if self.candidates.is_config(id, layer) => None,
+            Purpose::Download { by, is_first } => {
+                Some(self.timing.download((id, node), blob, by != Client::Ordinary, is_first.then(likely_image)))
             }
-            next.map(|next| (id, next))
-        };
-        let next: Vec<_> = stream::iter(batches).map(merge).buffer_unordered(MERGES_AT_ONCE).collect().await;
-        due.extend(next.into_iter().flatten());
-    }
-
-    /// Returns the sightings that may yet find their start, and when the next start may be over.
-    async fn merge(&self, id: &RepositoryId, batch: &Batch) -> Result<(Batch, Option<Timestamp>), store::Error> {
-        let (key, mut layers) = (Key::Timeline(id.clone()), HashMap::new());
-        for image in batch.images().collect::<HashSet<_>>() {
-            let known = self.manifests.stored_or_miss(id, image).await.and_then(|manifest| manifest.image());
-            layers.extend(known.map(|known| (image, Vec::from_iter(known.layers.iter().map(|layer| layer.digest)))));
+            Purpose::LazyRead { mount, is_background } => {
+                self.lazy_reads.note(id, layer, blob.size(), range);
+                self.learning.observe(remote, blob, mount, range.clone());
+                let mount = mount.filter(|_| !is_background)?;
+                Some(self.timing.mount_read((id, node), (&mount, blob), range, likely_image))
+            }
         }
-        let merge =
-            Merge { batch, layers, nonce: store::nonce(), now: Timestamp::now(), is_shared: self.store.has_bucket() };
-        let mut change = Change::default();
-        // Sightings that can begin no start must not make a record for their repository.
-        let timeline = if merge.layers.is_empty() && self.timeline(id).await?.is_empty() {
-            change = Timeline::default().merge(&merge).unwrap_or_default();
-            Timeline::default()
-        } else {
-            let apply = |timeline: &mut Timeline| timeline.merge(&merge).into_iter().for_each(|new| change = new);
-            self.store.update(&key, apply).await?
-        };
-        change.unasked.iter().for_each(|outcome| METRICS.starts.add(1, &[label("mode", outcome.mode())]));
-        for (start, is_lazy) in change.ended.iter().map(|start| (start, start.outcome.is_lazy())) {
-            let seconds = start.duration().map(|milliseconds| milliseconds as f64 / 1000.0);
-            seconds.inspect(|&seconds| METRICS.start_time.record(seconds, &[label("mode", start.outcome.mode())]));
-            is_lazy.then(|| METRICS.index_wait.record(start.index_wait as f64 / 1000.0, &[]));
-        }
-        self.days.count(&change, &timeline);
-        Ok((change.left, timeline.next_end()))
-    }
-
-    pub async fn timeline(&self, repository: &RepositoryId) -> Result<Timeline, store::Error> {
-        Ok(self.store.get_json_unless_damaged(&Key::Timeline(repository.clone())).await?.unwrap_or_default())
-    }
-
-    /// Returns the region's totals for each of the last `count` days that has any, the latest first.
-    pub async fn days(&self, count: u64) -> Result<Vec<Day>, store::Error> {
-        self.days.latest(count).await
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -15,12 +15,13 @@
 
 mod breaker;
 mod bucket;
+mod cached;
 mod error;
 mod folder;
 mod fresh;
+mod latency;
 mod lease;
 mod objects;
-mod pace;
 mod parts;
 mod upkeep;
 
@@ -39,12 +40,18 @@ use self::{
 };
 pub use self::{
     bucket::{Condition, Download},
+    cached::Cached,
     error::{Error, unless_unknown},
     lease::{Work, nonce},
-    parts::{BlobId, Listed, Parts, Piece},
+    parts::{BlobId, ListedPiece, Parts, Piece},
 };
-pub use crate::record::{Key, Kind, Prefix};
-use crate::{config::Config, record::envelope, tasks, telemetry::Throttle, turns::Turns};
+pub use crate::record::{Key, Prefix, RecordKind};
+use crate::{
+    base::{tasks, turns::Turns},
+    config::Config,
+    record::envelope,
+    telemetry::Throttle,
+};
 
 const RECORDS: &str = "records/";
 /// An update gives up after losing this many races with other replicas.
@@ -104,7 +111,7 @@ impl Store {
     /// Starts work on the store that a client is better off with, and waits for it unless the bucket is slow.
     pub async fn unless_slow(&self, job: &'static str, work: impl Future<Output = ()> + Send + 'static) {
         let Some(bucket) = &self.bucket else { return Box::pin(work).await };
-        let patience = if bucket.pace.is_slow() { Duration::ZERO } else { BRIEFLY };
+        let patience = if bucket.latency.is_slow() { Duration::ZERO } else { BRIEFLY };
         let _ = tokio::time::timeout(patience, tasks::start_job(job, work)).await;
     }
 
@@ -120,7 +127,7 @@ impl Store {
     }
 
     fn bucket_for(&self, key: &Key) -> Option<&Arc<Bucket>> {
-        self.bucket.as_ref().filter(|_| key.kind() != Kind::Local)
+        self.bucket.as_ref().filter(|_| key.kind() != RecordKind::Local)
     }
 
     async fn get(&self, key: &Key) -> Result<Option<Bytes>, Error> {
@@ -334,7 +341,7 @@ impl Store {
         call: impl FnOnce(&Folder, &Key) -> io::Result<T> + Send + 'static,
     ) -> Result<T, Error> {
         let (folder, key) = (self.folder.clone(), key.clone());
-        Ok(tokio::task::spawn_blocking(move || call(&folder, &key)).await.map_err(io::Error::from)??)
+        Ok(tasks::unblock(move || call(&folder, &key)).await?)
     }
 }
 

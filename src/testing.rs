@@ -2,7 +2,9 @@
 
 use std::{
     fs,
+    net::{IpAddr, Ipv4Addr},
     ops::{Deref, Range},
+    sync::Arc,
     time::Duration,
 };
 
@@ -10,23 +12,25 @@ use rig::{Image, Layer, Origin};
 
 use crate::{
     config::{Config, Settings},
-    indexes::{Asker, Query, Referrers},
-    learning::Learnt,
+    index::{Query, Referrers},
     oci::{Digest, Manifest, Reference},
-    registry::Registry,
+    pull::Pulls,
     services::Services,
     soci::INDEX_V1,
+    starts::{Client, learning::Learnt},
     store::Store,
     upstream::{Remote, Upstreams},
 };
 
 pub const MIB: usize = 1 << 20;
+/// The address from which the bench pulls.
+pub const NODE: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 0, 0, 1));
 
 pub struct Bench {
     services: Services,
     pub config: Config,
     pub origin: Origin,
-    pub registry: Registry,
+    pub pulls: Arc<Pulls>,
     /// The origin's repository `app`.
     pub remote: Remote,
     _folder: tempfile::TempDir,
@@ -45,7 +49,7 @@ impl Bench {
         let remote = Remote::new(upstreams.first().unwrap(), "app".parse().unwrap());
         let services = Services::new(&config, Store::open(&config).unwrap(), upstreams);
         runtime.block_on(services.policy.read());
-        let bench = Self { registry: services.registry(&config), services, config, origin, remote, _folder: folder };
+        let bench = Self { pulls: services.pulls(&config), services, config, origin, remote, _folder: folder };
         runtime.block_on(async { tokio::time::timeout(Duration::from_secs(120), test(&bench)).await }).unwrap();
         // The runtime's tasks use the folder, so they end before it is removed.
         drop(runtime);
@@ -65,21 +69,21 @@ impl Bench {
     }
 
     pub async fn pull(&self, name: &str) -> Manifest {
-        self.registry.manifest(&self.remote, &tag(name)).await.unwrap().manifest
+        self.pulls.manifest(&self.remote, &tag(name), Client::Ordinary, NODE).await.unwrap().manifest
     }
 
     /// Asks for an image's indexes as a snapshotter does, through every page.
-    pub async fn indexes_of(&self, subject: Digest, asker: Asker) -> Vec<Digest> {
+    pub async fn indexes_of(&self, subject: Digest, client: Client) -> Vec<Digest> {
         let mut query = Query {
             subject,
             artifact_type: Some(INDEX_V1),
             waited: Duration::ZERO,
             deadline: tokio::time::Instant::now(),
-            asker,
+            client,
         };
         loop {
             query.deadline = tokio::time::Instant::now() + Query::PAGE_WAIT;
-            match self.registry.referrers(&self.remote, query).await.unwrap() {
+            match self.pulls.referrers(&self.remote, query).await.unwrap() {
                 Referrers::Complete(listed) => return listed.iter().map(|index| index.digest().unwrap()).collect(),
                 Referrers::Building { waited } => query.waited = waited,
             }

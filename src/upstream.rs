@@ -29,7 +29,7 @@ use self::{
     blob::Locations,
     client::Dialler,
     guard::Guard,
-    health::Health,
+    health::UpstreamHealth,
     login::{Login, Logins},
     pauses::Pauses,
     permits::Permits,
@@ -40,15 +40,15 @@ pub use self::{
     client::{PRODUCT, VIA},
     credential::Credential,
     error::Error,
-    health::{State, UpstreamReport},
+    health::{UpstreamReport, UpstreamState},
     login::{docker_config::DockerConfig, pull_secrets::logins_for},
     permits::{Interest, Urgency},
     push::Pusher,
     remote::Remote,
 };
 use crate::{
+    base::lru::Lru,
     config::UpstreamConfig,
-    lru::{Lru, lru},
     oci::{ImageName, Reference, RegistryName, Repository, RepositoryId},
 };
 
@@ -71,7 +71,7 @@ pub struct Upstream {
     locations: Locations,
     /// The repositories whose last request for a manifest or a list failed or was overdue.
     ailing: Lru<Repository, ()>,
-    health: Mutex<Health>,
+    health: Mutex<UpstreamHealth>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -82,7 +82,7 @@ pub struct SetupError {
 }
 
 /// One `[[upstream]]`. The registries that match it share its HTTP client, which takes milliseconds to build.
-struct Entry {
+struct Configured {
     config: Arc<UpstreamConfig>,
     client: reqwest::Client,
     /// The guard of the client's resolver.
@@ -90,7 +90,7 @@ struct Entry {
     logins: Logins,
 }
 
-impl Entry {
+impl Configured {
     async fn new(config: &UpstreamConfig) -> Result<Self, String> {
         let (dialler, logins) = (Dialler::new(config).await?, Logins::new(config).await?);
         // For a pattern, the resolver judges every host alike, so any name that matches will do.
@@ -110,7 +110,7 @@ impl Entry {
             permits: Permits::new(config.max_connections),
             pauses: Pauses::default(),
             locations: Locations::default(),
-            ailing: lru(MAX_AILING).build(),
+            ailing: Lru::new(MAX_AILING),
             health: Mutex::default(),
             config,
             api,
@@ -135,7 +135,7 @@ impl Upstream {
 /// The configured upstreams, which are the only registries that the proxy contacts. An exact name takes precedence over
 /// a pattern, and an earlier pattern over a later one.
 pub struct Upstreams {
-    entries: Vec<Entry>,
+    entries: Vec<Configured>,
     made: RwLock<HashMap<RegistryName, Arc<Upstream>>>,
 }
 
@@ -144,7 +144,7 @@ impl Upstreams {
         let (mut entries, mut made) = (Vec::new(), HashMap::new());
         for config in configs {
             let entry =
-                Entry::new(config).await.map_err(|cause| SetupError { name: config.name.to_string(), cause })?;
+                Configured::new(config).await.map_err(|cause| SetupError { name: config.name.to_string(), cause })?;
             made.extend(config.name.exact().map(|name| (name.clone(), entry.upstream(name))));
             entries.push(entry);
         }

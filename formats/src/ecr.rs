@@ -3,4 +3,4 @@
 mod host;
 mod push;
 
-pub use self::{host::EcrHost, push::Push};
+pub use self::{host::EcrHost, push::PushEvent};

@@ -3,4 +3,4 @@
 pub mod envelope;
 mod key;
 
-pub use self::key::{Key, Kind, Prefix};
+pub use self::key::{Key, Prefix, RecordKind};

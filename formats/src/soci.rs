@@ -48,7 +48,7 @@ pub use layout::Layout;
 pub use pages::{FileParts, Pages, PagesWanted};
 pub use prefetch::{Prefetch, ReadAhead};
 pub use refine::Refinement;
-pub use usage::{Usage, thread_time};
+pub use usage::{CpuUsage, thread_time};
 pub use variant::{Converted, source_of, tag_behind, variant, variant_tag};
 pub use ztoc::{Encoded, MAX_ENTRIES, MAX_ZTOC, StoredZtoc, Ztoc};
 

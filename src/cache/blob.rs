@@ -13,7 +13,7 @@ use rangemap::RangeSet;
 use tokio::{sync::OnceCell, time::Instant};
 
 use super::{Cache, Error, blocking, disk::ChunkFile, doubt::Doubts, seal::Seal, slot::Slot};
-use crate::{flight::Flights, oci::RepositoryId, soci::GzipCopy, store::BlobId};
+use crate::{base::flight::Flights, oci::RepositoryId, soci::GzipCopy, store::BlobId};
 
 /// The outcome when replicas compete to fetch a part that the bucket lacks.
 #[derive(Clone, Copy, PartialEq)]

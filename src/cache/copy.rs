@@ -17,10 +17,10 @@ use tracing::warn;
 
 use super::{Cache, Error, Priority, RepoBlob, Wanted, blocking, chunk::chunk_at, disk::ChunkFile};
 use crate::{
+    base::tasks,
     oci::{Digest, RegistryName},
     soci::{self, Copier, GzipCopy},
     store::Key,
-    tasks,
     telemetry::metrics::METRICS,
 };
 
@@ -89,8 +89,8 @@ impl RepoBlob {
     }
 
     /// Begins a pass over this layer that makes its copy.
-    pub fn pass(&self) -> Pass {
-        Pass { file: self.blob.file.clone(), done: 0 }
+    pub fn pass(&self) -> CopyPass {
+        CopyPass { file: self.blob.file.clone(), done: 0 }
     }
 
     pub(super) async fn demote_all(&self) {
@@ -129,19 +129,19 @@ impl RepoBlob {
 
 /// Makes the part of a layer that has been copied the first to be evicted. The copy then never evicts its own beginning
 /// to keep a layer that lazy nodes do not read.
-pub struct Pass {
+pub struct CopyPass {
     file: Arc<ChunkFile>,
     done: u64,
 }
 
-impl Pass {
+impl CopyPass {
     pub fn advance(&mut self, bytes: usize) {
         self.done += bytes as u64;
         self.file.passed.store(chunk_at(self.done), Relaxed);
     }
 }
 
-impl Drop for Pass {
+impl Drop for CopyPass {
     fn drop(&mut self) {
         if self.done > 0 {
             self.file.demote(0..chunk_at(self.done));

@@ -18,8 +18,10 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{Chunk, Error, Reader, RepoBlob, Tier, fill::pauses};
 use crate::{
-    flight::{Flight, Flights},
-    tasks,
+    base::{
+        flight::{Flight, Flights},
+        tasks,
+    },
     telemetry::metrics::FETCHED,
     upstream::Urgency,
 };
@@ -65,7 +67,7 @@ impl Doubts {
 }
 
 /// What a reader knows of its own request.
-pub struct Asker {
+pub struct Demand {
     /// A part of a full pull is not worth a second copy, because its client checks the blob's digest.
     pub is_full_pull: bool,
     /// An answer that has begun cannot be asked for again.
@@ -86,13 +88,13 @@ impl RepoBlob {
     }
 
     /// Returns the chunk to serve in place of one in doubt, or `None` if the blob has been sealed or dropped meanwhile.
-    pub(super) async fn settle(&self, index: usize, chunk: Chunk, asker: Asker) -> Result<Option<Chunk>, Error> {
+    pub(super) async fn settle(&self, index: usize, chunk: Chunk, demand: Demand) -> Result<Option<Chunk>, Error> {
         let check = self.check();
         let is_running = check.early_outcome().await.is_none();
         if self.blob.seal.is_set() || self.blob.is_discarded() {
             return Ok(None);
         }
-        if is_running && (asker.is_full_pull || check.agreed.lock().contains(&(index, chunk.checksum))) {
+        if is_running && (demand.is_full_pull || check.agreed.lock().contains(&(index, chunk.checksum))) {
             return Ok(Some(chunk));
         }
         let source = self.clone();
@@ -103,7 +105,7 @@ impl RepoBlob {
                 check.agreed.lock().extend((second.checksum == chunk.checksum).then_some((index, chunk.checksum)));
                 Ok(Some(second))
             }
-            Err(error) if !asker.has_begun || !error.is_retryable() => Err(error),
+            Err(error) if !demand.has_begun || !error.is_retryable() => Err(error),
             _ => check.outcome.clone().await.map(|()| None),
         }
     }

@@ -21,9 +21,9 @@ use super::{
     slot::{Ending, Slot},
 };
 use crate::{
+    base::tasks,
     oci::Digest,
     store::{self, Key},
-    tasks,
     telemetry::{metrics::FETCHED, trace},
     upstream::{self, BlobBody, Interest, Urgency},
 };
@@ -77,7 +77,7 @@ impl Load {
         let chunk = cache.disk.read(&blob.file, index, buffer, |chunk| blob.seal.admits(index, chunk));
         if let Some(chunk) = chunk.as_ref().filter(|_| blob.is_for_client(&self.slot)) {
             cache.memory.insert(blob, index, chunk.clone());
-            cache.pages.learn(blob, index, chunk);
+            cache.slices.learn(blob, index, chunk);
         }
         self.ending = Some(chunk.map_or(Ending::Missed, |chunk| Ending::Done(chunk, Tier::Disk)));
     }

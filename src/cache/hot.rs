@@ -7,7 +7,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use rangemap::RangeSet;
 
 use super::{RepoBlob, chunk::chunk_at, parts::PART};
-use crate::tasks;
+use crate::base::tasks;
 
 const RUNS_AT_ONCE: usize = 8;
 

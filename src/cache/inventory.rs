@@ -11,7 +11,7 @@ use crate::{
 const DELETIONS_AT_ONCE: usize = 16;
 
 /// How many bytes of a blob each tier holds.
-pub struct Held {
+pub struct BytesHeld {
     pub on_disk: u64,
     /// `None` if there is no bucket.
     pub in_bucket: Option<u64>,
@@ -36,8 +36,8 @@ impl Cache {
         blocking(map).await.unwrap_or_default()
     }
 
-    pub async fn held(&self, upstream: &RegistryName, digest: Digest, size: u64) -> Result<Held, Error> {
-        let mut held = Held { on_disk: self.on_disk(upstream, digest, size).await, in_bucket: None };
+    pub async fn held(&self, upstream: &RegistryName, digest: Digest, size: u64) -> Result<BytesHeld, Error> {
+        let mut held = BytesHeld { on_disk: self.on_disk(upstream, digest, size).await, in_bucket: None };
         if let Some((bucket, id)) = self.bucket.as_ref().zip(BlobId::new(upstream, digest, size)) {
             let whole = stored_parts(bucket, &id).await?.into_iter().filter(|(_, stored)| stored.is_complete);
             held.in_bucket =

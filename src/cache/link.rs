@@ -21,13 +21,10 @@ use tracing::warn;
 
 use super::{CHUNK, Cache, Error, Priority, Reader, blob::Blob, fill::Fill};
 use crate::{
-    clock::Timestamp,
-    flight::Flights,
-    lru::{Lru, lru},
+    base::{clock::Timestamp, flight::Flights, lru::Lru, tasks},
     oci::{Digest, RepositoryId},
     soci::GzipCopy,
     store::{self, BlobId, Key, unless_unknown},
-    tasks,
     upstream::{self, Remote, Urgency},
 };
 
@@ -35,7 +32,7 @@ use crate::{
 const MEMORY_FOR_LINKS: u64 = 96 << 20;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-struct Record {
+struct LinkRecord {
     size: u64,
     /// Whether we generated the blob. If so, it is read from the store.
     #[serde(default)]
@@ -61,8 +58,8 @@ pub struct Links {
 
 impl Default for Links {
     fn default() -> Self {
-        let known = lru(MEMORY_FOR_LINKS).weigher(|_, link: &Link| 768 + link.blob.weight());
-        Self { known: known.build(), lookups: Flights::default() }
+        let known = Lru::new(MEMORY_FOR_LINKS).weigher(|link: &Link| 768 + link.blob.weight());
+        Self { known, lookups: Flights::default() }
     }
 }
 
@@ -117,13 +114,18 @@ impl RepoBlob {
         self.copy_of
     }
 
+    /// The digest by which the original image knows this blob.
+    pub fn layer(&self) -> Digest {
+        self.copy_of.unwrap_or(self.digest())
+    }
+
     /// Returns this layer's gzip copy. A repository that holds a layer holds its copy too, so no link is looked up.
     pub async fn copy(&self, GzipCopy { digest, size }: GzipCopy, wanted: Wanted) -> Result<Self, Error> {
         let (cache, name, copy_of) = (&self.cache, (self.remote.id().clone(), digest), Some(self.digest()));
         let link = match cache.links.known.get(&name) {
             Some(link) if link.copy_of.is_some() && !link.blob.is_discarded() => Link { copy_of, ..link },
             _ => {
-                let link = cache.link(&self.remote, digest, Record { size, generated: false, copy_of }).await?;
+                let link = cache.link(&self.remote, digest, LinkRecord { size, generated: false, copy_of }).await?;
                 cache.links.known.insert(name, link.clone());
                 link
             }
@@ -132,7 +134,7 @@ impl RepoBlob {
     }
 
     fn record(&self) -> (Key, Bytes) {
-        let record = Record { size: self.size(), generated: self.generated, copy_of: self.copy_of };
+        let record = LinkRecord { size: self.size(), generated: self.generated, copy_of: self.copy_of };
         (key(&self.remote, &self.blob.id.digest), store::json(&record))
     }
 
@@ -220,8 +222,8 @@ impl Cache {
 
     pub async fn link_generated(&self, remote: &Remote, digest: Digest, size: u64) -> Result<(), Error> {
         self.copy_generated_to_bucket(remote, &digest).await?;
-        self.store.put_json(&key(remote, &digest), &Record { size, generated: true, copy_of: None }).await?;
-        self.links.known.invalidate(&(remote.id().clone(), digest));
+        self.store.put_json(&key(remote, &digest), &LinkRecord { size, generated: true, copy_of: None }).await?;
+        self.links.known.remove(&(remote.id().clone(), digest));
         Ok(())
     }
 
@@ -233,7 +235,7 @@ impl Cache {
         &self,
         remote: &Remote,
         digest: Digest,
-        Record { size, generated, copy_of }: Record,
+        LinkRecord { size, generated, copy_of }: LinkRecord,
     ) -> Result<Link, Error> {
         let blob = self.blob(BlobId { upstream: remote.registry().clone(), digest, size }).await?;
         copy_of.inspect(|&layer| _ = blob.file.copy_of.set(layer));
@@ -243,7 +245,7 @@ impl Cache {
     /// Reads the link, or else asks the upstream. The upstream is also asked if the bucket is slow to answer.
     async fn look_up(self: Arc<Self>, remote: Remote, digest: Digest, wanted: Wanted) -> Result<Link, Error> {
         let key = key(&remote, &digest);
-        let (mut stored, has_missed) = (pin!(self.store.get_json::<Record>(&key)), Notify::new());
+        let (mut stored, has_missed) = (pin!(self.store.get_json::<LinkRecord>(&key)), Notify::new());
         let mut theirs = pin!(maybe_done(async {
             let is_raced = self.bucket.is_some();
             tokio::select! { () = sleep(store::HEAD_START), if is_raced => {}, () = has_missed.notified() => {} }
@@ -263,7 +265,7 @@ impl Cache {
                 // If the store failed, a 404 from the upstream is not final: the blob may be one that we generated.
                 let body = theirs.take_output().unwrap_or(Err(Error::Abandoned));
                 let body = body.map_err(|theirs| unless_unknown(theirs, failure))?;
-                let record = Record { size: body.size, generated: false, copy_of: None };
+                let record = LinkRecord { size: body.size, generated: false, copy_of: None };
                 self.store.put_best_effort(&key, store::json(&record)).await;
                 (record, Some(body))
             }

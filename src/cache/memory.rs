@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Chunk, blob::Blob};
 use crate::{
-    lru::{Lru, lru},
+    base::lru::Lru,
     telemetry::metrics::{METRICS, label},
 };
 
@@ -13,18 +13,12 @@ pub struct Memory(Lru<(usize, usize), (Chunk, Arc<Blob>)>);
 
 impl Memory {
     pub fn new(size: u64) -> Self {
-        let cache = lru(size).eviction_listener(|_, (chunk, _): (Chunk, _), cause| {
-            if cause.was_evicted() {
-                METRICS.evicted.add(chunk.bytes.len() as u64, &[label("tier", "memory")]);
-            }
-        });
-        let weigh = |_: &_, (chunk, blob): &(Chunk, Arc<Blob>)| chunk.bytes.len() as u32 + blob.weight_of_entry();
-        Self(cache.weigher(weigh).build())
+        Self(Lru::new(size).weigher(|(chunk, blob)| chunk.bytes.len() as u32 + blob.weight_of_entry()))
     }
 
     /// Returns the bytes used and the limit.
     pub fn size(&self) -> (u64, u64) {
-        (self.0.weighted_size(), self.0.policy().max_capacity().unwrap_or(0))
+        self.0.size()
     }
 
     pub fn get(&self, blob: &Arc<Blob>, index: usize) -> Option<Chunk> {
@@ -41,13 +35,13 @@ impl Memory {
     }
 
     pub fn insert(&self, blob: &Arc<Blob>, index: usize, chunk: Chunk) {
-        self.0.insert(key(blob, index), (chunk, blob.clone()));
-        // Left to itself, moka evicts only after dozens of writes.
-        self.0.run_pending_tasks();
+        for (evicted, _) in self.0.insert_evicting(key(blob, index), (chunk, blob.clone())) {
+            METRICS.evicted.add(evicted.bytes.len() as u64, &[label("tier", "memory")]);
+        }
     }
 
     pub fn remove(&self, blob: &Arc<Blob>, index: usize) {
-        self.0.invalidate(&key(blob, index));
+        self.0.remove(&key(blob, index));
     }
 }
 

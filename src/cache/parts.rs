@@ -14,9 +14,9 @@ use tokio::{
 
 use super::{CHUNK, Chunk, Error, RepoBlob, blob::Claim};
 use crate::{
+    base::tasks,
     record::envelope,
     store::{self, BlobId, Condition, Download, Parts, Piece},
-    tasks,
     telemetry::metrics::{METRICS, label},
 };
 
@@ -57,17 +57,17 @@ pub fn note_bypass(bytes: u64, cause: &'static str) {
 }
 
 /// What the bucket has for one part.
-pub struct Stored {
-    pub object: store::Listed,
+pub struct StoredPart {
+    pub object: store::ListedPiece,
     /// False for a marker, which only claims the part.
     pub is_complete: bool,
 }
 
 /// Lists the parts of a blob for which the bucket has an object.
-pub async fn stored_parts(bucket: &Parts, id: &BlobId) -> Result<HashMap<usize, Stored>, Error> {
-    let describe = |object: store::Listed| match object.piece {
+pub async fn stored_parts(bucket: &Parts, id: &BlobId) -> Result<HashMap<usize, StoredPart>, Error> {
+    let describe = |object: store::ListedPiece| match object.piece {
         Piece::Part(part) if part < id.parts() => {
-            Some((part, Stored { is_complete: object.size == id.stored_size(id.chunks_of(part)), object }))
+            Some((part, StoredPart { is_complete: object.size == id.stored_size(id.chunks_of(part)), object }))
         }
         _ => None,
     };

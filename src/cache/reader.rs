@@ -15,14 +15,14 @@ use tokio::time::{Instant, sleep};
 use super::{
     CHUNK, Chunk, Error, RepoBlob, Tier,
     chunk::chunk_at,
-    doubt::Asker,
+    doubt::Demand,
     fill::{Fill, Slots},
     parts::PART,
     seal::Absorbed,
-    slot::{Ending, Progress, Slot},
+    slot::{Ending, FillProgress, Slot},
 };
 use crate::{
-    tasks,
+    base::tasks,
     telemetry::metrics::{SENT, SENT_OF_INDEXES},
     upstream::Interest,
 };
@@ -57,13 +57,13 @@ pub struct Reader {
     seals: bool,
     /// The pieces of the current chunk that were delivered before the chunk was complete.
     unchecked: Vec<Bytes>,
-    ahead: ReadAhead,
+    ahead: FillWindow,
     first_tier: Option<Tier>,
     is_counted: bool,
     is_full_pull: bool,
 }
 
-struct ReadAhead {
+struct FillWindow {
     window: u64,
     /// Chunks before this one have been asked for.
     planned: usize,
@@ -114,7 +114,7 @@ impl RepoBlob {
 
 impl Reader {
     pub(super) fn new(source: RepoBlob, range: Range<u64>, priority: Priority) -> Self {
-        let ahead = ReadAhead { window: FIRST_WINDOW, planned: 0, overran: false, interests: VecDeque::new() };
+        let ahead = FillWindow { window: FIRST_WINDOW, planned: 0, overran: false, interests: VecDeque::new() };
         let (seals, is_full_pull) = (range == (0..source.size()), range.end - range.start >= SMALLEST_FULL_PULL_RANGE);
         let (unchecked, first_tier, is_counted) = Default::default();
         Self { source, range, priority, seals, unchecked, ahead, first_tier, is_counted, is_full_pull }
@@ -213,8 +213,8 @@ impl Reader {
         loop {
             match self.find(index, wanted.clone(), is_eager).await? {
                 Found::Whole(chunk, tier) if !self.seals && self.source.is_in_doubt(index, &chunk) => {
-                    let asker = Asker { is_full_pull: self.is_full_pull, has_begun: self.has_begun() };
-                    if let Some(chunk) = Box::pin(self.source.settle(index, chunk, asker)).await? {
+                    let demand = Demand { is_full_pull: self.is_full_pull, has_begun: self.has_begun() };
+                    if let Some(chunk) = Box::pin(self.source.settle(index, chunk, demand)).await? {
                         return Ok(Found::Whole(chunk, tier));
                     }
                 }
@@ -239,7 +239,7 @@ impl Reader {
             let may_slice = self.priority == Priority::Client && self.unchecked.is_empty();
             let at_hand = cache.memory.get(blob, index).map(|chunk| Found::Whole(chunk, Tier::Memory));
             let at_hand =
-                at_hand.or_else(|| may_slice.then(|| cache.pages.read(blob, index, &wanted))?.map(Found::Slice));
+                at_hand.or_else(|| may_slice.then(|| cache.slices.read(blob, index, &wanted))?.map(Found::Slice));
             if let Some(found) = at_hand {
                 blob.file.touch(index);
                 if self.ahead.planned > 0 {
@@ -250,8 +250,8 @@ impl Reader {
             let Some(slot) = self.slot(index) else { continue };
             let ending = match is_eager && self.may_stream(index) {
                 true => match slot.progress(wanted.start, wanted.end).await {
-                    Progress::Partial(piece) => return Ok(Found::Unchecked(piece)),
-                    Progress::Ended(ending) => ending,
+                    FillProgress::Partial(piece) => return Ok(Found::Unchecked(piece)),
+                    FillProgress::Ended(ending) => ending,
                 },
                 false => slot.ended().await,
             };

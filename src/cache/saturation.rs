@@ -18,11 +18,11 @@ const MOST_FAILURES: Duration = Duration::from_secs(60);
 
 pub struct Saturation {
     bytes_a_second: f64,
-    period: Mutex<Period>,
+    period: Mutex<Interval>,
     failures_count_until: Mutex<Instant>,
 }
 
-struct Period {
+struct Interval {
     began: Instant,
     sent_before: u64,
     last_was_saturated: bool,
@@ -30,7 +30,7 @@ struct Period {
 
 impl Saturation {
     pub fn new(bytes_a_second: u64) -> Self {
-        let period = Period { began: Instant::now(), sent_before: 0, last_was_saturated: false };
+        let period = Interval { began: Instant::now(), sent_before: 0, last_was_saturated: false };
         Self {
             bytes_a_second: bytes_a_second as f64,
             period: Mutex::new(period),
@@ -61,7 +61,7 @@ impl Saturation {
         let (sent, length) = (SENT.iter().map(|tier| tier.load(Relaxed)).sum::<u64>(), period.began.elapsed());
         let is_over = (sent - period.sent_before) as f64 > self.bytes_a_second * length.max(PERIOD).as_secs_f64();
         if length > PERIOD {
-            *period = Period { began: Instant::now(), sent_before: sent, last_was_saturated: is_over };
+            *period = Interval { began: Instant::now(), sent_before: sent, last_was_saturated: is_over };
         }
         period.last_was_saturated || is_over
     }

@@ -15,14 +15,14 @@ use super::{Chunk, Error, Tier};
 use crate::upstream::{Remote, Urgency};
 
 pub struct Slot {
-    state: watch::Sender<State>,
+    state: watch::Sender<SlotState>,
     length: usize,
     /// The urgency of the fill that is to complete this slot.
     pub urgency: Urgency,
     for_client: AtomicBool,
 }
 
-enum State {
+enum SlotState {
     Arriving(Vec<u8>),
     /// All bytes have arrived, and are being checked.
     Arrived,
@@ -38,7 +38,7 @@ pub enum Ending {
     Failed(Error, Remote),
 }
 
-pub enum Progress {
+pub enum FillProgress {
     /// Unchecked bytes from the offset asked for.
     Partial(Bytes),
     Ended(Ending),
@@ -46,7 +46,7 @@ pub enum Progress {
 
 impl Slot {
     pub fn new(length: usize, urgency: Urgency) -> Arc<Self> {
-        let state = watch::Sender::new(State::Arriving(Vec::new()));
+        let state = watch::Sender::new(SlotState::Arriving(Vec::new()));
         Arc::new(Self { state, length, urgency, for_client: AtomicBool::new(false) })
     }
 
@@ -63,7 +63,7 @@ impl Slot {
     /// Returns the number of bytes that have arrived, or `None` if all of them have or the slot has ended.
     pub fn arrived(&self) -> Option<usize> {
         match &*self.state.borrow() {
-            State::Arriving(bytes) => Some(bytes.len()),
+            SlotState::Arriving(bytes) => Some(bytes.len()),
             _ => None,
         }
     }
@@ -73,7 +73,7 @@ impl Slot {
     pub fn write(&self, offset: usize, piece: &[u8]) -> Option<Bytes> {
         let mut complete = None;
         self.state.send_if_modified(|state| {
-            let State::Arriving(bytes) = state else { return false };
+            let SlotState::Arriving(bytes) = state else { return false };
             let Some(new) = bytes.len().checked_sub(offset).and_then(|known| piece.get(known..)) else { return false };
             bytes.reserve_exact(self.length - bytes.len());
             bytes.extend_from_slice(new);
@@ -81,7 +81,7 @@ impl Slot {
                 return true;
             }
             complete = Some(mem::take(bytes).into());
-            *state = State::Arrived;
+            *state = SlotState::Arrived;
             false
         });
         complete
@@ -91,9 +91,9 @@ impl Slot {
     pub fn take_over(&self) -> bool {
         let mut is_ours = false;
         self.state.send_if_modified(|state| {
-            is_ours = matches!(state, State::Arriving(_));
+            is_ours = matches!(state, SlotState::Arriving(_));
             if is_ours {
-                *state = State::Arrived;
+                *state = SlotState::Arrived;
             }
             false
         });
@@ -101,26 +101,26 @@ impl Slot {
     }
 
     pub fn end(&self, ending: Ending) {
-        self.state.send_replace(State::Ended(ending));
+        self.state.send_replace(SlotState::Ended(ending));
     }
 
     pub async fn ended(&self) -> Ending {
         loop {
-            if let Progress::Ended(ending) = self.progress(usize::MAX, usize::MAX).await {
+            if let FillProgress::Ended(ending) = self.progress(usize::MAX, usize::MAX).await {
                 return ending;
             }
         }
     }
 
     /// Waits for the byte at `from`, and gives what there is of `from..to`.
-    pub async fn progress(&self, from: usize, to: usize) -> Progress {
+    pub async fn progress(&self, from: usize, to: usize) -> FillProgress {
         let mut changes = self.state.subscribe();
         loop {
             match &*changes.borrow_and_update() {
-                State::Arriving(bytes) if bytes.len() > from => {
-                    return Progress::Partial(Bytes::copy_from_slice(&bytes[from..to.min(bytes.len())]));
+                SlotState::Arriving(bytes) if bytes.len() > from => {
+                    return FillProgress::Partial(Bytes::copy_from_slice(&bytes[from..to.min(bytes.len())]));
                 }
-                State::Ended(ending) => return Progress::Ended(ending.clone()),
+                SlotState::Ended(ending) => return FillProgress::Ended(ending.clone()),
                 _ => {}
             }
             changes.changed().await.expect("this slot holds the sender");

@@ -8,9 +8,12 @@ use tokio::time::Instant;
 
 use super::{
     Error, Priority, RepoBlob, Wanted,
-    parts::{Stored, stored_parts},
+    parts::{StoredPart, stored_parts},
 };
-use crate::{flight::Flight, store::Condition, tasks};
+use crate::{
+    base::{flight::Flight, tasks},
+    store::Condition,
+};
 
 /// The number of parts that are uploaded at once, which is about what a reader has in flight.
 const AT_ONCE: usize = 4;
@@ -64,10 +67,10 @@ impl RepoBlob {
                 .chunks_of(part)
                 .all(|index| self.blob.file.contains(index) || self.cache.memory.contains(&self.blob, index));
             match stored.get(&part) {
-                Some(Stored { object, is_complete: true }) if object.modified.age() > self.cache.renew_after => {
+                Some(StoredPart { object, is_complete: true }) if object.modified.age() > self.cache.renew_after => {
                     Ok(bucket.renew(object).await?)
                 }
-                Some(Stored { is_complete: true, .. }) => Ok(()),
+                Some(StoredPart { is_complete: true, .. }) => Ok(()),
                 _ if effort == Effort::Local && self.has_claimed(part) => Ok(()),
                 Some(marker) if effort == Effort::Local && marker.object.modified.age().as_secs() < 60 => Ok(()),
                 _ if is_here || effort == Effort::Complete => self.upload(bucket, part, Condition::Always).await,

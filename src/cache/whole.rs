@@ -14,7 +14,7 @@ use super::{Cache, Error, Priority, RepoBlob};
 use crate::{
     config::Config,
     oci::{Digest, RegistryName},
-    store::{BlobId, Listed, Parts, Piece, Work},
+    store::{BlobId, ListedPiece, Parts, Piece, Work},
 };
 
 /// The clocks of a replica and of the bucket may differ by this much.
@@ -34,7 +34,7 @@ impl From<&Config> for Lifetimes {
 }
 
 /// What the bucket has of a blob's bare copy.
-enum State {
+enum BareCopy {
     Absent,
     /// The copy has this age.
     Kept(Duration),
@@ -42,12 +42,12 @@ enum State {
     Retired(Duration),
 }
 
-async fn state_of(bucket: &Parts, id: &BlobId) -> Result<State, Error> {
+async fn state_of(bucket: &Parts, id: &BlobId) -> Result<BareCopy, Error> {
     let listed = bucket.list_whole(id).await?;
-    let age = |object: &Listed| object.modified.age();
-    let retired = listed.iter().find(|object| object.piece == Piece::Retired).map(age).map(State::Retired);
+    let age = |object: &ListedPiece| object.modified.age();
+    let retired = listed.iter().find(|object| object.piece == Piece::Retired).map(age).map(BareCopy::Retired);
     let kept = listed.iter().find(|object| object.piece == Piece::Whole && object.size == id.size).map(age);
-    Ok(retired.or(kept.map(State::Kept)).unwrap_or(State::Absent))
+    Ok(retired.or(kept.map(BareCopy::Kept)).unwrap_or(BareCopy::Absent))
 }
 
 impl Cache {
@@ -59,7 +59,7 @@ impl Cache {
     /// Stops the signing of URLs for a blob's bare copy, on every replica.
     pub async fn retire_whole(&self, upstream: &RegistryName, digest: Digest, size: u64) -> Result<(), Error> {
         if let Some((bucket, id)) = self.bucket.as_ref().zip(BlobId::new(upstream, digest, size))
-            && let State::Kept(_) = state_of(bucket, &id).await?
+            && let BareCopy::Kept(_) = state_of(bucket, &id).await?
         {
             bucket.retire_whole(&id).await?;
         }
@@ -69,24 +69,24 @@ impl Cache {
     /// Deletes a blob's bare copy if it is retired. Returns false if it must be kept for longer.
     pub async fn delete_retired(&self, upstream: &RegistryName, digest: Digest, size: u64) -> Result<bool, Error> {
         let Some((bucket, id)) = self.bucket.as_ref().zip(BlobId::new(upstream, digest, size)) else { return Ok(true) };
-        let State::Retired(since) = state_of(bucket, &id).await? else { return Ok(true) };
+        let BareCopy::Retired(since) = state_of(bucket, &id).await? else { return Ok(true) };
         if since < self.retirement() {
             return Ok(false);
         }
         // Another replica may have deleted the copy and made a new one since the listing.
         let _lease = self.store.contend(Work::WholeCopy(&id)).wait_to_hold().await;
-        if matches!(state_of(bucket, &id).await?, State::Retired(since) if since >= self.retirement()) {
+        if matches!(state_of(bucket, &id).await?, BareCopy::Retired(since) if since >= self.retirement()) {
             bucket.delete(&id, Piece::Whole).await?;
             bucket.delete(&id, Piece::Retired).await?;
         }
         Ok(true)
     }
 
-    fn is_due_for_copy(&self, state: &State) -> bool {
+    fn is_due_for_copy(&self, state: &BareCopy) -> bool {
         match *state {
-            State::Absent => true,
-            State::Kept(age) => age > self.lifetimes.copy / 2,
-            State::Retired(since) => since >= self.retirement(),
+            BareCopy::Absent => true,
+            BareCopy::Kept(age) => age > self.lifetimes.copy / 2,
+            BareCopy::Retired(since) => since >= self.retirement(),
         }
     }
 }
@@ -101,7 +101,7 @@ impl RepoBlob {
             drop(self.cache.whole_uploads.join(id.clone(), self.clone().copy_whole(bucket.clone())));
         }
         match state {
-            State::Kept(age) if age + *url < *copy => bucket.sign_whole(id, *url).await.ok(),
+            BareCopy::Kept(age) if age + *url < *copy => bucket.sign_whole(id, *url).await.ok(),
             _ => None,
         }
     }

@@ -14,13 +14,11 @@ use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 
-use super::Entry;
+use super::{CatalogEntry, ImageKey};
 use crate::{
-    clock::Timestamp,
-    flight::Flights,
-    oci::{Digest, RepositoryId},
+    base::{clock::Timestamp, flight::Flights, tasks::unblock},
+    oci::Digest,
     store::{self, Key, Prefix, Store},
-    tasks::unblock,
 };
 
 /// A listing that takes longer than this is reused, for ten times as long as it took.
@@ -31,8 +29,7 @@ const READS_AT_ONCE: usize = 64;
 /// Digests are compared by their first twelve hex digits, which is what commands print.
 const DIGITS: std::ops::RangeInclusive<usize> = 6..=12;
 
-pub type Name = (RepositoryId, Digest);
-type Listing = Arc<Vec<(Name, Timestamp)>>;
+type Survey = Arc<Vec<(ImageKey, Timestamp)>>;
 
 /// The words of a search, all of which an image must match.
 #[derive(Clone)]
@@ -77,15 +74,15 @@ struct Terms {
 #[derive(Default)]
 pub struct Matches {
     /// The image that was asked for last comes first.
-    pub names: Vec<Name>,
+    pub names: Vec<ImageKey>,
     /// How many images were searched by their name and own digest alone, because their entries have not been read yet.
     pub unread: usize,
 }
 
 pub struct Search {
     store: Arc<Store>,
-    listing: tokio::sync::Mutex<Option<(Listing, Instant)>>,
-    terms: Mutex<HashMap<Name, Terms>>,
+    listing: tokio::sync::Mutex<Option<(Survey, Instant)>>,
+    terms: Mutex<HashMap<ImageKey, Terms>>,
     reading: Flights<(), ()>,
 }
 
@@ -106,7 +103,7 @@ impl Search {
         Ok(unblock(move || search.matches(&listing, &words)).await)
     }
 
-    fn matches(&self, listing: &Listing, words: &Words) -> Matches {
+    fn matches(&self, listing: &Survey, words: &Words) -> Matches {
         let (terms, mut matches) = (self.terms.lock(), Matches::default());
         let words = Vec::from_iter(words.0.iter().map(|word| (word.as_str(), begins(word))));
         for (name, _) in listing.iter() {
@@ -125,7 +122,7 @@ impl Search {
         matches
     }
 
-    async fn list(&self, is_exact: bool) -> Result<Listing, store::Error> {
+    async fn list(&self, is_exact: bool) -> Result<Survey, store::Error> {
         let mut kept = self.listing.lock().await;
         if let Some((listing, _)) = kept.as_ref().filter(|(_, until)| !is_exact && Instant::now() < *until) {
             return Ok(listing.clone());
@@ -140,21 +137,21 @@ impl Search {
         Ok(listing)
     }
 
-    async fn read(self: Arc<Self>, listing: Listing) {
+    async fn read(self: Arc<Self>, listing: Survey) {
         let changed = {
             let (mut terms, listed) =
                 (self.terms.lock(), HashSet::<_>::from_iter(listing.iter().map(|(name, _)| name)));
             terms.retain(|name, _| listed.contains(name));
             // S3 gives times in whole seconds, so an entry that has just been written may have changed again.
-            let is_known = |(name, written): &(Name, Timestamp)| {
+            let is_known = |(name, written): &(ImageKey, Timestamp)| {
                 terms.get(name).is_some_and(|own| own.written == *written) && written.age().as_secs() > 2
             };
             Vec::from_iter(listing.iter().filter(|own| !is_known(own)).cloned())
         };
         let search = &self;
-        let read = |(name, written): (Name, Timestamp)| async move {
+        let read = |(name, written): (ImageKey, Timestamp)| async move {
             let key = Key::Image(name.0.clone(), name.1);
-            let Some(entry) = search.store.get_json_or_miss::<Entry>(&key).await else { return };
+            let Some(entry) = search.store.get_json_or_miss::<CatalogEntry>(&key).await else { return };
             let tags = Vec::from_iter(entry.tags.iter().map(|tag| tag.as_str())).join(" ").to_lowercase().into();
             let digests = entry.lists.iter().chain(&entry.variants).chain(&entry.layers).map(prefix).collect();
             search.terms.lock().insert(name, Terms { written, tags, digests });

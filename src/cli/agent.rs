@@ -9,11 +9,11 @@ use tracing::warn;
 
 use super::listen::bind;
 use crate::{
+    api::listener::{Server, routed},
+    base::tasks::Supervisor,
     config::Limits,
-    http::server::{Server, routed},
     node::agent::{self, Agent, Settings},
     oci::RegistryName,
-    tasks::Supervisor,
     telemetry,
 };
 

@@ -8,8 +8,8 @@ use serde::de::DeserializeOwned;
 use url::Url;
 
 use crate::{
-    admin::{ImageRequest, Inspection, Login},
-    net::{Proxies, trust},
+    api::admin::{ImageRequest, Inspection, RegistryLogin},
+    base::net::{Proxies, trust},
     oci::Platform,
     upstream::Credential,
 };
@@ -31,7 +31,7 @@ pub struct Connection {
 
 /// A connection, and the flags of the commands that fetch an image from its registry.
 #[derive(clap::Args)]
-pub struct Api {
+pub struct AdminClient {
     #[command(flatten)]
     connection: Connection,
     /// The platform of the image; repeat the flag for several [default: those of the proxy's rule, or linux/amd64]
@@ -68,7 +68,7 @@ impl From<Failure> for anyhow::Error {
     }
 }
 
-impl Api {
+impl AdminClient {
     pub async fn inspect(&self, image: &str, with_files: bool) -> Result<Inspection, Failure> {
         let platforms = self.platform.iter().map(|platform| ("platform", platform.to_string()));
         let query = [("name", image.to_owned())].into_iter().chain(with_files.then(|| ("files", "true".into())));
@@ -86,7 +86,9 @@ impl Api {
 
     async fn send(&self, request: RequestBuilder) -> Result<Inspection, Failure> {
         let request = match self.login.as_deref().map(str::trim).filter(|login| !login.is_empty()) {
-            Some(login) if login.contains(':') => request.header(Login::HEADER, Credential::from_pair(login).basic()),
+            Some(login) if login.contains(':') => {
+                request.header(RegistryLogin::HEADER, Credential::from_pair(login).basic())
+            }
             Some(_) => return Err(Failure::Lasting(anyhow!("--login: expected USER:PASSWORD"))),
             None => request,
         };

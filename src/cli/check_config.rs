@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use anyhow::Result;
 
 use super::serve::Arguments;
-use crate::{http::tls::Tls, upstream::Upstreams};
+use crate::{api::listener::tls::Tls, upstream::Upstreams};
 
 /// Also loads the certificates and keys, but makes no connection and does not touch the cache folder.
 pub fn run(arguments: Arguments) -> Result<()> {

@@ -8,7 +8,7 @@ use std::{
 use anyhow::Result;
 use bytesize::ByteSize;
 
-use super::api::Api;
+use super::api::AdminClient;
 use crate::ops::LayerReport;
 
 const STARTS_SHOWN: usize = 5;
@@ -21,7 +21,7 @@ pub struct Arguments {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    api: Api,
+    api: AdminClient,
 }
 
 pub fn run(Arguments { image, json, api }: &Arguments) -> Result<()> {

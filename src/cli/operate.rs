@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::{api::Connection, show::Output};
-use crate::{admin::ImageRequest, ops::Action};
+use crate::{api::admin::ImageRequest, ops::Action};
 
 #[derive(clap::Subcommand)]
 pub enum Command {

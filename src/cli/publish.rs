@@ -10,12 +10,12 @@ use std::{
 use anyhow::{Context, Error, Result, ensure};
 
 use crate::{
-    admin::Inspection,
+    api::admin::Inspection,
     config::{Config, Settings, Size, SociVersion, SpanSize, UpstreamConfig},
-    learning::Learnt,
     oci::{Digest, ImageName, Platform, Tag},
     ops::Publication,
     services::Services,
+    starts::learning::Learnt,
     store::Store,
     telemetry,
     upstream::Upstreams,

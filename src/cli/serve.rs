@@ -21,24 +21,20 @@ use tracing::{info, warn};
 
 use super::listen::bind;
 use crate::{
-    access::Access,
-    admin::{self, Admin, FirstSteps},
-    clock::Timestamp,
-    config::{AccessMode, Config, LogFormat, Network, Settings},
-    events::Events,
-    http::{
-        Api,
-        server::{Server, routed},
-        tls::Tls,
+    api::{
+        access::Access,
+        admin::{self, Admin, FirstSteps},
+        listener::{Server, routed, tls::Tls},
+        pull::PullApi,
     },
-    ops::Retention,
+    base::{clock::Timestamp, tasks::Supervisor},
+    config::{AccessMode, Config, LogFormat, Settings},
+    ops::{PushQueue, Retention, Upcoming, watch_pods},
     policy::Policy,
     services::Services,
-    starts::Starts,
+    starts::timing::Timing,
     store::Store,
-    tasks::Supervisor,
     telemetry::{self, Export},
-    upcoming::{Upcoming, watch_pods},
     upstream::Upstreams,
 };
 
@@ -93,9 +89,9 @@ async fn serve(config: &Config, prometheus: prometheus::Registry) -> Result<()> 
         nodes: services.nodes.clone(),
         policy: services.policy.clone(),
         reports: services.reports(),
-        starts: services.starts.clone(),
+        timing: services.timing.clone(),
         store: services.store.clone(),
-        traffic: services.traffic.clone(),
+        lazy_reads: services.lazy_reads.clone(),
         upstreams: services.upstreams.clone(),
         warmer: services.warmer(),
         prometheus,
@@ -106,20 +102,9 @@ async fn serve(config: &Config, prometheus: prometheus::Registry) -> Result<()> 
         health: supervisor.health(),
         draining: draining.clone(),
     };
-    // A browser would refuse the certificate for a page's own name, and it cannot send a PROXY header.
-    let is_open_to_pages = config.listen.ip().to_canonical().is_loopback()
-        && config.tls.is_none()
-        && !Network::any_holds(&config.proxy_protocol_from, config.listen.ip());
-    let api = Api {
-        access: Access::new(config, services.announcements.clone(), services.manifests.clone(), services.store.clone()),
-        host_names: is_open_to_pages.then(|| config.host_names.clone()),
-        nodes: services.nodes.clone(),
-        redirects: services.redirects.clone(),
-        registry: services.registry(config),
-        repair: services.repair.clone(),
-        upstreams: services.upstreams.clone(),
-    };
-    tokio::join!(api.access.load_keys(&mut supervisor), start_upkeep(config, &services, &mut supervisor));
+    let access =
+        Access::new(config, services.announcements.clone(), services.manifests.clone(), services.store.clone());
+    tokio::join!(access.load_keys(&mut supervisor), start_upkeep(config, &services, &mut supervisor));
     // The survey of the cache folder evicts data, so it waits for the policy, which holds the pins.
     let surveyed = (services.policy.clone(), services.cache.clone());
     supervisor.restarting("the survey of the cache folder", surveyed, async |(policy, cache)| {
@@ -137,7 +122,8 @@ async fn serve(config: &Config, prometheus: prometheus::Registry) -> Result<()> 
             "clients' credentials cross the network in clear, unless a load balancer adds TLS: set tls_cert and tls_key"
         );
     }
-    let server = Server::new(api.into_service(&config.limits), tls, config.proxy_protocol_from.clone(), &config.limits);
+    let api = PullApi::new(config, &services, access).into_service(&config.limits);
+    let server = Server::new(api, tls, config.proxy_protocol_from.clone(), &config.limits);
     let (listen, admin_listen) = (pulls.local_addr()?, operators.local_addr()?);
     match config.log_format {
         LogFormat::Text => drop(io::stdout().write_all(greeting(config, listen, admin_listen).as_bytes())),
@@ -156,7 +142,7 @@ async fn serve(config: &Config, prometheus: prometheus::Registry) -> Result<()> 
     drain.send_replace(true);
     let finish = async {
         drop(serving.await);
-        let _ = tokio::join!(services.cache.flush(), timeout(STARTS_WAIT, services.starts.clone().flush()));
+        let _ = tokio::join!(services.cache.flush(), timeout(STARTS_WAIT, services.timing.clone().flush()));
     };
     tokio::select! {
         () = finish => {}
@@ -166,13 +152,13 @@ async fn serve(config: &Config, prometheus: prometheus::Registry) -> Result<()> 
     Ok(())
 }
 
-/// Starts the background tasks. Returns once the operators' policy is in force, or after `POLICY_WAIT` if it cannot
+/// Timing the background tasks. Returns once the operators' policy is in force, or after `POLICY_WAIT` if it cannot
 /// be read. The replica is then unready until it can.
 async fn start_upkeep(config: &Config, services: &Services, supervisor: &mut Supervisor) {
     supervisor
         .restarting("the check of the bucket", services.store.clone(), async |store| store.prepare_bucket().await);
     if let Some(queue) = config.queue.clone() {
-        let events = Events {
+        let events = PushQueue {
             queue,
             on_push: config.on_push.clone(),
             rules: config.rules.clone(),
@@ -182,7 +168,7 @@ async fn start_upkeep(config: &Config, services: &Services, supervisor: &mut Sup
             upstreams: services.upstreams.clone(),
             store: services.store.clone(),
         };
-        supervisor.restarting("the reader of push events", Arc::new(events), Events::run);
+        supervisor.restarting("the reader of push events", Arc::new(events), PushQueue::run);
     }
     let upcoming = Upcoming::new(services.images.clone(), services.upstreams.clone(), services.warmer());
     if !config.warm_images.is_empty() {
@@ -194,7 +180,7 @@ async fn start_upkeep(config: &Config, services: &Services, supervisor: &mut Sup
             watch_pods(upcoming, settings)
         });
     }
-    supervisor.restarting("the timing of starts", services.starts.clone(), Starts::run);
+    supervisor.restarting("the timing of starts", services.timing.clone(), Timing::run);
     supervisor.restarting("retention", services.retention(config), Retention::run);
     supervisor.restarting("the reader of the policy", services.policy.clone(), Policy::follow);
     let _ = timeout(POLICY_WAIT, services.policy.until_known()).await;

@@ -10,11 +10,11 @@ use serde_json::Value;
 
 use super::api::Connection;
 use crate::{
-    admin::{NodeListing, Status},
+    api::admin::{NodeListing, Status},
     config::Period,
-    ops::{Listing, Row},
+    ops::{ImageListing, Row},
     policy::Decisions,
-    starts::Day,
+    starts::timing::Day,
 };
 
 #[derive(clap::Subcommand)]
@@ -117,7 +117,7 @@ fn table<const N: usize>(heads: [&str; N], rows: impl Iterator<Item = [String; N
     if rows.len() > 1 { rows.iter().map(line).collect() } else { String::new() }
 }
 
-fn images(page: &Page, Listing { images, total, unsearched }: &Listing) -> String {
+fn images(page: &Page, ImageListing { images, total, unsearched }: &ImageListing) -> String {
     let row = |row: &Row| {
         let tag = |tag| if row.current_tags.contains(tag) { format!("{tag}") } else { format!("({tag})") };
         [

@@ -1,26 +1,30 @@
 //! The `warm` command, which has a running proxy fetch and index images, and shows the progress.
 
 use std::{
+    cell::RefCell,
     collections::{HashMap, HashSet},
     io::{self, Write},
     path::PathBuf,
-    time::Duration,
 };
 
 use anyhow::{Result, ensure};
+use backon::{ExponentialBuilder, Retryable};
 use futures_util::{StreamExt, stream};
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::{
-    api::{Api, Failure},
+    api::{AdminClient, Failure},
     inspect::label,
 };
-use crate::{admin::Inspection, indexer::LayerState, oci::ImageName};
+use crate::{
+    api::admin::Inspection,
+    oci::{Digest, ImageName},
+    ztoc::LayerState,
+};
 
 const AT_ONCE: usize = 4;
-/// The pauses in seconds after successive failures for one image. Together they are long enough for a replica to
-/// restart.
-const PAUSES: [u64; 5] = [1, 2, 4, 8, 15];
+/// The pauses after failures for one image are 1, 2, 4, 8 and 16 s. Together they are long enough for a replica to restart.
+const RETRIES: ExponentialBuilder = ExponentialBuilder::new().with_max_times(5);
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -31,7 +35,7 @@ pub struct Arguments {
     #[arg(long, short, value_name = "FILE")]
     file: Option<PathBuf>,
     #[command(flatten)]
-    api: Api,
+    api: AdminClient,
 }
 
 pub fn run(Arguments { images, file, api }: Arguments) -> Result<()> {
@@ -80,20 +84,29 @@ fn lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
     (1..).zip(bare).filter(|(_, line)| !line.is_empty())
 }
 
-async fn warm(api: &Api, image: &str, bars: &MultiProgress) -> Result<Inspection> {
+async fn warm(api: &AdminClient, image: &str, bars: &MultiProgress) -> Result<Inspection> {
     image.parse::<ImageName>().map_err(anyhow::Error::msg)?;
     let style = ProgressStyle::with_template("{prefix} {bar:30} {wide_msg}")?;
-    let (mut shown, mut pauses) = (HashMap::new(), PAUSES.into_iter());
+    let shown = RefCell::new(HashMap::new());
+    let may_pass = |failure: &Failure| match failure {
+        Failure::Unreachable(_) => !shown.borrow().is_empty(),
+        Failure::Passing(_) => true,
+        Failure::Lasting(_) => false,
+    };
+    Ok((|| follow(api, image, bars, &style, &shown)).retry(RETRIES).when(may_pass).await?)
+}
+
+/// Asks until the image is ready, and keeps a bar in `shown` for each of its layers.
+async fn follow(
+    api: &AdminClient,
+    image: &str,
+    bars: &MultiProgress,
+    style: &ProgressStyle,
+    shown: &RefCell<HashMap<Digest, ProgressBar>>,
+) -> Result<Inspection, Failure> {
     loop {
-        let inspection = match api.warm(image).await {
-            Ok(inspection) => inspection,
-            Err(Failure::Unreachable(error)) if shown.is_empty() => return Err(error),
-            Err(Failure::Unreachable(_) | Failure::Passing(_)) if pauses.len() > 0 => {
-                tokio::time::sleep(Duration::from_secs(pauses.next().unwrap_or(0))).await;
-                continue;
-            }
-            Err(failure) => return Err(failure.into()),
-        };
+        let inspection = api.warm(image).await?;
+        let mut shown = shown.borrow_mut();
         for layer in inspection.images.iter().flat_map(|image| &image.layers) {
             let new = || {
                 bars.add(

@@ -15,7 +15,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::{
     config::SpanSize,
-    soci::{Builder, Usage, Ztoc, thread_time},
+    soci::{Builder, CpuUsage, Ztoc, thread_time},
 };
 
 /// The size of each read. It is small enough that the bytes stay in the CPU's cache until the builder uses them.
@@ -62,7 +62,7 @@ pub fn run(Arguments { layer, output, span_size, threads, stats }: &Arguments) -
 
 /// Prints each stage's CPU time. Every stage except the helpers runs on one thread. The calling thread is the "reader"
 /// stage: it reads the file, runs the serial pass, and hands deflate windows to the other threads.
-fn print_stats(usage: &Usage) -> std::io::Result<()> {
+fn print_stats(usage: &CpuUsage) -> std::io::Result<()> {
     let [helpers, spans, diff_id] =
         [&usage.helpers, &usage.spans, &usage.diff_id].map(|time| time.total() as f64 / 1e9);
     let (reader, mut out) = (thread_time().as_secs_f64(), std::io::stdout());

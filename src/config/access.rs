@@ -4,11 +4,14 @@ use std::{net::IpAddr, str::FromStr};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
+use serde_with::{As, DeserializeFromStr, DisplayFromStr, SerializeDisplay};
 
 use super::{Mistake, Secret, pattern::RepositoryPattern, value::one_of};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, DeserializeFromStr, SerializeDisplay, strum::Display, strum::VariantArray,
+)]
+#[strum(serialize_all = "lowercase")]
 pub enum AccessMode {
     #[default]
     Open,
@@ -20,22 +23,16 @@ impl FromStr for AccessMode {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        one_of(text, &[("open", Self::Open), ("passthrough", Self::Passthrough), ("clients", Self::Clients)])
+        one_of(text)
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Network(IpNet);
+#[derive(Clone, Copy, Debug, PartialEq, DeserializeFromStr, Serialize)]
+pub struct Network(#[serde(with = "As::<DisplayFromStr>")] IpNet);
 
 impl Network {
     pub fn any_holds(networks: &[Self], address: IpAddr) -> bool {
         networks.iter().any(|network| network.0.contains(&address.to_canonical()))
-    }
-}
-
-impl Serialize for Network {
-    fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
-        to.collect_str(&self.0)
     }
 }
 

@@ -2,8 +2,10 @@
 
 use std::{fmt, str::FromStr};
 
+use serde_with::{DeserializeFromStr, SerializeDisplay};
+
 /// A bucket and a key prefix, written as `s3://NAME/PREFIX`.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, DeserializeFromStr, SerializeDisplay)]
 pub struct BucketUrl {
     pub name: String,
     /// The prefix is either empty or ends in `/`.

@@ -4,6 +4,7 @@
 use std::{fmt, str::FromStr};
 
 use globset::{GlobBuilder, GlobMatcher};
+use serde_with::{DeserializeFromStr, SerializeDisplay};
 
 use crate::oci::{RegistryName, Repository, Tag};
 
@@ -24,7 +25,7 @@ impl PartialEq for Glob {
 }
 
 /// A registry's name, in which `*` may stand for any characters within one DNS label.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, DeserializeFromStr, SerializeDisplay)]
 pub struct NamePattern {
     text: String,
     exact: Option<RegistryName>,
@@ -55,6 +56,7 @@ impl FromStr for NamePattern {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        let text = text.trim();
         if text.rsplit('.').take(2).any(|label| label.contains('*')) {
             return Err("a pattern must end in a fixed domain, as *.azurecr.io does".into());
         }
@@ -71,7 +73,7 @@ impl fmt::Display for NamePattern {
 /// A pattern of the form `<upstream>/<repository>`. In the repository, `*` stays within one path component, and `**`
 /// matches any number of components. An upstream of `*` or `**` matches every upstream, and `**` alone matches
 /// everything.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, DeserializeFromStr, SerializeDisplay)]
 pub struct RepositoryPattern {
     upstream: Option<NamePattern>,
     repository: Glob,
@@ -94,6 +96,7 @@ impl FromStr for RepositoryPattern {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        let text = text.trim();
         let wrong = || format!("{text:?} is not a pattern of <upstream>/<repository>, such as ghcr.io/team/**");
         let (upstream, repository) =
             if text == "**" { (text, text) } else { text.split_once('/').ok_or_else(wrong)? };
@@ -105,7 +108,7 @@ impl FromStr for RepositoryPattern {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, DeserializeFromStr, SerializeDisplay)]
 pub struct TagPattern(Glob);
 
 impl TagPattern {
@@ -124,6 +127,7 @@ impl FromStr for TagPattern {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        let text = text.trim();
         text.replace('*', "x").parse::<Tag>().map_err(|_| format!("{text:?} is not a pattern of tags, such as v*"))?;
         Glob::new(text).map(Self)
     }

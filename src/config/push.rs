@@ -2,11 +2,11 @@
 
 use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{
     pattern::{RepositoryPattern, TagPattern},
-    value::Parsed,
+    value::text_or_number,
 };
 use crate::oci::{RegistryName, Repository, Tag};
 
@@ -15,6 +15,12 @@ use crate::oci::{RegistryName, Repository, Tag};
 pub enum SociVersion {
     V1,
     V2,
+}
+
+impl<'de> Deserialize<'de> for SociVersion {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        text_or_number(from)
+    }
 }
 
 impl FromStr for SociVersion {
@@ -34,13 +40,13 @@ impl FromStr for SociVersion {
 #[serde(deny_unknown_fields)]
 pub struct PushRule {
     repositories: Vec<RepositoryPattern>,
-    tags: Option<Vec<Parsed<TagPattern>>>,
+    tags: Option<Vec<TagPattern>>,
     pub publish: Option<SociVersion>,
 }
 
 impl PushRule {
     pub fn matches(&self, upstream: &RegistryName, repository: &Repository, tag: &Tag) -> bool {
         self.repositories.iter().any(|pattern| pattern.matches(upstream, repository))
-            && self.tags.as_ref().is_none_or(|tags| tags.iter().any(|pattern| pattern.0.matches(tag)))
+            && self.tags.as_ref().is_none_or(|tags| tags.iter().any(|pattern| pattern.matches(tag)))
     }
 }

@@ -4,20 +4,23 @@
 use std::{str::FromStr, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
+use serde_with::{DeserializeFromStr, DisplayFromStr, SerializeDisplay, serde_as};
 
 use super::{
     Mistake, is_essential,
     pattern::RepositoryPattern,
-    value::{Parsed, Period, Size, SpanSize, one_of},
+    value::{Period, Size, SpanSize, one_of},
 };
 use crate::oci::{Platform, RepositoryId};
 
+#[serde_as]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct RuleConfig {
     repositories: Vec<RepositoryPattern>,
     index: Option<bool>,
-    platforms: Option<Vec<Parsed<Platform>>>,
+    #[serde_as(as = "Option<Vec<DisplayFromStr>>")]
+    platforms: Option<Vec<Platform>>,
     span_size: Option<SpanSize>,
     min_layer_size: Option<Size>,
     index_wait: Option<Period>,
@@ -25,7 +28,6 @@ pub struct RuleConfig {
     prefetch_size: Option<Size>,
     prefetch_variants: Option<bool>,
     profile_group: Option<String>,
-    disable_xattrs: Option<bool>,
     lazy_zstd: Option<bool>,
     trust_indexes: Option<bool>,
 }
@@ -42,8 +44,8 @@ impl RuleConfig {
 }
 
 /// When a request for a layer is answered with a signed URL.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, DeserializeFromStr, SerializeDisplay, strum::Display, strum::VariantArray)]
+#[strum(serialize_all = "lowercase")]
 pub enum Redirect {
     Never,
     /// The reads of a lazy mount that no start waits for, and its prefetch too while the replica is saturated.
@@ -56,13 +58,7 @@ impl FromStr for Redirect {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let choices = [
-            ("never", Self::Never),
-            ("background", Self::Background),
-            ("saturated", Self::Saturated),
-            ("always", Self::Always),
-        ];
-        one_of(text, &choices)
+        one_of(text)
     }
 }
 
@@ -83,7 +79,6 @@ pub struct Rule {
     /// The repositories of an upstream that have the same group borrow each other's profiles.
     pub profile_group: Option<String>,
     pub prefetch_variants: bool,
-    pub disable_xattrs: bool,
     pub lazy_zstd: bool,
     /// Whether nodes get the indexes that the upstream has, without any check.
     pub trust_indexes: bool,
@@ -111,11 +106,7 @@ impl Rules {
         let otherwise = Rule { index: !is_essential(&repository.name), ..self.otherwise.clone() };
         self.rules.iter().rev().filter(matches).fold(otherwise, |later, rule| Rule {
             index: rule.index.unwrap_or(later.index),
-            platforms: rule
-                .platforms
-                .as_ref()
-                .map(|named| named.iter().map(|platform| platform.0.clone()).collect())
-                .or(later.platforms),
+            platforms: rule.platforms.clone().or(later.platforms),
             span_size: rule.span_size.map_or(later.span_size, |size| size.0),
             min_layer_size: rule.min_layer_size.map(|size| size.0).or(later.min_layer_size),
             index_wait: rule.index_wait.map_or(later.index_wait, |wait| wait.0),
@@ -123,7 +114,6 @@ impl Rules {
             prefetch_size: rule.prefetch_size.map(|size| size.0).or(later.prefetch_size),
             profile_group: rule.profile_group.clone().or(later.profile_group),
             prefetch_variants: rule.prefetch_variants.unwrap_or(later.prefetch_variants),
-            disable_xattrs: rule.disable_xattrs.unwrap_or(later.disable_xattrs),
             lazy_zstd: rule.lazy_zstd.unwrap_or(later.lazy_zstd),
             trust_indexes: rule.trust_indexes.unwrap_or(later.trust_indexes),
         })

@@ -60,9 +60,6 @@ pub struct Settings {
     /// [default: 1.5GiB for each 30 s of the node's mount timeout]
     #[arg(long, env = "SOCI_PROXY_PREFETCH_SIZE", value_name = "SIZE")]
     pub(super) prefetch_size: Option<Size>,
-    /// Mount layers that have no xattrs without support for them, so that listxattr fails there [default: false]
-    #[arg(long, env = "SOCI_PROXY_DISABLE_XATTRS", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
-    pub(super) disable_xattrs: Option<bool>,
     /// Start zstd layers lazily from gzip copies; every node must pull through CRI, not with nerdctl [default: false]
     #[arg(long, env = "SOCI_PROXY_LAZY_ZSTD", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
     pub(super) lazy_zstd: Option<bool>,

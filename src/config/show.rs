@@ -46,7 +46,6 @@ impl fmt::Display for Config {
             min_layer_size: rule.min_layer_size.map(Size),
             index_wait: Period(rule.index_wait),
             prefetch_size: rule.prefetch_size.map(Size),
-            disable_xattrs: rule.disable_xattrs,
             lazy_zstd: rule.lazy_zstd,
             redirect: rule.redirect,
             drain_timeout: Period(self.drain_timeout),

@@ -30,6 +30,22 @@ fn a_file_as_people_save_it_equals_a_clean_one() {
 }
 
 #[test]
+fn spaces_around_a_value_and_its_letter_case_do_not_matter() {
+    let file = |[access, name, url, pattern, tag, platform, publish]: [&str; 7]| {
+        load(&format!(
+            "access = {access}\nqueue = 'http://q'\n[[upstream]]\nname = {name}\nurl = {url}\n\
+             [[rule]]\nrepositories = [{pattern}]\nplatforms = [{platform}]\n\
+             [[on_push]]\nrepositories = [{pattern}]\ntags = [{tag}]\npublish = {publish}"
+        ))
+    };
+    let typed = file(["' Open '", "' A.test '", "' http://a:1 '", "' ** '", "' v* '", "' Linux/ARM64 '", "2"]);
+    assert_eq!(
+        typed.unwrap(),
+        file(["'open'", "'a.test'", "'http://a:1'", "'**'", "'v*'", "'linux/arm64'", "'v2'"]).unwrap()
+    );
+}
+
+#[test]
 fn a_mistake_is_named_with_its_file_line_key_and_cause() {
     for (text, expected) in [
         ("\ncache_size = \"lots\"", "proxy.toml:2: cache_size: \"lots\" is not a size"),
@@ -38,7 +54,8 @@ fn a_mistake_is_named_with_its_file_line_key_and_cause() {
         ("cache_size = 100GiB", "proxy.toml:1: cache_size: "),
         ("tag_ttl = 30", "proxy.toml:1: tag_ttl: \"30\" is not a duration"),
         ("tag_ttl = \"-5s\"", "proxy.toml:1: tag_ttl: \"-5s\" is not a duration"),
-        ("listen = true", "proxy.toml:1: listen: expected text in quotes"),
+        ("listen = true", "proxy.toml:1: listen: invalid type: boolean `true`, expected a string"),
+        ("cache_size = 1.5", "proxy.toml:1: cache_size: expected text in quotes"),
         ("span_size = 0", "proxy.toml:1: span_size: \"0\" is not a span size"),
         ("listen = \":1\"\nlisten = \":2\"", "proxy.toml:2: listen: duplicate key"),
         ("[[upstream]]\nname = \"a\"\nurl = \"a:5000\"", "proxy.toml:3: upstream[0].url: expected a URL"),

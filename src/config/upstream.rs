@@ -3,6 +3,7 @@
 use std::{path::PathBuf, str::FromStr, time::Duration};
 
 use serde::{Deserialize, Serialize};
+use serde_with::{As, DeserializeFromStr, DisplayFromStr};
 use url::Url;
 
 use super::{AccessMode, EcrHost, Mistake, Network, Period, Redirect, Secret, pattern::NamePattern};
@@ -170,14 +171,8 @@ impl FromStr for UpstreamConfig {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Endpoint(Url);
-
-impl Serialize for Endpoint {
-    fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
-        to.serialize_str(self.0.as_str())
-    }
-}
+#[derive(Clone, Debug, PartialEq, DeserializeFromStr, Serialize)]
+pub struct Endpoint(#[serde(with = "As::<DisplayFromStr>")] Url);
 
 impl FromStr for Endpoint {
     type Err = String;

@@ -7,86 +7,27 @@ use std::{
     time::Duration,
 };
 
-use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use serde::{Deserialize, Deserializer, Serialize, de};
+use serde_with::{DeserializeFromStr, SerializeDisplay};
+use strum::VariantArray;
 
-use super::{
-    AccessMode, BucketUrl, Network, Redirect, SociVersion,
-    pattern::{NamePattern, RepositoryPattern},
-    upstream::Endpoint,
-};
-
-/// Implements `Deserialize` through `FromStr`. In the file, a bare number needs no quotes.
-macro_rules! from_text {
-    ($($name:ty),*) => {$(
-        impl<'de> Deserialize<'de> for $name {
-            fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-                parse(from)
-            }
-        }
-    )*};
-}
-from_text!(
-    AccessMode,
-    BucketUrl,
-    Redirect,
-    SociVersion,
-    Address,
-    Endpoint,
-    Level,
-    LogFormat,
-    NamePattern,
-    Network,
-    Period,
-    RepositoryPattern,
-    Size,
-    SpanSize
-);
-
-/// Implements `Serialize` through `Display`.
-macro_rules! to_text {
-    ($($name:ty),*) => {$(
-        impl Serialize for $name {
-            fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
-                to.collect_str(self)
-            }
-        }
-    )*};
-}
-to_text!(BucketUrl, NamePattern, Period, RepositoryPattern, Size);
-
-impl<T: fmt::Display> Serialize for Parsed<T> {
-    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
-        to.collect_str(&self.0)
+/// Reads a value of the file through `FromStr`. Unlike `DeserializeFromStr`, it takes a number that has no quotes.
+pub fn text_or_number<'de, D: Deserializer<'de>, T: FromStr<Err: fmt::Display>>(from: D) -> Result<T, D::Error> {
+    match toml::Value::deserialize(from)? {
+        toml::Value::String(text) => text.parse().map_err(de::Error::custom),
+        toml::Value::Integer(number) => number.to_string().parse().map_err(de::Error::custom),
+        other => Err(de::Error::custom(format!("expected text in quotes, found {}", other.type_str()))),
     }
 }
 
-/// Deserializes `T` through `FromStr`, for a type whose own `Deserialize` is missing or reads a JSON form instead.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Parsed<T>(pub T);
-
-impl<'de, T: FromStr<Err: std::fmt::Display>> Deserialize<'de> for Parsed<T> {
-    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        parse(from).map(Self)
-    }
+/// Returns the variant that `text` names. strum's own parser would neither ignore spaces nor list the choices.
+pub fn one_of<T: VariantArray + Copy + fmt::Display>(text: &str) -> Result<T, String> {
+    let found = T::VARIANTS.iter().find(|word| word.to_string().eq_ignore_ascii_case(text.trim()));
+    let listed = || Vec::from_iter(T::VARIANTS.iter().map(T::to_string)).join(", ");
+    found.copied().ok_or_else(|| format!("{text:?} is not one of {}", listed()))
 }
 
-fn parse<'de, D: Deserializer<'de>, T: FromStr<Err: std::fmt::Display>>(from: D) -> Result<T, D::Error> {
-    let text = match toml::Value::deserialize(from)? {
-        toml::Value::String(text) => text,
-        toml::Value::Integer(number) => number.to_string(),
-        other => return Err(de::Error::custom(format!("expected text in quotes, found {}", other.type_str()))),
-    };
-    text.trim().parse().map_err(de::Error::custom)
-}
-
-/// Returns the value of the word that matches `text`, ignoring letter case.
-pub fn one_of<T: Copy>(text: &str, words: &[(&str, T)]) -> Result<T, String> {
-    let found = words.iter().find(|(word, _)| word.eq_ignore_ascii_case(text.trim()));
-    let listed = || Vec::from_iter(words.iter().map(|(word, _)| *word)).join(", ");
-    found.map(|(_, value)| *value).ok_or_else(|| format!("{text:?} is not one of {}", listed()))
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, DeserializeFromStr)]
 pub struct Address(pub SocketAddr);
 
 impl FromStr for Address {
@@ -101,7 +42,7 @@ impl FromStr for Address {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, DeserializeFromStr)]
 pub struct Level(pub tracing::Level);
 
 impl FromStr for Level {
@@ -112,8 +53,10 @@ impl FromStr for Level {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, DeserializeFromStr, SerializeDisplay, strum::Display, strum::VariantArray,
+)]
+#[strum(serialize_all = "lowercase")]
 pub enum LogFormat {
     #[default]
     Text,
@@ -124,11 +67,11 @@ impl FromStr for LogFormat {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        one_of(text, &[("text", Self::Text), ("json", Self::Json)])
+        one_of(text)
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, SerializeDisplay)]
 pub struct Period(pub Duration);
 
 impl Period {
@@ -146,6 +89,12 @@ impl fmt::Display for Period {
     }
 }
 
+impl<'de> Deserialize<'de> for Period {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        text_or_number(from)
+    }
+}
+
 impl FromStr for Period {
     type Err = String;
 
@@ -157,7 +106,7 @@ impl FromStr for Period {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, SerializeDisplay)]
 pub struct Size(pub u64);
 
 impl fmt::Display for Size {
@@ -166,6 +115,12 @@ impl fmt::Display for Size {
         let units = [("GiB", 1 << 30), ("GB", 1_000_000_000), ("MiB", 1 << 20), ("MB", 1_000_000), ("KiB", 1 << 10)];
         let (name, unit) = units.into_iter().find(|(_, unit)| self.0.is_multiple_of(*unit)).unwrap_or(("B", 1));
         write!(f, "{}{name}", self.0 / unit)
+    }
+}
+
+impl<'de> Deserialize<'de> for Size {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        text_or_number(from)
     }
 }
 
@@ -178,12 +133,13 @@ impl FromStr for Size {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(into = "Size")]
 pub struct SpanSize(pub u64);
 
-impl Serialize for SpanSize {
-    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
-        Size(self.0).serialize(to)
+impl From<SpanSize> for Size {
+    fn from(span: SpanSize) -> Self {
+        Self(span.0)
     }
 }
 
@@ -196,6 +152,12 @@ impl Default for SpanSize {
 impl SpanSize {
     /// Spans cannot be smaller, because each costs 32 KiB of zTOC, or larger, because a node holds one in memory.
     pub const RANGE: std::ops::RangeInclusive<u64> = 32 << 10..=1 << 30;
+}
+
+impl<'de> Deserialize<'de> for SpanSize {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        text_or_number(from)
+    }
 }
 
 impl FromStr for SpanSize {

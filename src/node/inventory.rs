@@ -14,7 +14,7 @@ use super::{
     snapshots::{SOCI, Snapshots},
 };
 use crate::{
-    clock::Timestamp,
+    base::clock::Timestamp,
     oci::{ImageName, Reference},
 };
 

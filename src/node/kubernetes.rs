@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use super::{Error, services::Service};
-use crate::net::Proxies;
+use crate::base::net::Proxies;
 
 /// The agent sets this label to `ok`, or to the code of `doctor`'s first finding that is not a warning.
 pub const HEALTH: &str = "soci-proxy/health";

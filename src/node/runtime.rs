@@ -16,7 +16,7 @@ use tonic_prost::ProstCodec;
 
 use self::messages::*;
 use super::Error;
-use crate::{clock::Timestamp, oci::ImageName, store::nonce, upstream::Credential};
+use crate::{base::clock::Timestamp, oci::ImageName, store::nonce, upstream::Credential};
 
 /// The containerd namespace that holds the kubelet's images and containers.
 pub const KUBERNETES: &str = "k8s.io";

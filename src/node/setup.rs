@@ -189,5 +189,5 @@ async fn open_ready_port(port: u16) -> Result<tokio::task::JoinHandle<Option<()>
     let listener = TcpListener::bind(("127.0.0.1", port))
         .await
         .map_err(|cause| format!("cannot listen on port {port}: {cause}"))?;
-    Ok(crate::tasks::start_job("the readiness port", async move { while listener.accept().await.is_ok() {} }))
+    Ok(crate::base::tasks::start_job("the readiness port", async move { while listener.accept().await.is_ok() {} }))
 }

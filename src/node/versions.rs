@@ -3,6 +3,7 @@
 use std::{path::Path, process::Command};
 
 use super::files::Files;
+use crate::base::version::release_in;
 
 /// Major and minor.
 pub type Version = (u32, u32);
@@ -17,10 +18,11 @@ pub fn installed(files: &Files, program: &str) -> Option<Version> {
 /// Runs `program --version`. Returns `None` if the program does not run or prints no version.
 pub fn of(program: &Path) -> Option<Version> {
     let printed = Command::new(program).arg("--version").output().ok()?.stdout;
-    String::from_utf8(printed).ok()?.split_whitespace().find_map(|word| {
-        let mut numbers = word.trim_start_matches('v').split('.').map(str::parse);
-        Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
-    })
+    String::from_utf8(printed)
+        .ok()?
+        .split_whitespace()
+        .find_map(release_in)
+        .and_then(|release| Some((release.major.try_into().ok()?, release.minor.try_into().ok()?)))
 }
 
 /// Returns a reason if the snapshotter is too old for the forward way. Only from 0.15 does an insecure mirror make it

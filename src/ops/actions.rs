@@ -5,10 +5,10 @@ use std::{collections::BTreeSet, sync::Arc};
 use super::Error;
 use crate::{
     cache::Cache,
-    learning::Learning,
     manifests::{Images, Manifests},
     oci::{Digest, Manifest, Reference},
     policy::{Contents, Policy},
+    starts::learning::Learning,
     upstream::Remote,
 };
 

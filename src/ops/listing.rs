@@ -7,16 +7,18 @@ use serde::{Deserialize, Serialize};
 
 use super::Error;
 use crate::{
-    catalog::{Catalog, Entry, Name, Search, Words},
-    clock::Timestamp,
-    indexer::Builds,
-    indexes::{Announcements, Gate, Lookups},
+    base::clock::Timestamp,
+    catalog::{Catalog, CatalogEntry, ImageKey, Search, Words},
+    index::{Announcements, Gate, Lookups},
     manifests::{Manifests, Tags},
     oci::{Digest, Reference, RepositoryId, Tag},
     policy::{self, Policy},
-    registry::{Readings, Traffic},
     soci,
-    starts::{Counts, Starts},
+    starts::{
+        LazyReads, Readings,
+        timing::{Counts, Timing},
+    },
+    ztoc::Builds,
 };
 
 const ROWS_AT_ONCE: usize = 32;
@@ -64,7 +66,7 @@ pub struct Row {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Listing {
+pub struct ImageListing {
     pub images: Vec<Row>,
     /// How many images match, on all pages.
     pub total: usize,
@@ -81,14 +83,14 @@ pub struct Listings {
     pub manifests: Arc<Manifests>,
     pub policy: Arc<Policy>,
     pub search: Arc<Search>,
-    pub starts: Arc<Starts>,
+    pub timing: Arc<Timing>,
     pub tags: Arc<Tags>,
-    pub traffic: Arc<Traffic>,
+    pub lazy_reads: Arc<LazyReads>,
 }
 
 impl Listings {
-    pub async fn list(&self, filter: &Filter) -> Result<Listing, Error> {
-        let (words, readings) = (Words::of(&filter.search), self.traffic.readings().await?);
+    pub async fn list(&self, filter: &Filter) -> Result<ImageListing, Error> {
+        let (words, readings) = (Words::of(&filter.search), self.lazy_reads.readings().await?);
         let mut matches = self.search.find(&words, filter.lazy_within.is_some()).await?;
         if matches.names.is_empty() && words.have_digest() {
             matches.names = self.with_index(&words).await?;
@@ -96,18 +98,18 @@ impl Listings {
         if let Some(within) = filter.lazy_within {
             let repositories = readings.repositories_within(within);
             matches.names.retain(|(repository, _)| repositories.contains(repository));
-            let is_read = |entry: &Entry| readings.of(entry).is_some_and(|at| at.age() <= within);
+            let is_read = |entry: &CatalogEntry| readings.of(entry).is_some_and(|at| at.age() <= within);
             let entries = self.catalog.entries(matches.names).await?;
             matches.names = entries.into_iter().filter(is_read).map(|own| (own.repository_id(), own.digest)).collect();
         }
         let (total, unsearched) = (matches.names.len(), matches.unread);
         let page = matches.names.into_iter().skip(filter.offset).take(filter.limit).collect();
-        Ok(Listing { images: self.rows(page, &readings).await?, total, unsearched })
+        Ok(ImageListing { images: self.rows(page, &readings).await?, total, unsearched })
     }
 
-    async fn with_index(&self, words: &Words) -> Result<Vec<Name>, Error> {
+    async fn with_index(&self, words: &Words) -> Result<Vec<ImageKey>, Error> {
         let latest = self.search.find(&Words::of(""), false).await?.names.into_iter().take(SEARCHED_FOR_AN_INDEX);
-        let check = |name: Name| async move {
+        let check = |name: ImageKey| async move {
             let history = self.announcements.history(&name.0, name.1).await.ok()?;
             history.iter().filter_map(|own| own.referrer.digest()).any(|index| words.name(&index)).then_some(name)
         };
@@ -132,26 +134,26 @@ impl Listings {
             names = manifest.family().map(|digest| (repository.clone(), digest)).collect();
             digest = soci::source_of(&manifest).or(manifest.subject());
         }
-        self.rows(names, &self.traffic.readings().await?).await
+        self.rows(names, &self.lazy_reads.readings().await?).await
     }
 
-    async fn rows(&self, names: Vec<Name>, readings: &Readings) -> Result<Vec<Row>, Error> {
+    async fn rows(&self, names: Vec<ImageKey>, readings: &Readings) -> Result<Vec<Row>, Error> {
         let (entries, mut repositories) = (self.catalog.entries(names).await?, HashMap::<_, Vec<Digest>>::new());
         entries.iter().for_each(|entry| repositories.entry(entry.repository_id()).or_default().push(entry.digest));
         let count = |(id, images): (RepositoryId, Vec<Digest>)| async move {
-            let timeline = self.starts.timeline(&id).await.unwrap_or_default();
+            let timeline = self.timing.timeline(&id).await.unwrap_or_default();
             Vec::from_iter(images.into_iter().map(|image| ((id.clone(), image), timeline.counts(image))))
         };
         let counts = stream::iter(repositories).map(count).buffer_unordered(ROWS_AT_ONCE).concat().await;
         let counts = &HashMap::<_, _>::from_iter(counts);
-        let row = |entry: Entry| {
+        let row = |entry: CatalogEntry| {
             let starts = counts.get(&(entry.repository_id(), entry.digest)).copied().unwrap_or_default();
             Box::pin(self.row(readings.of(&entry), entry, starts))
         };
         Ok(stream::iter(entries).map(row).buffered(ROWS_AT_ONCE).collect().await)
     }
 
-    async fn row(&self, read_at: Option<Timestamp>, entry: Entry, starts: Counts) -> Row {
+    async fn row(&self, read_at: Option<Timestamp>, entry: CatalogEntry, starts: Counts) -> Row {
         let (id, digest, mut current_tags) = (&entry.repository_id(), entry.digest, Vec::new());
         for tag in &entry.tags {
             let Some(target) = self.tags.last_known(id, tag).await else { continue };
@@ -181,7 +183,7 @@ impl Listings {
         }
     }
 
-    async fn state_of(&self, entry: &Entry) -> (ImageState, Option<String>) {
+    async fn state_of(&self, entry: &CatalogEntry) -> (ImageState, Option<String>) {
         let (id, digest) = (&entry.repository_id(), entry.digest);
         if matches!(self.policy.check_manifest(id, digest).await, Err(policy::Error::Denied(_))) {
             return (ImageState::Denied, None);

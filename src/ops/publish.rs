@@ -16,14 +16,14 @@ use super::{Error, required_images};
 use crate::{
     cache::Cache,
     config::SociVersion,
-    indexer::{AMBIGUOUS, Indexer, Zstd},
-    indexes::Announcements,
-    learning::{Audience, Learning, Learnt},
+    index::Announcements,
     manifests::{Images, Manifests, PlatformImage},
     oci::{Digest, Platform, Reference, Tag},
     policy::Policy,
     soci::{self, Converted},
+    starts::learning::{Audience, Learning, Learnt},
     upstream::{Pusher, Remote},
+    ztoc::{AMBIGUOUS, Indexer, Zstd},
 };
 
 pub struct Publication {

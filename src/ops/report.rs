@@ -9,15 +9,17 @@ use super::{Error, required_images};
 use crate::{
     cache::Cache,
     catalog::Catalog,
-    indexer::{Indexer, LayerState},
-    indexes::{Announcements, Gate, Lookups},
-    learning::{Learning, Learnt, Usage},
+    index::{Announcements, Gate, Lookups},
     manifests::{Images, Manifests, PlatformImage},
     oci::{Descriptor, Digest, Image, Manifest, Platform},
     policy::{self, Policy},
     soci,
-    starts::{Counts, History, Starts},
+    starts::{
+        learning::{FileUsage, Learning, Learnt},
+        timing::{Counts, StartHistory, Timing},
+    },
     upstream::Remote,
+    ztoc::{Indexer, LayerState},
 };
 
 const LAYERS_AT_ONCE: usize = 16;
@@ -37,7 +39,7 @@ pub struct ImageReport {
     /// The starts in the whole region.
     pub starts: Counts,
     #[serde(default)]
-    pub timeline: History,
+    pub timeline: StartHistory,
     pub annotations: BTreeMap<String, String>,
     pub layers: Vec<LayerReport>,
 }
@@ -76,7 +78,7 @@ pub struct Reports {
     pub lookups: Arc<Lookups>,
     pub manifests: Arc<Manifests>,
     pub policy: Arc<Policy>,
-    pub starts: Arc<Starts>,
+    pub timing: Arc<Timing>,
 }
 
 impl Reports {
@@ -115,8 +117,8 @@ impl Reports {
     }
 
     /// Says which files of an image its starts read, and which they do not, in the layers whose starts have been seen.
-    pub async fn usage(&self, remote: &Remote, image: &ImageReport) -> Result<Usage, Error> {
-        let mut usage = Usage::default();
+    pub async fn usage(&self, remote: &Remote, image: &ImageReport) -> Result<FileUsage, Error> {
+        let mut usage = FileUsage::default();
         for layer in image.layers.iter().filter(|layer| layer.profile.is_some()) {
             usage.add(self.learning.usage(remote.id(), layer.digest).await?);
         }
@@ -131,7 +133,7 @@ impl Reports {
         let history = self.announcements.history(id, digest).await?;
         let index =
             history.first().and_then(|first| first.referrer.digest()).or(own_index).filter(|_| finding.is_none());
-        let timeline = self.starts.timeline(id).await.unwrap_or_default();
+        let timeline = self.timing.timeline(id).await.unwrap_or_default();
         let size = image.layers.iter().fold(0, |sum, layer| layer.size.saturating_add(sum));
         Ok(ImageReport {
             platform: String::new(),

@@ -20,16 +20,16 @@ use tracing::{info, warn};
 
 use super::Error;
 use crate::{
+    base::clock::Timestamp,
     cache::{Cache, Wanted},
-    catalog::{Catalog, Entry},
-    clock::Timestamp,
+    catalog::{Catalog, CatalogEntry},
     config::Config,
-    indexes::Announcements,
+    index::Announcements,
     manifests::Manifests,
     oci::{Digest, RegistryName},
     policy::Policy,
     soci,
-    store::{Key, Kind, Listed, Prefix, Store, Work},
+    store::{Key, ListedPiece, Prefix, RecordKind, Store, Work},
     upstream::Upstreams,
 };
 
@@ -38,7 +38,7 @@ const FIRST_ROUND_AFTER: Duration = Duration::from_secs(600);
 /// While a round deletes, it looks this often for images that have come back.
 const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(1);
 
-type Subject = (RegistryName, Digest);
+type Content = (RegistryName, Digest);
 
 pub struct Retention {
     pub announcements: Arc<Announcements>,
@@ -55,7 +55,7 @@ pub struct Retention {
 pub(super) struct Garbage {
     /// These are in the order of their deletion.
     records: Vec<Key>,
-    parts: Vec<Listed>,
+    parts: Vec<ListedPiece>,
 }
 
 pub struct Periods {
@@ -133,9 +133,9 @@ impl Retention {
         let kept = self.in_use(&entries, &read_at, with_margin).await?;
         let is_unused = |key: &Key, at: Timestamp| {
             let (live, period) = match key.kind() {
-                Kind::Announcement => (&announced, unused_for),
-                Kind::Fact | Kind::Image => (&kept, with_margin),
-                kind => return kind == Kind::Expiring && at.age() > self.periods.expiry,
+                RecordKind::Announcement => (&announced, unused_for),
+                RecordKind::Fact | RecordKind::Image => (&kept, with_margin),
+                kind => return kind == RecordKind::Expiring && at.age() > self.periods.expiry,
             };
             // This replica cannot judge the records of an upstream that only other replicas have in their config.
             let is_foreign = |upstream| {
@@ -155,8 +155,8 @@ impl Retention {
             self.keep_variants(entry, &mut spared).await?;
         }
         unused.retain(|key| !spared.contains(key));
-        unused.sort_by_key(|key| (key.kind() != Kind::Announcement, key.kind() == Kind::Image));
-        let is_orphan = |object: &Listed| {
+        unused.sort_by_key(|key| (key.kind() != RecordKind::Announcement, key.kind() == RecordKind::Image));
+        let is_orphan = |object: &ListedPiece| {
             let blob = (object.blob.upstream.clone(), object.blob.digest);
             object.modified.age() > with_margin
                 && !kept.contains(&blob)
@@ -167,7 +167,7 @@ impl Retention {
     }
 
     /// Marks the manifests of the entry's variants as kept for good, and adds them to `spared`.
-    async fn keep_variants(&self, entry: &Entry, spared: &mut HashSet<Key>) -> Result<(), Error> {
+    async fn keep_variants(&self, entry: &CatalogEntry, spared: &mut HashSet<Key>) -> Result<(), Error> {
         let (id, mut digests) = (entry.repository_id(), Vec::from_iter(entry.variants.iter().copied()));
         while let Some(digest) = digests.pop() {
             let Some(manifest) = self.manifests.stored(&id, digest).await? else { continue };
@@ -211,14 +211,15 @@ impl Retention {
     }
 
     /// Whether an image that needs any of `doomed` is pinned, or has arrived. `seen` holds the arrivals that need none.
-    async fn has_come_back(&self, doomed: &HashSet<Subject>, seen: &mut HashSet<Key>) -> Result<bool, Error> {
+    async fn has_come_back(&self, doomed: &HashSet<Content>, seen: &mut HashSet<Key>) -> Result<bool, Error> {
         let is_doomed = |upstream: &RegistryName, digest| {
             doomed.contains(&(upstream.clone(), digest)) && self.upstreams.named(upstream).is_some()
         };
         for (key, _) in self.store.list(&Prefix::Arrivals).await? {
             if seen.insert(key.clone())
                 && let Key::Arrival(repository, image) = key
-                && let Some(entry) = self.store.get_json_unless_damaged::<Entry>(&Key::Image(repository, image)).await?
+                && let Some(entry) =
+                    self.store.get_json_unless_damaged::<CatalogEntry>(&Key::Image(repository, image)).await?
                 && entry.layers.iter().chain([&entry.digest]).any(|&digest| is_doomed(&entry.upstream, digest))
             {
                 return Ok(true);
@@ -231,14 +232,15 @@ impl Retention {
     /// Returns everything that belongs to an image which was in use within `period`.
     async fn in_use(
         &self,
-        entries: &[Entry],
-        read_at: &HashMap<Subject, Timestamp>,
+        entries: &[CatalogEntry],
+        read_at: &HashMap<Content, Timestamp>,
         period: Duration,
-    ) -> Result<HashSet<Subject>, Error> {
+    ) -> Result<HashSet<Content>, Error> {
         let decisions = self.policy.known_decisions()?;
-        let layers =
-            |entry: &Entry| entry.layers.iter().map(|&layer| (entry.upstream.clone(), layer)).collect::<Vec<_>>();
-        let is_asked_for = |entry: &&Entry| {
+        let layers = |entry: &CatalogEntry| {
+            entry.layers.iter().map(|&layer| (entry.upstream.clone(), layer)).collect::<Vec<_>>()
+        };
+        let is_asked_for = |entry: &&CatalogEntry| {
             entry.asked_at.age() < period || decisions.is_pinned(&entry.repository_id(), &entry.digest)
         };
         let explained: HashSet<_> = entries.iter().filter(is_asked_for).flat_map(layers).collect();

@@ -1,16 +1,21 @@
-//! Fetches and indexes an image before its first pull.
+//! Fetches and indexes an image before its first pull: when an operator asks, when a push `queue` names it, or when it is
+//! `upcoming` because the config lists it or one of the cluster's pending `pods` has it.
+
+mod pods;
+mod queue;
+mod upcoming;
 
 use std::{sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, TryStreamExt, future::try_join_all, stream};
 
+pub use self::{pods::watch_pods, queue::PushQueue, upcoming::Upcoming};
 use super::{Error, required_images};
 use crate::{
+    base::{flight::Flights, lru::Lru},
     cache::{Cache, Wanted},
     catalog::Catalog,
-    flight::Flights,
-    indexes::Lookups,
-    lru::{Lru, lru},
+    index::Lookups,
     manifests::{Images, Manifests, PlatformImage, Tags},
     oci::{Descriptor, Digest, Manifest, Platform, Reference, RepositoryId},
     policy::Policy,
@@ -23,7 +28,7 @@ const BLOBS_AT_ONCE: usize = 4;
 /// An outcome is kept this long for its caller to ask again.
 const OUTCOME_KEPT: Duration = Duration::from_secs(30);
 
-type Job = (RepositoryId, Reference, Digest, Vec<Platform>);
+type WarmJob = (RepositoryId, Reference, Digest, Vec<Platform>);
 
 pub struct Warmer {
     pub cache: Arc<Cache>,
@@ -34,23 +39,23 @@ pub struct Warmer {
     pub policy: Arc<Policy>,
     pub store: Arc<Store>,
     pub tags: Arc<Tags>,
-    pub jobs: Jobs,
+    pub jobs: WarmJobs,
 }
 
 /// The warming that callers poll for.
-pub struct Jobs {
-    running: Flights<Job, ()>,
-    outcomes: Lru<Job, Result<(), Error>>,
+pub struct WarmJobs {
+    running: Flights<WarmJob, ()>,
+    outcomes: Lru<WarmJob, Result<(), Error>>,
 }
 
-impl Default for Jobs {
+impl Default for WarmJobs {
     fn default() -> Self {
-        Self { running: Flights::default(), outcomes: lru(10_000).time_to_live(OUTCOME_KEPT).build() }
+        Self { running: Flights::default(), outcomes: Lru::new(10_000).time_to_live(OUTCOME_KEPT) }
     }
 }
 
 impl Warmer {
-    /// Starts warming, or joins it if it is under way. Returns the outcome if there is one within `patience`.
+    /// Timing warming, or joins it if it is under way. Returns the outcome if there is one within `patience`.
     pub async fn poll(
         self: &Arc<Self>,
         remote: &Remote,

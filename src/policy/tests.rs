@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::*;
 use crate::{
-    indexes::Asker,
+    starts::Client,
     testing::{Bench, digest},
 };
 
@@ -15,7 +15,7 @@ fn a_denied_layer_denies_its_image_with_its_index_and_its_variant() {
         let layer = digest(&bench.push("v1", &[1]).layers[0].digest);
         bench.push("v2", &[2]);
         let (image, other) = (bench.pull("v1").await.digest, bench.pull("v2").await.digest);
-        let (index, variant) = (bench.indexes_of(image, Asker::Other).await[0], bench.pull("v1-soci").await.digest);
+        let (index, variant) = (bench.indexes_of(image, Client::Ordinary).await[0], bench.pull("v1-soci").await.digest);
         bench.policy.change(|own| own.denied.extend([layer])).await.unwrap();
         for (manifest, is_denied) in [(image, true), (index, true), (variant, true), (other, false)] {
             assert_eq!(bench.policy.check_manifest(bench.remote.id(), manifest).await.is_err(), is_denied);

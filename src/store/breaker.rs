@@ -10,16 +10,16 @@ const LONGEST: Duration = Duration::from_secs(16);
 
 /// After two failures in a row, calls fail at once for a while, so that a failing bucket does not delay every request.
 #[derive(Default)]
-pub struct Breaker(Mutex<State>);
+pub struct Breaker(Mutex<BreakerState>);
 
 #[derive(Default)]
-struct State {
+struct BreakerState {
     has_failed: bool,
     /// When the last pause began, and its length.
     pause: Option<(Instant, Duration)>,
 }
 
-impl State {
+impl BreakerState {
     fn is_paused(&self) -> bool {
         self.pause.is_some_and(|(since, length)| since.elapsed() < length)
     }
@@ -33,7 +33,7 @@ impl Breaker {
     pub fn note(&self, succeeded: bool) {
         let mut state = self.0.lock();
         if succeeded {
-            *state = State::default();
+            *state = BreakerState::default();
         } else if std::mem::replace(&mut state.has_failed, true) && !state.is_paused() {
             state.pause = Some((Instant::now(), state.pause.map_or(SHORTEST, |(_, last)| LONGEST.min(last * 2))));
         }

@@ -24,10 +24,9 @@ use tokio::{
 use tracing::warn;
 
 pub use self::pieces::joined;
-use super::{Error, breaker::Breaker, pace::Pace};
+use super::{Error, breaker::Breaker, latency::Latency};
 use crate::{
-    aws,
-    clock::Timestamp,
+    base::{aws, clock::Timestamp},
     config::BucketUrl,
     record::envelope,
     telemetry::{
@@ -44,8 +43,6 @@ const PATIENCE: Duration = Duration::from_secs(3);
 /// A write's timeout allows for a rate as low as this, in bytes a second.
 const SLOWEST_WRITE: u64 = 1 << 20;
 
-const MISSING: &str = "it does not exist";
-
 pub enum Condition<'a> {
     Always,
     Absent,
@@ -60,7 +57,7 @@ pub struct Version {
 }
 
 /// An object in a listing.
-pub struct Entry {
+pub struct BucketObject {
     pub path: String,
     pub size: u64,
     pub modified: Timestamp,
@@ -91,6 +88,13 @@ impl Download {
     }
 }
 
+#[derive(Clone)]
+struct Failed {
+    at: Timestamp,
+    cause: String,
+    lacks_bucket: bool,
+}
+
 pub struct Bucket {
     pub url: BucketUrl,
     kms_key: Option<String>,
@@ -98,9 +102,9 @@ pub struct Bucket {
     /// Reads and writes have separate breakers, because a bucket that is full or read-only can still be read.
     reads: Breaker,
     writes: Breaker,
-    pub pace: Pace,
+    pub latency: Latency,
     complaints: Throttle,
-    failure: Mutex<Option<(Timestamp, String)>>,
+    failure: Mutex<Option<Failed>>,
 }
 
 /// The inner error is an HTTP status that does not count as a failure: the object is absent, a condition did not hold,
@@ -109,8 +113,8 @@ type Answered<T> = Result<Result<T, u16>, Error>;
 
 impl Bucket {
     pub fn new(url: BucketUrl, kms_key: Option<String>) -> Self {
-        let (client, reads, writes, pace, complaints, failure) = Default::default();
-        Self { url, kms_key, client, reads, writes, pace, complaints, failure }
+        let (client, reads, writes, latency, complaints, failure) = Default::default();
+        Self { url, kms_key, client, reads, writes, latency, complaints, failure }
     }
 
     /// Creates the client on first use, because the SDK may take seconds to find its region and startup must not wait.
@@ -137,12 +141,16 @@ impl Bucket {
 
     /// Why a call failed, if one has in the last minute.
     pub fn recent_failure(&self) -> Option<String> {
-        self.failure.lock().clone().filter(|(at, _)| at.age().as_secs() < 60).map(|(_, cause)| cause)
+        self.recently_failed().map(|failed| failed.cause)
+    }
+
+    fn recently_failed(&self) -> Option<Failed> {
+        self.failure.lock().clone().filter(|failed| failed.at.age().as_secs() < 60)
     }
 
     /// Whether the last call that failed did so because there is no such bucket.
     pub fn is_missing(&self) -> bool {
-        self.recent_failure().is_some_and(|cause| cause == MISSING)
+        self.recently_failed().is_some_and(|failed| failed.lacks_bucket)
     }
 
     pub fn takes_writes(&self) -> bool {
@@ -168,11 +176,14 @@ impl Bucket {
             return Err(Error::Bucket(format!("S3 calls are paused after two failures in a row: {cause}")));
         }
         let patience = PATIENCE + Duration::from_secs(written.unwrap_or(0) / SLOWEST_WRITE);
-        let began = Instant::now();
+        let (began, mut lacks_bucket) = (Instant::now(), false);
         let answer = match timeout(patience, trace::child("bucket.request", call)).await {
             Ok(Ok(output)) => Ok(Ok(output)),
             Ok(Err(error)) => match (error.raw_response().map(|answer| answer.status().as_u16()), error.code()) {
-                (_, Some("NoSuchBucket")) => Err(MISSING.into()),
+                (_, Some("NoSuchBucket")) => {
+                    lacks_bucket = true;
+                    Err("it does not exist".into())
+                }
                 (Some(status @ (404 | 409 | 412 | 416)), _) => Ok(Err(status)),
                 (Some(403), code) => {
                     Err(format!("{action} was refused ({})", code.unwrap_or("status 403").escape_debug()))
@@ -186,11 +197,11 @@ impl Bucket {
         };
         breaker.note(answer.is_ok());
         if written.is_none() {
-            self.pace.note(began.elapsed());
+            self.latency.note(began.elapsed());
         }
         METRICS.bucket_requests.add(1, &[label("outcome", if answer.is_ok() { "ok" } else { "error" })]);
         if let Err(cause) = &answer {
-            *self.failure.lock() = Some((Timestamp::now(), cause.clone()));
+            *self.failure.lock() = Some(Failed { at: Timestamp::now(), cause: cause.clone(), lacks_bucket });
         }
         answer.map_err(Error::Bucket).inspect_err(|error| {
             if self.complaints.allows() {
@@ -313,7 +324,7 @@ impl Bucket {
     }
 
     /// The objects whose paths start with `start`.
-    pub async fn list(&self, start: &str) -> Result<Vec<Entry>, Error> {
+    pub async fn list(&self, start: &str) -> Result<Vec<BucketObject>, Error> {
         let (mut entries, mut next) = (Vec::new(), None);
         loop {
             let request = self.client().await.list_objects_v2().bucket(&self.url.name).prefix(self.key(start));
@@ -322,7 +333,7 @@ impl Bucket {
             entries.extend(page.contents().iter().filter_map(|object| {
                 let modified =
                     Timestamp(object.last_modified.and_then(|at: DateTime| at.to_millis().ok())?.try_into().ok()?);
-                Some(Entry {
+                Some(BucketObject {
                     path: object.key()?.strip_prefix(&self.url.prefix)?.into(),
                     size: object.size? as u64,
                     modified,

@@ -3,7 +3,7 @@
 use std::{io, sync::Arc};
 
 use crate::{
-    fault::{Classify, Fault},
+    base::fault::{Classify, Fault},
     record::envelope,
 };
 

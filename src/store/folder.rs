@@ -15,7 +15,7 @@ use std::{
 use bytes::Bytes;
 
 use super::{Error, Key, Prefix};
-use crate::{clock::Timestamp, record::envelope};
+use crate::{base::clock::Timestamp, record::envelope};
 
 pub struct Folder {
     records: PathBuf,

@@ -15,7 +15,7 @@ use tokio::{
 };
 
 use super::{BlobId, Bucket, Condition, Key, Piece, Store};
-use crate::tasks;
+use crate::base::tasks;
 
 const RENEW_EVERY: Duration = Duration::from_secs(3);
 const DEAD_AFTER: Duration = Duration::from_secs(10);

@@ -7,7 +7,7 @@ use futures_util::Stream;
 
 use super::{Bucket, Condition, Download, Error, Store, Version, bucket::joined};
 use crate::{
-    clock::Timestamp,
+    base::clock::Timestamp,
     oci::{Digest, RegistryName},
 };
 
@@ -33,7 +33,7 @@ pub enum Piece {
     Retired,
 }
 
-pub struct Listed {
+pub struct ListedPiece {
     pub blob: BlobId,
     pub piece: Piece,
     pub size: u64,
@@ -80,7 +80,7 @@ impl Parts {
     }
 
     pub fn is_slow(&self) -> bool {
-        self.0.pace.is_slow()
+        self.0.latency.is_slow()
     }
 
     pub async fn open(&self, blob: &BlobId, part: usize, range: Range<u64>) -> Result<Option<Download>, Error> {
@@ -97,7 +97,7 @@ impl Parts {
     }
 
     /// Makes an object new again, so that a lifecycle rule does not expire it.
-    pub async fn renew(&self, object: &Listed) -> Result<(), Error> {
+    pub async fn renew(&self, object: &ListedPiece) -> Result<(), Error> {
         self.0.renew(&object.blob.path(object.piece), object.size).await
     }
 
@@ -114,7 +114,7 @@ impl Parts {
     }
 
     /// Lists the bare copy, and the mark that it is retired.
-    pub async fn list_whole(&self, blob: &BlobId) -> Result<Vec<Listed>, Error> {
+    pub async fn list_whole(&self, blob: &BlobId) -> Result<Vec<ListedPiece>, Error> {
         self.list_under(&blob.path(Piece::Whole)).await
     }
 
@@ -126,15 +126,15 @@ impl Parts {
         self.0.signed_url(&blob.path(Piece::Whole), lasts).await
     }
 
-    pub async fn list(&self, blob: &BlobId) -> Result<Vec<Listed>, Error> {
+    pub async fn list(&self, blob: &BlobId) -> Result<Vec<ListedPiece>, Error> {
         self.list_under(&format!("{ROOT}{blob}/")).await
     }
 
-    pub async fn list_all(&self) -> Result<Vec<Listed>, Error> {
+    pub async fn list_all(&self) -> Result<Vec<ListedPiece>, Error> {
         self.list_under(ROOT).await
     }
 
-    async fn list_under(&self, prefix: &str) -> Result<Vec<Listed>, Error> {
+    async fn list_under(&self, prefix: &str) -> Result<Vec<ListedPiece>, Error> {
         let listed = self.0.list(prefix).await?.into_iter().filter_map(|entry| {
             let [upstream, name, piece] = entry.path.strip_prefix(ROOT)?.split('/').collect::<Vec<_>>()[..] else {
                 return None;
@@ -144,7 +144,7 @@ impl Parts {
                 "whole-retired" => Piece::Retired,
                 part => Piece::Part(part.parse().ok()?),
             };
-            Some(Listed {
+            Some(ListedPiece {
                 blob: BlobId::from_names(upstream, name)?,
                 piece,
                 size: entry.size,

@@ -5,8 +5,8 @@ use std::{collections::HashMap, time::Duration};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tracing::info;
 
-use super::{Error, Key, Kind, Prefix, RECORDS, Store, in_bucket};
-use crate::{clock::Timestamp, tasks::unblock};
+use super::{Error, Key, Prefix, RECORDS, RecordKind, Store, in_bucket};
+use crate::base::{clock::Timestamp, tasks::unblock};
 
 const AT_ONCE: usize = 8;
 const JOIN_AGAIN_AFTER: Duration = Duration::from_secs(30);
@@ -67,9 +67,13 @@ impl Store {
         if self.has_joined().await? {
             return Ok(());
         }
-        let keys =
-            self.list_own(&Prefix::All).await?.into_iter().map(|(key, _)| key).filter(|key| key.kind() != Kind::Local);
-        let (last, first): (Vec<_>, Vec<_>) = keys.partition(|key| key.kind() == Kind::Announcement);
+        let keys = self
+            .list_own(&Prefix::All)
+            .await?
+            .into_iter()
+            .map(|(key, _)| key)
+            .filter(|key| key.kind() != RecordKind::Local);
+        let (last, first): (Vec<_>, Vec<_>) = keys.partition(|key| key.kind() == RecordKind::Announcement);
         for keys in [first, last].into_iter().filter(|keys| !keys.is_empty()) {
             info!(records = keys.len(), "copying the cache folder's records to the bucket");
             let copy = |key: Key| async move {

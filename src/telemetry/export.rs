@@ -7,7 +7,7 @@ use opentelemetry::{KeyValue, global};
 use opentelemetry_otlp::{MetricExporter, Protocol, SpanExporter, WithExportConfig, WithHttpConfig};
 use opentelemetry_sdk::{Resource, metrics::SdkMeterProvider, trace::SdkTracerProvider};
 
-use crate::net::{Proxies, trust};
+use crate::base::net::{Proxies, trust};
 
 /// How long the process waits at exit for queued data to be exported.
 const LAST_EXPORT: Duration = Duration::from_secs(2);

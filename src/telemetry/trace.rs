@@ -3,13 +3,14 @@
 
 use std::sync::OnceLock;
 
-use axum::http::{HeaderMap, HeaderValue};
+use axum::http::HeaderMap;
 use opentelemetry::{
     Context, KeyValue,
     context::{FutureExt, WithContext},
-    propagation::{Extractor, TextMapPropagator},
+    propagation::TextMapPropagator,
     trace::{SpanKind, Status, TraceContextExt, Tracer, TracerProvider},
 };
+use opentelemetry_http::{HeaderExtractor, HeaderInjector};
 use opentelemetry_sdk::{
     propagation::TraceContextPropagator,
     trace::{SdkTracer, SdkTracerProvider},
@@ -21,21 +22,9 @@ pub(super) fn start(provider: &SdkTracerProvider) {
     TRACER.get_or_init(|| provider.tracer("soci-proxy"));
 }
 
-struct Headers<'a>(&'a HeaderMap);
-
-impl Extractor for Headers<'_> {
-    fn get(&self, key: &str) -> Option<&str> {
-        self.0.get(key)?.to_str().ok()
-    }
-
-    fn keys(&self) -> Vec<&str> {
-        self.0.keys().map(|name| name.as_str()).collect()
-    }
-}
-
 pub fn request<F>(name: &'static str, headers: &HeaderMap, work: F) -> WithContext<F> {
     let context = TRACER.get().map(|tracer| {
-        let parent = TraceContextPropagator::new().extract_with_context(&Context::new(), &Headers(headers));
+        let parent = TraceContextPropagator::new().extract_with_context(&Context::new(), &HeaderExtractor(headers));
         parent.with_span(tracer.span_builder(name).with_kind(SpanKind::Server).start_with_context(tracer, &parent))
     });
     work.with_context(context.unwrap_or_default())
@@ -50,13 +39,6 @@ pub fn child<F>(name: &'static str, work: F) -> WithContext<F> {
     work.with_context(context.unwrap_or_default())
 }
 
-/// Makes the current span the parent of the spans in `work`, without keeping it open. This is for spawned work.
-pub fn inherit<F>(work: F) -> WithContext<F> {
-    work.with_context(Context::map_current(|parent| {
-        Context::new().with_remote_span_context(parent.span().span_context().clone())
-    }))
-}
-
 pub fn describe<const N: usize>(attributes: impl FnOnce() -> [(&'static str, String); N]) {
     Context::map_current(|context| {
         if context.span().is_recording() {
@@ -69,8 +51,11 @@ pub fn fail(cause: &impl ToString) {
     Context::map_current(|context| context.span().set_status(Status::error(cause.to_string())));
 }
 
-/// Returns the `traceparent` header that continues the current trace, if that is sampled.
-pub fn parent_header() -> Option<HeaderValue> {
-    let own = Context::map_current(|context| context.span().span_context().clone());
-    own.is_sampled().then(|| format!("00-{}-{}-01", own.trace_id(), own.span_id()).try_into().ok())?
+/// Has a request continue the current trace, if that is sampled.
+pub fn propagate(headers: &mut HeaderMap) {
+    if Context::map_current(|context| context.span().span_context().is_sampled()) {
+        TraceContextPropagator::new().inject(&mut HeaderInjector(headers));
+        // The state is a client's own text, which is not for upstreams to see.
+        headers.remove("tracestate");
+    }
 }

@@ -18,7 +18,10 @@ use super::{
     document::{content_type, header, in_time},
     transport::{Message, SILENCE, next_piece},
 };
-use crate::oci::{Digest, Repository};
+use crate::{
+    base::lru::Lru,
+    oci::{Digest, Repository},
+};
 
 /// The largest blob that is accepted: twenty times ECR's largest layer. It bounds the tables that are allocated from
 /// the size that an upstream reports.
@@ -26,11 +29,11 @@ pub const MAX_BLOB: u64 = 1 << 40;
 
 /// Caches the URLs that blob requests were redirected to, so that a layer counts as one request against the registry's
 /// rate limit, and not as one for each range. A URL is used until it fails.
-pub struct Locations(moka::sync::Cache<(Repository, Digest), Url>);
+pub struct Locations(Lru<(Repository, Digest), Url>);
 
 impl Default for Locations {
     fn default() -> Self {
-        Self(moka::sync::Cache::builder().max_capacity(4096).time_to_idle(Duration::from_secs(3600)).build())
+        Self(Lru::new(4096).time_to_idle(Duration::from_secs(3600)))
     }
 }
 
@@ -207,7 +210,7 @@ impl Remote {
         if let Some(location) = locations.get(&key).filter(|_| !self.is_checking()) {
             match self.send_with(Message { patience: SILENCE.min(message.patience), ..message }, location).await {
                 Ok(response) if response.status().is_success() => return Ok(response),
-                _ => locations.invalidate(&key),
+                _ => drop(locations.remove(&key)),
             }
         }
         let url = self.url("blobs", digest);

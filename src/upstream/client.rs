@@ -23,8 +23,8 @@ use url::Url;
 
 use super::guard::Guard;
 use crate::{
+    base::net::{Proxies, trust},
     config::UpstreamConfig,
-    net::{Proxies, trust},
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);

@@ -4,7 +4,7 @@ use std::{error::Error as _, iter};
 
 use reqwest::StatusCode;
 
-use crate::fault::{Classify, Fault};
+use crate::base::fault::{Classify, Fault};
 
 /// No variant holds a URL, because it may be signed. Nor does any hold free text that the upstream wrote.
 #[derive(Clone, Debug, thiserror::Error)]

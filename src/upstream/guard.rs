@@ -8,7 +8,7 @@ use std::{
 
 use url::Url;
 
-use crate::net::{is_link_local, is_this_host, literal_address};
+use crate::base::net::{is_link_local, is_this_host, literal_address};
 
 /// The public registries whose token service is on another host, each with that host.
 const TOKEN_SERVICES: [(&str, &str); 6] = [

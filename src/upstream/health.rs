@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Error, Upstream, Upstreams, document::header};
 use crate::{
-    clock::Timestamp,
+    base::clock::Timestamp,
     telemetry::{
         metrics::{METRICS, label},
         trace,
@@ -22,7 +22,7 @@ use crate::{
 const CUT_SHOWN_FOR: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Kind {
+pub(super) enum RequestKind {
     Login,
     Manifests,
     Tags,
@@ -31,7 +31,7 @@ pub(super) enum Kind {
     Other,
 }
 
-impl Kind {
+impl RequestKind {
     pub fn of(request: &Request) -> Self {
         match request.url().path().rsplit('/').nth(1) {
             Some("manifests") if request.method() == Method::HEAD => Self::Tags,
@@ -53,7 +53,7 @@ impl Kind {
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum State {
+pub enum UpstreamState {
     NotAsked,
     Answering,
     Throttled,
@@ -61,7 +61,7 @@ pub enum State {
     Failing,
 }
 
-impl State {
+impl UpstreamState {
     pub fn name(self) -> &'static str {
         match self {
             Self::NotAsked => "Not asked yet",
@@ -74,9 +74,9 @@ impl State {
 }
 
 #[derive(Default)]
-pub(super) struct Health {
+pub(super) struct UpstreamHealth {
     asked_at: Option<Timestamp>,
-    troubles: BTreeMap<Kind, (Timestamp, State, String)>,
+    troubles: BTreeMap<RequestKind, (Timestamp, UpstreamState, String)>,
     pulls_left: Option<u64>,
 }
 
@@ -84,7 +84,7 @@ pub(super) struct Health {
 #[derive(Serialize, Deserialize)]
 pub struct UpstreamReport {
     pub name: String,
-    pub state: State,
+    pub state: UpstreamState,
     pub cause: Option<String>,
     /// The seconds since the request that showed this state.
     pub seen_seconds_ago: Option<u64>,
@@ -92,16 +92,18 @@ pub struct UpstreamReport {
 }
 
 impl Upstream {
-    pub(super) fn note(&self, kind: Kind, answer: &Result<Response, Error>) {
+    pub(super) fn note(&self, kind: RequestKind, answer: &Result<Response, Error>) {
         let (what, status) = (kind.name(), answer.as_ref().map(|response| response.status().as_u16()));
         let (outcome, trouble) = match status {
-            Ok(429) => ("throttled", Some((State::Throttled, format!("it answers {what} with status 429")))),
+            Ok(429) => ("throttled", Some((UpstreamState::Throttled, format!("it answers {what} with status 429")))),
             // Some registries give this status for the referrers API, which they lack.
             Ok(501) => ("error", None),
-            Ok(status @ 500..) => ("error", Some((State::Failing, format!("it answers {what} with status {status}")))),
+            Ok(status @ 500..) => {
+                ("error", Some((UpstreamState::Failing, format!("it answers {what} with status {status}"))))
+            }
             Ok(401 | 403) => ("refused", None),
             Ok(_) => ("ok", None),
-            Err(error) => ("error", Some((State::Failing, format!("{what} fail, because {error}")))),
+            Err(error) => ("error", Some((UpstreamState::Failing, format!("{what} fail, because {error}")))),
         };
         trouble.iter().for_each(|(_, cause)| trace::fail(cause));
         // The label is the configured name or pattern. The actual name may have been chosen by a client.
@@ -120,7 +122,9 @@ impl Upstream {
             Some((state, cause)) => drop(health.troubles.insert(kind, (now, state, cause))),
             // A challenge or a redirect does not show how the request will end.
             None if matches!(status, Ok(200..300 | 404)) => {
-                health.troubles.retain(|&own, _| own != kind && (own != Kind::Other || kind != Kind::Manifests));
+                health
+                    .troubles
+                    .retain(|&own, _| own != kind && (own != RequestKind::Other || kind != RequestKind::Manifests));
             }
             None => {}
         }
@@ -130,23 +134,23 @@ impl Upstream {
     pub(super) fn note_login(&self, refusal: Option<String>) {
         let troubles = &mut self.health.lock().troubles;
         match refusal {
-            Some(cause) => troubles.insert(Kind::Login, (Timestamp::now(), State::Refused, cause)),
-            None => troubles.remove(&Kind::Login),
+            Some(cause) => troubles.insert(RequestKind::Login, (Timestamp::now(), UpstreamState::Refused, cause)),
+            None => troubles.remove(&RequestKind::Login),
         };
     }
 
     pub(super) fn note_cut(&self, error: &Error) {
         let cause = format!("its answers are cut short, because {error}");
-        self.health.lock().troubles.insert(Kind::Bodies, (Timestamp::now(), State::Failing, cause));
+        self.health.lock().troubles.insert(RequestKind::Bodies, (Timestamp::now(), UpstreamState::Failing, cause));
     }
 
     fn report(&self) -> UpstreamReport {
         let (health, name) = (self.health.lock(), self.name.to_string());
         let mut troubles =
-            health.troubles.iter().filter(|(kind, own)| **kind != Kind::Bodies || own.0.age() < CUT_SHOWN_FOR);
+            health.troubles.iter().filter(|(kind, own)| **kind != RequestKind::Bodies || own.0.age() < CUT_SHOWN_FOR);
         let (at, state, cause) = match (troubles.next(), health.asked_at) {
             (Some((_, (at, state, cause))), _) => (Some(*at), *state, Some(cause.clone())),
-            (None, at) => (at, if at.is_some() { State::Answering } else { State::NotAsked }, None),
+            (None, at) => (at, if at.is_some() { UpstreamState::Answering } else { UpstreamState::NotAsked }, None),
         };
         let seen_seconds_ago = at.map(|at| at.age().as_secs());
         UpstreamReport { name, state, cause, seen_seconds_ago, pulls_left: health.pulls_left }
@@ -157,7 +161,7 @@ impl Upstreams {
     /// Reports on every upstream. Those in trouble come first, and those that have not been asked come last.
     pub fn health(&self) -> Vec<UpstreamReport> {
         let mut all = Vec::from_iter(self.made.read().values().map(|upstream| upstream.report()));
-        all.sort_by_key(|own| (own.cause.is_none(), own.state == State::NotAsked, own.name.clone()));
+        all.sort_by_key(|own| (own.cause.is_none(), own.state == UpstreamState::NotAsked, own.name.clone()));
         all
     }
 }

@@ -53,7 +53,7 @@ pub struct Login {
 }
 
 /// Either a credential that was read from the configuration, or an issuer that must be asked for one.
-enum Source {
+enum LoginSource {
     Given(Credential),
     Issued(Arc<Renewing>),
 }
@@ -62,8 +62,8 @@ impl Login {
     pub async fn current(&self) -> Result<Option<Credential>, Error> {
         for source in self.sources().await? {
             let credential = match source {
-                Source::Given(credential) => Some(credential),
-                Source::Issued(issuer) => issuer.current().await?,
+                LoginSource::Given(credential) => Some(credential),
+                LoginSource::Issued(issuer) => issuer.current().await?,
             };
             if credential.is_some() {
                 return Ok(credential);
@@ -75,24 +75,24 @@ impl Login {
     /// Returns a newer credential than the `refused` one, if one is available.
     pub async fn other_than(&self, refused: Option<Credential>) -> Option<Credential> {
         for source in self.sources().await.ok()? {
-            if let Source::Issued(issuer) = source {
+            if let LoginSource::Issued(issuer) = source {
                 issuer.refused(refused.as_ref()).await;
             }
         }
         self.current().await.ok()?.filter(|current| Some(current) != refused.as_ref())
     }
 
-    async fn sources(&self) -> Result<Vec<Source>, Error> {
+    async fn sources(&self) -> Result<Vec<LoginSource>, Error> {
         let read = async |secret: &Secret| {
             secret.read().await.map_err(|cause| Error::NoLogin(format!("its secret's file cannot be read: {cause}")))
         };
         let UpstreamConfig { username, password, identity_token, .. } = &*self.config;
         let first = match (username.as_ref().zip(password.as_ref()), identity_token, &self.docker) {
-            (Some((user, password)), ..) => Some(Source::Given(Credential::new(user, &read(password).await?))),
-            (_, Some(token), _) => Some(Source::Given(Credential::identity_token(&read(token).await?))),
+            (Some((user, password)), ..) => Some(LoginSource::Given(Credential::new(user, &read(password).await?))),
+            (_, Some(token), _) => Some(LoginSource::Given(Credential::identity_token(&read(token).await?))),
             (.., Some(docker)) => docker.source().await?,
             _ => None,
         };
-        Ok(first.into_iter().chain(self.ecr.clone().map(Source::Issued)).collect())
+        Ok(first.into_iter().chain(self.ecr.clone().map(LoginSource::Issued)).collect())
     }
 }

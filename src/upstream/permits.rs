@@ -10,10 +10,7 @@ use std::sync::{
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
-use crate::{
-    lru::{Lru, lru},
-    oci::Repository,
-};
+use crate::{base::lru::Lru, oci::Repository};
 
 /// Half of the connections are for urgent reads. At the 90 MB/s that S3 gives each, they carry 45 Gbit/s.
 const DEFAULT_CONNECTIONS: u16 = 128;
@@ -23,9 +20,9 @@ const MAX_SHARES: u64 = 4096;
 /// Tracks how much a fetch is wanted. While the fetch is queued, a client may start to wait for it, which makes it
 /// urgent, or everyone who wanted it may go away.
 #[derive(Clone)]
-pub struct Urgency(Arc<Wanted>);
+pub struct Urgency(Arc<UrgencyState>);
 
-struct Wanted {
+struct UrgencyState {
     urgent: watch::Sender<bool>,
     interest: watch::Sender<()>,
     has_started: AtomicBool,
@@ -36,7 +33,7 @@ pub struct Interest(#[expect(dead_code, reason = "it acts by being dropped")] wa
 
 impl Urgency {
     pub fn new(urgent: bool) -> Self {
-        Self(Arc::new(Wanted {
+        Self(Arc::new(UrgencyState {
             urgent: watch::Sender::new(urgent),
             interest: watch::Sender::new(()),
             has_started: AtomicBool::new(false),
@@ -81,11 +78,11 @@ struct Divided {
 
 impl Divided {
     fn new(size: usize) -> Self {
-        Self { pool: Arc::new(Semaphore::new(size)), share: (size * 3 / 4).max(1), shares: lru(MAX_SHARES).build() }
+        Self { pool: Arc::new(Semaphore::new(size)), share: (size * 3 / 4).max(1), shares: Lru::new(MAX_SHARES) }
     }
 
     async fn acquire(&self, repository: &Repository) -> [OwnedSemaphorePermit; 2] {
-        let share = self.shares.get_with_by_ref(repository, || Arc::new(Semaphore::new(self.share)));
+        let share = self.shares.get_with(repository.clone(), || Arc::new(Semaphore::new(self.share)));
         [acquire(&share).await, acquire(&self.pool).await]
     }
 }

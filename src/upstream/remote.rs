@@ -10,13 +10,7 @@ use crate::{
     oci::{Object, Reference, RegistryName, Repository, RepositoryId},
 };
 
-/// How long [`Remote::briefly`] waits. This is longer than a first request to a distant registry takes, with its TLS
-/// handshakes and token, and shorter than the snapshotter's 3 s timeout.
-const PATIENCE: Duration = Duration::from_secs(2);
 const PATIENCE_WHEN_AILING: Duration = Duration::from_millis(100);
-/// How long [`Remote::patiently`] waits. This outlasts the longest `Retry-After` that a request sits out, and a pull
-/// that waits twice, for its access and for its tag, is still well within containerd's 30 s.
-const LONG_PATIENCE: Duration = Duration::from_secs(6);
 
 /// A remote may carry a client's credential, so it implements neither `Eq` nor `Hash`, and cannot be the key of a
 /// cache. Caches and flights use [`Remote::id`].
@@ -24,14 +18,14 @@ const LONG_PATIENCE: Duration = Duration::from_secs(6);
 pub struct Remote {
     pub(super) upstream: Arc<Upstream>,
     id: RepositoryId,
-    pub(super) asker: Asker,
+    pub(super) credentials: Credentials,
     /// Whether tokens are requested with push scope too.
     pub(super) pushes: bool,
 }
 
 /// Whose credentials a request carries.
 #[derive(Clone, PartialEq)]
-pub(super) enum Asker {
+pub(super) enum Credentials {
     Proxy,
     /// Requests carry a client's credential, and fall back to the proxy's own if that is refused.
     ClientThenProxy(Credential),
@@ -40,13 +34,20 @@ pub(super) enum Asker {
 }
 
 impl Remote {
+    /// This is longer than a first request to a distant registry takes, with its TLS handshakes and token, and shorter
+    /// than the snapshotter's 3 s timeout.
+    pub const PATIENCE: Duration = Duration::from_secs(2);
+    /// The wait for callers whose fallback may be out of date. It outlasts the longest `Retry-After` that a request sits
+    /// out, and a pull that waits twice, for its access and for its tag, is still well within containerd's 30 s.
+    pub const LONG_PATIENCE: Duration = Duration::from_secs(6);
+
     pub fn new(upstream: Arc<Upstream>, repository: Repository) -> Self {
         let id = RepositoryId { registry: upstream.name.clone(), name: upstream.name.canonical(repository) };
-        Self { id, upstream, asker: Asker::Proxy, pushes: false }
+        Self { id, upstream, credentials: Credentials::Proxy, pushes: false }
     }
 
     pub fn on_behalf_of(&self, client: &Credential) -> Self {
-        Self { asker: Asker::ClientThenProxy(client.clone()), ..self.clone() }
+        Self { credentials: Credentials::ClientThenProxy(client.clone()), ..self.clone() }
     }
 
     /// Whether images may be fetched with somebody's login. In any other mode than `passthrough`, clients could then
@@ -57,7 +58,7 @@ impl Remote {
 
     /// The same repository with the proxy's own credentials, for work that no client has asked for.
     pub fn as_proxy(&self) -> Self {
-        Self { asker: Asker::Proxy, pushes: false, ..self.clone() }
+        Self { credentials: Credentials::Proxy, pushes: false, ..self.clone() }
     }
 
     pub(super) fn for_pushing(&self) -> Self {
@@ -70,17 +71,17 @@ impl Remote {
 
     /// Whether it carries a client's credential.
     pub fn is_lent(&self) -> bool {
-        self.asker != Asker::Proxy
+        self.credentials != Credentials::Proxy
     }
 
     /// Whether its requests only find out what a client may read.
     pub(super) fn is_checking(&self) -> bool {
-        matches!(self.asker, Asker::Only(_))
+        matches!(self.credentials, Credentials::Only(_))
     }
 
     /// Whether both use the same repository and credentials, so that an upstream which refuses one would refuse both.
     pub fn asks_like(&self, other: &Self) -> bool {
-        self.id == other.id && self.asker == other.asker
+        self.id == other.id && self.credentials == other.credentials
     }
 
     pub fn registry(&self) -> &RegistryName {
@@ -103,29 +104,28 @@ impl Remote {
     /// Waits only a short time for `answer`, and less if this repository has been failing. This is for callers whose
     /// fallback is as right as the answer.
     pub async fn briefly<T, E: From<Error>>(&self, answer: impl Future<Output = Result<T, E>>) -> Result<T, E> {
-        let patience =
-            if self.upstream.ailing.contains_key(self.repository()) { PATIENCE_WHEN_AILING } else { PATIENCE };
-        tokio::time::timeout(patience, answer).await.unwrap_or_else(|_| {
-            self.note_ailing(true);
-            Err(Error::overdue().into())
-        })
+        tokio::select! { biased; answer = answer => answer, () = self.grow_impatient() => Err(Error::overdue().into()) }
     }
 
-    /// Waits for `answer` for as long as a snapshotter can, whatever has failed before.
-    pub async fn within_a_read<T>(answer: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-        tokio::time::timeout(PATIENCE, answer).await.unwrap_or_else(|_| Err(Error::overdue()))
+    /// Returns when [`Remote::briefly`] would give up, and notes that the repository is slow.
+    pub async fn grow_impatient(&self) {
+        let is_ailing = self.upstream.ailing.contains_key(self.repository());
+        tokio::time::sleep(if is_ailing { PATIENCE_WHEN_AILING } else { Self::PATIENCE }).await;
+        self.note_ailing(true);
     }
 
-    /// Waits for `answer` until the upstream must count as down, whatever has failed before. This is for callers whose
-    /// fallback may be out of date.
-    pub async fn patiently<T, E: From<Error>>(answer: impl Future<Output = Result<T, E>>) -> Result<T, E> {
-        tokio::time::timeout(LONG_PATIENCE, answer).await.unwrap_or_else(|_| Err(Error::overdue().into()))
+    /// Waits this long for `answer`, whatever has failed before.
+    pub async fn within<T, E: From<Error>>(
+        patience: Duration,
+        answer: impl Future<Output = Result<T, E>>,
+    ) -> Result<T, E> {
+        tokio::time::timeout(patience, answer).await.unwrap_or_else(|_| Err(Error::overdue().into()))
     }
 
     pub(super) fn note_ailing(&self, is_ailing: bool) {
         match is_ailing {
             true => self.upstream.ailing.insert(self.repository().clone(), ()),
-            false => self.upstream.ailing.invalidate(self.repository()),
+            false => drop(self.upstream.ailing.remove(self.repository())),
         }
     }
 
@@ -156,7 +156,7 @@ impl Remote {
         object: &Object,
         related: Vec<Reference>,
     ) -> Result<(), Error> {
-        let remote = Self { asker: Asker::Only(credential), ..self.clone() };
+        let remote = Self { credentials: Credentials::Only(credential), ..self.clone() };
         let shown = match object {
             Object::Manifest(reference) => remote.has_manifest(reference).await,
             Object::Referrers(digest) => remote.has_manifest(&Reference::Digest(*digest)).await,

@@ -19,8 +19,7 @@ use super::{
     transport::{MAX_REDIRECTS, SILENCE},
 };
 use crate::{
-    flight::Flights,
-    lru::{Lru, lru},
+    base::{flight::Flights, lru::Lru},
     oci::Repository,
     telemetry::Throttle,
 };
@@ -37,21 +36,21 @@ struct Token {
     renew_at: Instant,
 }
 
-type Audience = (Origin, Repository, Option<blake3::Hash>, bool);
+type TokenKey = (Origin, Repository, Option<blake3::Hash>, bool);
 
 pub struct Tokens {
     /// The last challenge that was answered successfully for each host and repository. Later requests skip the 401.
     pub challenges: Lru<(Origin, Repository), Challenge>,
-    held: Lru<Audience, Token>,
-    requests: Flights<Audience, Result<HeaderValue, Error>>,
+    held: Lru<TokenKey, Token>,
+    requests: Flights<TokenKey, Result<HeaderValue, Error>>,
     complaints: Throttle,
 }
 
 impl Default for Tokens {
     fn default() -> Self {
         Self {
-            challenges: lru(MAX_TOKENS).build(),
-            held: lru(MAX_TOKENS).build(),
+            challenges: Lru::new(MAX_TOKENS),
+            held: Lru::new(MAX_TOKENS),
             requests: Flights::default(),
             complaints: Throttle::default(),
         }
@@ -74,20 +73,20 @@ impl Remote {
         if let Some(token) = credential.and_then(Credential::as_registry_token) {
             return Ok(bearer(token));
         }
-        let (audience, tokens) = (
+        let (key, tokens) = (
             (url.origin(), self.repository().clone(), credential.map(Credential::id), self.pushes),
             &self.upstream.tokens,
         );
-        if let Some(token) = tokens.held.get(&audience)
+        if let Some(token) = tokens.held.get(&key)
             && Instant::now() < token.renew_at
             && Some(&token.authorization) != refused
         {
             return Ok(Some(token.authorization));
         }
         let (remote, realm, credential) = (self.clone(), realm.clone(), credential.cloned());
-        let request = tokens.requests.join(audience.clone(), async move {
+        let request = tokens.requests.join(key.clone(), async move {
             let token = in_time(remote.request_token(&realm, credential.as_ref())).await?;
-            remote.upstream.tokens.held.insert(audience, token.clone());
+            remote.upstream.tokens.held.insert(key, token.clone());
             Ok(token.authorization)
         });
         request.await.map(Some)

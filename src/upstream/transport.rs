@@ -7,13 +7,14 @@ use std::time::Duration;
 use bytes::Bytes;
 use reqwest::{
     Body, Method, RequestBuilder, Response, StatusCode,
-    header::{AUTHORIZATION, HeaderMap, HeaderName, HeaderValue, LOCATION, SERVER},
+    header::{AUTHORIZATION, HeaderMap, HeaderValue, LOCATION, SERVER},
 };
 use tokio::time::timeout;
 use url::Url;
 
 use super::{
-    Credential, Error, Remote, challenge::Challenge, document::header, health::Kind, pauses::Lane, remote::Asker,
+    Credential, Error, Remote, challenge::Challenge, document::header, health::RequestKind, pauses::Lane,
+    remote::Credentials,
 };
 use crate::telemetry::trace;
 
@@ -53,7 +54,7 @@ impl Remote {
         let mut path = url.path().rsplit('/');
         let is_guess = path.next().is_some_and(|name| name.starts_with("sha256-") || name.ends_with("-soci"))
             || !matches!(path.next(), Some("manifests" | "blobs"));
-        let is_telling = self.asker == Asker::Proxy && !self.pushes && self.is_home(&url) && !is_guess;
+        let is_telling = self.credentials == Credentials::Proxy && !self.pushes && self.is_home(&url) && !is_guess;
         let answer = Box::pin(self.send_logged_in(message, url)).await;
         match &answer {
             _ if !is_telling => {}
@@ -72,12 +73,12 @@ impl Remote {
     async fn send_logged_in(&self, message: Message<'_>, url: Url) -> Answer {
         let ask = |credential| self.follow(message, url.clone(), credential);
         let login = &self.upstream.login;
-        let credential = match &self.asker {
-            Asker::Only(credential) => return ask(credential.clone()).await,
+        let credential = match &self.credentials {
+            Credentials::Only(credential) => return ask(credential.clone()).await,
             // A signed URL needs no login, and must keep working when the proxy cannot get credentials.
             _ if !self.is_home(&url) => return ask(None).await,
-            Asker::Proxy => login.current().await?,
-            Asker::ClientThenProxy(client) => match ask(Some(client.clone())).await {
+            Credentials::Proxy => login.current().await?,
+            Credentials::ClientThenProxy(client) => match ask(Some(client.clone())).await {
                 answer if !self.is_refusal(&answer) => return answer,
                 refusal => match login.current().await {
                     Ok(Some(own)) => Some(own),
@@ -168,7 +169,7 @@ impl Remote {
         }
         match challenge.filter(|_| response.status() != StatusCode::UNAUTHORIZED) {
             Some(challenge) => challenges.insert(place, challenge),
-            None => challenges.invalidate(&place),
+            None => drop(challenges.remove(&place)),
         }
         Ok(response)
     }
@@ -183,7 +184,7 @@ impl Remote {
         let (upstream, mut request) = (&self.upstream, request.build()?);
         let refuse = |cause| Error::unusable(format!("not following a redirect or token realm: {cause}"));
         upstream.guard.check(request.url()).map_err(refuse)?;
-        let (lane, kind) = (Lane::of(&request, credential), Kind::of(&request));
+        let (lane, kind) = (Lane::of(&request, credential), RequestKind::of(&request));
         upstream.pauses.wait(&lane, self.repository()).await?;
         let exchange = async {
             // The span records only the host, because the path and query may hold a signature.
@@ -191,9 +192,7 @@ impl Remote {
             trace::describe(|| {
                 [("http.request.method", request.method().to_string()), ("server.address", host.into())]
             });
-            request
-                .headers_mut()
-                .extend(trace::parent_header().map(|parent| (HeaderName::from_static("traceparent"), parent)));
+            trace::propagate(request.headers_mut());
             let answer = timeout(patience, upstream.client.execute(request)).await;
             let answer = answer.map_or_else(|_| Err(silent_for(patience)), |answer| answer.map_err(Error::from));
             upstream.note(kind, &answer);

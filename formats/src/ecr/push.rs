@@ -9,14 +9,14 @@ use crate::{
 };
 
 #[derive(Debug, PartialEq)]
-pub struct Push {
+pub struct PushEvent {
     /// Every host name of the registry that received the push. An upstream may be configured under any of them.
     pub registries: Vec<RegistryName>,
     pub repository: Repository,
     pub tag: Tag,
 }
 
-impl Push {
+impl PushEvent {
     /// Returns `None` for an event that needs no action. That includes the proxy's own pushes, which have no tag, a
     /// `-soci` tag, or the `sha256-` tag of a referrers list.
     pub fn parse(body: &str) -> Result<Option<Self>, &'static str> {
@@ -64,7 +64,7 @@ mod tests {
             tag in "v1|v1-soci|sha256-0|.{0,4}",
         ) {
             let detail = json!({ "action-type": "PUSH", "result": "SUCCESS", "repository-name": "app", "image-tag": tag });
-            let push = Push::parse(&json!({ "source": "aws.ecr", "account": account, "region": region, "detail": detail }).to_string());
+            let push = PushEvent::parse(&json!({ "source": "aws.ecr", "account": account, "region": region, "detail": detail }).to_string());
             prop_assert!(matches!(push, Ok(Some(_))) || (&*account, &*region, &*tag) != ("123456789012", "us-east-1", "v1"));
             if let Ok(Some(push)) = push {
                 prop_assert!(!tag.ends_with("-soci") && push.registries.iter().all(|name| EcrHost::recognise(name.as_str()).is_some()));

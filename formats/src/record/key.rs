@@ -33,7 +33,7 @@ pub enum Key {
     /// What starts read of this layer.
     Profile(RepositoryId, Digest),
     /// The starts in this repository that are being followed.
-    Starts(RepositoryId),
+    Followed(RepositoryId),
     /// The timed starts of this repository's images.
     Timeline(RepositoryId),
     /// The region's totals for one day, which is counted from 1970.
@@ -48,7 +48,7 @@ pub enum Key {
     /// A note that this manifest belongs to a variant, which retention must therefore keep.
     Kept(RepositoryId, Digest),
     /// The table of files with which nodes mount this layer in this repository.
-    Files(RepositoryId, Digest),
+    FileTable(RepositoryId, Digest),
     /// A note that this image is new, or in use again, for a round of retention that may be under way.
     Arrival(RepositoryId, Digest),
     /// What the credential with this fingerprint has pulled.
@@ -72,7 +72,7 @@ pub struct UnknownPath(String);
 
 /// Decides where a record is read from first, and when retention may delete it.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Kind {
+pub enum RecordKind {
     /// It is named by a digest and never changes, whoever writes it.
     Fact,
     /// It names facts that nodes are told of: a list of indexes, a variant, or a profile.
@@ -122,41 +122,41 @@ impl Key {
         Self::Verdict(registry.clone(), layer, "gzip1".into())
     }
 
-    pub fn kind(&self) -> Kind {
+    pub fn kind(&self) -> RecordKind {
         match self {
-            Self::Secret | Self::Policy | Self::Kept(..) | Self::Files(..) => Kind::Permanent,
-            Self::Joined | Self::LastPolicy | Self::Purged => Kind::Local,
-            Self::Image(..) => Kind::Image,
+            Self::Secret | Self::Policy | Self::Kept(..) | Self::FileTable(..) => RecordKind::Permanent,
+            Self::Joined | Self::LastPolicy | Self::Purged => RecordKind::Local,
+            Self::Image(..) => RecordKind::Image,
             Self::Event(_)
             | Self::Node(_)
             | Self::Reading(..)
             | Self::Arrival(..)
-            | Self::Starts(_)
+            | Self::Followed(_)
             | Self::Timeline(_)
             | Self::Day(_)
             | Self::Failure(..)
             | Self::Lenders(..)
             | Self::Tag(..)
-            | Self::Grant(..) => Kind::Expiring,
-            Self::Announcements(..) | Self::Variant(..) | Self::Profile(..) => Kind::Announcement,
+            | Self::Grant(..) => RecordKind::Expiring,
+            Self::Announcements(..) | Self::Variant(..) | Self::Profile(..) => RecordKind::Announcement,
             Self::Link(..)
             | Self::Manifest(..)
             | Self::Seal(..)
             | Self::Verdict(..)
             | Self::Layout(..)
-            | Self::Generated(..) => Kind::Fact,
-            Self::Unknown(path) if path.0.starts_with("_local/") => Kind::Local,
-            Self::Unknown(_) => Kind::Unknown,
+            | Self::Generated(..) => RecordKind::Fact,
+            Self::Unknown(path) if path.0.starts_with("_local/") => RecordKind::Local,
+            Self::Unknown(_) => RecordKind::Unknown,
         }
     }
 
     pub fn may_change(&self) -> bool {
-        self.kind() != Kind::Fact
+        self.kind() != RecordKind::Fact
     }
 
     /// Whether retention may ever delete the record.
     pub fn is_collectable(&self) -> bool {
-        matches!(self.kind(), Kind::Fact | Kind::Announcement | Kind::Image | Kind::Expiring)
+        matches!(self.kind(), RecordKind::Fact | RecordKind::Announcement | RecordKind::Image | RecordKind::Expiring)
     }
 
     /// The registry and the digest that the record is about, if it lives as long as they are in use.
@@ -203,7 +203,7 @@ impl Key {
             ["_images", registry, ref name @ .., "_", image] => Self::Image(id(registry, name)?, digest(image)?),
             ["_reading", registry, ref name @ .., "_", layer] => Self::Reading(id(registry, name)?, digest(layer)?),
             ["_arrivals", registry, ref name @ .., "_", image] => Self::Arrival(id(registry, name)?, digest(image)?),
-            ["_starts", registry, ref name @ .., "_"] => Self::Starts(id(registry, name)?),
+            ["_starts", registry, ref name @ .., "_"] => Self::Followed(id(registry, name)?),
             ["_timelines", registry, ref name @ .., "_"] => Self::Timeline(id(registry, name)?),
             ["_days", day] => Self::Day(day.parse().ok()?),
             ["_failures", registry, ref name @ .., "_", image] => Self::Failure(id(registry, name)?, digest(image)?),
@@ -216,7 +216,7 @@ impl Key {
                     "_indexes" => Self::Announcements(repository, digest(last)?),
                     "_profiles" => Self::Profile(repository, digest(last)?),
                     "_kept" => Self::Kept(repository, digest(last)?),
-                    "_files" => Self::Files(repository, digest(last)?),
+                    "_files" => Self::FileTable(repository, digest(last)?),
                     "_tags" => Self::Tag(repository, last.parse().ok()?),
                     "_grants" => Self::Grant(repository, last.parse().ok()?),
                     "_variants" => {
@@ -253,7 +253,7 @@ impl fmt::Display for Key {
             Self::Image(id, image) => write!(f, "_images/{id}/_/{}", image.dashed()),
             Self::Reading(id, layer) => write!(f, "_reading/{id}/_/{}", layer.dashed()),
             Self::Arrival(id, image) => write!(f, "_arrivals/{id}/_/{}", image.dashed()),
-            Self::Starts(id) => write!(f, "_starts/{id}/_"),
+            Self::Followed(id) => write!(f, "_starts/{id}/_"),
             Self::Timeline(id) => write!(f, "_timelines/{id}/_"),
             Self::Day(day) => write!(f, "_days/{day}"),
             Self::Failure(id, image) => write!(f, "_failures/{id}/_/{}", image.dashed()),
@@ -263,7 +263,7 @@ impl fmt::Display for Key {
             Self::Announcements(id, image) => write!(f, "{}/_indexes/{}", under(id), image.dashed()),
             Self::Profile(id, layer) => write!(f, "{}/_profiles/{}", under(id), layer.dashed()),
             Self::Kept(id, manifest) => write!(f, "{}/_kept/{}", under(id), manifest.dashed()),
-            Self::Files(id, layer) => write!(f, "{}/_files/{}", under(id), layer.dashed()),
+            Self::FileTable(id, layer) => write!(f, "{}/_files/{}", under(id), layer.dashed()),
             Self::Tag(id, tag) => write!(f, "{}/_tags/{tag}", under(id)),
             Self::Variant(id, source, platforms) => {
                 write!(f, "{}/_variants/{}-{platforms}", under(id), source.dashed())
@@ -313,8 +313,8 @@ mod tests {
             (Key::Reading(id(), digest), "_reading/host:5000/team/seals/_/DIGEST"),
             (Key::Arrival(id(), digest), "_arrivals/host:5000/team/seals/_/DIGEST"),
             (Key::Kept(id(), digest), "REPOSITORY/_kept/DIGEST"),
-            (Key::Files(id(), digest), "REPOSITORY/_files/DIGEST"),
-            (Key::Starts(id()), "_starts/host:5000/team/seals/_"),
+            (Key::FileTable(id(), digest), "REPOSITORY/_files/DIGEST"),
+            (Key::Followed(id()), "_starts/host:5000/team/seals/_"),
             (Key::Timeline(id()), "_timelines/host:5000/team/seals/_"),
             (Key::Day(20_816), "_days/20816"),
             (Key::Failure(id(), digest), "_failures/host:5000/team/seals/_/DIGEST"),
@@ -342,8 +342,8 @@ mod tests {
     #[test]
     fn an_unknown_path_is_left_alone_and_an_unsafe_one_is_refused() {
         let kind = |path| Key::from_path(path).map(|key| key.kind());
-        assert_eq!(kind("host/repositories/app/_later/x"), Some(Kind::Unknown));
-        assert_eq!(kind("_local/later"), Some(Kind::Local));
+        assert_eq!(kind("host/repositories/app/_later/x"), Some(RecordKind::Unknown));
+        assert_eq!(kind("_local/later"), Some(RecordKind::Local));
         assert_eq!(["../x", "/x", "a//b", "a b"].map(kind), [None; 4]);
     }
 }

@@ -36,12 +36,12 @@ impl Audit {
 
 /// Inflates each span from its own checkpoint, as the snapshotter does, and hashes what comes out.
 pub struct Replay {
-    spans: Vec<Span>,
+    spans: Vec<ReplayedSpan>,
     archive: Hasher,
 }
 
 #[derive(Clone)]
-pub struct Span {
+pub struct ReplayedSpan {
     pub compressed: Range<u64>,
     checkpoint: Checkpoint,
     digest: Digest,
@@ -51,7 +51,7 @@ pub struct Span {
 
 /// One span that is being inflated.
 pub struct Inflating {
-    span: Span,
+    span: ReplayedSpan,
     decoder: Option<Decoder>,
     input: Hasher,
     archive: Hasher,
@@ -60,7 +60,7 @@ pub struct Inflating {
 impl Replay {
     fn of(ztoc: &StoredZtoc) -> Option<Self> {
         let all = Checkpoints::of(ztoc).filter(Checkpoints::are_in_order)?;
-        let span = |(nth, &digest): (usize, _)| Span {
+        let span = |(nth, &digest): (usize, _)| ReplayedSpan {
             compressed: all.compressed(nth),
             checkpoint: all.list[nth].clone(),
             digest,

@@ -15,7 +15,7 @@ pub struct Buffers<T> {
 
 /// A buffer on loan from the pool, to which it returns when dropped. It is either empty or still holds what its last
 /// user wrote.
-pub struct Lease<T>(Vec<T>, Sender<Vec<T>>);
+pub struct Loan<T>(Vec<T>, Sender<Vec<T>>);
 
 impl<T> Buffers<T> {
     pub fn new() -> Self {
@@ -23,12 +23,12 @@ impl<T> Buffers<T> {
         Self { give_back, spare, count: 0 }
     }
 
-    pub fn lease(&mut self) -> Lease<T> {
+    pub fn lease(&mut self) -> Loan<T> {
         self.lease_one_of(usize::MAX)
     }
 
     /// Leases a buffer. If `most` buffers are already on loan, this blocks until one is returned.
-    pub fn lease_one_of(&mut self, most: usize) -> Lease<T> {
+    pub fn lease_one_of(&mut self, most: usize) -> Loan<T> {
         if self.count > most {
             self.shrink();
         }
@@ -40,7 +40,7 @@ impl<T> Buffers<T> {
                 Vec::new()
             }
         };
-        Lease(buffer, self.give_back.clone())
+        Loan(buffer, self.give_back.clone())
     }
 
     /// Frees the buffers that are not on loan.
@@ -49,7 +49,7 @@ impl<T> Buffers<T> {
     }
 }
 
-impl<T> Deref for Lease<T> {
+impl<T> Deref for Loan<T> {
     type Target = Vec<T>;
 
     fn deref(&self) -> &Vec<T> {
@@ -57,19 +57,19 @@ impl<T> Deref for Lease<T> {
     }
 }
 
-impl<T> DerefMut for Lease<T> {
+impl<T> DerefMut for Loan<T> {
     fn deref_mut(&mut self) -> &mut Vec<T> {
         &mut self.0
     }
 }
 
-impl<T> AsRef<[T]> for Lease<T> {
+impl<T> AsRef<[T]> for Loan<T> {
     fn as_ref(&self) -> &[T] {
         &self.0
     }
 }
 
-impl<T> Drop for Lease<T> {
+impl<T> Drop for Loan<T> {
     fn drop(&mut self) {
         let _ = self.1.send(mem::take(&mut self.0));
     }

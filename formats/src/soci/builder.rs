@@ -5,7 +5,7 @@ use std::{mem, ops::ControlFlow, sync::mpsc::Receiver};
 use bytes::Bytes;
 
 use super::{
-    Copier, Cuts, GzipCopy, Unindexable, Usage,
+    Copier, CpuUsage, Cuts, GzipCopy, Unindexable,
     copy::{Halt, has_zstd_magic},
     decoder::Inflated,
     gzip::GzipSpans,
@@ -19,7 +19,7 @@ use crate::oci::{Digest, Hasher};
 
 const MAGIC: usize = 4;
 
-type Outcome = Result<Ztoc, Unindexable>;
+type BuildResult = Result<Ztoc, Unindexable>;
 
 /// Builds one layer's zTOC in a single pass. The caller's thread inflates the layer, or hands that work to helper
 /// threads. A second thread cuts spans and parses the archive, and a third hashes the archive. All threads are started
@@ -29,20 +29,20 @@ pub struct Builder {
     cuts: Cuts,
     threads: usize,
     sizes: Sizes,
-    usage: Usage,
+    usage: CpuUsage,
     format: Format,
     /// The layer's size, and the receiver of its gzip copy.
-    copying: Option<(u64, Sink)>,
+    copying: Option<(u64, CopySink)>,
 }
 
-type Sink = Box<dyn FnMut(Bytes) + Send>;
+type CopySink = Box<dyn FnMut(Bytes) + Send>;
 
 enum Format {
     Unknown(Vec<u8>),
-    Gzip(Box<Parallel>, Stage<Promise<Inflated>, Outcome>),
-    Plain(Stage<Bytes, Outcome>),
-    Zstd(Box<Copier>, Stage<Inflated, Outcome>),
-    Ended(Box<Outcome>),
+    Gzip(Box<Parallel>, Stage<Promise<Inflated>, BuildResult>),
+    Plain(Stage<Bytes, BuildResult>),
+    Zstd(Box<Copier>, Stage<Inflated, BuildResult>),
+    Ended(Box<BuildResult>),
 }
 
 impl Builder {
@@ -52,7 +52,7 @@ impl Builder {
             cuts: cuts.into(),
             threads,
             sizes: Sizes::DEFAULT,
-            usage: Usage::default(),
+            usage: CpuUsage::default(),
             format: Format::Unknown(Vec::new()),
             copying: None,
         }
@@ -69,7 +69,7 @@ impl Builder {
         self.threads = threads;
     }
 
-    pub fn usage(&self) -> Usage {
+    pub fn usage(&self) -> CpuUsage {
         self.usage.clone()
     }
 
@@ -99,7 +99,7 @@ impl Builder {
         }
     }
 
-    pub fn finish(self) -> Outcome {
+    pub fn finish(self) -> BuildResult {
         match self.format {
             Format::Gzip(inflater, stage) => {
                 inflater.finish(&|stretch| stage.push(stretch));
@@ -134,7 +134,7 @@ impl Builder {
     }
 }
 
-fn index_gzip(stretches: impl Iterator<Item = Inflated>, mut spans: GzipSpans, usage: &Usage) -> Outcome {
+fn index_gzip(stretches: impl Iterator<Item = Inflated>, mut spans: GzipSpans, usage: &CpuUsage) -> BuildResult {
     let (mut table, diff_id) = (Table::new(), start_diff_id(usage));
     for stretch in stretches {
         let _ = diff_id.push(stretch.output.clone());
@@ -143,7 +143,7 @@ fn index_gzip(stretches: impl Iterator<Item = Inflated>, mut spans: GzipSpans, u
     table.finish(spans.finish()?, diff_id.finish())
 }
 
-fn index_copy(stretches: Receiver<Inflated>, cuts: Cuts, mut sink: Sink, usage: &Usage) -> Outcome {
+fn index_copy(stretches: Receiver<Inflated>, cuts: Cuts, mut sink: CopySink, usage: &CpuUsage) -> BuildResult {
     let writer = Stage::start(usage.spans.clone(), move |pieces: Receiver<Bytes>| {
         let (mut hasher, mut size) = (Hasher::sha256(), 0);
         for piece in pieces {
@@ -159,12 +159,12 @@ fn index_copy(stretches: Receiver<Inflated>, cuts: Cuts, mut sink: Sink, usage: 
 }
 
 /// A fault in the zstd stream is reported before what the stage makes of the unfinished copy.
-fn end_copy(copied: Result<(), Halt>, stage: Stage<Inflated, Outcome>) -> Outcome {
+fn end_copy(copied: Result<(), Halt>, stage: Stage<Inflated, BuildResult>) -> BuildResult {
     let outcome = stage.finish();
     copied.err().flatten().map_or(outcome, Err)
 }
 
-fn index_plain(pieces: Receiver<Bytes>, span_size: u64, usage: &Usage) -> Outcome {
+fn index_plain(pieces: Receiver<Bytes>, span_size: u64, usage: &CpuUsage) -> BuildResult {
     let (mut spans, mut table, diff_id) = (PlainSpans::new(span_size), Table::new(), start_diff_id(usage));
     for piece in pieces {
         let _ = diff_id.push(piece.clone());
@@ -175,7 +175,7 @@ fn index_plain(pieces: Receiver<Bytes>, span_size: u64, usage: &Usage) -> Outcom
 }
 
 /// Starts the thread that computes the diff ID. The hash cannot be parallelised, so this thread does nothing else.
-fn start_diff_id(usage: &Usage) -> Stage<Bytes, Digest> {
+fn start_diff_id(usage: &CpuUsage) -> Stage<Bytes, Digest> {
     Stage::start(usage.diff_id.clone(), |pieces: Receiver<Bytes>| {
         let mut hasher = Hasher::sha256();
         pieces.into_iter().for_each(|piece| hasher.update(&piece));

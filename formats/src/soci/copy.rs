@@ -20,8 +20,8 @@ use super::{
     Unindexable,
     decoder::{Inflated, Landmark, Mark},
     gzip::MAX_EXPANSION,
-    pool::{Pool, Promise, Turn},
-    usage::Tally,
+    pool::{Pool, PoolTurn, Promise},
+    usage::Counter,
 };
 use crate::oci::Digest;
 
@@ -74,10 +74,10 @@ pub struct Copier {
 
 impl Copier {
     pub fn new(layer_size: u64) -> Self {
-        Self::timed(layer_size, Tally::default())
+        Self::timed(layer_size, Counter::default())
     }
 
-    pub(super) fn timed(layer_size: u64, helpers: Tally) -> Self {
+    pub(super) fn timed(layer_size: u64, helpers: Counter) -> Self {
         let mut zstd = DCtx::create();
         zstd.set_parameter(DParameter::WindowLogMax(MAX_WINDOW_LOG)).expect("zstd allows this limit");
         Self {
@@ -148,7 +148,7 @@ impl Copier {
             return Err(Some(Unindexable::Expands));
         }
         self.crc.update(&segment);
-        self.pending.push_back(self.pool.run(self.threads, Turn::Last, || block::encode(segment)));
+        self.pending.push_back(self.pool.run(self.threads, PoolTurn::Last, || block::encode(segment)));
         Ok(())
     }
 

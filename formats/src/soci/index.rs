@@ -41,8 +41,7 @@ pub struct IndexedLayer {
     /// If `ztoc` has a corrected table of files, this is the uncorrected zTOC whose spans it shares.
     pub spans_from: Option<Digest>,
     pub uses_xattrs: bool,
-    /// Whether the snapshotter is to refuse requests for xattrs, if the layer has none.
-    pub disables_xattrs: bool,
+
     pub prefetch: Option<Prefetch>,
     pub copy: Option<GzipCopy>,
 }
@@ -92,8 +91,8 @@ pub fn is_ours(index: &Image) -> bool {
     index.annotations.get(BUILD_TOOL).is_some_and(|tool| tool == TOOL)
 }
 
-/// Recovers the layers from which the proxy built one of its own indexes. In the result, each layer's size is 0 and its
-/// `prefetch` is `None`.
+/// Recovers the layers from which the proxy built one of its own indexes. In the result, each layer's size is 0, its
+/// `prefetch` is `None`, and it may use xattrs.
 pub fn indexed_layers(index: &Image) -> Vec<IndexedLayer> {
     let layer = |ztoc: &Descriptor| {
         let said = |key| ztoc.annotations.get(key);
@@ -104,8 +103,7 @@ pub fn indexed_layers(index: &Image) -> Vec<IndexedLayer> {
             ztoc_size: ztoc.size,
             span_size: span_size_of(ztoc)?,
             spans_from: digest_in(ztoc, SPANS_FROM),
-            uses_xattrs: !xattrs_are_disabled(ztoc),
-            disables_xattrs: xattrs_are_disabled(ztoc),
+            uses_xattrs: true,
             prefetch: None,
             copy: copy(),
         })
@@ -214,9 +212,6 @@ impl IndexedLayer {
                 ztoc.annotations.insert(COPY_OF.into(), self.layer.digest.to_string());
                 ztoc.annotations.insert(LAYER_MEDIA_TYPE.into(), media_type::OCI_GZIP.into());
             }
-        }
-        if self.disables_xattrs && !self.uses_xattrs {
-            ztoc.annotations.insert(NO_XATTRS.into(), "true".into());
         }
         ztoc
     }

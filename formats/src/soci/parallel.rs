@@ -19,11 +19,11 @@ use bytes::Bytes;
 use self::pace::Pace;
 pub use self::pace::Sizes;
 use super::{
-    Usage,
-    buffers::{Buffers, Lease},
+    CpuUsage,
+    buffers::{Buffers, Loan},
     decoder::{Decoder, Inflated, Landmark, Mark},
     guess::{Guess, Palette},
-    pool::{Pool, Promise, Turn},
+    pool::{Pool, PoolTurn, Promise},
     window::WINDOW,
 };
 
@@ -35,14 +35,14 @@ const NO_BOUNDARY: u64 = u64::MAX;
 /// Receives the stretches in stream order, and returns `Break` if it wants no more.
 pub type Sink<'a> = &'a dyn Fn(Promise<Inflated>) -> ControlFlow<()>;
 
-type Attempt = (Option<Guess>, Lease<u16>);
+type Attempt = (Option<Guess>, Loan<u16>);
 
 pub struct Parallel {
     decoder: Decoder,
     /// Segments that the decoder has yet to pass.
     ahead: VecDeque<(Segment, Promise<Attempt>)>,
     /// The input that follows those segments. `offset` is its position in the stream.
-    gathered: Lease<u8>,
+    gathered: Loan<u8>,
     offset: u64,
     threads: usize,
     sizes: Sizes,
@@ -51,7 +51,7 @@ pub struct Parallel {
     symbols: Buffers<u16>,
     outputs: Buffers<u8>,
     pool: Pool,
-    usage: Usage,
+    usage: CpuUsage,
 }
 
 struct Segment {
@@ -62,7 +62,7 @@ struct Segment {
 }
 
 impl Parallel {
-    pub fn new(sizes: Sizes, usage: Usage) -> Self {
+    pub fn new(sizes: Sizes, usage: CpuUsage) -> Self {
         let mut segments = Buffers::new();
         Self {
             decoder: Decoder::new(),
@@ -154,7 +154,7 @@ impl Parallel {
         self.gathered.extend_from_slice(&bytes[length..]);
         let (input, mut symbols) = (bytes.clone(), self.symbols.lease_one_of(self.threads + 3));
         let work = move || (Guess::make(&input, length, &mut symbols, room), symbols);
-        let guess = self.pool.run(self.threads, Turn::Last, work);
+        let guess = self.pool.run(self.threads, PoolTurn::Last, work);
         self.ahead.push_back((Segment { offset: self.offset, bytes, length }, guess));
         self.offset += length as u64;
         self.usage.guessed.add(length as u64);
@@ -179,7 +179,7 @@ impl Parallel {
         self.inflate(segment.bytes.slice(..segment.length), segment.offset, NO_BOUNDARY, sink)
     }
 
-    fn adopt(&mut self, segment: &Segment, guess: Guess, symbols: Lease<u16>, palette: Palette) -> Promise<Inflated> {
+    fn adopt(&mut self, segment: &Segment, guess: Guess, symbols: Loan<u16>, palette: Palette) -> Promise<Inflated> {
         let (from, end) = ((self.decoder.consumed() - segment.offset) as usize, guess.end());
         let input = segment.bytes.slice(from..end.bit.div_ceil(8));
         let (mut output, room) = (self.outputs.lease(), self.sizes.output);
@@ -188,7 +188,7 @@ impl Parallel {
         self.decoder.skip(&input, 8 * segment.offset + end.bit as u64, &window);
         self.pace.observe(input.len(), end.output);
         self.usage.confirmed.add(input.len() as u64);
-        self.pool.run(self.threads, Turn::Next, move || {
+        self.pool.run(self.threads, PoolTurn::Next, move || {
             let marks = guess.boundaries.iter().map(|boundary| Mark {
                 input: boundary.bit.div_ceil(8) - from,
                 output: boundary.output,

@@ -12,7 +12,7 @@ use std::{
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::usage::Tally;
+use super::usage::Counter;
 
 pub enum Promise<T> {
     Kept(T),
@@ -31,20 +31,20 @@ impl<T> Promise<T> {
     }
 }
 
-pub enum Turn {
+pub enum PoolTurn {
     Next,
     Last,
 }
 
 /// A thread pool. Dropping it blocks until all submitted jobs have finished.
 pub struct Pool {
-    shared: Arc<(Mutex<State>, Condvar)>,
+    shared: Arc<(Mutex<PoolState>, Condvar)>,
     helpers: Vec<JoinHandle<()>>,
-    time: Tally,
+    time: Counter,
 }
 
 #[derive(Default)]
-struct State {
+struct PoolState {
     next: VecDeque<Job>,
     last: VecDeque<Job>,
     running: usize,
@@ -55,7 +55,7 @@ struct State {
 type Job = Box<dyn FnOnce() + Send>;
 
 impl Pool {
-    pub fn new(time: Tally) -> Self {
+    pub fn new(time: Counter) -> Self {
         Self { shared: Arc::default(), helpers: Vec::new(), time }
     }
 
@@ -63,7 +63,7 @@ impl Pool {
     pub fn run<T: Send + 'static>(
         &mut self,
         threads: usize,
-        turn: Turn,
+        turn: PoolTurn,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> Promise<T> {
         if self.helpers.len() < threads {
@@ -78,15 +78,15 @@ impl Pool {
         let mut state = self.shared.0.lock();
         state.most_running = threads;
         match turn {
-            Turn::Next => state.next.push_back(job),
-            Turn::Last => state.last.push_back(job),
+            PoolTurn::Next => state.next.push_back(job),
+            PoolTurn::Last => state.last.push_back(job),
         }
         self.shared.1.notify_one();
         Promise::Pending(result)
     }
 }
 
-fn help(state: &Mutex<State>, changed: &Condvar) {
+fn help(state: &Mutex<PoolState>, changed: &Condvar) {
     let mut state = state.lock();
     loop {
         if state.running < state.most_running

@@ -17,7 +17,7 @@ use crate::oci::Digest;
 const LARGEST_SPLIT: u64 = 64 << 20;
 
 /// A span of the new zTOC.
-pub struct Span {
+pub struct RefinedSpan {
     checkpoint: Checkpoint,
     pub compressed: Range<u64>,
     /// The caller hashes `compressed` if this is `None`.
@@ -84,7 +84,7 @@ impl Refinement {
     }
 
     /// Returns the new zTOC's spans. Neighbours that hold no run's bytes are joined, as far as the cuts allow.
-    pub fn spans(&self, added: Vec<Checkpoint>) -> Vec<Span> {
+    pub fn spans(&self, added: Vec<Checkpoint>) -> Vec<RefinedSpan> {
         let mut all = Checkpoints { list: [added, self.uniform.list.clone()].concat(), ..self.uniform };
         all.list.sort_by_key(Checkpoint::compressed);
         let mut kept = Checkpoints { list: Vec::new(), ..all };
@@ -98,13 +98,17 @@ impl Refinement {
             let compressed = kept.compressed(span);
             let same = self.uniform.list.binary_search_by_key(&checkpoint.compressed(), Checkpoint::compressed).ok();
             let same = same.filter(|&same| self.uniform.compressed(same) == compressed);
-            Span { checkpoint: checkpoint.clone(), compressed, digest: same.map(|same| self.ztoc.spans.digests[same]) }
+            RefinedSpan {
+                checkpoint: checkpoint.clone(),
+                compressed,
+                digest: same.map(|same| self.ztoc.spans.digests[same]),
+            }
         };
         kept.list.iter().enumerate().map(span).collect()
     }
 
     /// `spans` are those of [`Refinement::spans`], each with its digest.
-    pub fn finish(mut self, spans: Vec<(Span, Digest)>) -> Result<(Encoded, Layout), Unindexable> {
+    pub fn finish(mut self, spans: Vec<(RefinedSpan, Digest)>) -> Result<(Encoded, Layout), Unindexable> {
         let (header, mut layout) = (checkpoint::header(spans.len(), self.cuts.span_size), Layout::default());
         spans.iter().for_each(|(span, _)| layout.push(span.compressed.start, span.checkpoint.uncompressed()));
         layout.push(self.ztoc.spans.layer_size, self.ztoc.archive_size);

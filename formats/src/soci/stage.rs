@@ -7,7 +7,7 @@ use std::{
     thread::{self, JoinHandle},
 };
 
-use super::usage::Tally;
+use super::usage::Counter;
 
 /// The capacity of the queue. An item is up to 1.75 MiB of inflated output, or one piece of an uncompressed layer.
 const QUEUED: usize = 2;
@@ -18,7 +18,7 @@ pub struct Stage<T, R> {
 }
 
 impl<T: Send + 'static, R: Send + 'static> Stage<T, R> {
-    pub fn start(time: Tally, work: impl FnOnce(Receiver<T>) -> R + Send + 'static) -> Self {
+    pub fn start(time: Counter, work: impl FnOnce(Receiver<T>) -> R + Send + 'static) -> Self {
         let (feed, items) = sync_channel(QUEUED);
         let thread = thread::spawn(move || {
             let result = work(items);

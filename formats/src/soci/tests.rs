@@ -27,7 +27,6 @@ fn every_generated_manifest_follows_the_image_spec() {
             span_size: 1 << 22,
             spans_from: Some(Digest::of(b"uncorrected")),
             uses_xattrs: false,
-            disables_xattrs: true,
             prefetch: Prefetch::of(vec![0], &layout, None),
             copy: None,
         }));

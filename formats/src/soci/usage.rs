@@ -12,23 +12,23 @@ use rustix::time::{ClockId, clock_gettime};
 
 /// Counters for the threads that a builder starts. They are complete once the builder has finished.
 #[derive(Clone, Default)]
-pub struct Usage {
+pub struct CpuUsage {
     /// Nanoseconds on all helpers together.
-    pub helpers: Tally,
+    pub helpers: Counter,
     /// Nanoseconds to hash the spans, check the CRC, parse the archive and write the zTOC.
-    pub spans: Tally,
+    pub spans: Counter,
     /// Nanoseconds to hash the uncompressed layer.
-    pub diff_id: Tally,
+    pub diff_id: Counter,
     /// Bytes of the layer that helpers were given.
-    pub guessed: Tally,
+    pub guessed: Counter,
     /// Bytes of the layer that helpers inflated from a boundary that proved true.
-    pub confirmed: Tally,
+    pub confirmed: Counter,
 }
 
 #[derive(Clone, Default)]
-pub struct Tally(Arc<AtomicU64>);
+pub struct Counter(Arc<AtomicU64>);
 
-impl Tally {
+impl Counter {
     pub fn total(&self) -> u64 {
         self.0.load(Relaxed)
     }

@@ -14,7 +14,7 @@ use tracing::info;
 
 use super::{Agent, Duty, blocking};
 use crate::{
-    clock::Timestamp,
+    base::clock::Timestamp,
     node::{
         Error, SNAPSHOTTER_SOCKET,
         inventory::{Image, Inventory},
@@ -148,7 +148,6 @@ mod tests {
             span_size: 1,
             spans_from: None,
             uses_xattrs: false,
-            disables_xattrs: true,
             prefetch: None,
             copy: None,
         });

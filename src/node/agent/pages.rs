@@ -14,8 +14,7 @@ use super::{
     proxy::{client, keyed_proxy, request, unreachable},
 };
 use crate::{
-    clock::Timestamp,
-    flight::Flights,
+    base::{clock::Timestamp, flight::Flights},
     node::{
         Error, SNAPSHOTTER_SOCKET,
         mounts::{Mounts, layer_in},

@@ -6,7 +6,7 @@ use reqwest::{Client, Method, RequestBuilder, header::PROXY_AUTHORIZATION};
 use url::Url;
 
 use crate::{
-    net::trust,
+    base::net::trust,
     node::{Error, plan::ca_path, units::KEY_FILE},
     upstream::{Credential, PRODUCT},
 };

@@ -16,6 +16,7 @@ use tokio::sync::Semaphore;
 
 use super::{Agent, Duty, blocking};
 use crate::{
+    base::tasks,
     node::{
         Error,
         mounts::{Mounts, Watch, layer_in},
@@ -24,7 +25,6 @@ use crate::{
     },
     oci::Digest,
     soci::{FileParts, Pages, ReadAhead as Listed},
-    tasks,
 };
 
 static LAYERS_AT_ONCE: Semaphore = Semaphore::const_new(8);

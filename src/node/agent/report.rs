@@ -12,7 +12,7 @@ use super::{
     proxy::{client, keyed_proxy, request, unreachable},
 };
 use crate::{
-    clock::Timestamp,
+    base::clock::Timestamp,
     node::{
         Error, SNAPSHOTTER_CONFIG, SNAPSHOTTER_SOCKET,
         runtime::Runtime,

@@ -4,7 +4,7 @@ use toml::Value;
 
 use super::{Findings, way::Way};
 use crate::{
-    net::Proxies,
+    base::net::Proxies,
     node::{CONTAINERD_SOCKET, SNAPSHOTTER_CONFIG, host::Host, plan::is_exposed, services::Service, versions},
     oci::RegistryName,
 };

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use backon::{ConstantBuilder, Retryable};
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use crate::{
@@ -14,7 +15,8 @@ use crate::{
 };
 
 const UPLOADS_AT_ONCE: usize = 4;
-const TRIES: usize = 3;
+/// An upload is tried three times, a second apart.
+const RETRIES: ConstantBuilder = ConstantBuilder::new().with_max_times(2);
 /// An image index may list further indexes, so their total needs a limit.
 const MAX_MANIFESTS: usize = 1000;
 
@@ -92,14 +94,8 @@ impl Push<'_> {
             return Ok(());
         }
         let body = || reqwest::Body::wrap_stream(blob.clone().read(0..blob.size(), Priority::Background).into_stream());
-        let mut outcome = self.to.put_blob(&digest, blob.size(), &body).await;
-        for _ in 1..TRIES {
-            if outcome.as_ref().is_err_and(upstream::Error::is_retryable) {
-                tokio::time::sleep(std::time::Duration::from_secs(1)).await;
-                outcome = self.to.put_blob(&digest, blob.size(), &body).await;
-            }
-        }
-        Ok(outcome?)
+        let upload = || self.to.put_blob(&digest, blob.size(), &body);
+        Ok(upload.retry(RETRIES).when(upstream::Error::is_retryable).await?)
     }
 
     /// Adds the index to the `sha256-<hex>` tag, if the registry has no referrers API. It goes first in that list,

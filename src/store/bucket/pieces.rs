@@ -12,12 +12,12 @@ use bytes::Bytes;
 use hyper::body::{Body, Frame, SizeHint};
 
 pub fn joined(pieces: Vec<Bytes>) -> ByteStream {
-    SdkBody::retryable(move || SdkBody::from_body_1_x(Pieces(pieces.clone().into_iter()))).into()
+    SdkBody::retryable(move || SdkBody::from_body_1_x(JoinedBody(pieces.clone().into_iter()))).into()
 }
 
-struct Pieces(vec::IntoIter<Bytes>);
+struct JoinedBody(vec::IntoIter<Bytes>);
 
-impl Body for Pieces {
+impl Body for JoinedBody {
     type Data = Bytes;
     type Error = Infallible;
 

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use futures_util::{FutureExt, Stream, StreamExt};
 
 use super::Bucket;
-use crate::{aws, store::Error};
+use crate::{base::aws, store::Error};
 
 fn lost(status: u16) -> Error {
     Error::Bucket(format!("an upload gave status {status}"))

@@ -13,7 +13,7 @@ use serde::Deserialize;
 use tokio::{io::AsyncWriteExt, process::Command, time::timeout};
 
 use super::{
-    Source,
+    LoginSource,
     docker_config::{DOCKER_HUB, DockerConfig},
     renewing::{Issue, Renewing},
 };
@@ -42,16 +42,16 @@ impl DockerLogin {
         Self { path, registry, program: Mutex::default() }
     }
 
-    pub(super) async fn source(&self) -> Result<Option<Source>, Error> {
+    pub(super) async fn source(&self) -> Result<Option<LoginSource>, Error> {
         let config = read(&self.path).await.map_err(|cause| Error::NoLogin(format!("its Docker config: {cause}")))?;
         let given = config.login_for(&self.registry);
-        let Some(helper) = config.helper_for(&self.registry) else { return Ok(given.map(Source::Given)) };
+        let Some(helper) = config.helper_for(&self.registry) else { return Ok(given.map(LoginSource::Given)) };
         let issuer = self.issuer(helper);
         // As in Docker, a helper comes first. But a file that was copied from another machine may name one that is not
         // installed here, or that holds nothing.
         Ok(Some(match given {
-            Some(given) if !matches!(issuer.current().await, Ok(Some(_))) => Source::Given(given),
-            _ => Source::Issued(issuer),
+            Some(given) if !matches!(issuer.current().await, Ok(Some(_))) => LoginSource::Given(given),
+            _ => LoginSource::Issued(issuer),
         }))
     }
 

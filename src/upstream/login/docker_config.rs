@@ -13,11 +13,11 @@ use crate::{oci::RegistryName, upstream::Credential};
 
 pub const DOCKER_HUB: &str = "https://index.docker.io/v1/";
 
-pub struct DockerConfig(Fields);
+pub struct DockerConfig(AuthFields);
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Fields {
+struct AuthFields {
     auths: BTreeMap<String, AsGo<Auth>>,
     credhelpers: BTreeMap<String, Option<String>>,
     credsstore: String,
@@ -49,7 +49,7 @@ impl DockerConfig {
     /// because serde's message could quote a secret.
     pub fn parse(text: &[u8]) -> Result<Self, String> {
         let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
-        match serde_json::Deserializer::from_slice(text).into_iter().next().unwrap_or(Ok(AsGo(Fields::default()))) {
+        match serde_json::Deserializer::from_slice(text).into_iter().next().unwrap_or(Ok(AsGo(AuthFields::default()))) {
             Ok(AsGo(fields)) => Ok(Self(fields)),
             Err(error) if error.line() == 0 => Err("not a Docker config.json: a value has the wrong type".into()),
             Err(error) => Err(format!("not a Docker config.json, near line {}", error.line())),

@@ -17,7 +17,7 @@ use tracing::warn;
 
 use super::renewing::{Issue, Renewing};
 use crate::{
-    aws,
+    base::aws,
     config::{EcrHost, UpstreamConfig},
     oci::RegistryName,
     upstream::{Credential, Error},
@@ -27,7 +27,7 @@ use crate::{
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(6);
 const LONGEST_LIFE: Duration = Duration::from_secs(12 * 3600);
 
-struct Api {
+struct EcrApi {
     name: RegistryName,
     host: EcrHost,
     config: Arc<UpstreamConfig>,
@@ -36,11 +36,11 @@ struct Api {
 }
 
 pub fn passwords(name: &RegistryName, host: EcrHost, config: Arc<UpstreamConfig>) -> Arc<Renewing> {
-    let api = Arc::new(Api { name: name.clone(), host, config, sdk: OnceCell::new() });
+    let api = Arc::new(EcrApi { name: name.clone(), host, config, sdk: OnceCell::new() });
     Renewing::new(move || api.clone().password())
 }
 
-impl Api {
+impl EcrApi {
     async fn password(self: Arc<Self>) -> Issue {
         let sdk = self.sdk.get_or_init(|| self.load()).await;
         let issued = if self.host == EcrHost::Public {

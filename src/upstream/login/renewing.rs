@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::{
-    flight::{Flight, Flights},
+    base::flight::{Flight, Flights},
     upstream::{Credential, Error, document::in_time},
 };
 
@@ -26,11 +26,11 @@ type Current = Result<Option<Credential>, Error>;
 
 pub struct Renewing {
     issue: Box<dyn Fn() -> BoxFuture<'static, Issue> + Send + Sync>,
-    state: Mutex<State>,
+    state: Mutex<RenewalState>,
     renewals: Flights<(), Current>,
 }
 
-struct State {
+struct RenewalState {
     current: Current,
     renew_at: Instant,
     expires_at: Instant,
@@ -39,7 +39,8 @@ struct State {
 
 impl Renewing {
     pub fn new<F: Future<Output = Issue> + Send + 'static>(issue: impl Fn() -> F + Send + Sync + 'static) -> Arc<Self> {
-        let state = State { current: Ok(None), renew_at: Instant::now(), expires_at: Instant::now(), forced_at: None };
+        let state =
+            RenewalState { current: Ok(None), renew_at: Instant::now(), expires_at: Instant::now(), forced_at: None };
         Arc::new(Self {
             issue: Box::new(move || issue().boxed()),
             state: Mutex::new(state),

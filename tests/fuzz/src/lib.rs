@@ -10,7 +10,7 @@ use std::{
 use bytes::Bytes;
 use parking_lot::Mutex;
 use soci_proxy_formats::{
-    ecr::{EcrHost, Push},
+    ecr::{EcrHost, PushEvent},
     oci::{self, Digest, ImageName, Manifest, Object, Reference, RepositoryId},
     record::{Key, envelope},
     soci::{self, Builder, tar},
@@ -96,7 +96,7 @@ pub fn record(input: &[u8]) {
 }
 
 pub fn event(input: &[u8]) {
-    if let Ok(Some(push)) = Push::parse(&String::from_utf8_lossy(input)) {
+    if let Ok(Some(push)) = PushEvent::parse(&String::from_utf8_lossy(input)) {
         assert!(push.registries.iter().all(|name| EcrHost::recognise(name.as_str()).is_some()));
     }
 }

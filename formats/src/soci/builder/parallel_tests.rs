@@ -14,7 +14,7 @@ const SMALL: Sizes = Sizes { lead: 0, segment: 8 << 10, overlap: 4 << 10, output
 type Summary = Result<(Digest, Vec<[std::ops::Range<u64>; 2]>, Digest), Unindexable>;
 
 /// Builds the layer in pieces of `piece` bytes, cycling through `threads` for the thread count of each piece.
-fn build(layer: &[u8], piece: usize, threads: &[usize]) -> (Summary, Usage) {
+fn build(layer: &[u8], piece: usize, threads: &[usize]) -> (Summary, CpuUsage) {
     let mut builder = Builder { sizes: SMALL, ..Builder::new(5000, 1) };
     let usage = builder.usage();
     let _ = layer.chunks(piece).zip(threads.iter().cycle()).try_for_each(|(piece, &threads)| {

@@ -19,7 +19,7 @@ use super::{
     Cause, Fit, Misfit, OPAQUE, Unpacked, WHITEOUT,
     attributes::{Attributes, time_on_disk},
     printable,
-    tree::{Id, Node, ROOT, Steps},
+    tree::{Id, Inode, ROOT, Steps},
 };
 use crate::soci::tar::{Entry, Kind, XATTR, components};
 
@@ -113,7 +113,7 @@ impl Unpacked {
     }
 }
 
-fn check(path: &[u8], name: &[u8], node: &Node, entry: &Entry) -> Result<(), Cause> {
+fn check(path: &[u8], name: &[u8], node: &Inode, entry: &Entry) -> Result<(), Cause> {
     let own = &node.attributes;
     let written = (node.kind == Kind::File).then(|| Attributes::as_written(entry));
     Err(Cause::Differs(match written {
@@ -132,7 +132,7 @@ fn check(path: &[u8], name: &[u8], node: &Node, entry: &Entry) -> Result<(), Cau
 
 /// Makes the entry for a node that is not a regular file. A folder that would have the time of the pull takes that of
 /// `source`, the entry that needed it.
-fn describe(path: Path, node: &Node, source: &Entry) -> Entry {
+fn describe(path: Path, node: &Inode, source: &Entry) -> Entry {
     let Attributes { mode, uid, gid, modified, ref xattrs } = node.attributes;
     let pax = xattrs.iter().map(|(key, value)| ([XATTR, key].concat(), value.clone())).collect();
     let (modified, link) = (modified.unwrap_or_else(|| time_on_disk(source)), node.link.clone());

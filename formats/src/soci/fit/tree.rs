@@ -16,7 +16,7 @@ const TOO_COMPLEX: Cause = Cause::Differs("the layer has too many or too deep pa
 const UNCERTAIN_LINK: Cause = Cause::Differs("its path leads through symbolic links that the proxy cannot follow");
 pub const NOT_A_FOLDER: Cause = Cause::Fails("its path leads through a file or a whiteout");
 
-pub struct Node {
+pub struct Inode {
     /// This is never a hard link. A whiteout is the character device 0:0, as it is on disk.
     pub kind: Kind,
     pub attributes: Attributes,
@@ -30,7 +30,7 @@ pub struct Node {
     pub children: BTreeMap<Vec<u8>, Id>,
 }
 
-impl Node {
+impl Inode {
     pub fn new(kind: Kind, attributes: Attributes, entry: usize) -> Self {
         let (link, children) = (Vec::new(), BTreeMap::new());
         Self { kind, attributes, entry, is_implied: false, is_opaque: false, link, device: (0, 0), children }
@@ -50,19 +50,19 @@ impl Steps {
 
 pub struct Tree {
     /// A node that has been replaced stays in this list, but no folder leads to it.
-    pub nodes: Vec<Node>,
+    pub nodes: Vec<Inode>,
 }
 
 impl Tree {
     pub fn new() -> Self {
-        Self { nodes: vec![Node::new(Kind::Folder, Attributes::PLAIN, 0)] }
+        Self { nodes: vec![Inode::new(Kind::Folder, Attributes::PLAIN, 0)] }
     }
 
     pub fn child(&self, folder: Id, name: &[u8]) -> Option<Id> {
         self.nodes[folder].children.get(name).copied()
     }
 
-    pub fn add(&mut self, folder: Id, name: &[u8], node: Node) -> Result<Id, Cause> {
+    pub fn add(&mut self, folder: Id, name: &[u8], node: Inode) -> Result<Id, Cause> {
         if self.nodes.len() > MAX_ENTRIES {
             return Err(TOO_COMPLEX);
         }

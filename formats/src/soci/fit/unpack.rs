@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use super::{
     Cause, Misfit, OPAQUE, WHITEOUT,
     attributes::{Attributes, time_on_disk},
-    tree::{Id, NOT_A_FOLDER, Node, ROOT, Steps, Tree},
+    tree::{Id, Inode, NOT_A_FOLDER, ROOT, Steps, Tree},
 };
 use crate::soci::tar::{Entry, Kind, components};
 
@@ -106,7 +106,7 @@ impl Unpacker<'_> {
                     let attributes = self.inherited(&path[..=depth])?;
                     let attributes = attributes.unwrap_or_else(|| self.tree.nodes[folder].attributes.for_subfolder());
                     self.note(!attributes.equals_apart_from_time(&Attributes::PLAIN));
-                    let node = Node { is_implied: true, ..Node::new(Kind::Folder, attributes, self.at) };
+                    let node = Inode { is_implied: true, ..Inode::new(Kind::Folder, attributes, self.at) };
                     self.tree.add(folder, name, node)?
                 }
             };
@@ -120,7 +120,7 @@ impl Unpacker<'_> {
         for layer in self.lower.iter().rev() {
             let tree = &layer.as_ref().ok_or(Cause::LowerLayerUnknown)?.tree;
             if let (_, Some(found)) = tree.resolve(path, &mut self.steps)? {
-                let Node { kind, attributes, .. } = &tree.nodes[found];
+                let Inode { kind, attributes, .. } = &tree.nodes[found];
                 self.steps.take(attributes.xattrs.iter().map(|(key, value)| 64 + key.len() + value.len()).sum())?;
                 return Ok((*kind == Kind::Folder).then(|| attributes.clone()));
             }
@@ -140,7 +140,7 @@ impl Unpacker<'_> {
             Some(_) if is_lowest => Ok(()),
             Some((name, None)) => {
                 let attributes = Attributes { mode: 0, ..Attributes::PLAIN };
-                self.tree.add(folder, name, Node::new(Kind::Char, attributes, self.at)).map(drop)
+                self.tree.add(folder, name, Inode::new(Kind::Char, attributes, self.at)).map(drop)
             }
             // In the lowest layer, containerd empties the folder of everything that had no entry.
             None if is_lowest && self.holds_implied_folder(folder)? => Err(DELETES_OWN),
@@ -174,7 +174,7 @@ impl Unpacker<'_> {
         let target = target.filter(|&target| self.tree.nodes[target].kind != Kind::Folder);
         let target = target.ok_or(Cause::Fails("it is a hard link to no file of its own layer"))?;
 
-        let Node { kind, attributes, .. } = &mut self.tree.nodes[target];
+        let Inode { kind, attributes, .. } = &mut self.tree.nodes[target];
         self.steps.take(attributes.xattrs.iter().map(|(key, value)| key.len() + value.len()).sum())?;
         let before = attributes.clone();
         attributes.apply(entry, *kind)?;
@@ -202,7 +202,7 @@ impl Unpacker<'_> {
                 self.note(replaced.is_some_and(|(id, old, new)| {
                     (old, new) != (Kind::File, Kind::File) || self.hard_linked.contains(&id)
                 }));
-                let mut node = Node::new(entry.kind, Attributes::PLAIN, self.at);
+                let mut node = Inode::new(entry.kind, Attributes::PLAIN, self.at);
                 match entry.kind {
                     Kind::Symlink => node.link.clone_from(&entry.link),
                     Kind::Char | Kind::Block => node.device = entry.device,

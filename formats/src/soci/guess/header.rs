@@ -6,7 +6,7 @@ use std::{array, sync::LazyLock};
 use super::{
     bits::Bits,
     block::Stopped,
-    table::{Entry, MAX_LENGTH, Table},
+    table::{Code, CodeTable, MAX_LENGTH},
 };
 
 const MAX_LITERALS: usize = 286;
@@ -17,41 +17,46 @@ const ORDER: [usize; 19] = [16, 17, 18, 0, 8, 7, 9, 6, 10, 5, 11, 4, 12, 3, 13, 
 /// The size of the whole code space. A code of length `n` uses `WHOLE >> n` of it.
 const WHOLE: u32 = 1 << MAX_LENGTH;
 
-static LITERALS: LazyLock<[Entry; 288]> = LazyLock::new(|| {
+static LITERALS: LazyLock<[Code; 288]> = LazyLock::new(|| {
     array::from_fn(|symbol| match symbol as u32 {
-        byte @ 0..256 => Entry::literal(byte),
-        256 => Entry::END_OF_BLOCK,
-        short @ 257..261 => Entry::number(short - 254, 0),
+        byte @ 0..256 => Code::literal(byte),
+        256 => Code::END_OF_BLOCK,
+        short @ 257..261 => Code::number(short - 254, 0),
         long @ 261..285 => {
             let extra = (long - 261) / 4;
-            Entry::number(3 + ((4 + (long - 261) % 4) << extra), extra)
+            Code::number(3 + ((4 + (long - 261) % 4) << extra), extra)
         }
-        285 => Entry::number(258, 0),
-        _ => Entry::INVALID,
+        285 => Code::number(258, 0),
+        _ => Code::INVALID,
     })
 });
 
-static DISTANCES: LazyLock<[Entry; 32]> = LazyLock::new(|| {
+static DISTANCES: LazyLock<[Code; 32]> = LazyLock::new(|| {
     array::from_fn(|symbol| match symbol as u32 {
-        near @ 0..2 => Entry::number(near + 1, 0),
-        far @ 2..30 => Entry::number(1 + ((2 + far % 2) << (far / 2 - 1)), far / 2 - 1),
-        _ => Entry::INVALID,
+        near @ 0..2 => Code::number(near + 1, 0),
+        far @ 2..30 => Code::number(1 + ((2 + far % 2) << (far / 2 - 1)), far / 2 - 1),
+        _ => Code::INVALID,
     })
 });
 
-static LENGTHS: LazyLock<[Entry; 19]> = LazyLock::new(|| array::from_fn(|symbol| Entry::literal(symbol as u32)));
+static LENGTHS: LazyLock<[Code; 19]> = LazyLock::new(|| array::from_fn(|symbol| Code::literal(symbol as u32)));
 
 pub struct Codes {
     /// The literal/length code, which also has the end-of-block symbol.
-    pub literals: Table<11>,
-    pub only_literals: Table<11>,
-    pub distances: Table<11>,
-    lengths: Table<7>,
+    pub literals: CodeTable<11>,
+    pub only_literals: CodeTable<11>,
+    pub distances: CodeTable<11>,
+    lengths: CodeTable<7>,
 }
 
 impl Codes {
     pub fn new() -> Self {
-        Self { literals: Table::new(), only_literals: Table::new(), distances: Table::new(), lengths: Table::new() }
+        Self {
+            literals: CodeTable::new(),
+            only_literals: CodeTable::new(),
+            distances: CodeTable::new(),
+            lengths: CodeTable::new(),
+        }
     }
 
     pub fn fixed() -> &'static Self {

@@ -28,9 +28,9 @@ impl StoredZtoc {
     /// Returns `None` if the bytes are not a zTOC.
     pub fn decode(bytes: &Bytes) -> Option<Self> {
         let unread = Cell::new(bytes.len());
-        let root = Table { bytes, at: follow(bytes, 0)?, unread: &unread };
+        let root = FlatTable { bytes, at: follow(bytes, 0)?, unread: &unread };
         let compression = root.table(5)?;
-        let digest = |text: Table| str::from_utf8(text.content()?).ok()?.parse().ok();
+        let digest = |text: FlatTable| str::from_utf8(text.content()?).ok()?.parse().ok();
         let spans = Spans {
             compression: if compression.number(0) == [2] { Compression::None } else { Compression::Gzip },
             layer_size: u64::from_le_bytes(root.number(2)),
@@ -52,8 +52,8 @@ impl StoredZtoc {
     }
 }
 
-fn entry(table: Table) -> Option<Entry> {
-    let record = |record: Table| Some((record.string(0)?.to_vec(), record.string(1)?.to_vec()));
+fn entry(table: FlatTable) -> Option<Entry> {
+    let record = |record: FlatTable| Some((record.string(0)?.to_vec(), record.string(1)?.to_vec()));
     let (kind, signed) = (table.string(1)?, |field| i64::from_le_bytes(table.number(field)));
     Some(Entry {
         name: table.string(0)?.to_vec(),
@@ -83,14 +83,14 @@ fn time(text: &str) -> Option<Timestamp> {
 }
 
 #[derive(Clone, Copy)]
-struct Table<'a> {
+struct FlatTable<'a> {
     bytes: &'a [u8],
     at: usize,
     /// Many offsets can lead to one string or table, so reading stops once it has taken more than the zTOC holds.
     unread: &'a Cell<usize>,
 }
 
-impl<'a> Table<'a> {
+impl<'a> FlatTable<'a> {
     /// Returns the position of a field, or `None` if the table leaves it out.
     fn field(self, field: u16) -> Option<usize> {
         let vtable = self.at.checked_add_signed(-(i32::from_le_bytes(read(self.bytes, self.at)?) as isize))?;

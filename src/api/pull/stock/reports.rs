@@ -1,0 +1,94 @@
+//! Hears the agents: which layers their nodes hold, and which pages their starts have read.
+//!
+//! An agent has no login. It sends its snapshotter's key, and gets an answer only about a start that the snapshotter
+//! has made with that key, whose reads were checked as usual.
+
+use std::sync::LazyLock;
+
+use axum::{
+    Json,
+    body::{Body, to_bytes},
+    http::{Method, StatusCode, request::Parts},
+    response::{IntoResponse, Response},
+};
+use oci_spec::distribution::ErrorCode;
+use serde::de::DeserializeOwned;
+use tokio::sync::Semaphore;
+
+use super::{Stock, key_of};
+use crate::{
+    api::{listener::Call, pull::route::parameter, refusal::Refusal},
+    base::turns::Turns,
+    soci::{Holdings, Pages, PagesWanted},
+    starts::NodeId,
+    upstream::Upstreams,
+};
+
+/// A chain takes at most 21 bytes of JSON.
+const MAX_HOLDINGS: usize = 32 * Holdings::MAX_CHAINS;
+/// A report of pages takes up to 16 MiB, so only this many are read at once.
+static PAGES_AT_ONCE: Semaphore = Semaphore::const_new(4);
+/// One address that sends its reports slowly takes only half of those turns.
+static OF_AN_ADDRESS: LazyLock<Turns> = LazyLock::new(|| Turns::new(2));
+
+pub fn is_report(request: &Parts) -> bool {
+    matches!(
+        (&request.method, request.uri.path()),
+        (&Method::PUT, Holdings::PATH) | (&Method::GET | &Method::PUT, Pages::PATH)
+    )
+}
+
+fn invalid(cause: &str) -> Refusal {
+    Refusal::new(StatusCode::BAD_REQUEST, ErrorCode::Unsupported, cause)
+}
+
+async fn read<T: DeserializeOwned>(body: Body, most: usize) -> Option<T> {
+    serde_json::from_slice(&to_bytes(body, most).await.ok()?).ok()
+}
+
+impl Stock {
+    pub async fn hear(&self, upstreams: &Upstreams, call: Call) -> Result<Response, Refusal> {
+        let node =
+            key_of(&call.request).ok_or_else(|| invalid("this route needs the node's key in Proxy-Authorization"))?;
+        match call.request.uri.path() {
+            Pages::PATH => self.hear_pages(upstreams, node, call).await,
+            _ => self.hear_holdings(node, call).await,
+        }
+    }
+
+    async fn hear_holdings(&self, node: NodeId, Call { peer, body, .. }: Call) -> Result<Response, Refusal> {
+        let holdings = read::<Holdings>(Body::new(body), MAX_HOLDINGS).await;
+        let holdings = holdings.filter(|holdings| holdings.chains.len() <= Holdings::MAX_CHAINS);
+        let holdings =
+            holdings.ok_or_else(|| invalid("a report is a JSON object with a revision and at most 4,096 chains"))?;
+        if holdings.status.as_ref().is_some_and(|status| !status.is_within_limits()) {
+            return Err(invalid("a report's status has at most 32 findings, and no text in it is over 253 bytes"));
+        }
+        match self.nodes.receive(node, peer.address, holdings).await {
+            true => Ok(StatusCode::NO_CONTENT.into_response()),
+            false => Err(Refusal::overloaded("the bucket cannot take the report just now")),
+        }
+    }
+
+    /// Tells an agent when its node's pages are wanted, and receives them.
+    async fn hear_pages(&self, upstreams: &Upstreams, node: NodeId, call: Call) -> Result<Response, Refusal> {
+        let (Call { peer, request, body, .. }, node) = (call, node.short());
+        let unavailable = |_| Refusal::overloaded("the store cannot be used just now");
+        let image = parameter(&request.uri, "image").ok_or_else(|| invalid("this route needs the parameter image"))?;
+        let unknown =
+            || Refusal::new(StatusCode::NOT_FOUND, ErrorCode::NameUnknown, "no start of this node is being followed");
+        let (remote, _) = upstreams.locate(&image).map_err(|_| unknown())?;
+        let layers = self.learning.pages_wanted(remote.id(), node).await.map_err(unavailable)?.ok_or_else(unknown)?;
+        if request.method != Method::PUT {
+            return Ok(Json(PagesWanted { layers }).into_response());
+        }
+        if !layers.is_empty() {
+            let _turns = (OF_AN_ADDRESS.wait(peer.address).await, PAGES_AT_ONCE.acquire().await);
+            let pages = read(Body::new(body), Pages::MAX_BYTES).await;
+            let pages = pages
+                .ok_or_else(|| invalid("a report is a JSON object of layers and their files, of at most 16 MiB"))?;
+            self.learning.take_pages(&remote, node, pages).await.map_err(unavailable)?;
+        }
+        Ok(StatusCode::NO_CONTENT.into_response())
+    }
+}
