@@ -21,7 +21,7 @@ use self::{
 pub use self::{
     client::{Client, Node, NodeId, Purpose},
     lazy_reads::{CELLS, LazyReads, Readings},
-    mounts::{Mount, Step, Sweep},
+    mounts::{Mount, Sweep, SweepStep},
 };
 use crate::{
     cache::RepoBlob,

@@ -108,8 +108,7 @@ enum Measure {
     Floods,
     /// A thousand random stacks of awkward layers, lazily and in full
     Files,
-    /// A learned start with and without disable_xattrs
-    Xattrs,
+
     /// Pulls with an index that leaves out more and more of the image
     LeftOut,
 }
@@ -181,7 +180,7 @@ fn main() {
             Measure::Faults => faults::measure(&bench, seed, &mut report),
             Measure::Floods => floods::measure(&bench, &mut report),
             Measure::Files => files::measure(&bench, seed, &mut report),
-            Measure::Xattrs => start::xattrs(&bench, &mut report),
+
             Measure::LeftOut => left_out::measure(&bench, &mut report),
             Measure::Fleet => fleet::measure(&bench, &mut report),
             Measure::Memory => cold::memory(&bench, &mut report),

@@ -191,28 +191,6 @@ pub fn large(bench: &Bench, report: &mut Report) {
     faster(report, "The same, learned", learned.total, ("containerd alone", alone.total), Target::None);
 }
 
-/// An index keeps the setting that it was made with, and profiles belong to layers. So two images with the same large
-/// layers, indexed under different settings, differ in nothing else.
-pub fn xattrs(bench: &Bench, report: &mut Report) {
-    let (mut site, workload) = (Site::new(bench, |launch| launch), &bench.pytorch);
-    site.teach(workload, &[]);
-    site.proxy.restart(&["--disable-xattrs"]);
-    let image = Image::new(&[&workload.image.layers[..], &[Layer::seeded(1, 10)]].concat());
-    let twin = Workload { image, tag: "twin", command: workload.command.clone(), ..*workload };
-    bench.origin.push(twin.repository, twin.tag, &twin.image);
-    site.start(&twin);
-    let [with, without] = bench.medians(|| [workload, &twin].map(|own| site.start(own).total));
-    for (own, is_disabled) in [(workload, false), (&twin, true)] {
-        let index = site.inspect(own)["index"].take();
-        let index = site
-            .client()
-            .get(&format!("/v2/{}/manifests/{}", own.repository, index.as_str().expect("a digest")))
-            .text();
-        assert!(index.contains("soci.prefetch") && index.contains("disable-xattrs") == is_disabled, "{index}");
-    }
-    longer(report, "PyTorch: a learned start", with, ("With disable_xattrs", without), Target::AtMost(1.05));
-}
-
 /// On a node whose profile comes from another workload, so that the first epoch still has to fetch.
 pub fn epochs(bench: &Bench, report: &mut Report) {
     let (site, image) = (Site::new(bench, |launch| launch), bench.pytorch.name_at_origin());

@@ -50,7 +50,7 @@ pub enum Referrers {
     },
 }
 
-type ReferrerList = Result<Vec<Referrer>, Error>;
+type ReferrersAnswer = Result<Vec<Referrer>, Error>;
 
 pub struct Lookups {
     announcements: Arc<Announcements>,
@@ -59,8 +59,8 @@ pub struct Lookups {
     manifests: Arc<Manifests>,
     tags: Arc<Tags>,
     rules: Rules,
-    upstream_listings: Flights<ImageKey, ReferrerList>,
-    searches: Flights<ImageKey, ReferrerList>,
+    upstream_listings: Flights<ImageKey, ReferrersAnswer>,
+    searches: Flights<ImageKey, ReferrersAnswer>,
     unindexable: Lru<ImageKey, ()>,
     failed: Lru<ImageKey, Error>,
     pulling: Lru<RepositoryId, ()>,
@@ -184,12 +184,12 @@ impl Lookups {
         may_try && !self.unindexable.contains_key(subject)
     }
 
-    fn search(self: &Arc<Self>, remote: &Remote, image: Digest) -> Flight<ReferrerList> {
+    fn search(self: &Arc<Self>, remote: &Remote, image: Digest) -> Flight<ReferrersAnswer> {
         self.searches.join((remote.id().clone(), image), self.clone().adopt_or_build(remote.clone(), image))
     }
 
     /// Lists the image's SOCI indexes, once it has the upstream's own or ours, or is known to get none.
-    async fn adopt_or_build(self: Arc<Self>, remote: Remote, image: Digest) -> ReferrerList {
+    async fn adopt_or_build(self: Arc<Self>, remote: Remote, image: Digest) -> ReferrersAnswer {
         let mut history = match self.announcements.history(remote.id(), image).await {
             // Nothing is lost with a damaged history, since the same layers give the same index again.
             Err(store::Error::Damaged) => IndexHistory::default(),
@@ -274,14 +274,14 @@ impl Lookups {
         IndexHistory::default()
     }
 
-    async fn upstream_referrers(&self, remote: &Remote, subject: Digest) -> ReferrerList {
+    async fn upstream_referrers(&self, remote: &Remote, subject: Digest) -> ReferrersAnswer {
         let (mut listed, rule) = (self.ask_upstream(remote, subject).await?, self.rules.of(remote.id()));
         listed.retain(|referrer| rule.trust_indexes || !referrer.is_of_type(INDEX_V1));
         Ok(listed)
     }
 
     /// Asks the upstream's referrers API, or reads the `sha256-<hex>` tag if the upstream has no such API.
-    fn ask_upstream(&self, remote: &Remote, subject: Digest) -> Flight<ReferrerList> {
+    fn ask_upstream(&self, remote: &Remote, subject: Digest) -> Flight<ReferrersAnswer> {
         let (tags, from) = (self.tags.clone(), remote.clone());
         self.upstream_listings.join((remote.id().clone(), subject), async move {
             if let Some(listed) = from.referrers(&subject).await? {

@@ -28,16 +28,10 @@ pub enum Purpose {
     /// A snapshotter fetches a part of an index, such as a zTOC.
     Index,
     /// A node downloads a layer whole, in one request or in several.
-    Download {
-        by: Client,
-        is_first: bool,
-    },
+    Download { by: Client, is_first: bool },
     /// A snapshotter reads from a lazy layer. `mount` is known if the request's URL has a valid label. No container
     /// waits for a read of the background fetch.
-    LazyRead {
-        mount: Option<Mount>,
-        is_background: bool,
-    },
+    LazyRead { mount: Option<Mount>, is_background: bool },
 }
 
 impl Purpose {

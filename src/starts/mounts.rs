@@ -5,7 +5,7 @@ pub mod sweep;
 
 use std::ops::Range;
 
-pub use self::sweep::{Step, Sweep};
+pub use self::sweep::{Sweep, SweepStep};
 use crate::base::clock::Timestamp;
 
 /// A mount can be taken up only while it is this young. This time and the next two are in milliseconds.

@@ -10,7 +10,7 @@ use std::{
 use proptest::{prelude::*, test_runner::RngSeed};
 use rig::{Fault, Proxy, eventually, noise};
 
-use crate::{MIB, files, start};
+use crate::{MIB, files, limits::until_the_answer_has_ended, start};
 
 fn is_sealed(proxy: &Proxy) -> Option<()> {
     files(&proxy.cache_dir().join("records/origin.test/seals")).first().map(drop)
@@ -61,10 +61,10 @@ fn a_fill_outlives_its_client() {
 
 #[test]
 fn a_stalled_client_bounds_the_read_ahead() {
-    let ((origin, proxy), blob) = (start(&[]), noise(1, 200 * MIB));
+    let ((origin, proxy), blob) = (start(&["--max-answers", "2", "--client-timeout", "2s"]), noise(1, 200 * MIB));
     let path = origin.push_blob("app", &blob);
     let _stalled = proxy.open(&path);
-    thread::sleep(std::time::Duration::from_secs(2));
+    until_the_answer_has_ended(&origin, &proxy);
     assert!(proxy.range(&path, &format!("-{MIB}")).body == blob[199 * MIB..]);
     assert!(origin.blob_bytes() < 64 * MIB as u64, "{}", origin.blob_bytes());
 }

@@ -98,19 +98,6 @@ fn inspect_names_the_entry_for_which_a_layer_is_left_out() {
 }
 
 #[test]
-fn xattrs_are_disabled_only_on_request_and_only_where_there_are_none() {
-    let inherits = Layer::gzip(&Archive::default().xattrs(&[("user.a", b"b")]).folder("tmp/").end());
-    for (more, expected) in [(&[][..], [false, false]), (&["--disable-xattrs"], [true, false])] {
-        let (origin, proxy) = start(more);
-        let is_disabled = |base: &Layer| {
-            ztocs_in(&base.digest[7..], &origin, &proxy, &[base.clone(), bazel()])[0]["annotations"]["com.amazon.soci.disable-xattrs"]
-                == "true"
-        };
-        assert_eq!([&with_tmp(0o700), &inherits].map(is_disabled), expected);
-    }
-}
-
-#[test]
 fn an_index_that_would_leave_out_most_of_a_large_image_is_neither_built_nor_announced() {
     let (origin, proxy) = start(&[]);
     let whole = |size| Layer::new(media_type::ZSTD, noise(2, size * MIB), b"unread");

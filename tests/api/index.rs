@@ -159,7 +159,7 @@ fn a_damaged_announcement_is_made_again_and_is_never_an_empty_list() {
 /// Nodes hold these digests. A change to them needs a new builder revision.
 #[test]
 fn generated_digests_are_stable() {
-    let (origin, proxy) = start(&["--span-size", "256KiB", "--disable-xattrs"]);
+    let (origin, proxy) = start(&["--span-size", "256KiB"]);
     let content = archive(&[("a", &noise(1, 2 * MIB)), ("b", b"text")]);
     // Stored blocks, so that the stream does not depend on a compressor's version.
     let mut stream = b"\x1f\x8b\x08\0\0\0\0\0\0\xff".to_vec();
@@ -180,6 +180,6 @@ fn generated_digests_are_stable() {
     assert_eq!(covered(&proxy, &image).len(), 2);
     assert_eq!(
         proxy.soci_indexes("app", &image.manifest.digest)[0]["digest"],
-        "sha256:8f0714d4a3ed9f17be948371d15f07acaaa61c7c325bdf900006e903f94b44eb"
+        "sha256:49ca423d23959cea337b2f6b4045195195b3f8a66d19a6182a6d133fd37f6868"
     );
 }

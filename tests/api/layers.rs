@@ -1,6 +1,6 @@
-//! Each module imports only those that `src/lib.rs` lists after it.
+//! Each module imports only those that `src/lib.rs` lists after it, and each name stands for one type.
 
-use std::{fs, path::Path};
+use std::{collections::BTreeMap, fs, path::Path};
 
 #[test]
 fn imports_follow_the_order_of_the_design() {
@@ -39,6 +39,24 @@ fn the_lower_files_of_the_cache_import_no_file_above_them() {
             assert!(!order[nth..].contains(&used), "{own} imports {used}");
         }
     }
+}
+
+#[test]
+fn no_two_types_share_a_name() {
+    let (root, mut homes) = (Path::new(env!("CARGO_MANIFEST_DIR")), BTreeMap::<String, Vec<_>>::new());
+    let files = ["src", "formats/src"].into_iter().flat_map(|folder| rig::files(&root.join(folder)));
+    for file in files.filter(|file| !file.starts_with(root.join("src/node")) && !file.ends_with("tests.rs")) {
+        // An indented type belongs to a function, a trait or a module of tests.
+        for line in fs::read_to_string(&file).unwrap().lines().filter(|line| !line.starts_with([' ', '/'])) {
+            let mut words = line.split(|c: char| !c.is_alphanumeric() && c != '_');
+            let name = words.find(|word| ["struct", "enum", "trait", "type"].contains(word)).and_then(|_| words.next());
+            name.inspect(|&name| homes.entry(name.into()).or_default().push(file.clone()));
+        }
+    }
+    assert!(homes.len() > 300, "{}", homes.len());
+    // These are always written with their module's name.
+    homes.retain(|name, files| files.len() > 1 && !["Arguments", "Command", "Error"].contains(&&**name));
+    assert!(homes.is_empty(), "{homes:#?}");
 }
 
 /// `a` and `d`, of `{a::{b, c}, d};`.

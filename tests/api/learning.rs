@@ -53,15 +53,25 @@ fn until_prefetch_is(node: &Lazy, image: &Image, spans: &[usize]) {
     eventually(&format!("nodes prefetch {spans:?}"), || (node.prefetch(image) == spans).then_some(()));
 }
 
-/// Returns once the profile has changed and is offered to other layers.
+/// Returns once the layer's profile has changed.
 fn teach_with(proxy: &Proxy, node: &Lazy, layer: &Layer, spans: impl IntoIterator<Item = usize>) {
-    let before = proxy.logged(LEARNT);
+    let lessons =
+        || proxy.daemon.log().lines().filter(|line| line.contains(LEARNT) && line.contains(&layer.digest)).count();
+    let before = lessons();
     read(&node.mount(layer), spans);
-    eventually("it is learnt", || (proxy.logged(LEARNT) > before).then_some(()));
-    eventually("it is offered", || {
-        (!rig::files(&proxy.cache_dir().join("records/_lenders")).iter().all(|file| file.extension().is_some()))
-            .then_some(())
-    });
+    eventually("it is learnt", || (lessons() > before).then_some(()));
+}
+
+/// Teaches a layer that has no profile yet, and returns once other layers can borrow from it.
+fn teach_a_lender(proxy: &Proxy, layer: &Layer, spans: impl IntoIterator<Item = usize>) {
+    let is_offered = || {
+        let records = rig::files(&proxy.cache_dir().join("records/_lenders"));
+        let finished = records.iter().filter(|file| file.extension().is_none());
+        finished.flat_map(std::fs::read).any(|record| record.escape_ascii().to_string().contains(&layer.digest))
+    };
+    assert!(!is_offered());
+    teach_with(proxy, &node(proxy), layer, spans);
+    eventually("it is offered", || is_offered().then_some(()));
 }
 
 fn teach(proxy: &Proxy, layer: &Layer) {
@@ -175,7 +185,7 @@ fn a_rebuild_borrows_the_profile_wherever_its_readers_may_read_the_original() {
         ("access = 'passthrough'", [true, false, false]),
     ] {
         let (origin, proxy, image) = start(settings);
-        teach_with(&proxy, &node(&proxy), &image.layers[0], [30, 7]);
+        teach_a_lender(&proxy, &image.layers[0], [30, 7]);
         let borrows = ["app", "friend", "stranger"].map(|repository| {
             origin.push(repository, "v2", &rebuilt());
             let first = Lazy::new(&proxy, repository, None).prefetch(&rebuilt());
@@ -189,7 +199,7 @@ fn a_rebuild_borrows_the_profile_wherever_its_readers_may_read_the_original() {
 #[test]
 fn a_wrong_guess_is_dropped_after_two_starts_and_the_lender_keeps_its_profile() {
     let (origin, proxy, image) = start("");
-    teach_with(&proxy, &node(&proxy), &image.layers[0], (20..36).rev());
+    teach_a_lender(&proxy, &image.layers[0], (20..36).rev());
     let (other, rebuilt, taught) = (Lazy::new(&proxy, "other", None), rebuilt(), node(&proxy).prefetch(&image));
     origin.push("other", "v1", &rebuilt);
     let guess = other.prefetch(&rebuilt);

@@ -18,17 +18,27 @@ fn start(more: &[&str]) -> (Origin, Proxy) {
     (origin, proxy)
 }
 
-fn ask(proxy: &Proxy, request: &str) -> TcpStream {
+pub fn get(path: &str) -> String {
+    format!("GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n")
+}
+
+pub fn ask(proxy: &Proxy, request: &str) -> TcpStream {
     let mut socket = TcpStream::connect(&proxy.address).unwrap();
     socket.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
     let _ = socket.write_all(request.as_bytes());
     socket
 }
 
-fn status(socket: &mut TcpStream) -> String {
+pub fn status(socket: &mut TcpStream) -> String {
     let mut line = [0; 12];
     socket.read_exact(&mut line).unwrap();
     line[9..].escape_ascii().to_string()
+}
+
+/// With `--max-answers 2`, a client has one answer at a time. This returns once the proxy has let go of it.
+pub fn until_the_answer_has_ended(origin: &Origin, proxy: &Proxy) {
+    let path = origin.push_blob("other", &noise(0, 10));
+    eventually("the answer has ended", || (proxy.get(&path).status == 200).then_some(()));
 }
 
 pub fn from_another_address(proxy: &Proxy) -> Client {
@@ -40,7 +50,7 @@ fn a_client_that_stalls_its_answers_gets_half_of_them_and_loses_those_in_time() 
     let (origin, proxy) = start(&["--max-answers", "8", "--client-timeout", "10s"]);
     let path = origin.push_blob("app", &noise(1, 40 * MIB));
     let mut stalled = [(); 6].map(|()| {
-        let mut socket = ask(&proxy, &format!("GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n"));
+        let mut socket = ask(&proxy, &get(&path));
         (status(&mut socket), socket)
     });
     assert_eq!(stalled.each_ref().map(|(status, _)| &**status), ["200", "200", "200", "200", "503", "503"]);
@@ -74,8 +84,8 @@ fn nodes_past_the_limit_of_those_waiting_are_told_so_while_others_are_served() {
     let path = origin.push_blob("app", &noise(2, 100));
     origin.push("app", "v1", &image);
     origin.hold_from(MIB);
-    let request = "GET /v2/app/manifests/v1-soci HTTP/1.1\r\nHost: localhost\r\n\r\n";
-    let mut waiting = [(); 50].map(|()| ask(&proxy, request));
+
+    let mut waiting = [(); 50].map(|()| ask(&proxy, &get("/v2/app/manifests/v1-soci")));
     eventually("they wait", || (proxy.metric("soci_proxy_waiting_nodes") == 50.0).then_some(()));
 
     let refused = proxy.get(&soci_path(&image)).expect(503);
@@ -119,17 +129,23 @@ fn a_full_queue_of_builds_turns_large_images_away_and_still_takes_small_ones() {
 }
 
 #[test]
-fn connections_past_the_limit_are_told_so_and_silent_ones_are_closed() {
-    let (_origin, proxy) = start(&["--max-connections", "6", "--client-timeout", "10s"]);
-    let mut silent = ["", "PRI * HT", "GET /v2/ HTTP/1.1\r\nHo"].map(|start| ask(&proxy, start));
-    // For the proxy to have accepted them.
-    std::thread::sleep(Duration::from_millis(500));
-    eventually("the fourth is turned away", || {
-        (status(&mut ask(&proxy, "GET /v2/ HTTP/1.1\r\nHost: localhost\r\n\r\n")) == "503").then_some(())
+fn connections_past_the_limit_are_told_so_until_there_is_room() {
+    let (_origin, proxy) = start(&["--max-connections", "6"]);
+    let open = [(); 4].map(|()| {
+        let mut socket = ask(&proxy, &get("/v2/"));
+        (status(&mut socket), socket)
     });
+    assert_eq!(open.each_ref().map(|(status, _)| &**status), ["200", "200", "200", "503"]);
     from_another_address(&proxy).get("/v2/").expect(200);
-    silent.iter_mut().for_each(|socket| assert!(socket.read_to_end(&mut Vec::new()).is_ok()));
+    drop(open);
     eventually("there is room again", || (Client::new(&proxy.address).get("/v2/").status == 200).then_some(()));
+}
+
+#[test]
+fn silent_connections_are_closed() {
+    let (_origin, proxy) = start(&["--client-timeout", "1s"]);
+    let mut silent = ["", "PRI * HT", "GET /v2/ HTTP/1.1\r\nHo"].map(|start| ask(&proxy, start));
+    silent.iter_mut().for_each(|socket| assert!(socket.read_to_end(&mut Vec::new()).is_ok()));
 }
 
 #[test]

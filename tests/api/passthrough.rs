@@ -1,6 +1,6 @@
 //! Clients that bring their own credentials for the upstream.
 
-use std::{fs, thread, time::Duration};
+use std::fs;
 
 use reqwest::Method;
 use rig::{Answer, Client, Fault, Image, Layer, Manifest, Origin, Proxy, Quirk, eventually, media_type};
@@ -158,7 +158,7 @@ fn tokens_come_by_get_or_post_outlive_a_restart_and_expire() {
     bearer(&tokens[2]).get("/v2/").expect(200);
 
     let brief = bearer(&proxy.login(ALICE).get("/v2/token"));
-    thread::sleep(Duration::from_secs(1));
+
     let refusal = eventually("the token expires", || Some(brief.get(TAG)).filter(|answer| answer.status == 401));
     assert!(refusal.header("www-authenticate").ends_with("error=\"invalid_token\""));
 }

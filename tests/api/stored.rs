@@ -1,32 +1,25 @@
 //! What is stored: old folders open, newer records are left alone, and what is lost is made again.
 
-use std::{fs, path::Path, process::Command};
+use std::{fs, path::PathBuf, process::Command};
 
-use rig::{Image, Layer, Origin, Proxy, eventually, output};
+use rig::{Fixtures, Image, Layer, Origin, Proxy, eventually, output};
 
-use crate::{MIB, files, index::covered, start};
+use crate::{BINARY, MIB, files, index::covered, start};
 
-/// Every folder under `tests/fixtures` holds this image, warmed by one released version. Add one with
-/// `NEW_FIXTURE=tests/fixtures/<version> cargo test fixture`; never change those that exist.
 #[test]
 fn every_released_fixture_opens_and_its_index_is_still_the_one_we_build() {
-    let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures");
-    let (mut origin, image) = (Origin::start(), rig::fixture_image(&fixtures));
-    origin.push("app", "v1", &image);
-    let mut fresh = rig::fixture_launch(crate::BINARY, &origin).start();
-    output(fresh.command("warm").arg("origin.test/app:v1"));
-    rig::assert_serves_fixture(&fresh, &image);
-    fresh.stop();
-    if let Ok(new) = std::env::var("NEW_FIXTURE") {
-        output(Command::new("cp").arg("-rT").arg(fresh.cache_dir()).arg(Path::new(&new).join("folder")));
-    }
+    let (fixtures, mut origin) = (Fixtures::open(), Origin::start());
+    let mut fresh = Fixtures::launch(&Fixtures::writer(BINARY), &origin).start();
+    let told = fixtures.write(&origin, &mut fresh);
+    let read = |file: PathBuf| (file.strip_prefix(fresh.cache_dir()).unwrap().into(), fs::read(&file).unwrap());
+    Fixtures::save("folder", &told, files(fresh.cache_dir()).into_iter().map(read));
     origin.stop();
-    for version in rig::fixture_versions(&fixtures) {
-        let mut proxy = rig::fixture_launch(crate::BINARY, &origin).start();
+    for folder in fixtures.releases().iter().map(|release| release.join("folder")) {
+        let mut proxy = Fixtures::launch(BINARY, &origin).start();
         proxy.stop();
-        output(Command::new("cp").arg("-rT").arg(version.join("folder")).arg(proxy.cache_dir()));
+        output(Command::new("cp").arg("-rT").arg(&folder).arg(proxy.cache_dir()));
         proxy.restart(&[]);
-        rig::assert_serves_fixture(&proxy, &image);
+        fixtures.assert_opens(&proxy, &folder);
     }
 }
 

@@ -4,7 +4,10 @@ use std::{fs, os::unix::fs::PermissionsExt, thread, time::Duration};
 
 use rig::{Fault, Image, Launch, Layer, Manifest, Origin, Proxy, eventually, media_type, noise, output};
 
-use crate::{BINARY, MIB};
+use crate::{
+    BINARY, MIB,
+    limits::{ask, get, status},
+};
 
 fn private(origin: &Origin) {
     origin.behave(|origin| (origin.bearer, origin.logins) = (true, Some(vec!["robot:hunter2".into()])));
@@ -80,15 +83,15 @@ fn connections_to_an_upstream_are_bounded() {
     let origin = Origin::start();
     let proxy: Proxy = launch(&origin, "origin.test", "max_connections = 8").start();
     let paths: Vec<_> = (0..20).map(|seed| origin.push_blob("app", &noise(seed, 1000))).collect();
+    origin.push("app", "v1", &Image::new(&[]));
     origin.hold_from(0);
-    thread::scope(|scope| {
-        paths.iter().for_each(|path| drop(scope.spawn(|| proxy.get(path).expect(200))));
-        eventually("the pools for blobs are in use", || (origin.requests().len() >= 6).then_some(()));
-        thread::sleep(Duration::from_millis(300));
-        let open = origin.requests().len();
-        origin.release();
-        assert_eq!(open, 6);
-    });
+    let mut waiting = Vec::from_iter(paths.iter().map(|path| ask(&proxy, &get(path))));
+    eventually("the pools for blobs are in use", || (origin.count("GET", "/blobs/") >= 6).then_some(()));
+    // It was sent after them all, and has a pool of its own.
+    proxy.get("/v2/app/manifests/v1").expect(200);
+    assert_eq!(origin.count("GET", "/blobs/"), 6);
+    origin.release();
+    waiting.iter_mut().for_each(|socket| assert_eq!(status(socket), "200"));
 }
 
 #[test]

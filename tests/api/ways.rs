@@ -3,13 +3,11 @@
 use std::{
     io::{Read, Write},
     net::{TcpListener, TcpStream},
-    thread,
-    time::Duration,
 };
 
-use rig::{Client, Image, Launch, Layer, Origin, Proxy, eventually, noise};
+use rig::{Client, Image, Launch, Layer, Origin, Proxy, noise};
 
-use crate::{BINARY, MIB, start};
+use crate::{BINARY, MIB, limits::until_the_answer_has_ended, start};
 
 fn status_line(proxy: &Proxy, request: &str) -> String {
     let (mut socket, mut answer) = (TcpStream::connect(&proxy.address).unwrap(), [0; 12]);
@@ -66,15 +64,22 @@ fn an_upstream_that_leads_back_here_is_named() {
 fn read_ahead_that_is_still_queued_is_called_off_when_its_node_leaves() {
     let (origin, blob) = (Origin::start(), noise(1, 200 * MIB));
     let config = format!("[[upstream]]\nname = 'origin.test'\nurl = '{}'\nmax_connections = 4", origin.url());
-    let (proxy, path) = (Launch::new(BINARY, &[]).config(&config).start(), origin.push_blob("app", &blob));
-    origin.hold_from(MIB);
-    drop(proxy.with("range", "bytes=0-").open(&path));
-    eventually("read-ahead has begun", || (origin.requests().len() > 1).then_some(()));
-    thread::sleep(Duration::from_secs(2));
-    let begun = origin.requests().len();
+    let proxy = Launch::new(BINARY, &["--max-answers", "2"]).config(&config).start();
+    let [path, later] = [&blob, &noise(2, 40 * MIB)].map(|own| origin.push_blob("app", own));
+    origin.hold_from(60 * MIB);
+    // By then the read-ahead is 48 MiB, which is six requests, and blobs have three connections.
+    proxy.open(&path).read_exact(&mut vec![0; 59 * MIB]).unwrap();
+    until_the_answer_has_ended(&origin, &proxy);
     origin.release();
-    proxy.range(&path, &format!("{}-", blob.len() - 1)).expect(206);
-    thread::sleep(Duration::from_millis(500));
-    assert_eq!(origin.requests().len(), begun + 1);
-    assert!(proxy.get(&path).body == blob && origin.blob_bytes() == blob.len() as u64);
+    // Its requests queue behind any that are left.
+    proxy.get(&later).expect(200);
+    let starts = origin
+        .requests()
+        .into_iter()
+        .filter(|seen| seen.path == path)
+        .filter_map(|seen| seen.header("range")?.strip_prefix("bytes=")?.split_once('-')?.0.parse::<usize>().ok());
+    let furthest = starts.max().unwrap() / MIB;
+
+    assert!((50..60 + 3 * 8).contains(&furthest), "{furthest}");
+    assert!(proxy.get(&path).body == blob && origin.blob_bytes() == (blob.len() + 40 * MIB + 10) as u64);
 }

@@ -6,8 +6,8 @@ use rig::{Image, Layer, Machine, Manifest, media_type, within};
 use serde_json::{Value, json};
 
 use crate::site::{
-    DATA, LOGIN, REGISTRY, STATE, Site, agent_metric, app, docker_config, has_image, mebibytes_in, property, stage,
-    tiny, with_proxy_on,
+    DATA, LOGIN, REGISTRY, STATE, Site, agent_metric, app, docker_config, has_image, mebibytes_in, property, tiny,
+    with_proxy_on,
 };
 
 #[test]
@@ -15,24 +15,24 @@ fn one_install_gives_lazy_pods_that_share_layers_and_give_their_disk_back() {
     let (site, [host, node]) = Site::start(|_| ());
     let v1 = Image::new(&app());
     site.registry.push("team/app", "v1", &v1);
-    stage(|| a_node_in_use_is_set_up_without_harm(&site, &host, &node));
+    a_node_in_use_is_set_up_without_harm(&site, &host, &node);
 
     let asked = site.registry.requests_from_nodes();
     let running = site.run("app", &node, "team/app:v1");
     assert_eq!(running["imageID"], format!("{REGISTRY}/team/app@{}", v1.manifest.digest));
     assert_eq!((node.fuse_mounts(), site.registry.requests_from_nodes()), (2, asked));
 
-    stage(|| an_operator_sees_the_start_through_kubectl(&site, &node));
-    stage(|| pending_pods_are_warmed_with_the_secrets_that_the_proxy_may_read(&site, &node));
-    stage(|| a_pod_with_a_user_namespace_is_lazy_and_its_end_harms_no_other(&site, &node));
-    stage(|| images_that_lead_to_the_proxy_are_never_lazy(&site, &host));
-    stage(|| pulls_and_reads_go_on_without_the_agent(&site, &host));
-    stage(|| the_next_tag_brings_only_its_own_layer(&site, &node, &v1));
-    stage(|| unused_images_go_before_the_kubelet_would_evict(&site, &host));
-    stage(|| a_removed_image_gives_its_disk_back(&site, &node));
-    stage(|| layers_that_the_snapshotter_has_closed_are_restored(&site, &node));
-    stage(|| the_agent_is_small(&host));
-    stage(|| the_chart_fits_other_clusters(&site));
+    an_operator_sees_the_start_through_kubectl(&site, &node);
+    pending_pods_are_warmed_with_the_secrets_that_the_proxy_may_read(&site, &node);
+    a_pod_with_a_user_namespace_is_lazy_and_its_end_harms_no_other(&site, &node);
+    images_that_lead_to_the_proxy_are_never_lazy(&site, &host);
+    pulls_and_reads_go_on_without_the_agent(&site, &host);
+    the_next_tag_brings_only_its_own_layer(&site, &node, &v1);
+    unused_images_go_before_the_kubelet_would_evict(&site, &host);
+    a_removed_image_gives_its_disk_back(&site, &node);
+    layers_that_the_snapshotter_has_closed_are_restored(&site, &node);
+    the_agent_is_small(&host);
+    the_chart_fits_other_clusters(&site);
 }
 
 fn a_node_in_use_is_set_up_without_harm(site: &Site, host: &Machine, node: &Machine) {

@@ -8,9 +8,7 @@ use std::time::Instant;
 use rig::{Image, Machine, within};
 use serde_json::{Value, json};
 
-use crate::site::{
-    DATA, STATE, Site, agent_metric, app, docker_config, mebibytes_in, property, stage, tiny, with_proxy_on,
-};
+use crate::site::{DATA, STATE, Site, agent_metric, app, docker_config, mebibytes_in, property, tiny, with_proxy_on};
 
 const TINY: std::ops::Range<u64> = 11..20;
 
@@ -25,9 +23,9 @@ fn pods_start_again_whatever_restarts_and_wherever_the_proxy_is() {
     site.await_proxy();
     [&host, &node].iter().for_each(|node| site.await_label(node, "health", "ok"));
 
-    stage(|| the_snapshotter_crashes(&site, &node));
-    stage(|| the_power_fails_everywhere(&site, &mut host, &mut node));
-    stage(|| a_node_reboots_while_the_proxy_is_down(&site, &mut node));
+    the_snapshotter_crashes(&site, &node);
+    the_power_fails_everywhere(&site, &mut host, &mut node);
+    a_node_reboots_while_the_proxy_is_down(&site, &mut node);
 }
 
 fn the_snapshotter_crashes(site: &Site, node: &Machine) {

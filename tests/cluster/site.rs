@@ -1,6 +1,6 @@
 //! A cluster of two nodes, a registry that needs a pull secret, and the chart.
 
-use std::{fs, path::Path, process::Command, sync::RwLock};
+use std::{fs, path::Path, process::Command};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use rig::{
@@ -15,14 +15,6 @@ pub const STATE: &str = "/var/lib/soci-snapshotter-grpc";
 pub const LOGIN: &str = "pod:pod-password";
 /// The size of the file `/seeded/1` in [`app`].
 pub const DATA: usize = 40 << 20;
-
-/// Each stage of a test holds this for reading. One that times reads holds it for writing, and has the cores to itself.
-pub static CORES: RwLock<()> = RwLock::new(());
-
-pub fn stage<T>(run: impl FnOnce() -> T) -> T {
-    let _shared = CORES.read();
-    run()
-}
 
 pub struct Site {
     pub cluster: Cluster,

@@ -1,8 +1,10 @@
 //! A bucket that loses, damages, refuses or keeps things.
 
-use std::{fs, path::Path, time::Duration};
+use std::{fs, time::Duration};
 
-use rig::{Balancer, Fault, Image, Layer, Network, Origin, Proxy, S3, aws_variables, eventually, media_type, output};
+use rig::{
+    Balancer, Fault, Fixtures, Image, Layer, Network, Origin, Proxy, S3, aws_variables, eventually, media_type, output,
+};
 
 use crate::{launch, path_of};
 
@@ -199,32 +201,22 @@ fn what_is_pinned_or_read_is_renewed_and_the_rest_is_collected() {
     assert!(part(&pinned).unwrap().modified > written[0] && part(&read).unwrap().modified > written[1]);
 }
 
-/// See the test of the same name for folders.
 #[test]
 fn every_released_fixture_opens_and_its_index_is_still_the_one_we_build() {
-    let (network, fixtures) = (Network::enter(), Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures"));
-    let (mut origin, image) = (Origin::start(), rig::fixture_image(&fixtures));
-    if let Ok(new) = std::env::var("NEW_FIXTURE") {
-        origin.push("app", "v1", &image);
-        let s3 = S3::start(&network);
-        let mut fresh = s3.replica(rig::fixture_launch(crate::BINARY, &origin)).start();
-        output(fresh.command("warm").arg("origin.test/app:v1"));
-        rig::assert_serves_fixture(&fresh, &image);
-        fresh.stop();
-        for object in s3.list("").iter().filter(|object| !object.key.contains("leases/")) {
-            let path = Path::new(&new).join("bucket").join(&object.key);
-            fs::create_dir_all(path.parent().unwrap())
-                .and_then(|()| fs::write(path, s3.get(&object.key).unwrap()))
-                .unwrap();
-        }
-    }
+    let (network, fixtures) = (Network::enter(), Fixtures::open());
+    let (mut origin, s3) = (Origin::start(), S3::start(&network));
+    let told =
+        fixtures.write(&origin, &mut s3.replica(Fixtures::launch(&Fixtures::writer(crate::BINARY), &origin)).start());
+    let keys = s3.list("").into_iter().map(|object| object.key).filter(|key| !key.contains("leases/"));
+    Fixtures::save("bucket", &told, keys.map(|key| ((&key).into(), s3.get(&key).unwrap().into())));
+    drop(s3);
     origin.stop();
-    for bucket in rig::fixture_versions(&fixtures).iter().map(|version| version.join("bucket")) {
+    for bucket in fixtures.releases().iter().map(|release| release.join("bucket")) {
         let s3 = S3::start(&network);
         for file in rig::files(&bucket) {
             s3.put(file.strip_prefix(&bucket).unwrap().to_str().unwrap(), fs::read(&file).unwrap().into());
         }
-        rig::assert_serves_fixture(&s3.replica(rig::fixture_launch(crate::BINARY, &origin)).start(), &image);
+        fixtures.assert_opens(&s3.replica(Fixtures::launch(crate::BINARY, &origin)).start(), &bucket);
     }
 }
 

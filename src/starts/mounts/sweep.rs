@@ -21,7 +21,7 @@ const REACH: u64 = 32 << 20;
 
 /// A read that is probably the sweep's.
 #[derive(Clone, Copy)]
-pub struct Step {
+pub struct SweepStep {
     /// The end of an earlier read, if the sweep would have fetched nothing between that read and this one.
     pub follows: Option<u64>,
     /// Whether it has come no sooner than a step can.
@@ -42,13 +42,18 @@ pub struct Sweep {
 impl Sweep {
     /// Judges a read of bytes that no start needs. `is_skipped` says whether the node has probably prefetched everything
     /// between two offsets.
-    pub fn step(&mut self, read: &Range<u64>, now: Timestamp, is_skipped: impl Fn(u64, u64) -> bool) -> Option<Step> {
+    pub fn step(
+        &mut self,
+        read: &Range<u64>,
+        now: Timestamp,
+        is_skipped: impl Fn(u64, u64) -> bool,
+    ) -> Option<SweepStep> {
         let after = |last: LastRead| {
             let (end, at) = last.unwrap_or_default();
             // A span may share a byte with the one before it.
             let is_near = read.start + 1 >= end && (read.start < end + REACH || is_skipped(end + REACH, read.start));
             let follows = || last.and(Some(end)).filter(|_| is_skipped(end, read.start));
-            is_near.then(|| Step { follows: follows(), is_paced: now.since(at) >= PACE })
+            is_near.then(|| SweepStep { follows: follows(), is_paced: now.since(at) >= PACE })
         };
         let step =
             after(self.last_step).or_else(|| self.last_other.and(after(self.last_other)).filter(|step| step.is_paced));

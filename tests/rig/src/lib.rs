@@ -32,7 +32,7 @@ pub use client::{Answer, Client};
 pub use cluster::{Cluster, Machine};
 pub use collector::Collector;
 pub use differential::{Compared, Differential, Tally, known_stacks};
-pub use fixture::{assert_serves_fixture, fixture_image, fixture_launch, fixture_versions};
+pub use fixture::Fixtures;
 pub use foreign::ztoc_of;
 pub use image::{Image, Layer, Manifest, archive, digest, digest_of, gzip, media_type, noise, zstd};
 pub use lazy::{Lazy, Mount};

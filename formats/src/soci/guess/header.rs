@@ -6,7 +6,7 @@ use std::{array, sync::LazyLock};
 use super::{
     bits::Bits,
     block::Stopped,
-    table::{Code, CodeTable, MAX_LENGTH},
+    table::{CodeTable, DecodedSymbol, MAX_LENGTH},
 };
 
 const MAX_LITERALS: usize = 286;
@@ -17,29 +17,30 @@ const ORDER: [usize; 19] = [16, 17, 18, 0, 8, 7, 9, 6, 10, 5, 11, 4, 12, 3, 13, 
 /// The size of the whole code space. A code of length `n` uses `WHOLE >> n` of it.
 const WHOLE: u32 = 1 << MAX_LENGTH;
 
-static LITERALS: LazyLock<[Code; 288]> = LazyLock::new(|| {
+static LITERALS: LazyLock<[DecodedSymbol; 288]> = LazyLock::new(|| {
     array::from_fn(|symbol| match symbol as u32 {
-        byte @ 0..256 => Code::literal(byte),
-        256 => Code::END_OF_BLOCK,
-        short @ 257..261 => Code::number(short - 254, 0),
+        byte @ 0..256 => DecodedSymbol::literal(byte),
+        256 => DecodedSymbol::END_OF_BLOCK,
+        short @ 257..261 => DecodedSymbol::number(short - 254, 0),
         long @ 261..285 => {
             let extra = (long - 261) / 4;
-            Code::number(3 + ((4 + (long - 261) % 4) << extra), extra)
+            DecodedSymbol::number(3 + ((4 + (long - 261) % 4) << extra), extra)
         }
-        285 => Code::number(258, 0),
-        _ => Code::INVALID,
+        285 => DecodedSymbol::number(258, 0),
+        _ => DecodedSymbol::INVALID,
     })
 });
 
-static DISTANCES: LazyLock<[Code; 32]> = LazyLock::new(|| {
+static DISTANCES: LazyLock<[DecodedSymbol; 32]> = LazyLock::new(|| {
     array::from_fn(|symbol| match symbol as u32 {
-        near @ 0..2 => Code::number(near + 1, 0),
-        far @ 2..30 => Code::number(1 + ((2 + far % 2) << (far / 2 - 1)), far / 2 - 1),
-        _ => Code::INVALID,
+        near @ 0..2 => DecodedSymbol::number(near + 1, 0),
+        far @ 2..30 => DecodedSymbol::number(1 + ((2 + far % 2) << (far / 2 - 1)), far / 2 - 1),
+        _ => DecodedSymbol::INVALID,
     })
 });
 
-static LENGTHS: LazyLock<[Code; 19]> = LazyLock::new(|| array::from_fn(|symbol| Code::literal(symbol as u32)));
+static LENGTHS: LazyLock<[DecodedSymbol; 19]> =
+    LazyLock::new(|| array::from_fn(|symbol| DecodedSymbol::literal(symbol as u32)));
 
 pub struct Codes {
     /// The literal/length code, which also has the end-of-block symbol.

@@ -8,9 +8,9 @@ const ENTRIES: usize = 2048 + 144 * 16;
 /// A packed table entry. Bits 0 to 5 hold the number of bits to consume, including extra bits. Bits 8 to 11 hold the
 /// length of the code alone. Bits 16 and up hold the value.
 #[derive(Clone, Copy)]
-pub struct Code(pub u32);
+pub struct DecodedSymbol(pub u32);
 
-impl Code {
+impl DecodedSymbol {
     const LITERAL: u32 = 1 << 15;
     const UNUSUAL: u32 = 1 << 14;
     const LINK: u32 = 1 << 7;
@@ -60,27 +60,27 @@ impl Code {
 }
 
 /// Codes of up to `ROOT` bits take one look-up, and longer ones two.
-pub struct CodeTable<const ROOT: usize>([Code; ENTRIES]);
+pub struct CodeTable<const ROOT: usize>([DecodedSymbol; ENTRIES]);
 
 impl<const ROOT: usize> CodeTable<ROOT> {
     pub fn new() -> Self {
-        Self([Code(0); ENTRIES])
+        Self([DecodedSymbol(0); ENTRIES])
     }
 
     /// `lengths` must be a complete code, one code of one bit, or no code. `meanings` has an entry for each symbol.
-    pub fn fill(&mut self, lengths: &[u8], meanings: &[Code]) {
+    pub fn fill(&mut self, lengths: &[u8], meanings: &[DecodedSymbol]) {
         let mut ends = [0; MAX_LENGTH + 2];
         lengths.iter().for_each(|&length| ends[usize::from(length) + 1] += 1);
         let longest = ends.iter().rposition(|&count| count != 0).map_or(0, |slot| slot - 1);
         (1..ends.len()).for_each(|slot| ends[slot] += ends[slot - 1]);
-        let mut sorted = [Code::INVALID; 288];
+        let mut sorted = [DecodedSymbol::INVALID; 288];
         for (&length, &meaning) in lengths.iter().zip(meanings) {
             sorted[ends[usize::from(length)]] = meaning;
             ends[usize::from(length)] += 1;
         }
 
         let (table, second_level) = (&mut self.0, 1 << longest.saturating_sub(ROOT));
-        table[0] = Code::INVALID;
+        table[0] = DecodedSymbol::INVALID;
         // `code` is the next code to assign, aligned so that its first bit is bit 15.
         let mut code = 0_u16;
         let (mut linked, mut start, mut free) = (usize::MAX, 0, 1 << ROOT);
@@ -98,7 +98,9 @@ impl<const ROOT: usize> CodeTable<ROOT> {
                 }
                 if linked != index % (1 << ROOT) {
                     (linked, start, free) = (index % (1 << ROOT), free, free + second_level);
-                    table[linked] = Code((start as u32) << 16 | Code::UNUSUAL | Code::LINK | (longest - ROOT) as u32);
+                    table[linked] = DecodedSymbol(
+                        (start as u32) << 16 | DecodedSymbol::UNUSUAL | DecodedSymbol::LINK | (longest - ROOT) as u32,
+                    );
                 }
                 table[start + (index >> ROOT)..free].iter_mut().step_by(1 << (length - ROOT)).for_each(|e| *e = entry);
             }
@@ -109,20 +111,20 @@ impl<const ROOT: usize> CodeTable<ROOT> {
     /// literal.
     pub fn fill_with_literals_of(&mut self, other: &Self) {
         for (own, &entry) in self.0[..1 << ROOT].iter_mut().zip(&other.0) {
-            *own = if entry.is_literal() { entry } else { Code(0) };
+            *own = if entry.is_literal() { entry } else { DecodedSymbol(0) };
         }
     }
 
     #[inline(always)]
-    pub fn first(&self, bits: u64) -> Code {
+    pub fn first(&self, bits: u64) -> DecodedSymbol {
         self.0[bits as usize % (1 << ROOT)]
     }
 
     /// Resolves a first-level entry by following its link, if it has one. `bits` must be the bits that selected the
     /// entry.
     #[inline(always)]
-    pub fn follow(&self, entry: Code, bits: u64) -> Code {
-        if entry.0 & Code::LINK == 0 {
+    pub fn follow(&self, entry: DecodedSymbol, bits: u64) -> DecodedSymbol {
+        if entry.0 & DecodedSymbol::LINK == 0 {
             return entry;
         }
         let index = (bits >> ROOT) & !(u64::MAX << (entry.0 % 64));

@@ -9,7 +9,7 @@ use std::{collections::VecDeque, ops::Range, time::Duration};
 
 use tokio::time::Instant;
 
-use crate::{base::clock::Timestamp, starts::Step};
+use crate::{base::clock::Timestamp, starts::SweepStep};
 
 /// A node asks again within this time if it cannot connect. If another replica gets its next read, a new probe is made.
 const PROBE_LASTS: Duration = Duration::from_secs(10);
@@ -24,7 +24,7 @@ pub struct JudgedRead {
     pub is_hot: bool,
     pub is_starting: bool,
     /// It is set if the read seems to be the background fetch's.
-    pub step: Option<Step>,
+    pub step: Option<SweepStep>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -69,8 +69,8 @@ impl Offload {
         if is_redirected { Handling::Redirect } else { Handling::Serve }
     }
 
-    fn may_redirect_cold(&mut self, step: Option<Step>) -> bool {
-        if let Some(Step { follows: Some(end), is_paced }) = step {
+    fn may_redirect_cold(&mut self, step: Option<SweepStep>) -> bool {
+        if let Some(SweepStep { follows: Some(end), is_paced }) = step {
             self.has_route |= self.probe.is_some_and(|(probed, _)| probed == end);
             return self.has_route || (is_paced && self.probe.is_none_or(|(_, at)| at.elapsed() > PROBE_LASTS));
         }
