@@ -108,7 +108,6 @@ enum Measure {
     Floods,
     /// A thousand random stacks of awkward layers, lazily and in full
     Files,
-
     /// Pulls with an index that leaves out more and more of the image
     LeftOut,
 }
