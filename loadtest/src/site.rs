@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use rig::{Authority, Client, Launch, Network, Node, Proxy, Snapshotter, output};
+use rig::{Authority, Launch, Network, Node, Proxy, Snapshotter, output};
 use serde_json::Value;
 
 use crate::{
@@ -105,10 +105,6 @@ impl<'a> Site<'a> {
     /// The median of three further starts.
     pub fn learned(&self, workload: &Workload, arguments: &[&str]) -> Start {
         Start::median((0..3).map(|_| self.start_on(&self.node(arguments), workload)).collect())
-    }
-
-    pub fn client(&self) -> Client {
-        Client::secure(&self.proxy.address, &self.authority, None)
     }
 
     pub fn warm(&self, workload: &Workload) {

@@ -1,6 +1,6 @@
 //! From the start of the pull to the end of the workload, each time on a new node.
 
-use rig::{Image, Layer, Manifest, Node, Snapshotter};
+use rig::{Manifest, Node, Snapshotter};
 
 use crate::{
     bench::{Bench, seconds},

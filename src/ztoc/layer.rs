@@ -43,7 +43,6 @@ const FOLLOW_EVERY: Duration = Duration::from_millis(400);
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-#[expect(clippy::large_enum_variant, reason = "nearly every verdict is the larger one")]
 pub enum Verdict {
     Indexed(Built),
     Refused(Unindexed),
