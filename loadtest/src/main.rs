@@ -179,7 +179,6 @@ fn main() {
             Measure::Faults => faults::measure(&bench, seed, &mut report),
             Measure::Floods => floods::measure(&bench, &mut report),
             Measure::Files => files::measure(&bench, seed, &mut report),
-
             Measure::LeftOut => left_out::measure(&bench, &mut report),
             Measure::Fleet => fleet::measure(&bench, &mut report),
             Measure::Memory => cold::memory(&bench, &mut report),

@@ -152,7 +152,7 @@ async fn serve(config: &Config, prometheus: prometheus::Registry) -> Result<()> 
     Ok(())
 }
 
-/// Timing the background tasks. Returns once the operators' policy is in force, or after `POLICY_WAIT` if it cannot
+/// Starts the background tasks. Returns once the operators' policy is in force, or after `POLICY_WAIT` if it cannot
 /// be read. The replica is then unready until it can.
 async fn start_upkeep(config: &Config, services: &Services, supervisor: &mut Supervisor) {
     supervisor

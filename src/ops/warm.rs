@@ -55,7 +55,7 @@ impl Default for WarmJobs {
 }
 
 impl Warmer {
-    /// Timing warming, or joins it if it is under way. Returns the outcome if there is one within `patience`.
+    /// Starts warming, or joins it if it is under way. Returns the outcome if there is one within `patience`.
     pub async fn poll(
         self: &Arc<Self>,
         remote: &Remote,

@@ -84,7 +84,6 @@ fn nodes_past_the_limit_of_those_waiting_are_told_so_while_others_are_served() {
     let path = origin.push_blob("app", &noise(2, 100));
     origin.push("app", "v1", &image);
     origin.hold_from(MIB);
-
     let mut waiting = [(); 50].map(|()| ask(&proxy, &get("/v2/app/manifests/v1-soci")));
     eventually("they wait", || (proxy.metric("soci_proxy_waiting_nodes") == 50.0).then_some(()));
 

@@ -79,7 +79,6 @@ fn read_ahead_that_is_still_queued_is_called_off_when_its_node_leaves() {
         .filter(|seen| seen.path == path)
         .filter_map(|seen| seen.header("range")?.strip_prefix("bytes=")?.split_once('-')?.0.parse::<usize>().ok());
     let furthest = starts.max().unwrap() / MIB;
-
     assert!((50..60 + 3 * 8).contains(&furthest), "{furthest}");
     assert!(proxy.get(&path).body == blob && origin.blob_bytes() == (blob.len() + 40 * MIB + 10) as u64);
 }

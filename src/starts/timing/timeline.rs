@@ -288,8 +288,7 @@ impl Timeline {
             }
             Requested::Index => (None, activity.first()),
         };
-        let sure_of =
-            activity.likely_image.filter(|likely_image| likely_image.is_sure).map(|likely_image| likely_image.image);
+        let sure_of = activity.likely_image.filter(|own| own.is_sure).map(|own| own.image);
         let fits = |&place: &usize| {
             let start = &self.starts[place];
             let has_layer = |layer| self.images.get(&start.image).is_some_and(|image| image.layers.contains(&layer));
@@ -327,7 +326,7 @@ impl Timeline {
         merge: &Merge<'_>,
     ) -> Option<IndexAnswer> {
         let LikelyImage { image, is_sure, is_stopped } =
-            activity.likely_image.filter(|likely_image| merge.layers.contains_key(&likely_image.image))?;
+            activity.likely_image.filter(|own| merge.layers.contains_key(&own.image))?;
         let patience = if merge.is_shared { PATIENCE } else { 0 };
         let (at, is_lazy, patience) = match requested {
             Requested::Mount { began, .. } => (began, true, patience),
