@@ -46,7 +46,7 @@ enum Command {
     Publish(publish::Arguments),
     /// Write the settings with which a node pulls through the proxy
     NodeConfig(Box<node_config::Arguments>),
-    /// Look after this node's lazy images. The units that `node-config` writes run it
+    /// Serve containerd as its snapshotter. The units that `node-config` writes run it
     Agent(agent::Arguments),
     /// Set up the node that this pod runs on, and keep it set up. The Helm chart's DaemonSet runs it
     NodeSetup(Box<node_setup::Arguments>),

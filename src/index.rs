@@ -2,16 +2,14 @@
 //!
 //! - `announcements` records the v1 indexes that nodes have been told of.
 //! - `referrers` finds an image's index: one that we build, or the upstream's own if a rule trusts that.
-//! - `generations` adds what has been learnt since, and `nodes` leaves out the layers that a node already holds.
+//! - `generations` adds what has been learnt since.
 //! - `gate` keeps the indexes that we have not checked from snapshotters.
 //! - `variants` makes the v2 images that `-soci` tags name.
 //! - `repair` generates again what was announced and then lost.
 
 mod announcements;
-mod backlog;
 mod gate;
 mod generations;
-mod nodes;
 mod reachable;
 mod referrers;
 mod repair;
@@ -19,15 +17,13 @@ mod variants;
 
 use std::{sync::Arc, time::Duration};
 
-use futures_util::future::OptionFuture;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 
-use self::generations::{IndexChoice, PrefetchTurn};
+use self::generations::IndexChoice;
 pub use self::{
-    announcements::Announcements,
+    announcements::{Announcements, Shelf},
     gate::Gate,
     generations::Generations,
-    nodes::{NodeReport, Nodes},
     referrers::{Lookups, Referrers},
     repair::Repair,
     variants::{Converter, Variants},
@@ -35,25 +31,19 @@ pub use self::{
 use crate::{
     base::fault::{Classify, Fault},
     cache,
-    config::{Rules, is_essential},
     manifests::{self, Resolved},
-    oci::{Digest, Manifest, Referrer, RepositoryId, Tag},
+    oci::{Digest, Manifest, RepositoryId, Tag},
     policy::{self, Policy},
     soci::INDEX_V1,
     starts::{
-        Client, NodeId,
-        learning::{self, STOCK_MOUNT_TIMEOUT},
+        Client,
+        learning::{self, Audience},
     },
     store,
     upstream::{self, Remote},
     ztoc,
 };
 
-/// A node's mount timeout is rounded down to one of these seconds, because each can have an index of its own.
-const MOUNT_TIMEOUTS: [u64; 6] = [STOCK_MOUNT_TIMEOUT.as_secs(), 60, 120, 300, 600, 1800];
-
-/// Reading a node's report may take this long, and so may making an index from it. Otherwise the node gets the whole index.
-const STEP_WAIT: Duration = Duration::from_millis(700);
 /// An index may be found just before the deadline. The steps that choose among its forms then still get this long.
 const GRACE: Duration = Duration::from_millis(300);
 
@@ -130,10 +120,10 @@ impl Query<'_> {
 pub struct Indexes {
     pub lookups: Arc<Lookups>,
     pub generations: Arc<Generations>,
-    pub nodes: Arc<Nodes>,
+
     pub policy: Arc<Policy>,
     pub repair: Arc<Repair>,
-    pub rules: Rules,
+
     pub variants: Arc<Variants>,
 }
 
@@ -163,73 +153,34 @@ impl Indexes {
         self.repair.repair(remote, digest).await
     }
 
-    /// Whether this query is to be told that there is no index, whatever has been announced.
-    fn withholds_index(&self, remote: &Remote, query: Query<'_>) -> bool {
-        // A snapshotter without a key may be asking about layers that it has mounted, so it is told of earlier indexes.
-        let must_pull_in_full = matches!(query.client, Client::Stock(Some(_)))
-            && is_essential(remote.repository())
-            && !self.rules.of(remote.id()).index;
-        query.wants_index() && (self.policy.decisions().lazy_stopped || must_pull_in_full)
-    }
-
     /// Lists the referrers. A snapshotter takes the first index in the list, so that is the one chosen for its node.
     pub async fn referrers(&self, remote: &Remote, query: Query<'_>) -> Result<Referrers, Error> {
-        if self.withholds_index(remote, query) {
+        if query.wants_index() && self.policy.decisions().lazy_stopped {
             return Ok(Referrers::Complete(Vec::new()));
         }
-        let mut found = self.lookups.find(remote, query).await?;
-        if let (Referrers::Complete(listed), Client::Stock(node), true) =
-            (&mut found, query.client, query.wants_index())
+        let shelf = Box::pin(self.lookups.shelf_for(remote, query)).await;
+        let mut found = self.lookups.find(remote, query, shelf).await?;
+        if let Referrers::Complete(listed) = &mut found
+            && let Some(first) = listed.first().filter(|_| query.wants_index() && query.client != Client::Ordinary)
         {
-            match Box::pin(self.choose(remote, query, listed, node)).await? {
-                IndexChoice::Index(chosen) => {
-                    listed.retain(|other| *other != chosen);
-                    listed.insert(0, chosen);
+            let audience = if query.client == Client::Stock { Audience::Stock } else { Audience::Agents };
+            let choice = match Box::pin(self.generations.choose(remote, query.subject, (shelf, audience), query)).await
+            {
+                IndexChoice::Listed => IndexChoice::Index(first.clone()),
+                choice => choice,
+            };
+            let choice = match choice {
+                IndexChoice::Index(index) if audience == Audience::Stock => {
+                    Box::pin(self.generations.take_turn(remote, query.subject, index, query)).await
                 }
-                IndexChoice::Listed => {}
-                IndexChoice::Later => found = query.later(),
-            }
+                choice => choice,
+            };
+            let IndexChoice::Index(chosen) = choice else { return Ok(query.later()) };
+            listed.retain(|other| *other != chosen);
+            listed.insert(0, chosen);
         }
         Ok(found)
     }
-
-    async fn choose(
-        &self,
-        remote: &Remote,
-        query: Query<'_>,
-        listed: &[Referrer],
-        node: Option<NodeId>,
-    ) -> Result<IndexChoice, Error> {
-        let Query { subject: image, waited, .. } = query;
-        let Some(first) = listed.first() else { return Ok(IndexChoice::Listed) };
-        let holdings = OptionFuture::from(node.map(|node| self.nodes.holdings(node, query.within(STEP_WAIT) + GRACE)))
-            .await
-            .flatten()
-            .unwrap_or_default();
-        let mount_timeout = timeout_class(holdings.mount_timeout);
-        let whole = match self.generations.choose(remote, image, mount_timeout, query).await {
-            IndexChoice::Index(chosen) => chosen,
-            IndexChoice::Listed => first.clone(),
-            later => return Ok(later),
-        };
-        let in_time = || query.within(STEP_WAIT) + GRACE;
-        let held =
-            timeout_at(in_time(), self.nodes.held(&holdings, remote, image)).await.ok().flatten().unwrap_or_default();
-        let turn =
-            PrefetchTurn { mount_timeout, held: &held, may_wait: waited < self.rules.of(remote.id()).index_wait };
-        Ok(match self.generations.take_turn(remote, image, whole, turn, query.deadline).await {
-            IndexChoice::Index(whole) => {
-                let shortened = timeout_at(in_time(), self.nodes.without(remote, &whole, &held)).await;
-                IndexChoice::Index(shortened.ok().flatten().unwrap_or(whole))
-            }
-            later => later,
-        })
-    }
-}
-
-fn timeout_class(seconds: Option<u64>) -> Duration {
-    let class = MOUNT_TIMEOUTS.into_iter().rfind(|&class| Some(class) <= seconds);
-    class.map_or(STOCK_MOUNT_TIMEOUT, Duration::from_secs)
 }
 
 #[cfg(test)]

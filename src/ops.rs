@@ -2,6 +2,7 @@
 
 mod actions;
 mod listing;
+mod nodes;
 mod publish;
 mod report;
 mod retention;
@@ -10,6 +11,7 @@ mod warm;
 pub use self::{
     actions::{Action, Actions, Target},
     listing::{Filter, ImageListing, ImageState, Listings, Row},
+    nodes::{NodeReport, Nodes},
     publish::{Publication, Publisher},
     report::{ImageReport, LayerReport, Reports},
     retention::Retention,

@@ -90,8 +90,8 @@ impl Pulls {
             self.indexes.revive_variant(remote, &resolved.manifest).await;
             self.catalog.note_use(remote, resolved.manifest.digest);
         }
-        // A pull begins with containerd's request, and never with a snapshotter's.
-        let begins_pull = client == Client::Ordinary;
+        // A pull begins with containerd's request, which an agent passes on, and never with the stock snapshotter's.
+        let begins_pull = client != Client::Stock;
         if begins_pull {
             self.indexes.note_pull(remote.id());
         }

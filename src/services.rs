@@ -6,9 +6,9 @@ use crate::{
     cache::{Cache, Saturation},
     catalog::{Catalog, Search},
     config::Config,
-    index::{Announcements, Converter, Gate, Generations, Indexes, Lookups, Nodes, Repair, Variants},
+    index::{Announcements, Converter, Gate, Generations, Indexes, Lookups, Repair, Variants},
     manifests::{Images, Manifests, Tags},
-    ops::{Actions, Listings, Publisher, Reports, Retention, Warmer},
+    ops::{Actions, Listings, Nodes, Publisher, Reports, Retention, Warmer},
     policy::Policy,
     pull::{Pulls, Redirects},
     starts::{LazyReads, Starts, learning::Learning, timing::Timing},
@@ -93,7 +93,7 @@ impl Services {
                 tags.clone(),
                 rules,
             ),
-            nodes: Nodes::new(store.clone(), cache.clone(), manifests.clone()),
+            nodes: Nodes::new(store.clone()),
             redirects: Redirects::new(config, saturation.clone()),
             starts: Starts::new(lazy_reads.clone(), learning.clone(), policy.clone(), timing.clone()),
             lazy_reads,
@@ -116,10 +116,9 @@ impl Services {
     }
 
     pub fn pulls(&self, config: &Config) -> Arc<Pulls> {
-        let rules = || config.rules.clone();
-        let converter = wire!(self => Converter { announcements, catalog, images, indexer, learning, manifests, repair, store; rules: rules() });
+        let converter = wire!(self => Converter { announcements, catalog, images, indexer, learning, manifests, repair, store; rules: config.rules.clone() });
         let variants = Variants::new(config, converter, self.tags.clone(), self.policy.clone());
-        let indexes = wire!(self => Indexes { lookups, generations, nodes, policy, repair; rules: rules(), variants });
+        let indexes = wire!(self => Indexes { lookups, generations, policy, repair; variants });
         let Self { cache, catalog, manifests, policy, starts, tags, .. } = self;
         Pulls::new(
             cache.clone(),

@@ -1,6 +1,6 @@
 //! All that follows a start, which is one node's pull of an image and its container's first reads.
 //!
-//! - `client` says who asks and what for, and `mounts` describes the lazy mounts of the stock snapshotter.
+//! - `client` says who asks and what for, and `mounts` describes nodes' lazy mounts.
 //! - `candidates` tells which image a request for a layer belongs to.
 //! - `timing` times each start, `learning` learns what it reads, and `lazy_reads` notes which layers are being read.
 
@@ -11,12 +11,12 @@ pub mod learning;
 mod mounts;
 pub mod timing;
 
-use std::{net::IpAddr, ops::Range, sync::Arc};
+use std::{net::IpAddr, ops::Range, sync::Arc, time::Duration};
 
 use self::{
     candidates::Candidates,
     learning::Learning,
-    timing::{LikelyImage, Tally, Timing},
+    timing::{LikelyImage, StartMode, Tally, Timing},
 };
 pub use self::{
     client::{Client, Node, NodeId, Purpose},
@@ -53,6 +53,25 @@ impl Starts {
     pub fn note_manifest(&self, repository: &RepositoryId, manifest: &Manifest, pulled_by: Option<IpAddr>) {
         self.candidates.served(repository, manifest);
         pulled_by.inspect(|&address| self.candidates.asked(address, manifest.digest));
+    }
+
+    /// Notes that a node has been told whether an image has an index, with which its start begins. The last argument says
+    /// whether the node was sent empty pages first, and how long it has waited in all.
+    pub fn note_answer(
+        &self,
+        id: &RepositoryId,
+        node: Node,
+        image: Digest,
+        has_index: bool,
+        (was_held, waited): (bool, Duration),
+    ) {
+        let mode = match has_index {
+            true => StartMode::Lazy,
+            false if self.policy.decisions().lazy_stopped => StartMode::Stopped,
+            false if was_held => StartMode::GaveUp,
+            false => StartMode::NoIndex,
+        };
+        self.timing.answered(id, node, image, mode, waited);
     }
 
     /// Returns the images that a read of `layer` shows to be pulled, each only once.

@@ -6,6 +6,7 @@
 //! the zTOC, the read fails, long after the pull succeeded. So anything that the snapshotter might interpret
 //! differently from this module makes the layer [`Unindexable`], and the node downloads that layer whole.
 
+mod agent;
 mod audit;
 mod buffers;
 mod builder;
@@ -16,7 +17,6 @@ mod decoder;
 mod fit;
 mod guess;
 mod gzip;
-mod holdings;
 mod index;
 mod inflate;
 mod layout;
@@ -26,6 +26,7 @@ mod plain;
 mod pool;
 mod prefetch;
 mod refine;
+mod span_map;
 mod stage;
 pub mod tar;
 mod usage;
@@ -33,21 +34,24 @@ mod variant;
 mod window;
 mod ztoc;
 
+pub use agent::{
+    DENIED_HEADER, INTENT_HEADER, Intent, NODE_HEADER, NodeStatus, Offer, OfferedLayer, PROGRAM_PATH, TICKET_HEADER,
+};
 pub use audit::{Audit, Replay};
 pub use builder::Builder;
 pub use copy::{Copier, GZIP_HEADER, GzipCopy, has_zstd_magic};
 pub use cuts::Cuts;
-pub use fit::{Cause, FIT_REVISION, Fit, Misfit, Unpacked, has_whiteouts};
-pub use holdings::{Holdings, NodeStatus, ShortChain};
+pub use fit::{Cause, FIT_REVISION, FileTree, Fit, Misfit, TreeFile, Unpacked, has_whiteouts};
 pub use index::{
     EMPTY_CONFIG, INDEX_ANNOTATION, INDEX_V1, IndexedLayer, companions_of, covered_layers, index, index_named_by,
     indexed_layers, is_index, is_indexable, is_ours, is_prefetch, is_zstd, layer_of, referrer, span_size_of,
-    without_layers, xattrs_are_disabled,
+    xattrs_are_disabled,
 };
 pub use layout::Layout;
 pub use pages::{FileParts, Pages, PagesWanted};
-pub use prefetch::{Prefetch, ReadAhead};
+pub use prefetch::Prefetch;
 pub use refine::Refinement;
+pub use span_map::{DamagedSpan, MappedSpan, SpanMap};
 pub use usage::{CpuUsage, thread_time};
 pub use variant::{Converted, source_of, tag_behind, variant, variant_tag};
 pub use ztoc::{Encoded, MAX_ENTRIES, MAX_ZTOC, StoredZtoc, Ztoc};

@@ -5,9 +5,9 @@ mod audit;
 mod clients;
 mod grant;
 mod keys;
-
 mod passthrough;
 mod peer;
+mod ticket;
 
 use std::{
     sync::{Arc, OnceLock},
@@ -90,6 +90,7 @@ pub struct Access {
     clients: NamedClients,
     passthrough: Arc<Passthrough>,
     token_ttl: Duration,
+    ticket_ttl: Duration,
     has_passthrough: bool,
     has_clients: bool,
     /// The networks that may pull from at least one upstream. `None` means that every address may.
@@ -113,6 +114,7 @@ impl Access {
             passthrough: Passthrough::new(config, announcements, manifests, store.clone()),
             store,
             token_ttl: config.token_ttl,
+            ticket_ttl: config.access_grace,
             has_passthrough,
             has_clients,
             networks: networks.map(|networks| networks.concat()),
@@ -182,11 +184,8 @@ impl Access {
         object: &Object,
     ) -> Result<Pass, Error> {
         let mut pass = Pass { remote: remote.clone(), who: Who::Anonymous, entitlement: None };
-        let config = remote.config();
-        let verdict = match config.access.unwrap_or_default() {
-            _ if config.allow_from.as_ref().is_some_and(|allowed| !Network::any_holds(allowed, peer.address)) => {
-                Err(Error::Address)
-            }
+        let verdict = match remote.config().access.unwrap_or_default() {
+            _ if !may_pull_from(peer, remote) => Err(Error::Address),
             AccessMode::Open => Ok(()),
             AccessMode::Clients => self.admit_client(peer, header, &mut pass).await,
             // The future is large. It is boxed so that requests in the `open` mode do not carry it.
@@ -271,6 +270,10 @@ impl Access {
         };
         Ok(Some(peer.remember(header, identity, Instant::now() + lasts.min(HEADER_TRUSTED_FOR))))
     }
+}
+
+fn may_pull_from(peer: &Peer, remote: &Remote) -> bool {
+    remote.config().allow_from.as_ref().is_none_or(|allowed| Network::any_holds(allowed, peer.address))
 }
 
 async fn load_keys(store: Arc<Store>, into: Arc<OnceLock<Keys>>) {

@@ -3,10 +3,13 @@
 //! A request passes through the tower layers that [`PullApi::into_service`] stacks. There is no axum router, because a
 //! repository's name holds slashes, which no route pattern can match in the middle of a path.
 //!
-//! The first layers work out which [`Client`] asks. All that is done only for the stock SOCI snapshotter is in `stock`.
+//! The first layers work out which [`Client`] asks. All that is done only for our agent is in `agent`, and all that
+//! is done only for the stock SOCI snapshotter is in `stock`.
 
+mod agent;
 mod blob;
 mod documents;
+mod label;
 mod layers;
 mod login;
 mod pieces;
@@ -31,6 +34,7 @@ use tokio::time::Instant;
 use tower::{ServiceBuilder, service_fn};
 
 use self::{
+    agent::Agents,
     blob::BlobRead,
     layers::{Quotas, around},
     pieces::Budget,
@@ -49,6 +53,7 @@ use crate::{
     oci::{Object, RegistryName},
     pull::{Pulls, Redirects},
     services::Services,
+    soci::TICKET_HEADER,
     starts::{Client, Node, NodeId, Starts},
     upstream::{self, Upstreams},
 };
@@ -57,6 +62,7 @@ const CONTENT_DIGEST: HeaderName = HeaderName::from_static("docker-content-diges
 
 pub struct PullApi {
     access: Access,
+    agents: Agents,
     budget: Budget,
     /// The DNS names that a request's `Host` may have, besides the upstreams'. It is `None` if any will do, because no web
     /// page in a browser on this host could speak to the listener.
@@ -71,7 +77,7 @@ pub struct PullApi {
 /// A request that has passed the access check.
 enum Admitted {
     Pull(Arc<Pull>),
-    /// An agent's report, or its question whether one is wanted.
+    /// An agent's report, its question whether one is wanted, or a node's request for the agent's program.
     Report(Call),
 }
 
@@ -100,6 +106,7 @@ impl PullApi {
             && !Network::any_holds(&config.proxy_protocol_from, config.listen.ip());
         Self {
             access,
+            agents: Agents::new(services),
             budget: Budget::new(config.limits.answer_memory),
             host_names: is_open_to_pages.then(|| config.host_names.clone()),
             pulls: services.pulls(config),
@@ -117,7 +124,10 @@ impl PullApi {
         let logins = Quota::new(limits.max_connections.div_ceil(2));
         ServiceBuilder::new()
             .layer(around((), layers::observe))
-            .map_request(|call: Call| (stock::recognise(&call.request).unwrap_or(Client::Ordinary), call))
+            .map_request(|call: Call| {
+                let known = agent::recognise(&call.request).or_else(|| stock::recognise(&call.request));
+                (known.unwrap_or(Client::Ordinary), call)
+            })
             .layer(around(limits.blob_timeout, layers::time_out))
             .layer(around((api.clone(), logins), |(api, logins), call, next| api.admit(logins, call, next)))
             .layer(around(api.pulls.clone(), layers::try_again))
@@ -151,8 +161,8 @@ impl PullApi {
         if request.uri.path() == login::PATH {
             return Box::pin(login::token(&self.access, &peer, &request, Body::new(body))).await;
         }
-        if stock::reports::is_report(&request) {
-            // A report needs no login, so any address that may pull may send one.
+        if agent::is_own_route(&request) {
+            // These need no login, so any address that may pull may use them.
             if !self.access.admits_address(&peer) {
                 return Err(Refusal::new(StatusCode::FORBIDDEN, ErrorCode::Denied, access::Error::Address));
             }
@@ -170,7 +180,15 @@ impl PullApi {
                 .map_err(|error| login::refusal(error, &peer, &request, None))?;
             return Ok(documents::ping());
         };
-        let pass = self.access.admit(&peer, authorization, &route.remote, &route.object).await;
+        let pass = match self.access.admit_by_ticket(
+            &peer,
+            request.headers.get(TICKET_HEADER),
+            &route.remote,
+            &route.object,
+        ) {
+            Some(pass) => Ok(pass),
+            None => self.access.admit(&peer, authorization, &route.remote, &route.object).await,
+        };
         let pass = pass.map_err(|error| login::refusal(error, &peer, &request, Some(&route)).about(&route.remote))?;
         drop(login);
         let pull = Arc::new(Pull { client, peer, request, route, pass, arrived });
@@ -179,7 +197,7 @@ impl PullApi {
 
     async fn answer(self: Arc<Self>, admitted: Admitted, permit: Arc<Permit>) -> Result<Response, Refusal> {
         let pull = match admitted {
-            Admitted::Report(call) => return Box::pin(self.stock.hear(&self.upstreams, call)).await,
+            Admitted::Report(call) => return Box::pin(self.agents.answer(&self.upstreams, call)).await,
             Admitted::Pull(pull) => pull,
         };
         let mut response = self.serve(&pull, &permit).await.map_err(|refusal| refusal.about(&pull.route.remote))?;
@@ -195,7 +213,8 @@ impl PullApi {
             let read = BlobRead::new(self, pull, digest, permit)?;
             return match client {
                 Client::Ordinary => read.answer().await,
-                Client::Stock(_) => self.stock.blob(&read).await,
+                Client::Agent(_) => agent::blob(&read).await,
+                Client::Stock => self.stock.blob(&read).await,
             };
         }
         // This future is large. Without the box, every blob request would carry it too.
@@ -205,8 +224,8 @@ impl PullApi {
                     let resolved = self.pulls.manifest(&pass.remote, reference, *client, peer.address).await;
                     let resolved = resolved.map_err(|error| Refusal::failed(&error, &route.object))?;
                     let response = match client {
-                        Client::Ordinary => documents::manifest(&resolved),
-                        Client::Stock(_) => self.stock.manifest(pull, &resolved).await?,
+                        Client::Ordinary | Client::Agent(_) => documents::manifest(&resolved),
+                        Client::Stock => self.stock.manifest(pull, &resolved).await?,
                     };
                     (response, resolved.manifest.digest)
                 }

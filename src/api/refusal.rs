@@ -18,6 +18,7 @@ use super::text;
 use crate::{
     base::fault::{Classify, Fault},
     oci::{Object, RegistryName},
+    soci::DENIED_HEADER,
     telemetry::trace,
     upstream::{self, Remote},
 };
@@ -166,9 +167,9 @@ impl Refusal {
         };
         let refusal = match error.fault() {
             Fault::NotFound => Self::new(StatusCode::NOT_FOUND, unknown, error),
-            Fault::NoAccess | Fault::Denied | Fault::Impossible => {
-                Self::new(StatusCode::FORBIDDEN, ErrorCode::Denied, error)
-            }
+            Fault::Denied => Self::new(StatusCode::FORBIDDEN, ErrorCode::Denied, error)
+                .with(HeaderName::from_static(DENIED_HEADER), "true"),
+            Fault::NoAccess | Fault::Impossible => Self::new(StatusCode::FORBIDDEN, ErrorCode::Denied, error),
             Fault::BadAnswer | Fault::WrongContent => Self::server_error(StatusCode::BAD_GATEWAY, error),
             Fault::Damaged | Fault::Unavailable => Self::unavailable(error),
         };

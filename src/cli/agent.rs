@@ -1,6 +1,6 @@
-//! The `agent` command, which runs the node agent and serves its metrics.
+//! The `agent` command, which runs the snapshotter, watches its node and serves its metrics.
 
-use std::{future::pending, time::Duration};
+use std::{future::pending, path::PathBuf, time::Duration};
 
 use anyhow::{Result, bail};
 use futures_util::future::OptionFuture;
@@ -12,8 +12,11 @@ use crate::{
     api::listener::{Server, routed},
     base::tasks::Supervisor,
     config::Limits,
-    node::agent::{self, Agent, Settings},
-    oci::RegistryName,
+    node::{
+        agent::{AGENT_CONFIG, AGENT_METRICS, Agent, AgentSettings, finish_now},
+        daemonset::watch_departure,
+        doctor::HealthWatch,
+    },
     telemetry,
 };
 
@@ -28,37 +31,48 @@ const LIMITS: Limits = Limits {
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A registry that the node pulls from through the proxy. The health checks use it
-    #[arg(long, value_name = "NAME", required_unless_present = "before_snapshotter")]
-    registry: Option<RegistryName>,
-    #[command(flatten)]
-    settings: Settings,
-    /// Prepare the snapshotter's data folder before the snapshotter starts, then exit
-    #[arg(long, conflicts_with = "registry")]
-    before_snapshotter: bool,
+    /// The agent's config, which `node-config` writes
+    #[arg(long, value_name = "FILE", default_value = AGENT_CONFIG)]
+    config: PathBuf,
+    /// Have the running agent finish every pull now, and wait until it has
+    #[arg(long)]
+    finish: bool,
 }
 
-pub fn run(Arguments { registry, settings, .. }: Arguments) -> Result<()> {
+pub fn run(Arguments { config, finish }: Arguments) -> Result<()> {
+    let settings = AgentSettings::load(&config)?;
+    if finish {
+        return super::block_on(finish_now(&settings.socket()))??.trouble().map_or(Ok(()), |trouble| bail!(trouble));
+    }
     telemetry::start_logs(tracing::Level::INFO, false)?;
     // A GPU node has a hundred cores or more, and the agent has no use for a thread on each.
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
-    let outcome = runtime.block_on(async {
-        let Some(registry) = registry else { return Ok(agent::before_snapshotter().await?) };
-        let (mut terminate, listener) =
-            (signal(SignalKind::terminate())?, bind(settings.agent_listen.0, "--agent-listen"));
-        let agent = Agent::new(registry, settings)?;
-        let mut supervisor = Supervisor::default();
-        let listener = listener.inspect_err(|error| warn!("the agent continues without metrics: {error:#}")).ok();
-        let serving = listener.map(|listener| {
-            let server = Server::new(routed(agent.router()), None, Vec::new(), &LIMITS);
-            supervisor.essential("the metrics listener", server.serve(listener, pending()))
-        });
-        tokio::select! {
-            outcome = agent.run(terminate.recv()) => Ok(outcome?),
-            // systemd then starts the agent again, as it does after a panic of any other task.
-            Some(_) = OptionFuture::from(serving) => bail!("the metrics listener has panicked"),
-        }
-    });
+    let threads = std::thread::available_parallelism().map_or(2, usize::from).clamp(2, 8);
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
+    let outcome = runtime.block_on(Box::pin(serve(settings)));
     runtime.shutdown_background();
     outcome
+}
+
+async fn serve(settings: AgentSettings) -> Result<()> {
+    let (mut terminate, agent) = (signal(SignalKind::terminate())?, Agent::start(settings)?);
+    let (mut supervisor, health) = (Supervisor::default(), HealthWatch::new(&agent));
+    let listener = bind(agent.settings.metrics, "--agent-listen");
+    let listener = listener.inspect_err(|error| warn!("the agent continues without metrics: {error:#}")).ok();
+    let serving = listener.map(|listener| {
+        let server = Server::new(routed(AGENT_METRICS.router()), None, Vec::new(), &LIMITS);
+        supervisor.essential("the metrics listener", server.serve(listener, pending()))
+    });
+    let undo_after = agent.settings.undo_after.filter(|_| !agent.settings.leaving);
+    let watch =
+        async { tokio::join!(health.run(), OptionFuture::from(undo_after.map(|period| watch_departure(period.0)))) };
+    // Reads are served until the last words have been said.
+    let stop = async {
+        tokio::select! { _ = terminate.recv() => {}, _ = Box::pin(watch) => {} }
+        health.say_stopped().await;
+    };
+    tokio::select! {
+        outcome = Box::pin(agent.serve(stop)) => Ok(outcome?),
+        // systemd then starts the agent again.
+        Some(_) = OptionFuture::from(serving) => bail!("the metrics listener has panicked"),
+    }
 }

@@ -8,17 +8,17 @@ use std::{
 
 use anyhow::{Result, ensure};
 
-use crate::node::{self, Options, Plan, Target};
+use crate::node::config::{self, Plan, PlanOptions, Target};
 
 #[derive(clap::Args)]
 #[command(mut_args(required_unless_removing))]
 pub struct Arguments {
     #[command(flatten)]
-    options: Options,
+    options: PlanOptions,
     /// Merge the settings into this host's files, and restart the services that are safe to restart
     #[arg(long)]
     apply: bool,
-    /// Undo --apply, and remove the lazy images and the snapshotter's data
+    /// Undo --apply: finish the lazy pulls, hand the images back to containerd's own snapshotter, and delete our data
     #[arg(long, conflicts_with = "apply")]
     remove: bool,
     /// Use the host files under this folder, and restart nothing
@@ -50,13 +50,13 @@ pub fn run(
     );
     if let Some(plan) = plan.as_ref().filter(|_| !apply) {
         ensure!(!json, "--json needs --apply or --remove");
-        let (text, notes) = node::render(plan, root.as_deref())?;
+        let (text, notes) = config::render(plan, root.as_deref())?;
         io::stdout().write_all(text.as_bytes())?;
         notes.iter().for_each(|note| eprintln!("{note}"));
         return Ok(ExitCode::SUCCESS);
     }
     let outcome =
-        super::block_on(node::apply(plan.as_ref(), root.as_deref().unwrap_or(Path::new("/")), !no_restart, &[]))??;
+        super::block_on(config::apply(plan.as_ref(), root.as_deref().unwrap_or(Path::new("/")), !no_restart, &[]))??;
     outcome.sentences().iter().for_each(|sentence| eprintln!("{sentence}"));
     if json {
         writeln!(io::stdout(), "{}", serde_json::to_string_pretty(&outcome)?)?;

@@ -3,20 +3,20 @@
 use anyhow::Result;
 
 use crate::{
-    node::{Options, setup},
+    node::{config::PlanOptions, daemonset},
     telemetry,
 };
 
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
-    settings: setup::Settings,
+    settings: daemonset::SetupSettings,
     #[command(flatten)]
-    options: Options,
+    options: PlanOptions,
 }
 
 pub fn run(Arguments { settings, options }: Arguments) -> Result<()> {
     telemetry::start_logs(tracing::Level::INFO, false)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    Ok(runtime.block_on(setup::run(settings, options))?)
+    Ok(runtime.block_on(daemonset::run(settings, options))?)
 }

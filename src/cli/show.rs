@@ -139,7 +139,7 @@ fn images(page: &Page, ImageListing { images, total, unsearched }: &ImageListing
 fn nodes(page: &Page, NodeListing { nodes, total }: &NodeListing) -> String {
     let rows = nodes.iter().cloned().map(|node| {
         let (status, address) = (node.status, node.address.map(|own| own.to_string()).unwrap_or_default());
-        [status.name, address, status.health, status.findings.join(","), node.layers.to_string(), node.reported_at]
+        [status.name, address, status.health, status.findings.join(","), status.layers.to_string(), node.reported_at]
     });
     table(["NODE", "ADDRESS", "HEALTH", "FINDINGS", "LAYERS", "REPORTED"], rows)
         + &page.ending(nodes.len(), *total, "nodes")

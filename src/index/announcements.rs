@@ -6,12 +6,11 @@
 //!
 //! Two kinds of index stay fetchable, but are not listed: ours from before the present checks, and the upstream's unless
 //! a rule trusts it. The ordinary build then gives the image a new one.
+//!
+//! Agents mostly get the same indexes as the stock snapshotter. Where they need others, those lie on a [`Shelf`] of their
+//! own in the same record.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
@@ -33,6 +32,17 @@ const MAX_HELD: u64 = 4096;
 /// deleted it.
 const HELD_FOR: Duration = Duration::from_secs(5);
 
+/// The part of an image's history that a client is told of.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Shelf {
+    #[default]
+    Shared,
+    /// This is for an image with zstd layers, which an agent always reads lazily, and for one whose upstream's index is
+    /// trusted, which an agent never takes.
+    Agents,
+}
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Announced {
     pub referrer: Referrer,
@@ -40,24 +50,22 @@ pub struct Announced {
     /// The compressed bytes that the index makes a node prefetch. It is `None` for an upstream's index.
     #[serde(default)]
     pub prefetch: Option<u64>,
-    /// Each layer's share of those bytes.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    prefetches: BTreeMap<Digest, u64>,
+    #[serde(default)]
+    pub shelf: Shelf,
     /// The revision of the checks that the index was made under.
     #[serde(default)]
     fit: u32,
 }
 
 impl Announced {
-    fn ours(index: &Manifest, layers: &[IndexedLayer]) -> Self {
-        let share = |own: &IndexedLayer| Some((own.layer.digest, own.prefetch.as_ref()?.compressed));
-        let prefetches = BTreeMap::from_iter(layers.iter().filter_map(share));
-        Self { prefetch: Some(prefetches.values().sum()), prefetches, ..Self::theirs(soci::referrer(index), index) }
+    fn ours(index: &Manifest, layers: &[IndexedLayer], shelf: Shelf) -> Self {
+        let prefetch = layers.iter().filter_map(|own| own.prefetch.as_ref()).map(|own| own.compressed).sum();
+        Self { prefetch: Some(prefetch), shelf, ..Self::theirs(soci::referrer(index), index) }
     }
 
     pub(super) fn theirs(referrer: Referrer, index: &Manifest) -> Self {
         let layers = index.image().map(|index| soci::covered_layers(&index)).unwrap_or_default();
-        Self { referrer, layers, prefetch: None, prefetches: BTreeMap::new(), fit: soci::FIT_REVISION }
+        Self { referrer, layers, prefetch: None, shelf: Shelf::Shared, fit: soci::FIT_REVISION }
     }
 
     pub(super) fn is_ours(&self) -> bool {
@@ -69,9 +77,8 @@ impl Announced {
         self.prefetch == Some(0)
     }
 
-    pub(super) fn prefetch_without(&self, held: &BTreeSet<Digest>) -> u64 {
-        let spared = held.iter().filter_map(|layer| self.prefetches.get(layer)).sum();
-        self.prefetch.unwrap_or(0).saturating_sub(spared)
+    fn is_same_as(&self, other: &Self) -> bool {
+        (self.referrer.digest(), self.shelf) == (other.referrer.digest(), other.shelf)
     }
 }
 
@@ -93,14 +100,28 @@ impl Announcements {
     }
 
     /// Returns the indexes that are listed for the image.
-    pub async fn history(&self, repository: &RepositoryId, image: Digest) -> Result<IndexHistory, store::Error> {
-        Ok(self.listed(repository, &self.whole_history(repository, image).await?))
+    pub(super) async fn history(
+        &self,
+        repository: &RepositoryId,
+        image: Digest,
+        shelf: Shelf,
+    ) -> Result<IndexHistory, store::Error> {
+        Ok(self.listed(repository, &self.whole_history(repository, image).await?, shelf))
     }
 
-    fn listed(&self, repository: &RepositoryId, all: &[Announced]) -> IndexHistory {
+    /// Returns what operators see: the indexes on both shelves, with the agents' first.
+    pub async fn all_listed(&self, repository: &RepositoryId, image: Digest) -> Result<Vec<Announced>, store::Error> {
+        let all = self.whole_history(repository, image).await?;
+        Ok([Shelf::Agents, Shelf::Shared]
+            .iter()
+            .flat_map(|&shelf| self.listed(repository, &all, shelf).to_vec())
+            .collect())
+    }
+
+    fn listed(&self, repository: &RepositoryId, all: &[Announced], shelf: Shelf) -> IndexHistory {
         let is_trusted = self.rules.of(repository).trust_indexes;
         let is_listed = |known: &&Announced| if known.is_ours() { known.fit >= soci::FIT_REVISION } else { is_trusted };
-        Arc::new(all.iter().filter(is_listed).cloned().collect())
+        Arc::new(all.iter().filter(|known| known.shelf == shelf).filter(is_listed).cloned().collect())
     }
 
     /// Like [`Announcements::history`], but with the indexes that are no longer listed.
@@ -162,10 +183,11 @@ impl Announcements {
         remote: &Remote,
         image: &Manifest,
         layers: &[IndexedLayer],
+        shelf: Shelf,
     ) -> Result<IndexHistory, Error> {
         self.prepare(remote, layers, image).await?;
         let index = soci::index(Some(image), layers);
-        self.announce(remote.id(), image.digest, &[], Announced::ours(&index, layers), &index).await
+        self.announce(remote.id(), image.digest, &[], Announced::ours(&index, layers, shelf), &index).await
     }
 
     /// Adds an index that is only for some nodes to the end of the history.
@@ -174,19 +196,20 @@ impl Announcements {
         remote: &Remote,
         image: &Manifest,
         layers: &[IndexedLayer],
+        shelf: Shelf,
     ) -> Result<IndexHistory, Error> {
         let index = soci::index(Some(image), layers);
-        let aside = Announced::ours(&index, layers);
+        let aside = Announced::ours(&index, layers, shelf);
         self.prepare(remote, layers, &index).await?;
         let add = |history: &mut Vec<Announced>| {
-            let listed = self.listed(remote.id(), history);
+            let listed = self.listed(remote.id(), history, shelf);
             if !listed.is_empty() && listed.iter().all(|known| known.referrer != aside.referrer) {
-                history.retain(|known| known.referrer != aside.referrer);
+                history.retain(|known| !known.is_same_as(&aside));
                 history.push(aside.clone());
             }
         };
         let history = self.histories.update(Key::Announcements(remote.id().clone(), image.digest), add).await?;
-        Ok(self.listed(remote.id(), &history))
+        Ok(self.listed(remote.id(), &history, shelf))
     }
 
     /// Puts `index` first in the history, unless it lacks a layer that the present first one covers. An index of ours
@@ -199,9 +222,9 @@ impl Announcements {
         new: Announced,
         index: &Manifest,
     ) -> Result<IndexHistory, Error> {
-        let is_other = |known: &Announced| known.referrer.digest() != Some(index.digest);
+        let is_other = |known: &Announced| !known.is_same_as(&new);
         let may_lead = |history: &[Announced]| {
-            self.listed(repository, history).first().is_none_or(|first| {
+            self.listed(repository, history, new.shelf).first().is_none_or(|first| {
                 first.layers.is_subset(&new.layers) && (new.is_ours() || history.iter().all(is_other))
             })
         };
@@ -216,6 +239,6 @@ impl Announcements {
             }
         };
         let history = self.histories.update(Key::Announcements(repository.clone(), image), lead).await?;
-        Ok(self.listed(repository, &history))
+        Ok(self.listed(repository, &history, new.shelf))
     }
 }

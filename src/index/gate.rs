@@ -67,7 +67,7 @@ impl Gate {
             None if manifest.fields().contains_key("manifests") => None,
             None => Some("the proxy cannot read it".into()),
             Some(index) if soci::is_index(&index) => {
-                (!self.is_checked(remote.id(), &manifest, &index).await?).then(|| UNCHECKED.into())
+                (!self.is_checked(remote.id(), &manifest).await?).then(|| UNCHECKED.into())
             }
             Some(image) => match image.annotations.get(soci::INDEX_ANNOTATION).filter(|named| !named.is_empty()) {
                 Some(named) => match named.parse() {
@@ -86,22 +86,15 @@ impl Gate {
         stored.flatten().filter(|_| !self.rules.of(repository).trust_indexes)
     }
 
-    /// Whether the index has passed an audit, is one that we announced, or is a part of such a one.
-    async fn is_checked(&self, repository: &RepositoryId, manifest: &Manifest, index: &Image) -> Result<bool, Error> {
+    /// Whether the index has passed an audit, or is one that we announced.
+    async fn is_checked(&self, repository: &RepositoryId, manifest: &Manifest) -> Result<bool, Error> {
         let Some(image) = manifest.subject() else {
             return Ok(self.store.get_unless_damaged(&key(repository, manifest.digest)).await?.is_some());
         };
         for is_last_try in [false, true] {
             let history = self.announcements.whole_history(repository, image).await?;
-            let ours = history.iter().filter(|known| known.is_ours()).filter_map(|known| known.referrer.digest());
-            if ours.clone().any(|digest| digest == manifest.digest) {
+            if history.iter().any(|known| known.is_ours() && known.referrer.digest() == Some(manifest.digest)) {
                 return Ok(true);
-            }
-            for digest in ours {
-                let whole = self.manifests.stored(repository, digest).await?.and_then(|whole| whole.image());
-                if whole.is_some_and(|whole| index.layers.iter().all(|entry| whole.layers.contains(entry))) {
-                    return Ok(true);
-                }
             }
             if !is_last_try {
                 self.announcements.reread(repository, image);

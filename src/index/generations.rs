@@ -2,28 +2,31 @@
 //! with the spans and the prefetch that their profiles call for at that time.
 //!
 //! A job waits for its slowest node, so all nodes that ask together get the same generation. If this replica could not
-//! send one more prefetch before the node's mounts time out, the node waits for its turn, unless the replica can
-//! redirect that prefetch.
+//! send one more prefetch before the stock snapshotter's mounts time out, that node waits for its turn, unless the
+//! replica can redirect the prefetch. An agent's mounts wait for no prefetch.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use tokio::time::{Instant, timeout_at};
 
-use super::{Announcements, Error, GRACE, Query, announcements::IndexHistory, backlog::Backlog};
+use super::{
+    Announcements, Error, GRACE, Query,
+    announcements::{IndexHistory, Shelf},
+};
 use crate::{
-    base::{flight::Flights, lru::Lru},
+    base::{backlog::Backlog, flight::Flights, lru::Lru},
     cache::Saturation,
     config::{Config, Redirect, Rules},
     manifests::Manifests,
     oci::{Digest, Manifest, Referrer, RepositoryId},
     soci::{self, IndexedLayer},
-    starts::learning::{Audience, Learning, STOCK_MOUNT_TIMEOUT},
+    starts::learning::{Audience, Learning},
     upstream::Remote,
 };
 
-/// The prefetch that a replica has promised must take no more than one part in this many of a mount's timeout, at
-/// `saturated_at`.
-const MARGIN: u32 = 3;
+/// The prefetch that a replica has promised must take no longer than this at `saturated_at`. It is a third of the stock
+/// snapshotter's default timeout for a mount.
+const LONGEST_BACKLOG: Duration = Duration::from_secs(10);
 /// The snapshotter waits 3 s for a page of referrers, so each step here may take only some of that time.
 const PATIENCE: Duration = Duration::from_millis(500);
 /// A node that waits for its turn asks this often. A generation is worked out only once in this time.
@@ -40,21 +43,13 @@ pub(super) enum IndexChoice {
     Later,
 }
 
-/// What decides whether a node must wait before it gets its prefetch.
-pub(super) struct PrefetchTurn<'a> {
-    pub mount_timeout: Duration,
-    /// The layers that the node already has, of which it prefetches nothing.
-    pub held: &'a BTreeSet<Digest>,
-    pub may_wait: bool,
-}
-
 pub struct Generations {
     announcements: Arc<Announcements>,
     manifests: Arc<Manifests>,
     learning: Arc<Learning>,
-    announcing: Flights<(RepositoryId, Digest), Result<IndexHistory, Error>>,
-    /// The generation that was chosen a moment ago, for an image and a mount timeout.
-    chosen: Lru<(RepositoryId, Digest, Duration), Referrer>,
+    announcing: Flights<(RepositoryId, Digest, Shelf), Result<IndexHistory, Error>>,
+    /// The generation that was chosen a moment ago, for an image and an audience.
+    chosen: Lru<(RepositoryId, Digest, Audience), Referrer>,
     /// The prefetch that this replica has told nodes to ask for, and has not sent yet.
     backlog: Backlog,
     rules: Rules,
@@ -96,28 +91,28 @@ impl Generations {
     ) -> Result<IndexHistory, Error> {
         let Some((image, mut layers)) = self.plain(remote, image, &history).await? else { return Ok(history) };
         self.learning.borrow(remote, &layers, None).await;
-        self.learning.add_prefetch(remote.id(), &mut layers, Audience::Nodes(STOCK_MOUNT_TIMEOUT)).await?;
+        self.learning.add_prefetch(remote.id(), &mut layers, leading_audience(history[0].shelf)).await?;
         match soci::index(Some(&image), &layers).digest {
             index if Some(index) == history[0].referrer.digest() => Ok(history),
-            index => self.announce(remote, image, layers, index, true).await,
+            index => self.announce(remote, image, layers, index, (history[0].shelf, true)).await,
         }
     }
 
-    /// Chooses the generation for a node whose mounts time out after `mount_timeout`.
+    /// Chooses the generation for a node of this audience.
     pub(super) async fn choose(
         &self,
         remote: &Remote,
         image: Digest,
-        mount_timeout: Duration,
+        (shelf, audience): (Shelf, Audience),
         Query { waited, deadline, .. }: Query<'_>,
     ) -> IndexChoice {
         let in_time = || (deadline + GRACE).min(Instant::now() + PATIENCE);
-        let name = (remote.id().clone(), image, mount_timeout);
+        let name = (remote.id().clone(), image, audience);
         if let Some(chosen) = self.chosen.get(&name) {
             return IndexChoice::Index(chosen);
         }
         let Ok(Ok(Some((history, image, layers)))) =
-            timeout_at(in_time(), self.newest(remote, image, mount_timeout)).await
+            timeout_at(in_time(), self.newest(remote, image, shelf, audience)).await
         else {
             return IndexChoice::Listed;
         };
@@ -128,8 +123,8 @@ impl Generations {
         if let Some(known) = find(&history) {
             return IndexChoice::Index(self.chosen.get_with(name, || known));
         }
-        let leads = mount_timeout == STOCK_MOUNT_TIMEOUT;
-        match timeout_at(in_time(), self.announce(remote, image, layers, index, leads)).await {
+        let place = (shelf, audience == leading_audience(shelf));
+        match timeout_at(in_time(), self.announce(remote, image, layers, index, place)).await {
             Ok(Ok(history)) => find(&history).map_or(IndexChoice::Listed, IndexChoice::Index),
             Err(_) if waited < LONGEST_WAIT => IndexChoice::Later,
             _ => IndexChoice::Listed,
@@ -142,20 +137,19 @@ impl Generations {
         remote: &Remote,
         image: Digest,
         index: Referrer,
-        PrefetchTurn { mount_timeout, held, may_wait }: PrefetchTurn<'_>,
-        deadline: Instant,
+        Query { waited, deadline, .. }: Query<'_>,
     ) -> IndexChoice {
-        let history = self.announcements.history(remote.id(), image).await.unwrap_or_default();
-        let bytes =
-            history.iter().find(|known| known.referrer == index).map_or(0, |known| known.prefetch_without(held));
-        let longest = mount_timeout / MARGIN;
+        let history = self.announcements.history(remote.id(), image, Shelf::Shared).await.unwrap_or_default();
+        let bytes = history.iter().find(|known| known.referrer == index).and_then(|known| known.prefetch).unwrap_or(0);
+        let may_wait = waited < self.rules.of(remote.id()).index_wait;
         let has_urls = self.announcements.store.has_bucket()
             || remote.config().takes_redirects(remote.registry(), Redirect::Background);
         let redirects = has_urls && self.rules.of(remote.id()).redirect == Redirect::Background;
-        if bytes == 0 || self.backlog.admits(bytes, longest) || (redirects && self.saturation.redirects_work()) {
+        if bytes == 0 || self.backlog.admits(bytes, LONGEST_BACKLOG) || (redirects && self.saturation.redirects_work())
+        {
             return IndexChoice::Index(index);
         }
-        if may_wait && self.backlog.could_admit(bytes, longest) {
+        if may_wait && self.backlog.could_admit(bytes, LONGEST_BACKLOG) {
             tokio::time::sleep_until(deadline.min(Instant::now() + TURN)).await;
             return IndexChoice::Later;
         }
@@ -166,11 +160,12 @@ impl Generations {
         &self,
         remote: &Remote,
         image: Digest,
-        mount_timeout: Duration,
+        shelf: Shelf,
+        audience: Audience,
     ) -> Result<Option<(IndexHistory, Manifest, Vec<IndexedLayer>)>, Error> {
-        let history = self.announcements.history(remote.id(), image).await?;
+        let history = self.announcements.history(remote.id(), image, shelf).await?;
         let Some((image, mut layers)) = self.plain(remote, image, &history).await? else { return Ok(None) };
-        self.learning.add_prefetch(remote.id(), &mut layers, Audience::Nodes(mount_timeout)).await?;
+        self.learning.add_prefetch(remote.id(), &mut layers, audience).await?;
         Ok(Some((history, image, layers)))
     }
 
@@ -195,15 +190,20 @@ impl Generations {
         image: Manifest,
         layers: Vec<IndexedLayer>,
         index: Digest,
-        leads: bool,
+        (shelf, leads): (Shelf, bool),
     ) -> Result<IndexHistory, Error> {
         let (announcements, from) = (self.announcements.clone(), remote.clone());
         let announce = async move {
             match leads {
-                true => Box::pin(announcements.announce_ours(&from, &image, &layers)).await,
-                false => Box::pin(announcements.announce_aside(&from, &image, &layers)).await,
+                true => Box::pin(announcements.announce_ours(&from, &image, &layers, shelf)).await,
+                false => Box::pin(announcements.announce_aside(&from, &image, &layers, shelf)).await,
             }
         };
-        self.announcing.join((remote.id().clone(), index), announce).await
+        self.announcing.join((remote.id().clone(), index, shelf), announce).await
     }
+}
+
+/// The audience whose generations every client of the shelf can use.
+fn leading_audience(shelf: Shelf) -> Audience {
+    if shelf == Shelf::Agents { Audience::Agents } else { Audience::Stock }
 }

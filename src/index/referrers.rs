@@ -12,7 +12,7 @@ use tracing::{info, warn};
 
 use super::{
     Announcements, Error, Generations, Query,
-    announcements::{Announced, IndexHistory},
+    announcements::{Announced, IndexHistory, Shelf},
 };
 use crate::{
     base::{
@@ -23,12 +23,12 @@ use crate::{
     config::Rules,
     manifests::{self, Manifests, Tags},
     oci::{Digest, Reference, Referrer, RepositoryId, Tag},
-    soci::INDEX_V1,
+    soci::{self, INDEX_V1},
     starts::Client,
     store::{self, Key},
     telemetry::metrics::Waiting,
     upstream::{self, Remote},
-    ztoc::{self, Indexer},
+    ztoc::{self, Indexer, Zstd},
 };
 
 /// When an index has been announced already, a slow upstream may delay a node by no more than this.
@@ -50,6 +50,7 @@ pub enum Referrers {
     },
 }
 
+type Shelved = (RepositoryId, Digest, Shelf);
 type ReferrersAnswer = Result<Vec<Referrer>, Error>;
 
 pub struct Lookups {
@@ -60,9 +61,9 @@ pub struct Lookups {
     tags: Arc<Tags>,
     rules: Rules,
     upstream_listings: Flights<ImageKey, ReferrersAnswer>,
-    searches: Flights<ImageKey, ReferrersAnswer>,
-    unindexable: Lru<ImageKey, ()>,
-    failed: Lru<ImageKey, Error>,
+    searches: Flights<Shelved, ReferrersAnswer>,
+    unindexable: Lru<Shelved, ()>,
+    failed: Lru<Shelved, Error>,
     pulling: Lru<RepositoryId, ()>,
 }
 
@@ -95,15 +96,32 @@ impl Lookups {
         self.announcements.store.get_json_or_miss(&Key::Failure(repository.clone(), image)).await
     }
 
-    pub(super) async fn find(self: &Arc<Self>, remote: &Remote, query: Query<'_>) -> Result<Referrers, Error> {
+    async fn has_zstd(&self, remote: &Remote, image: Digest) -> bool {
+        let image = self.manifests.get(remote, image).await.ok().and_then(|manifest| manifest.image());
+        image.is_some_and(|image| image.layers.iter().any(|layer| soci::is_zstd(&layer.media_type)))
+    }
+
+    pub(super) async fn shelf_for(&self, remote: &Remote, Query { subject, client, .. }: Query<'_>) -> Shelf {
+        let is_apart = async || self.rules.of(remote.id()).trust_indexes || self.has_zstd(remote, subject).await;
+        if client.key().is_some() && is_apart().await { Shelf::Agents } else { Shelf::Shared }
+    }
+
+    pub(super) async fn find(
+        self: &Arc<Self>,
+        remote: &Remote,
+        query: Query<'_>,
+        shelf: Shelf,
+    ) -> Result<Referrers, Error> {
         let subject = query.subject;
-        if query.wants_index()
-            && let Some(found) = Box::pin(self.find_index(remote, query)).await?
-        {
-            return Ok(found);
+        if query.wants_index() {
+            match Box::pin(self.find_index(remote, query, shelf)).await? {
+                Some(found) => return Ok(found),
+                None if query.client.key().is_some() => return Ok(Referrers::Complete(Vec::new())),
+                None => {}
+            }
         }
         let listed = self.upstream_referrers(remote, subject).await?;
-        let history = match self.announcements.history(remote.id(), subject).await {
+        let history = match self.announcements.history(remote.id(), subject, Shelf::Shared).await {
             // A failure of our store must not stop a client that is looking for signatures.
             Err(_) if !query.wants_index() => IndexHistory::default(),
             history => history?,
@@ -112,16 +130,25 @@ impl Lookups {
     }
 
     /// Answers by the query's deadline. Returns `None` if the image has no index yet, and the client is not to wait.
-    async fn find_index(self: &Arc<Self>, remote: &Remote, query: Query<'_>) -> Result<Option<Referrers>, Error> {
-        let (Query { subject, waited, .. }, mut search) = (query, self.search(remote, query.subject));
+    async fn find_index(
+        self: &Arc<Self>,
+        remote: &Remote,
+        query: Query<'_>,
+        shelf: Shelf,
+    ) -> Result<Option<Referrers>, Error> {
+        let (Query { subject, waited, .. }, mut search) = (query, self.search(remote, query.subject, shelf));
         let may_wait = self.rules.of(remote.id()).index_wait.saturating_sub(waited);
         // With a slow bucket, an earlier page's search may end before this page has read the history.
         let history = tokio::select! {
             biased;
-            history = self.announcements.history(remote.id(), subject) => history.unwrap_or_default(),
+            history = self.announcements.history(remote.id(), subject, shelf) => history.unwrap_or_default(),
             found = &mut search => return found.map(Referrers::Complete).map(Some),
             () = sleep_until(query.deadline), if !may_wait.is_zero() => return Ok(Some(query.later())),
         };
+        // An agent takes only our indexes, so it does not wait to hear of the upstream's.
+        if !history.is_empty() && query.client.key().is_some() {
+            return Ok(Some(Referrers::Complete(merge(&history, Vec::new(), None))));
+        }
         if !history.is_empty() {
             let fresh = timeout_at(query.within(UPSTREAM_WAIT), remote.briefly(search)).await.ok().and_then(Result::ok);
             return Ok(Some(Referrers::Complete(fresh.unwrap_or_else(|| merge(&history, Vec::new(), None)))));
@@ -149,9 +176,15 @@ impl Lookups {
     async fn is_quicker_in_full(&self, remote: &Remote, query: Query<'_>) -> bool {
         // A replica without a bucket may have lost its folder. A snapshotter that asks with no pull under way is then
         // restarting, and needs the index again, however long that takes.
-        let is_new_pull = self.announcements.store.has_bucket() || self.pulling.contains_key(remote.id());
-        let is_first_page = matches!(query.client, Client::Stock(_)) && query.waited.is_zero();
-        if !is_new_pull || !is_first_page || !self.rules.of(remote.id()).lazy_zstd {
+        let has_copies = match query.client {
+            Client::Ordinary => false,
+            Client::Stock => {
+                let is_new_pull = self.announcements.store.has_bucket() || self.pulling.contains_key(remote.id());
+                is_new_pull && self.rules.of(remote.id()).lazy_zstd
+            }
+            Client::Agent(_) => true,
+        };
+        if !has_copies || !query.waited.is_zero() {
             return false;
         }
         let judge = async {
@@ -163,39 +196,44 @@ impl Lookups {
 
     /// Starts the build for an image that a node is pulling in full, so that the next node can start it lazily.
     pub async fn index_unasked(self: Arc<Self>, remote: Remote, image: Digest) {
-        let has_index = self.announcements.history(remote.id(), image).await.is_ok_and(|history| !history.is_empty());
-        if !has_index && self.is_worth_building(&(remote.id().clone(), image)) {
-            drop(self.search(&remote, image));
+        let has_index = self.announcements.all_listed(remote.id(), image).await.is_ok_and(|listed| !listed.is_empty());
+        if !has_index && self.is_worth_building(&(remote.id().clone(), image, Shelf::Shared)) {
+            drop(self.search(&remote, image, Shelf::Shared));
         }
     }
 
-    /// Returns once the image has an index or is known to get none. It tries again even if a build has just failed.
+    /// Returns once the image has its indexes or is known to get none. It tries again even if a build has just failed.
     pub async fn index_now(self: &Arc<Self>, remote: &Remote, image: Digest) -> Result<(), Error> {
-        let subject = (remote.id().clone(), image);
-        self.failed.remove(&subject);
-        let listed = self.search(remote, image).await?;
-        self.failed.get(&subject).filter(|_| listed.is_empty()).map_or(Ok(()), Err)
+        for shelf in self.has_zstd(remote, image).await.then_some(Shelf::Agents).into_iter().chain([Shelf::Shared]) {
+            let subject = (remote.id().clone(), image, shelf);
+            self.failed.remove(&subject);
+            let listed = self.search(remote, image, shelf).await?;
+            self.failed.get(&subject).filter(|_| listed.is_empty()).map_or(Ok(()), Err)?;
+        }
+        Ok(())
     }
 
-    fn is_worth_building(&self, subject: &ImageKey) -> bool {
+    fn is_worth_building(&self, subject: &Shelved) -> bool {
         // A queue that was too full for warming may still have room for a node that waits.
         let may_try =
             self.failed.get(subject).is_none_or(|error| matches!(error, Error::Indexer(ztoc::Error::QueueFull)));
         may_try && !self.unindexable.contains_key(subject)
     }
 
-    fn search(self: &Arc<Self>, remote: &Remote, image: Digest) -> Flight<ReferrersAnswer> {
-        self.searches.join((remote.id().clone(), image), self.clone().adopt_or_build(remote.clone(), image))
+    fn search(self: &Arc<Self>, remote: &Remote, image: Digest, shelf: Shelf) -> Flight<ReferrersAnswer> {
+        self.searches
+            .join((remote.id().clone(), image, shelf), self.clone().adopt_or_build(remote.clone(), image, shelf))
     }
 
     /// Lists the image's SOCI indexes, once it has the upstream's own or ours, or is known to get none.
-    async fn adopt_or_build(self: Arc<Self>, remote: Remote, image: Digest) -> ReferrersAnswer {
-        let mut history = match self.announcements.history(remote.id(), image).await {
+    async fn adopt_or_build(self: Arc<Self>, remote: Remote, image: Digest, shelf: Shelf) -> ReferrersAnswer {
+        let mut history = match self.announcements.history(remote.id(), image, shelf).await {
             // Nothing is lost with a damaged history, since the same layers give the same index again.
             Err(store::Error::Damaged) => IndexHistory::default(),
             recorded => recorded?,
         };
-        let listed = self.upstream_referrers(&remote, image).await;
+        let listed =
+            if shelf == Shelf::Shared { self.upstream_referrers(&remote, image).await } else { Ok(Vec::new()) };
         if let Some(theirs) = listed.iter().flatten().find(|referrer| referrer.is_of_type(INDEX_V1)) {
             history = self.adopt(&remote, image, history, theirs).await?;
         }
@@ -203,7 +241,8 @@ impl Lookups {
         let is_withdrawn = history.first().is_some_and(|first| !first.is_ours())
             && listed.as_ref().is_ok_and(|listed| listed.iter().all(|other| !other.is_of_type(INDEX_V1)));
         if history.is_empty() || is_withdrawn {
-            history = Some(self.build(&remote, image).await).filter(|built| !built.is_empty()).unwrap_or(history);
+            history =
+                Some(self.build(&remote, image, shelf).await).filter(|built| !built.is_empty()).unwrap_or(history);
         }
         if !history.is_empty() {
             let history = self.generations.announce_newest(&remote, image, history.clone()).await.unwrap_or(history);
@@ -211,7 +250,7 @@ impl Lookups {
         }
         // The list is empty only if both the store and the upstream say so. Another replica may have announced an index
         // while our own build was failing.
-        let history = self.announcements.history(remote.id(), image).await?;
+        let history = self.announcements.history(remote.id(), image, shelf).await?;
         Ok(merge(&history, if history.is_empty() { listed? } else { listed.unwrap_or_default() }, Some(INDEX_V1)))
     }
 
@@ -237,8 +276,8 @@ impl Lookups {
     }
 
     /// Builds and announces our index. The history is empty if the build fails, or if the image can have no index.
-    async fn build(&self, remote: &Remote, image: Digest) -> IndexHistory {
-        let subject = (remote.id().clone(), image);
+    async fn build(&self, remote: &Remote, image: Digest, shelf: Shelf) -> IndexHistory {
+        let subject = (remote.id().clone(), image, shelf);
         if !self.is_worth_building(&subject) {
             return IndexHistory::default();
         }
@@ -251,7 +290,8 @@ impl Lookups {
                 manifest => manifest?,
             };
             let earlier = self.announcements.covered_so_far(remote.id(), image).await?;
-            let layers = self.indexer.index(remote, &manifest, (&self.rules.of(remote.id())).into(), earlier).await?;
+            let zstd = if shelf == Shelf::Agents { Zstd::Copied } else { (&self.rules.of(remote.id())).into() };
+            let layers = self.indexer.index(remote, &manifest, zstd, earlier).await?;
             if layers.is_empty() {
                 self.unindexable.insert(subject.clone(), ());
                 if self.failure_of(remote.id(), image).await.is_some() {
@@ -260,7 +300,7 @@ impl Lookups {
                 return Ok(IndexHistory::default());
             }
             Box::pin(self.generations.prepare_first(remote, image, &layers)).await;
-            let history = self.announcements.announce_ours(remote, &manifest, &layers).await?;
+            let history = self.announcements.announce_ours(remote, &manifest, &layers, shelf).await?;
             info!(repository = %remote, manifest = %image, layers = layers.len(), "the image has a SOCI index");
             Ok(history)
         };

@@ -10,7 +10,7 @@ use std::{
 use futures_util::future::try_join_all;
 use tracing::warn;
 
-use super::{Announcements, Error, MOUNT_TIMEOUTS};
+use super::{Announcements, Error};
 use crate::{
     base::{flight::Flights, lru::Lru},
     cache::Cache,
@@ -145,8 +145,7 @@ impl Repair {
     ) -> Result<Vec<Digest>, Error> {
         let (mut digests, mut made) = (Vec::new(), HashSet::new());
         try_join_all(layers.iter_mut().map(|layer| self.learning.restore(remote, layer))).await?;
-        let of_nodes = MOUNT_TIMEOUTS.map(|seconds| Some(Audience::Nodes(Duration::from_secs(seconds))));
-        for audience in [None, Some(Audience::Lasting)].into_iter().chain(of_nodes) {
+        for audience in [None, Some(Audience::Lasting), Some(Audience::Stock), Some(Audience::Agents)] {
             let mut layers = layers.clone();
             if let Some(audience) = audience {
                 self.learning.add_prefetch(remote.id(), &mut layers, audience).await?;

@@ -6,7 +6,7 @@ use super::*;
 use crate::{
     cache::Wanted,
     oci::{Platform, Reference},
-    soci::{self, Converted, Holdings},
+    soci::{self, Converted},
     store::Key,
     testing::{Bench, NODE, digest},
     ztoc::Zstd,
@@ -24,7 +24,8 @@ fn an_index_gives_up_first_place_only_to_one_that_covers_all_its_layers() {
         let image = bench.pull("v1").await;
         let layers = bench.indexer.index(&bench.remote, &image, Zstd::LeftOut, Default::default()).await.unwrap();
         let announce = async |layers| {
-            let history = bench.announcements.announce_ours(&bench.remote, &image, layers).await.unwrap();
+            let history =
+                bench.announcements.announce_ours(&bench.remote, &image, layers, super::Shelf::Shared).await.unwrap();
             Vec::from_iter(history.iter().map(|known| known.referrer.digest().unwrap()))
         };
         let [lower, both] = [&layers[..1], &layers].map(|layers| soci::index(Some(&image), layers).digest);
@@ -44,41 +45,21 @@ fn a_learnt_generation_comes_first_unless_its_prefetch_could_not_be_sent_in_time
             let plain = bench.indexes_of(image, Client::Ordinary).await[0];
             bench.set_profile(layer, vec![0..10, 20..30]).await;
             bench.lookups.index_now(&bench.remote, image).await.unwrap();
-            let listed = bench.indexes_of(image, Client::Stock(None)).await;
+            let listed = bench.indexes_of(image, Client::Stock).await;
             assert_eq!((listed.len(), listed[0] != plain), (2, is_learnt));
         });
     }
 }
 
 #[test]
-fn a_node_with_a_longer_mount_timeout_gets_the_prefetch_that_would_be_too_much_for_others() {
+fn an_agent_gets_the_prefetch_that_would_make_the_stock_snapshotter_time_out() {
     Bench::with("saturated_at = '1kB'", async |bench| {
         let layer = digest(&bench.push("v1", &[1]).layers[0].digest);
-        let (image, node) = (bench.pull("v1").await.digest, NodeId::of(b"patient"));
+        let image = bench.pull("v1").await.digest;
         let plain = bench.indexes_of(image, Client::Ordinary).await[0];
         bench.set_profile(layer, vec![0..10, 20..30]).await;
-        assert!(
-            bench
-                .nodes
-                .receive(node, [10, 0, 0, 1].into(), Holdings { mount_timeout: Some(600), ..Holdings::default() })
-                .await
-        );
-        assert_ne!(bench.indexes_of(image, Client::Stock(Some(node))).await[0], plain);
-        assert_eq!(bench.indexes_of(image, Client::Stock(None)).await[0], plain);
-    });
-}
-
-#[test]
-fn only_the_node_that_holds_a_layer_gets_an_index_without_it() {
-    Bench::with("", async |bench| {
-        let pushed = bench.push("v1", &[1, 2]);
-        let (image, [holder, other]) = (bench.pull("v1").await.digest, [b"a", b"b"].map(|key| NodeId::of(key)));
-        let chains = [digest(&pushed.layers[0].diff_id).into()].into();
-        assert!(bench.nodes.receive(holder, [10, 0, 0, 1].into(), Holdings { chains, ..Holdings::default() }).await);
-        let shortened = bench.indexes_of(image, Client::Stock(Some(holder))).await[0];
-        assert_eq!(covered(bench, shortened).await, [digest(&pushed.layers[1].digest)]);
-        let listed = bench.indexes_of(image, Client::Stock(Some(other))).await;
-        assert_eq!((listed.len(), covered(bench, listed[0]).await.len()), (1, 2));
+        assert_ne!(bench.indexes_of(image, Client::Agent(NodeId::of(b"key"))).await[0], plain);
+        assert_eq!(bench.indexes_of(image, Client::Stock).await[0], plain);
     });
 }
 
@@ -154,7 +135,7 @@ fn an_index_of_an_older_revision_is_not_listed_and_stays_fetchable() {
         }]);
         bench.store.put_json(&Key::Announcements(remote.id().clone(), image.digest), &record).await.unwrap();
 
-        let listed = bench.indexes_of(image.digest, Client::Stock(None)).await;
+        let listed = bench.indexes_of(image.digest, Client::Stock).await;
         assert_eq!(listed, [soci::index(Some(&image), &layers).digest]);
         assert!(bench.announcements.reachable(remote.id(), vec![image.digest]).await.digests.contains(&older.digest));
         bench.gate.clone().admit(remote.clone(), older).await.unwrap();

@@ -1,143 +1,191 @@
-//! The node agent, which does the upkeep of lazy images that can only be done on the node itself.
+//! The agent, which is containerd's snapshotter. It mounts an image's layers lazily, and then finishes their pull.
+//! Each module here uses only those that are listed after it.
 //!
-//! No pull or read passes through the agent, so both keep working without it. It never stops a container, and deletes
-//! only what can be pulled again. Each duty is a task that runs in rounds. A round works from the current state of
-//! containerd and the kernel, so the agent keeps no state that a crash could lose.
+//! - `grpc` serves containerd's snapshot API from the `snapshotter`, and `mirror` passes containerd's pulls on.
+//! - `pulls` decides which layers are lazy, and `pages` reports what their start has read.
+//! - `finish` has containerd `unpack` a lazy layer, at the right `pace`, and `verify` compares the result.
+//! - `mounts` keeps each lazy `layer` mounted through `fuse`, and `idmap` shifts owners for user namespaces.
+//! - `spans` holds what has been read of a layer, and `sources` fetches it with the pulls' `logins`.
+//! - `overlay` lays a snapshot out, `snapshots` keeps the records, and `keeper` has systemd hold the descriptors that must
+//!   outlive this process.
 
-mod before_start;
-mod departure;
-mod disk;
-mod health;
-mod metrics;
+mod grpc;
+
+mod mirror;
+
+mod snapshotter;
+
+mod pulls;
+
 mod pages;
-mod proxy;
-mod read_ahead;
-mod remapped;
-mod repair;
-mod report;
+
+mod finish;
+
+mod unpack;
+
+mod verify;
+
+mod mounts;
+
+mod fuse;
+
+mod idmap;
+
+mod layer;
+
+mod spans;
+
+mod sources;
+
+mod logins;
+
+mod pace;
+
+mod overlay;
+
+mod snapshots;
+
+mod keeper;
+
+mod metrics;
+
+mod rounds;
+
 mod settings;
 
+mod status;
+
 use std::{
-    path::{Path, PathBuf},
+    fs::{self, DirBuilder, File},
+    net::TcpListener,
+    os::unix::{fs::DirBuilderExt, net::UnixListener},
     sync::Arc,
     time::Duration,
 };
 
-use axum::Router;
-use parking_lot::Mutex;
-use tokio::{
-    task::JoinSet,
-    time::{Instant, sleep, timeout},
-};
-use tracing::{info, warn};
+use axum::serve::ListenerExt;
 
-use self::metrics::Metrics;
+use sd_notify::NotifyState;
+use tokio::time::{sleep, timeout};
+use tracing::info;
+
+use self::{
+    finish::Finisher, keeper::Inherited, mounts::LazyMounts, pace::StartPace, pulls::LazyPulls, snapshots::Records,
+    snapshotter::Snapshotter, sources::Sources,
+};
 pub use self::{
-    before_start::before_snapshotter,
-    departure::setup_lock,
-    repair::adopt_images,
-    settings::{AgentOptions, AgentPlan, Settings},
+    metrics::AGENT_METRICS,
+    mounts::clear_run_folder,
+    rounds::Rounds,
+    settings::{AgentSettings, USUAL_MIRROR},
+    status::{AgentStatus, finish_now},
 };
-use super::{Error, host::Host, runtime::Runtime, state::State};
-use crate::{oci::RegistryName, soci::NodeStatus, telemetry::metrics::host_name};
+pub use super::host::layout::AGENT_CONFIG;
+use super::{Doing, Error, containerd::carry::adopt_images, host::AGENT};
+use crate::{base::tasks::unblock, soci::NodeStatus};
 
-/// How often a duty checks whether the snapshotter's database has changed.
-const GLANCE_EVERY: Duration = Duration::from_millis(250);
-const FAREWELL_PATIENCE: Duration = Duration::from_secs(3);
+/// The calls under way get this long to end when the agent stops. Reads are served meanwhile.
+const DRAIN: Duration = Duration::from_secs(2);
+const TIDY_EVERY: Duration = Duration::from_millis(500);
+const CLEAN_EVERY: Duration = Duration::from_secs(60);
 
 pub struct Agent {
-    registry: RegistryName,
-    settings: Settings,
-    containerd_socket: String,
-    state: State,
-    /// The folders in which the snapshotter may store an index's blobs.
-    content_stores: [PathBuf; 2],
-    metrics: Metrics,
-    /// The result of the last health check, which the next report carries.
-    status: Mutex<NodeStatus>,
-}
-
-trait Duty: Default + Send + 'static {
-    /// What the duty does, worded to follow "the agent cannot" in a log line.
-    const NAME: &str;
-    /// The longest time between two rounds.
-    const EVERY: Duration;
-    /// The delay before a failed round is retried. The usual cause is that containerd or the snapshotter is starting.
-    const RETRY: Duration = Duration::from_secs(2);
-    /// If set, a round also runs this long after a snapshot is added or removed.
-    const AFTER_CHANGE: Option<Duration> = None;
-
-    fn round(&mut self, agent: &Agent) -> impl Future<Output = Result<(), Error>> + Send;
+    pub settings: Arc<AgentSettings>,
+    snapshotter: Arc<Snapshotter>,
+    sources: Arc<Sources>,
+    /// The socket for containerd's calls, and the mirror's.
+    listeners: (UnixListener, TcpListener),
+    /// The lock that keeps a second agent out of the data folder.
+    _lock: File,
 }
 
 impl Agent {
-    pub fn new(registry: RegistryName, settings: Settings) -> Result<Arc<Self>, Error> {
-        let host = Host::read(Path::new("/"))?;
-        let (containerd_socket, state) = (host.containerd_socket().into(), host.state());
-        let content_stores = host.content_stores();
-        let status =
-            NodeStatus { name: host_name(), version: env!("CARGO_PKG_VERSION").into(), ..NodeStatus::default() };
-        let (metrics, status) = (Metrics::default(), status.into());
-        Ok(Arc::new(Self { registry, settings, containerd_socket, state, content_stores, metrics, status }))
+    /// Takes over from the last agent. This needs neither the network nor containerd, which asks for mounts as it starts.
+    pub fn start(settings: AgentSettings) -> Result<Self, Error> {
+        let (settings, mut inherited) = (Arc::new(settings), Inherited::take()?);
+        for folder in [&settings.data, &settings.run] {
+            let made = DirBuilder::new().recursive(true).mode(0o700).create(folder);
+            made.doing(format_args!("cannot make {}", folder.display()))?;
+        }
+        let lock = File::open(&settings.data).doing("cannot open the data folder")?;
+        lock.try_lock().doing(format_args!("another agent uses {}", settings.data.display()))?;
+        let socket = settings.socket();
+        let calls = inherited.listener("calls", || {
+            let _ = fs::remove_file(&socket);
+            UnixListener::bind(&socket).doing(format_args!("cannot listen on {}", socket.display()))
+        })?;
+        let mirror = inherited.listener(&format!("mirror-{}", settings.mirror.port()), || {
+            TcpListener::bind(settings.mirror).doing(format_args!("cannot listen on {}", settings.mirror))
+        })?;
+
+        let (records, sources) = (Records::open(&settings.data)?, Sources::new(settings.clone()));
+        let pace = StartPace::new(settings.finish_after.0, settings.leaving);
+        let mounts = LazyMounts::take_over(&records, &sources, &pace, inherited)?;
+        let (finisher, all) = (Finisher::new(records.clone(), mounts.clone(), sources.clone()), records.all());
+        for layer in mounts.layers() {
+            all.iter().filter(|record| record.id == layer.id).for_each(|record| finisher.begin(layer.clone(), record));
+        }
+        let pulls = LazyPulls::new(records.clone(), mounts.clone(), finisher, sources.clone(), pace.clone());
+        let (stopping, cleaning) = Default::default();
+        let snapshotter = Arc::new(Snapshotter { records, mounts, pulls, pace, stopping, cleaning });
+        Ok(Self { settings, snapshotter, sources, listeners: (calls, mirror), _lock: lock })
     }
 
-    /// Returns the router that serves `/metrics`.
-    pub fn router(&self) -> Router {
-        self.metrics.router()
-    }
+    /// Serves until `stop` completes, and leaves the mounts to the next agent.
+    pub async fn serve(&self, stop: impl Future) -> Result<(), Error> {
+        let Self { snapshotter, sources, listeners: (calls, mirror), .. } = self;
+        let calls = calls.set_nonblocking(true).and_then(|()| calls.try_clone()?.try_into());
+        let mirror = mirror.set_nonblocking(true).and_then(|()| mirror.try_clone()?.try_into());
+        let (calls, mirror): (tokio::net::UnixListener, tokio::net::TcpListener) =
+            (calls.doing("cannot use the agent's socket")?, mirror.doing("cannot use the mirror's socket")?);
+        let stopping = || snapshotter.stopping();
+        let calls = axum::serve(calls, grpc::router(snapshotter.clone())).with_graceful_shutdown(stopping());
+        let mirror = mirror.tap_io(|socket| drop(socket.set_nodelay(true)));
+        let mirror = axum::serve(mirror, mirror::router(snapshotter.clone(), sources.clone()));
+        let mut serving = Box::pin(async { tokio::try_join!(calls, mirror.with_graceful_shutdown(stopping())) });
 
-    /// Runs the duties until `stop` completes. If a duty panics, the process exits and systemd restarts it.
-    pub async fn run(self: Arc<Self>, stop: impl Future) -> Result<(), Error> {
-        let mut duties = JoinSet::new();
-        duties.spawn(self.clone().attend::<repair::Repair>());
-        duties.spawn(self.clone().attend::<remapped::Remapped>());
-        duties.spawn(self.clone().attend::<report::Report>());
-        duties.spawn(self.clone().attend::<disk::Disk>());
-        duties.spawn(self.clone().attend::<health::Health>());
-        duties.spawn(self.clone().attend::<pages::Reporter>());
-        if !self.settings.no_read_ahead {
-            duties.spawn(self.clone().attend::<read_ahead::ReadAhead>());
-        }
-        if self.settings.undo_after.is_some() {
-            duties.spawn(self.clone().attend::<departure::Departure>());
-        }
+        let _ = sd_notify::notify(&[NotifyState::Ready]);
         info!("the agent has started");
         tokio::select! {
-            _ = duties.join_next() => return Err("one of the agent's tasks has ended".into()),
-            _ = stop => duties.shutdown().await,
+            ended = &mut serving => return ended.map(drop).doing("a listener has failed"),
+            () = Box::pin(self.keep_house()) => {}
+            _ = stop => {}
         }
-        let status = NodeStatus { health: health::STOPPED.into(), ..self.status.lock().clone() };
-        let _ =
-            timeout(FAREWELL_PATIENCE, async { tokio::join!(report::withdraw(status), health::say_stopped()) }).await;
+        snapshotter.stopping.send_replace(true);
+        let _ = timeout(DRAIN, serving).await;
+        let mounts = snapshotter.mounts.clone();
+        unblock(move || mounts.hand_over()).await;
         Ok(())
     }
 
-    async fn attend<D: Duty>(self: Arc<Self>) {
-        let (mut duty, mut complaint) = (D::default(), None);
-        let changed_at = || self.state.database().metadata().and_then(|database| database.modified()).ok();
-        loop {
-            let (seen, outcome) = (changed_at(), duty.round(&self).await.map_err(|error| error.to_string()));
-            if let Some(cause) = outcome.as_ref().err().filter(|&cause| Some(cause) != complaint.as_ref()) {
-                warn!("the agent cannot {}, and will try again: {cause}", D::NAME);
+    async fn keep_house(&self) {
+        let tidy = async {
+            loop {
+                let (snapshotter, sources) = (self.snapshotter.clone(), self.sources.clone());
+                unblock(move || sources.logins.sweep(&snapshotter.mounts.tidy())).await;
+                sleep(TIDY_EVERY).await;
             }
-            complaint = outcome.err();
-            let due = Instant::now() + if complaint.is_some() { D::RETRY } else { D::EVERY };
-            while Instant::now() < due {
-                sleep(D::AFTER_CHANGE.map_or(due - Instant::now(), |_| GLANCE_EVERY)).await;
-                if let Some(pause) = D::AFTER_CHANGE.filter(|_| changed_at() != seen) {
-                    sleep(pause).await;
-                    break;
-                }
+        };
+        // containerd starts after the agent, and lists images that it cannot unpack until they have been carried over.
+        let adopt = async {
+            let mut rounds = Rounds::new("carry the node's images over", Duration::from_millis(300));
+            while !self.settings.leaving && !rounds.is_done(adopt_images(&self.settings.containerd, AGENT).await).await
+            {
             }
-        }
+        };
+        // A pull that is given up leaves the folders that were ready for its other layers.
+        let clean = async {
+            loop {
+                self.snapshotter.pulls.forget_idle_plans();
+                self.snapshotter.clone().clean_up().await;
+                sleep(CLEAN_EVERY).await;
+            }
+        };
+        tokio::join!(tidy, adopt, clean, self.sources.watch_proxy());
     }
 
-    async fn containerd(&self) -> Result<Runtime, Error> {
-        Runtime::connect(&self.containerd_socket).await
+    /// Tells the proxy how the node is.
+    pub async fn report(&self, status: NodeStatus) -> Result<(), Error> {
+        self.sources.report(&NodeStatus { layers: self.snapshotter.records.layers(), ..status }).await
     }
-}
-
-/// Runs blocking work on another thread, so that it does not delay the other duties.
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T, Error> + Send + 'static) -> Result<T, Error> {
-    tokio::task::spawn_blocking(work).await.map_err(|cause| cause.to_string())?
 }

@@ -1,284 +1,252 @@
-//! Writes containerd's config, its `hosts.toml` for each registry, and `/etc/hosts`.
+//! A client of containerd's gRPC API.
 
-use std::path::Path;
+pub mod carry;
+pub mod inventory;
+pub mod messages;
+pub mod snapshots;
+pub mod writer;
 
-use globset::Glob;
-use toml_edit::{Array, DocumentMut, Item};
+use std::time::Duration;
 
-use super::{
-    CONTAINERD_CONFIG, Error, Notes, Plan, SNAPSHOTTER_SOCKET, SNAPSHOTTER_STATE, edit,
-    files::Files,
-    plan::{Containerd, Pull, Way, ca_path},
-    versions,
+use axum::http::uri::PathAndQuery;
+use futures_util::{Stream, stream};
+use prost::Message;
+use tokio::time::timeout;
+use tonic::{
+    Code, Request, Status, Streaming,
+    client::Grpc,
+    transport::{Channel, Endpoint},
 };
-use crate::oci::RegistryName;
+use tonic_prost::ProstCodec;
 
-pub const HOSTS_FOLDER: &str = "/etc/containerd/certs.d";
-/// What containerd 2.2 and later import if the config lists no `imports`.
-const DEFAULT_IMPORTS: &str = "conf.d/*.toml";
-pub const TRANSFER: [&str; 2] = ["plugins", "io.containerd.transfer.v1.local"];
-/// The number of concurrent downloads. EKS uses the same number for SOCI's parallel pull.
-pub const DOWNLOADS: i64 = 20;
-pub const CHUNK_SIZE: i64 = 16 << 20;
+use self::messages::*;
+use super::{Doing, Error};
+use crate::{base::clock::Timestamp, store::nonce};
 
-/// The paths of the TOML tables that hold CRI's settings. They depend on the config file's version.
-pub struct Tables {
-    pub cri: [&'static str; 2],
-    pub snapshots: &'static [&'static str],
-    pub registry: [&'static str; 3],
+/// The containerd namespace that holds the kubelet's images and containers.
+pub const KUBERNETES: &str = "k8s.io";
+
+/// The timeout of a call. The slowest call waits for the garbage collector, which may delete tens of gigabytes.
+const PATIENCE: Duration = Duration::from_secs(300);
+/// This is enough to unpack a layer of 100 GB on a slow disk.
+const APPLY_PATIENCE: Duration = Duration::from_secs(4 * 3600);
+/// A lease expires after this long, in case its process was killed before it could delete the lease.
+const LEASE_LASTS: Duration = Duration::from_secs(24 * 3600);
+/// The largest gRPC message, which is the same as containerd's own limit.
+const MAX_MESSAGE: usize = 16 << 20;
+
+#[derive(Clone)]
+pub struct Runtime {
+    grpc: Grpc<Channel>,
+    namespace: String,
+    lease: Option<String>,
 }
 
-impl Tables {
-    pub fn of(version: i64) -> Self {
-        const OLD: &str = "io.containerd.grpc.v1.cri";
-        const NEW: &str = "io.containerd.cri.v1.images";
-        match version {
-            ..=2 => Self {
-                cri: ["plugins", OLD],
-                snapshots: &["plugins", OLD, "containerd"],
-                registry: ["plugins", OLD, "registry"],
-            },
-            _ => Self { cri: ["plugins", NEW], snapshots: &["plugins", NEW], registry: ["plugins", NEW, "registry"] },
+impl Runtime {
+    /// Connects to `socket`. The client's calls use the kubelet's namespace.
+    pub async fn connect(socket: &str) -> Result<Self, Error> {
+        let channel = async { Endpoint::from_shared(format!("unix://{socket}"))?.connect().await };
+        let channel = channel.await.doing(format_args!("nothing answers on {socket}"))?;
+        let grpc = Grpc::new(channel).max_decoding_message_size(MAX_MESSAGE);
+        Ok(Self { grpc, namespace: KUBERNETES.into(), lease: None })
+    }
+
+    pub fn namespace(&self) -> &str {
+        &self.namespace
+    }
+
+    pub fn in_namespace(self, namespace: &str) -> Self {
+        Self { namespace: namespace.into(), ..self }
+    }
+
+    /// A client for each of containerd's namespaces.
+    pub async fn in_each_namespace(&self) -> Result<Vec<Self>, Error> {
+        let listed: Vec<Names> = self.call("namespaces.v1.Namespaces/List", ()).await?;
+        let names = listed.into_iter().flat_map(|listed| listed.names);
+        Ok(names.map(|Name { name }| Self { namespace: name, ..self.clone() }).collect())
+    }
+
+    pub async fn images(&self) -> Result<Vec<ImageRecord>, Error> {
+        let listed: Vec<ImageRecords> = self.call("images.v1.Images/List", ()).await?;
+        Ok(listed.into_iter().flat_map(|listed| listed.records).collect())
+    }
+
+    pub async fn delete_image(&self, name: &str) -> Result<(), Error> {
+        self.change("images.v1.Images/Delete", Name { name: name.into() }).await
+    }
+
+    pub async fn blobs(&self) -> Result<Vec<ContentInfo>, Error> {
+        let listed: Vec<ContentInfos> = self.call("content.v1.Content/List", ()).await?;
+        Ok(listed.into_iter().flat_map(|listed| listed.blobs).collect())
+    }
+
+    pub async fn label_blob(&self, digest: &str, labels: Labels) -> Result<(), Error> {
+        let mask = Some(FieldMask { paths: labels.keys().map(|label| format!("labels.{label}")).collect() });
+        let blob = Some(ContentInfo { digest: digest.into(), labels });
+        self.change("content.v1.Content/Update", UpdateBlob { blob, mask }).await
+    }
+
+    /// Unpacks a stored layer into a snapshot's folder, and returns its diff ID.
+    pub async fn apply(&self, blob: BlobName, mount: SnapshotMount) -> Result<String, Error> {
+        let (method, request) = ("diff.v1.Diff/Apply", ApplyLayer { blob, mounts: vec![mount] });
+        let answers = self.send::<_, ApplyLayer>(&path_of(method), request, APPLY_PATIENCE).await;
+        Ok(answers.map_err(|status| failed(method, &status))?.pop().unwrap_or_default().blob.digest)
+    }
+
+    pub async fn containers(&self) -> Result<Vec<Container>, Error> {
+        let listed: Vec<OneContainer> = self.call("containers.v1.Containers/ListStream", ()).await?;
+        Ok(listed.into_iter().filter_map(|listed| listed.container).collect())
+    }
+
+    /// Clears the container's reference to its snapshot. The container, running or not, is otherwise unchanged.
+    pub async fn detach_snapshot(&self, container: &str) -> Result<(), Error> {
+        let container = Some(Container { id: container.into(), ..Container::default() });
+        let mask = Some(FieldMask { paths: vec!["snapshotkey".into()] });
+        self.change("containers.v1.Containers/Update", OneContainer { container, mask }).await
+    }
+
+    /// `None` if containerd has no such snapshotter.
+    pub async fn snapshots(&self, snapshotter: &str) -> Result<Option<Vec<Snapshot>>, Error> {
+        let method = "snapshots.v1.Snapshots/List";
+        match self.send::<_, SnapshotList>(&path_of(method), request(snapshotter, "", ""), PATIENCE).await {
+            Ok(listed) => Ok(Some(listed.into_iter().flat_map(|listed| listed.snapshots).collect())),
+            Err(status) if status.code() == Code::InvalidArgument => Ok(None),
+            // A snapshotter that has never had a snapshot answers "not found".
+            Err(status) if status.code() == Code::NotFound => Ok(Some(Vec::new())),
+            Err(status) => Err(failed(method, &status)),
         }
     }
-}
 
-/// The folders in which containerd looks for a registry's settings, in order. It uses the first that exists.
-pub fn folders_for(root: &str, registry: &RegistryName) -> Vec<String> {
-    let portable = registry.as_str().split_once(':').map(|(host, port)| format!("{host}_{port}_"));
-    portable
-        .into_iter()
-        .chain([registry.to_string(), "_default".into()])
-        .map(|name| format!("{}/{name}", root.trim_end_matches('/')))
-        .collect()
-}
+    /// Makes a writable snapshot on top of `parent`.
+    pub async fn prepare(&self, snapshotter: &str, key: &str, parent: &str) -> Result<SnapshotMount, Error> {
+        self.mount("snapshots.v1.Snapshots/Prepare", request(snapshotter, key, parent)).await
+    }
 
-/// containerd's config, and then the files that it imports, in the order in which containerd reads them.
-pub fn config_files(files: &Files) -> Result<Vec<String>, Error> {
-    let patterns = match files.document(CONTAINERD_CONFIG)?.get("imports").and_then(Item::as_array) {
-        Some(listed) => listed.iter().filter_map(|pattern| pattern.as_str().map(String::from)).collect(),
-        None if versions::installed(files, "containerd").is_none_or(|version| version >= (2, 2)) => {
-            vec![DEFAULT_IMPORTS.into()]
-        }
-        None => Vec::new(),
-    };
-    let matching = |pattern| {
-        let pattern = Path::new(CONTAINERD_CONFIG).with_file_name("").join(pattern).display().to_string();
-        let (glob, (folder, _)) = (Glob::new(&pattern).ok()?.compile_matcher(), pattern.rsplit_once('/')?);
-        Some(files.list(folder).into_iter().filter(move |path| glob.is_match(path) && path != CONTAINERD_CONFIG))
-    };
-    Ok([CONTAINERD_CONFIG.into()].into_iter().chain(patterns.into_iter().filter_map(matching).flatten()).collect())
-}
+    /// Makes a read-only snapshot of `parent`.
+    pub async fn view(&self, snapshotter: &str, key: &str, parent: &str) -> Result<SnapshotMount, Error> {
+        self.mount("snapshots.v1.Snapshots/View", request(snapshotter, key, parent)).await
+    }
 
-pub fn configure(plan: &Plan, files: &mut Files) -> Result<(), Error> {
-    let containerd = plan.containerd.unwrap_or_else(|| match versions::installed(files, "containerd") {
-        Some((1, _)) => Containerd::V1,
-        _ => Containerd::V2,
-    });
-    let imports = config_files(files)?.split_off(1);
-    let read = imports.iter().map(|path| files.document(path)).collect::<Result<Vec<_>, _>>()?;
-    // containerd refuses an imported file whose version is newer than the main config's.
-    let oldest = read.iter().filter_map(version_of).fold(if containerd == Containerd::V1 { 2 } else { 3 }, i64::max);
-    let (mut folders, mut version) = (String::new(), 0);
-    files.edit_toml(CONTAINERD_CONFIG, |config| {
-        main_config(plan, containerd, oldest, config).map(|chosen| (folders, version) = chosen)
-    })?;
-    // An imported file overrides the main config: key by key, or before containerd 2 by replacing CRI's whole section.
-    // NVIDIA's toolkit writes such a file, with a copy of that section as it was when the toolkit ran.
-    for (path, import) in imports.iter().zip(read) {
-        let version = version_of(&import).unwrap_or(version);
-        if edit::get(&import, &Tables::of(version).cri).is_some() {
-            files.edit_toml(path, |import| cri_settings(plan, version, &folders, import).map(|own| folders = own))?;
+    async fn mount(&self, method: &str, request: SnapshotRequest) -> Result<SnapshotMount, Error> {
+        let answers: Vec<SnapshotMounts> = self.call(method, request).await?;
+        answers
+            .into_iter()
+            .flat_map(|answer| answer.mounts)
+            .next()
+            .ok_or_else(|| format!("{method} gave no mount").into())
+    }
+
+    pub async fn commit(&self, snapshotter: &str, key: &str, name: &str, labels: Labels) -> Result<(), Error> {
+        let request = CommitSnapshot { snapshotter: snapshotter.into(), name: name.into(), key: key.into(), labels };
+        self.change("snapshots.v1.Snapshots/Commit", request).await
+    }
+
+    /// Returns false if containerd refuses because it believes that the snapshot has a child.
+    pub async fn remove_snapshot(&self, snapshotter: &str, key: &str) -> Result<bool, Error> {
+        let method = "snapshots.v1.Snapshots/Remove";
+        match self.send::<_, ()>(&path_of(method), request(snapshotter, key, ""), PATIENCE).await {
+            Err(status) if status.code() == Code::FailedPrecondition => Ok(false),
+            Err(status) if status.code() != Code::NotFound => Err(failed(method, &status)),
+            _ => Ok(true),
         }
     }
-    plan.registries.iter().try_for_each(|registry| hosts(plan, containerd, files, first_of(&folders), registry))
-}
 
-fn version_of(config: &DocumentMut) -> Option<i64> {
-    config.get("version")?.as_integer()
-}
-
-fn first_of(folders: &str) -> &str {
-    folders.split(':').next().unwrap_or(HOSTS_FOLDER)
-}
-
-/// Edits the main config, and returns its `config_path` and its version. A config with no version gets `new_version`.
-fn main_config(
-    plan: &Plan,
-    containerd: Containerd,
-    new_version: i64,
-    config: &mut DocumentMut,
-) -> Result<(String, i64), String> {
-    let version = match version_of(config) {
-        Some(version @ 2..=4) => version,
-        Some(version @ 5..) => return Err(format!("it is of version {version}, and this program knows 2 to 4")),
-        _ if ["plugins", "disabled_plugins", "required_plugins"].iter().any(|key| config.contains_key(key)) => {
-            return Err(
-                "it is of version 1: add `version = 2` and full plugin names, as `containerd config migrate` does"
-                    .into(),
-            );
-        }
-        _ => new_version,
-    };
-    edit::set(config, &[], "version", version)?;
-    let registry = Tables::of(version).registry;
-    let in_registry = |key| edit::get(config, &registry)?.get(key);
-    let entries = |key| in_registry(key).and_then(Item::as_table_like).into_iter().flat_map(|table| table.iter());
-    let has_tls = containerd == Containerd::V1 && entries("configs").any(|(_, settings)| settings.get("tls").is_some());
-    if let Some(key) = entries("mirrors").next().map(|_| "mirrors").or(has_tls.then_some("configs.*.tls")) {
-        return Err(format!(
-            "it has registry.{key}, which containerd refuses together with a config_path: move them to hosts.toml files"
-        ));
+    /// Returns a client whose lease protects what it creates from the garbage collector. The lease may exist already.
+    pub async fn with_lease(&self, id: &str) -> Result<Self, Error> {
+        let labels = [("containerd.io/gc.expire".into(), Timestamp::now().after(LEASE_LASTS).to_string())].into();
+        self.change("leases.v1.Leases/Create", CreateLease { id: id.into(), labels }).await?;
+        Ok(Self { lease: Some(id.into()), ..self.clone() })
     }
-    let folders = cri_settings(plan, version, HOSTS_FOLDER, config)?;
-    if plan.uses_snapshotter() {
-        let (plugin, exports) = (["proxy_plugins", "soci"], ["proxy_plugins", "soci", "exports"]);
-        edit::set(config, &plugin, "type", "snapshot")?;
-        edit::set(config, &plugin, "address", SNAPSHOTTER_SOCKET)?;
-        // A pod with a user namespace fails without these capabilities. But on a lazy node with no agent, such a pod's
-        // exit would break other containers (see `agent::remapped`), so they are not added there.
-        let is_safe = plan.agent.is_some() || plan.pull != Pull::Lazy;
-        let mut capabilities =
-            edit::get(config, &plugin).and_then(|own| own.get("capabilities")?.as_array()).cloned().unwrap_or_default();
-        for wanted in ["remap-ids", "multi-remap-ids"] {
-            if capabilities.iter().all(|own| own.as_str() != Some(wanted)) {
-                capabilities.push(wanted);
+
+    pub async fn end_lease(&self, id: &str, sync: bool) -> Result<(), Error> {
+        self.change("leases.v1.Leases/Delete", DeleteLease { id: id.into(), sync }).await
+    }
+
+    /// Runs `work` under a lease of its own. Then deletes the lease and waits for one collection.
+    pub async fn leased<T>(&self, work: impl AsyncFnOnce(&Self) -> Result<T, Error>) -> Result<T, Error> {
+        let id = format!("soci-proxy-{}", nonce());
+        let outcome = work(&self.with_lease(&id).await?).await;
+        self.end_lease(&id, true).await.and(outcome)
+    }
+
+    /// Runs the garbage collector. Only then does containerd delete the files of removed images and snapshots.
+    pub async fn collect_garbage(&self) -> Result<(), Error> {
+        self.leased(async |_| Ok(())).await
+    }
+
+    /// Whether containerd answers CRI calls. It starts even if its CRI plugin has failed, but the kubelet then cannot.
+    pub async fn serves_cri(socket: &str) -> bool {
+        let Ok(runtime) = Self::connect(socket).await else { return false };
+        runtime.send::<_, ()>("/runtime.v1.RuntimeService/Version", (), Duration::from_secs(5)).await.is_ok()
+    }
+
+    /// Makes a call that changes something. "Not found" and "already exists" count as success, because another client
+    /// may have made the same change first.
+    async fn change(&self, method: &str, request: impl Message + 'static) -> Result<(), Error> {
+        match self.send::<_, ()>(&path_of(method), request, PATIENCE).await {
+            Err(status) if !matches!(status.code(), Code::NotFound | Code::AlreadyExists) => {
+                Err(failed(method, &status))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    async fn call<A: Message + Default + 'static>(
+        &self,
+        method: &str,
+        request: impl Message + 'static,
+    ) -> Result<Vec<A>, Error> {
+        self.send(&path_of(method), request, PATIENCE).await.map_err(|status| failed(method, &status))
+    }
+
+    /// Makes any call as a streaming call, since on the wire a single response is a stream of one message.
+    async fn send<Q, A>(&self, path: &str, message: Q, patience: Duration) -> Result<Vec<A>, Status>
+    where
+        Q: Message + 'static,
+        A: Message + Default + 'static,
+    {
+        let exchange = async {
+            let mut stream = self.open::<Q, A>(path, stream::iter([message])).await?;
+            let mut answers = Vec::new();
+            while let Some(answer) = stream.message().await? {
+                answers.push(answer);
+            }
+            Ok(answers)
+        };
+        timeout(patience, exchange).await.unwrap_or_else(|_| Err(Status::deadline_exceeded("it has not answered")))
+    }
+
+    async fn open<Q, A>(
+        &self,
+        path: &str,
+        messages: impl Stream<Item = Q> + Send + 'static,
+    ) -> Result<Streaming<A>, Status>
+    where
+        Q: Message + 'static,
+        A: Message + Default + 'static,
+    {
+        let (mut grpc, mut request) = (self.grpc.clone(), Request::new(messages));
+        for (name, value) in
+            [("containerd-namespace", Some(&self.namespace)), ("containerd-lease", self.lease.as_ref())]
+        {
+            if let Some(value) = value.and_then(|value| value.parse().ok()) {
+                request.metadata_mut().insert(name, value);
             }
         }
-        if is_safe {
-            edit::set(config, &plugin, "capabilities", capabilities)?;
-        }
-        if edit::get(config, &exports).is_none_or(|exports| exports.get("root").is_none()) {
-            edit::set(config, &exports, "root", SNAPSHOTTER_STATE)?;
-        }
-        edit::set(config, &exports, "enable_remote_snapshot_annotations", "true")?;
+        grpc.ready().await.map_err(|cause| Status::unavailable(cause.to_string()))?;
+        let path = PathAndQuery::try_from(path).expect("a method's name is a valid path");
+        Ok(grpc.streaming(request, path, ProstCodec::<Q, A>::default()).await?.into_inner())
     }
-    if version > 2 {
-        transfer_service(plan, config, first_of(&folders))?;
-    }
-    Ok((folders, version))
 }
 
-/// Sets CRI's settings in one file, and returns the file's `config_path`. A file that has none gets `otherwise`.
-fn cri_settings(plan: &Plan, version: i64, otherwise: &str, config: &mut DocumentMut) -> Result<String, String> {
-    let Tables { cri, snapshots, registry } = Tables::of(version);
-    let own = edit::get(config, &registry).and_then(|registry| registry.get("config_path")?.as_str());
-    let folders = own.filter(|folders| !folders.is_empty()).unwrap_or(otherwise).to_owned();
-    edit::set(config, &registry, "config_path", &folders)?;
-    // Both branches also keep CRI from using the transfer service, which ignores a config_path with several folders.
-    if plan.uses_snapshotter() {
-        edit::set(config, snapshots, "snapshotter", "soci")?;
-        edit::set(config, snapshots, "disable_snapshot_annotations", false)?;
-        // containerd 2 ignores those two settings in a version 2 file that lists no runtime.
-        let runc = [snapshots, &["runtimes", "runc"]].concat();
-        if version == 2 && edit::get(config, &runc[..runc.len() - 1]).is_none() {
-            edit::set(config, &runc, "runtime_type", "io.containerd.runc.v2")?;
-        }
-    } else {
-        edit::set(config, &cri, "max_concurrent_downloads", DOWNLOADS)?;
-        if version > 2 {
-            edit::set(config, &cri, "concurrent_layer_fetch_buffer", CHUNK_SIZE)?;
-        }
-    }
-    Ok(folders)
+fn path_of(method: &str) -> String {
+    format!("/containerd.services.{method}")
 }
 
-/// Configures the transfer service, which `ctr images pull` uses.
-fn transfer_service(plan: &Plan, config: &mut DocumentMut, folder: &str) -> Result<(), String> {
-    edit::set(config, &TRANSFER, "config_path", folder)?;
-    let listed = edit::get(config, &TRANSFER).and_then(|transfer| transfer.get("unpack_config"));
-    let listed: Vec<_> =
-        (0..).map_while(|at| listed?.get(at)).filter_map(|entry| entry.get("snapshotter")?.as_str()).collect();
-    // An `unpack_config` list replaces the default list, so a new one must include overlayfs too.
-    let missing: &[&str] = match listed[..] {
-        _ if !plan.uses_snapshotter() || listed.contains(&"soci") => &[],
-        [] => &["overlayfs", "soci"],
-        _ => &["soci"],
-    };
-    missing.iter().try_for_each(|&name| {
-        edit::prepend(
-            config,
-            &TRANSFER,
-            "unpack_config",
-            edit::entry([("platform", "linux".into()), ("snapshotter", name.into())]),
-        )
-    })
+fn request(snapshotter: &str, key: &str, parent: &str) -> SnapshotRequest {
+    SnapshotRequest { snapshotter: snapshotter.into(), key: key.into(), parent: parent.into(), labels: Labels::new() }
 }
 
-fn hosts(
-    plan: &Plan,
-    containerd: Containerd,
-    files: &mut Files,
-    root: &str,
-    registry: &RegistryName,
-) -> Result<(), Error> {
-    if plan.way == Way::Dns && plan.ca.is_none() {
-        return Ok(());
-    }
-    let own = format!("{}/{registry}", root.trim_end_matches('/'));
-    let in_use = folders_for(root, registry)
-        .into_iter()
-        .find(|folder| files.list(folder).iter().any(|path| files.get(path).is_ok_and(|text| text.is_some())));
-    let path =
-        format!("{}/hosts.toml", in_use.as_ref().filter(|folder| !folder.ends_with("/_default")).unwrap_or(&own));
-    // A new hosts.toml hides `_default` and any certificates in its own folder, so it must inherit their settings.
-    if let Some(folder) = in_use.filter(|_| files.get(&path).is_ok_and(|text| text.is_none())) {
-        let inherited = format!("{folder}/hosts.toml");
-        match files.get(&inherited)? {
-            Some(text) => files.parse_toml(&inherited, &text).and_then(|_| files.put(&path, &text))?,
-            None => carry_certificates(files, &folder, &path)?,
-        }
-    }
-    files.edit_toml(&path, |hosts| {
-        if plan.way == Way::Dns {
-            let earlier = hosts.get("ca").and_then(Item::as_value).cloned();
-            let mut trusted = earlier
-                .iter()
-                .flat_map(|ca| ca.as_array().map_or(vec![ca], |all| all.iter().collect()))
-                .cloned()
-                .collect::<Array>();
-            trusted.push(ca_path());
-            return edit::set(hosts, &[], "ca", trusted);
-        }
-        // Before 2.2, the capability `referrers` makes containerd drop the whole file.
-        let mirror = ["host", &plan.proxy];
-        edit::set(hosts, &mirror, "capabilities", Array::from_iter(["pull", "resolve"]))?;
-        if containerd == Containerd::V2 {
-            edit::set(hosts, &mirror, "dial_timeout", "3s")?;
-        }
-        if plan.ca.is_some() {
-            edit::set(hosts, &mirror, "ca", ca_path())?;
-        }
-        edit::put_first(hosts, "host", &plan.proxy);
-        Ok(())
-    })
-}
-
-fn carry_certificates(files: &mut Files, folder: &str, path: &str) -> Result<(), Error> {
-    let found = files.list(folder);
-    let ca: Array = found.iter().filter(|path| path.ends_with(".crt")).collect();
-    let pair = |cert: &String| Some(Array::from_iter([cert.clone(), format!("{}.key", cert.strip_suffix(".cert")?)]));
-    let client: Array = found.iter().filter_map(pair).collect();
-    files.edit_toml(path, |hosts| {
-        [("ca", ca), ("client", client)]
-            .into_iter()
-            .filter(|(_, paths)| !paths.is_empty())
-            .try_for_each(|(key, paths)| edit::set(hosts, &[], key, paths))
-    })
-}
-
-pub fn point_names(plan: &Plan, files: &mut Files, notes: &mut Notes) -> Result<(), Error> {
-    let names = plan.host_names().join(" ");
-    match (plan.way, plan.address) {
-        (Way::Forward, _) => {}
-        // The first line for a name wins.
-        (Way::Dns, Some(address)) => files.put(
-            "/etc/hosts",
-            &format!("{address} {names} # soci-proxy\n{}", files.get("/etc/hosts")?.unwrap_or_default()),
-        )?,
-        (Way::Dns, None) => {
-            notes.push(format!("In the nodes' DNS, but not the proxy's, point these names at {}: {names}", plan.proxy))
-        }
-    }
-    Ok(())
+fn failed(method: &str, status: &Status) -> Error {
+    Error::Call { code: status.code(), message: format!("containerd's call {method} failed: {:?}", status.message()) }
 }

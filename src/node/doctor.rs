@@ -1,25 +1,30 @@
 //! Checks whether an image would start lazily on this node. It reads the node's files to learn where containerd and the
 //! snapshotter would send their requests, and then sends the same requests itself.
 
+mod agent;
 mod containerd;
+mod health;
 mod image;
 mod running;
-mod snapshotter;
-mod way;
+mod stock;
 
 use std::{fmt, path::Path};
 
 use serde::Serialize;
 
-use super::host::Host;
+pub use self::health::HealthWatch;
+use super::{
+    agent::AgentSettings,
+    host::{Host, layout::AGENT_CONFIG, way::Way},
+};
 use crate::{
     oci::{ImageName, RegistryName},
-    upstream::{self, Credential},
+    upstream,
 };
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum Severity {
+enum Severity {
     /// The image would not start lazily through the proxy.
     Problem,
     /// Something could not be checked.
@@ -28,7 +33,7 @@ pub(super) enum Severity {
 }
 
 #[derive(Serialize)]
-pub(super) struct Finding {
+struct NodeFinding {
     pub severity: Severity,
     /// A stable identifier that scripts can match.
     pub code: &'static str,
@@ -37,11 +42,11 @@ pub(super) struct Finding {
 }
 
 #[derive(Default)]
-struct Findings(Vec<Finding>);
+struct Findings(Vec<NodeFinding>);
 
 impl Findings {
     fn add(&mut self, severity: Severity, code: &'static str, message: impl ToString, fix: impl ToString) {
-        self.0.push(Finding { severity, code, message: message.to_string(), fix: fix.to_string() });
+        self.0.push(NodeFinding { severity, code, message: message.to_string(), fix: fix.to_string() });
     }
 
     fn problem(&mut self, code: &'static str, message: impl ToString, fix: impl ToString) {
@@ -51,38 +56,82 @@ impl Findings {
     fn warning(&mut self, code: &'static str, message: impl ToString, fix: impl ToString) {
         self.add(Severity::Warning, code, message, fix);
     }
+
+    fn plain_http(&mut self) {
+        self.warning(
+            "plain-http",
+            "Any pull credentials reach the proxy in clear.",
+            "Give the proxy TLS, and name it with https://.",
+        );
+    }
+
+    /// Adds a finding for a failed connection. `trust` is the advice on how to make `program` trust a certificate.
+    fn unreachable(&mut self, program: &str, way: &Way, error: &upstream::Error, trust: &str) {
+        // A proxy's URL may hold a password.
+        let place = way.proxy.as_ref().map_or(&*way.url, |proxy| proxy.rsplit('@').next().unwrap_or_default());
+        if error.to_string().contains("certificate") {
+            self.problem(
+                "untrusted-certificate",
+                format!("{program} would refuse the certificate of {place}: {error}"),
+                trust,
+            );
+        } else {
+            self.problem(
+                "unreachable",
+                format!("{program} cannot reach {place}: {error}"),
+                "Start the proxy, or correct its address.",
+            );
+        }
+    }
 }
 
 #[derive(Serialize)]
-pub struct Report {
+pub struct Diagnosis {
     image: String,
     /// Whether the image would start lazily, or `None` if the checks could not tell.
     pub lazy: Option<bool>,
-    findings: Vec<Finding>,
+    findings: Vec<NodeFinding>,
 }
 
-/// Returns the findings, worst first. With no image, only the node is checked.
-pub(super) async fn check(
+/// Returns the findings, worst first. With no image, only the node is checked. `agent` stands for the host's own settings.
+async fn check(
     registry: &RegistryName,
     image: Option<(&ImageName, Option<&str>)>,
     root: &Path,
-) -> Vec<Finding> {
+    agent: Option<&AgentSettings>,
+) -> Vec<NodeFinding> {
     let mut findings = Findings::default();
-    match Host::read(root) {
+    let read = Host::read(root).and_then(|host| {
+        let agent =
+            agent.cloned().map_or_else(|| AgentSettings::read(&host.files, AGENT_CONFIG), |own| Ok(Some(own)))?;
+        Ok((host, agent))
+    });
+    match read {
         Err(error) => findings.add(Severity::Unknown, "unreadable", error, "Repair that file, or run this as root."),
-        Ok(host) => {
+        Ok((host, Some(settings))) => {
             let mirror = containerd::check(&host, registry, &mut findings);
-            let way = snapshotter::way(&host, registry, mirror.is_some(), &mut findings).await;
+            containerd::check_mirror(&host, registry, mirror, Some(&settings), &mut findings).await;
+            let way = agent::way(&host, &settings, registry, &mut findings).await;
+            if let Some((image, login)) = image {
+                image::check(&host, image, way, login, &mut findings).await;
+            }
+            if host.files.is_this_host() {
+                running::check_agent(&host, &settings, image.is_some(), &mut findings).await;
+            }
+        }
+        Ok((host, None)) => {
+            let mirror = containerd::check(&host, registry, &mut findings);
+            let way = stock::way(&host, registry, mirror.is_some(), &mut findings).await;
             if way.as_ref().is_some_and(|way| way.proxy.is_some()) || mirror.is_some() {
-                containerd::check_mirror(&host, registry, mirror, &mut findings).await;
+                containerd::check_mirror(&host, registry, mirror, None, &mut findings).await;
             }
             let is_v2 = match image {
                 Some((image, login)) => image::check(&host, image, way, login, &mut findings).await,
                 None => false,
             };
-            snapshotter::check(&host, is_v2, &mut findings);
+            stock::check(&host, is_v2, &mut findings);
             if host.files.is_this_host() {
-                running::check(&host, image.map(|(image, _)| image), &mut findings).await;
+                running::check_stock(&host, image.map(|(image, _)| image), &mut findings).await;
             }
         }
     }
@@ -91,34 +140,28 @@ pub(super) async fn check(
     findings
 }
 
-/// Whether the snapshotter's requests for this registry would reach the proxy.
-pub(super) async fn reaches_proxy(registry: &RegistryName) -> bool {
+/// Whether the agent's requests would reach the proxy.
+pub(super) async fn reaches_proxy() -> bool {
+    let Ok(settings) = AgentSettings::load(Path::new(AGENT_CONFIG)) else { return false };
     let Ok(host) = Host::read(Path::new("/")) else { return false };
-    snapshotter::way(&host, registry, false, &mut Findings::default()).await.is_some()
+    agent::way(&host, &settings, &settings.registries[0], &mut Findings::default()).await.is_some()
 }
 
-/// Asks the proxy for an image as the snapshotter would if it had only the node's own credentials, and returns those
-/// credentials. Returns `None` if the proxy does not answer.
-pub(super) async fn ask_as_node(host: &Host, image: &ImageName) -> Option<Result<Option<Credential>, upstream::Error>> {
-    let way = snapshotter::way(host, &image.registry, false, &mut Findings::default()).await?;
-    Some(async { image::fetch_as_node(host, image, &way).await?.0.own_credential().await }.await)
-}
-
-pub async fn examine(image: &ImageName, login: Option<&str>, root: &Path) -> Report {
-    let findings = check(&image.registry, Some((image, login)), root).await;
+pub async fn examine(image: &ImageName, login: Option<&str>, root: &Path) -> Diagnosis {
+    let findings = check(&image.registry, Some((image, login)), root, None).await;
     let lazy = match findings.first().map(|finding| finding.severity) {
         Some(Severity::Problem) => Some(false),
         Some(Severity::Unknown) => None,
         _ => Some(true),
     };
-    Report { image: image.to_string(), lazy, findings }
+    Diagnosis { image: image.to_string(), lazy, findings }
 }
 
-impl fmt::Display for Report {
+impl fmt::Display for Diagnosis {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let verdict = self.lazy.map_or("may or may not", |lazy| if lazy { "would" } else { "would not" });
         write!(f, "{} {verdict} start lazily through the proxy.", self.image)?;
-        self.findings.iter().try_for_each(|Finding { severity, code, message, fix }| {
+        self.findings.iter().try_for_each(|NodeFinding { severity, code, message, fix }| {
             let label = ["Problem", "Unknown", "Warning"][*severity as usize];
             write!(f, "\n\n{label} ({code}): {message}\n  {fix}")
         })

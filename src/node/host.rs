@@ -1,36 +1,50 @@
-//! Reads a node's current setup: the configs and versions of containerd and the snapshotter.
+//! Reads a node's current setup: the configs and versions of containerd and the stock snapshotter.
 
-use std::{
-    collections::HashMap,
-    path::{Path, PathBuf},
-};
+pub mod files;
+pub mod kubernetes;
+pub mod layout;
+pub mod mounts;
+pub mod processes;
+pub mod services;
+pub mod state;
+pub mod versions;
+pub mod way;
+
+use std::{collections::HashMap, path::Path};
 
 use toml::{Table, Value};
 
-use super::{
-    CONTAINERD_CONFIG, CONTAINERD_SOCKET, Error, SNAPSHOTTER_CONFIG, SNAPSHOTTER_STATE,
-    containerd::{Tables, config_files},
+use self::{
     files::Files,
+    layout::{
+        CONTAINERD_CONFIG, CONTAINERD_SOCKET, CriTables, DOCKER_CONFIG, SNAPSHOTTER_CONFIG, SNAPSHOTTER_STATE,
+        config_files, folders_for, unit_files,
+    },
     services::Service,
-    snapshots::{OVERLAY, SOCI},
-    state::State,
-    units::{self, KEY_FILE},
-    versions::{self, Version},
+    state::DataFolder,
+    versions::Version,
+    way::Way,
 };
+use super::Error;
+use crate::{base::net::Proxies, oci::RegistryName};
+
+/// These are the names under which containerd knows the snapshotters. nerdctl tells a snapshotter which image a layer
+/// belongs to only if its name has `soci` in it, or that of another lazy one.
+pub const AGENT: &str = "soci-proxy";
+pub const SOCI: &str = "soci";
+pub const OVERLAY: &str = "overlayfs";
 
 pub struct Host {
     pub files: Files,
-    pub containerd: Settings,
+    pub containerd: HostConfig,
     pub containerd_version: Version,
     pub snapshotter_version: Option<Version>,
-    pub snapshotter: Settings,
-    /// The snapshotter's environment variables, from its systemd unit and drop-ins.
-    pub environment: HashMap<String, String>,
+    pub snapshotter: HostConfig,
 }
 
-pub struct Settings(pub Table);
+pub struct HostConfig(pub Table);
 
-impl Settings {
+impl HostConfig {
     /// containerd's config with its imports, as containerd of that version merges them.
     pub fn of_containerd(files: &Files, version: Version) -> Result<Self, Error> {
         // Before 2.0, a plugin's whole section comes from the last file that has one.
@@ -74,11 +88,11 @@ impl Host {
         let containerd_version =
             versions::installed(&files, "containerd").unwrap_or(if is_old { (1, 7) } else { (2, 2) });
         Ok(Self {
-            containerd: Settings::of_containerd(&files, containerd_version)?,
+            containerd: HostConfig::of_containerd(&files, containerd_version)?,
             containerd_version,
             snapshotter_version: versions::installed(&files, versions::SNAPSHOTTER),
-            snapshotter: Settings(table(&files, SNAPSHOTTER_CONFIG)?),
-            environment: environment(&files, &units::files_of(&files, Service::Snapshotter))?,
+            snapshotter: HostConfig(table(&files, SNAPSHOTTER_CONFIG)?),
+
             files,
         })
     }
@@ -87,8 +101,8 @@ impl Host {
         self.containerd.grpc_address()
     }
 
-    pub fn cri_tables(&self) -> Tables {
-        Tables::of(self.containerd.number(&[], "version").unwrap_or(3))
+    pub fn cri_tables(&self) -> CriTables {
+        CriTables::of(self.containerd.number(&[], "version").unwrap_or(3))
     }
 
     /// The name of the snapshotter that CRI uses for pods.
@@ -96,30 +110,98 @@ impl Host {
         self.containerd.text(self.cri_tables().snapshots, "snapshotter").unwrap_or(OVERLAY)
     }
 
-    pub fn has_soci_plugin(&self) -> bool {
-        self.containerd.text(&["proxy_plugins", SOCI], "address").is_some()
+    pub fn has_plugin(&self, snapshotter: &str) -> bool {
+        self.containerd.text(&["proxy_plugins", snapshotter], "address").is_some()
     }
 
+    /// Whether the stock snapshotter is set to start images lazily.
     pub fn starts_lazily(&self) -> bool {
         self.snapshotter.flag(&["pull_modes", "parallel_pull_unpack"], "enable") != Some(true)
     }
 
-    pub fn state(&self) -> State {
-        State(self.containerd.text(&["proxy_plugins", SOCI, "exports"], "root").unwrap_or(SNAPSHOTTER_STATE).into())
-    }
-
-    /// The blob folders of the snapshotter's own content store, and of containerd's.
-    pub fn content_stores(&self) -> [PathBuf; 2] {
+    pub fn data_of(&self, snapshotter: &str) -> DataFolder {
+        let exported = self.containerd.text(&["proxy_plugins", snapshotter, "exports"], "root");
         let root = Path::new(self.containerd.text(&[], "root").unwrap_or("/var/lib/containerd"));
-        [self.state().content(), root.join("io.containerd.content.v1.content/blobs/sha256")]
+        DataFolder(match exported {
+            Some(folder) => folder.into(),
+            None if snapshotter == SOCI => SNAPSHOTTER_STATE.into(),
+            None => root.join(format!("io.containerd.snapshotter.v1.{snapshotter}")),
+        })
     }
 
-    /// Looks up one of the snapshotter's environment variables in upper and then lower case, as Go does for proxies.
-    pub fn variable(&self, name: &str) -> Option<&str> {
+    /// A service's environment variables, from its systemd unit and drop-ins.
+    pub fn environment_of(&self, service: Service) -> Result<UnitEnvironment, Error> {
+        environment(&self.files, &unit_files(&self.files, service.unit())).map(UnitEnvironment)
+    }
+
+    /// The folders in which CRI looks for registries' settings, separated by colons.
+    pub fn hosts_folders(&self) -> &str {
+        let default = if self.containerd_version < (2, 0) { "" } else { "/etc/containerd/certs.d:/etc/docker/certs.d" };
+        self.containerd.text(&self.cri_tables().registry, "config_path").unwrap_or(default)
+    }
+
+    pub fn folder_of(&self, root: &str, registry: &RegistryName) -> Option<String> {
+        folders_for(root, registry).into_iter().find(|folder| !self.files.list(folder).is_empty())
+    }
+
+    /// The hosts from which containerd pulls a registry's images, in order, other than `ours`. Each comes with the settings
+    /// for [`Way::upstream`] that hold the node's own credentials.
+    pub fn ways_to(&self, registry: &RegistryName, ours: &[String]) -> Result<Vec<(Way, Table)>, Error> {
+        let mut roots = self.hosts_folders().split(':').filter(|root| !root.is_empty());
+        let folder = roots.find_map(|root| self.folder_of(root, registry)).unwrap_or_default();
+        let path = format!("{folder}/hosts.toml");
+        let (mut server, mut hosts) = (Table::new(), Vec::new());
+        if !folder.is_empty() && self.files.exists(&path) {
+            server = table(&self.files, &path)?;
+            let in_order = self.files.document(&path)?;
+            let urls = in_order.get("host").and_then(|own| own.as_table_like()).into_iter().flat_map(|own| own.iter());
+            hosts.extend(
+                urls.filter_map(|(url, _)| Some((url.to_owned(), server.get("host")?.get(url)?.as_table()?.clone()))),
+            );
+        } else if !folder.is_empty() {
+            // Without a `hosts.toml`, containerd reads the folder as Docker does.
+            let with = |end| Vec::from_iter(self.files.list(&folder).into_iter().filter(|path| path.ends_with(end)));
+            let pairs =
+                with(".cert").into_iter().map(|cert| vec![cert.clone(), format!("{}key", &cert[..cert.len() - 4])]);
+            server.extend([("ca".into(), with(".crt").into()), ("client".into(), Vec::from_iter(pairs).into())]);
+        }
+        let named = server.get("server").and_then(Value::as_str).map(String::from);
+        hosts.push((named.unwrap_or_else(|| Way::usual_url(registry, false)), server));
+
+        let variables = self.environment_of(Service::Containerd)?;
+        let docker = Some(DOCKER_CONFIG).filter(|path| self.files.exists(path)).and_then(|path| self.files.path(path));
+        let way = |(url, settings): (String, Table)| {
+            let (mut way, mut login) =
+                (Way::of_host(&self.files, registry, &path, &url, &settings), Way::without_login());
+            way.proxy = variables.proxy_for(&way.url);
+            login.extend(docker.as_ref().map(|path| ("docker_config".into(), path.display().to_string().into())));
+            // A client's certificate is a file that holds its key too, or a pair of files.
+            let client = settings.get("client").map(|own| own.get(0).unwrap_or(own));
+            let pair = [0, 1].map(|nth| client.and_then(|own| own.get(nth).unwrap_or(own).as_str()));
+            let named = ["client_cert", "client_key"].into_iter().zip(pair);
+            login.extend(named.filter_map(|(key, name)| Some((key.into(), Way::beside(&path, name?).into()))));
+            (way, login)
+        };
+        Ok(hosts.into_iter().filter(|(url, _)| !ours.contains(url)).map(way).collect())
+    }
+}
+
+pub struct UnitEnvironment(HashMap<String, String>);
+
+impl UnitEnvironment {
+    /// Looks a variable up in upper and then lower case, as Go does for proxies.
+    pub fn get(&self, name: &str) -> Option<&str> {
         [name.to_owned(), name.to_lowercase()]
             .iter()
-            .find_map(|name| self.environment.get(name).filter(|value| !value.is_empty()))
+            .find_map(|name| self.0.get(name).filter(|value| !value.is_empty()))
             .map(|value| &**value)
+    }
+
+    /// The forward proxy through which a Go program with these variables requests this URL.
+    pub fn proxy_for(&self, url: &str) -> Option<String> {
+        let proxies = Proxies::new(|name| self.get(name).map(String::from));
+        let proxy = proxies.as_go(&url.parse().ok()?)?;
+        Some(proxy.as_str().trim_end_matches('/').into())
     }
 }
 
@@ -144,8 +226,7 @@ fn environment(files: &Files, units: &[String]) -> Result<HashMap<String, String
         for (key, value) in text.lines().filter_map(|line| line.split_once('=')) {
             match key.trim() {
                 "Environment" => words.extend(value.split_whitespace().map(String::from)),
-                // Skip this file. It names the same proxy, with a key that only the snapshotter should send.
-                "EnvironmentFile" if value.ends_with(KEY_FILE) => {}
+
                 "EnvironmentFile" => from_files.extend(
                     files
                         .get(value.trim().trim_start_matches('-'))?

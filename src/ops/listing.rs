@@ -110,7 +110,7 @@ impl Listings {
     async fn with_index(&self, words: &Words) -> Result<Vec<ImageKey>, Error> {
         let latest = self.search.find(&Words::of(""), false).await?.names.into_iter().take(SEARCHED_FOR_AN_INDEX);
         let check = |name: ImageKey| async move {
-            let history = self.announcements.history(&name.0, name.1).await.ok()?;
+            let history = self.announcements.all_listed(&name.0, name.1).await.ok()?;
             history.iter().filter_map(|own| own.referrer.digest()).any(|index| words.name(&index)).then_some(name)
         };
         let found: Vec<_> = stream::iter(latest).map(check).buffered(ROWS_AT_ONCE).collect().await;
@@ -193,7 +193,7 @@ impl Listings {
             image.is_some_and(|image| image.annotations.contains_key(soci::INDEX_ANNOTATION))
                 && self.gate.finding(id, digest).await.is_none()
         };
-        let history = self.announcements.history(id, digest).await.unwrap_or_default();
+        let history = self.announcements.all_listed(id, digest).await.unwrap_or_default();
         if !history.is_empty() || !entry.variants.is_empty() || names_index().await {
             return (ImageState::Ready, None);
         }

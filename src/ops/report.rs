@@ -9,7 +9,7 @@ use super::{Error, required_images};
 use crate::{
     cache::Cache,
     catalog::Catalog,
-    index::{Announcements, Gate, Lookups},
+    index::{Announcements, Gate, Lookups, Shelf},
     manifests::{Images, Manifests, PlatformImage},
     oci::{Descriptor, Digest, Image, Manifest, Platform},
     policy::{self, Policy},
@@ -19,7 +19,7 @@ use crate::{
         timing::{Counts, StartHistory, Timing},
     },
     upstream::Remote,
-    ztoc::{Indexer, LayerState},
+    ztoc::{Indexer, LayerState, Zstd},
 };
 
 const LAYERS_AT_ONCE: usize = 16;
@@ -127,10 +127,12 @@ impl Reports {
 
     async fn report(&self, remote: &Remote, digest: Digest, image: Image) -> Result<ImageReport, Error> {
         let id = remote.id();
-        let layers = stream::iter(0..image.layers.len()).map(|at| self.report_layer(remote, &image.layers, at));
+        let history = self.announcements.all_listed(id, digest).await?;
+        let zstd = history.first().filter(|first| first.shelf == Shelf::Agents).map(|_| Zstd::Copied);
+        let layers = stream::iter(0..image.layers.len()).map(|at| self.report_layer(remote, &image.layers, at, zstd));
         let own_index = soci::index_named_by(&image);
         let finding = if own_index.is_some() { self.gate.finding(id, digest).await } else { None };
-        let history = self.announcements.history(id, digest).await?;
+
         let index =
             history.first().and_then(|first| first.referrer.digest()).or(own_index).filter(|_| finding.is_none());
         let timeline = self.timing.timeline(id).await.unwrap_or_default();
@@ -139,7 +141,7 @@ impl Reports {
             platform: String::new(),
             digest,
             index,
-            refusal: finding.or_else(|| self.indexer.refusal_of(&digest)),
+            refusal: finding.or_else(|| self.indexer.refusal_of(&digest).filter(|_| zstd.is_none())),
             failure: if index.is_none() { self.lookups.failure_of(id, digest).await } else { None },
             pinned: self.policy.decisions().is_pinned(id, &digest),
             denied: matches!(self.policy.check_manifest(id, digest).await, Err(policy::Error::Denied(_))),
@@ -151,11 +153,17 @@ impl Reports {
         })
     }
 
-    async fn report_layer(&self, remote: &Remote, layers: &[Descriptor], at: usize) -> Result<LayerReport, Error> {
+    async fn report_layer(
+        &self,
+        remote: &Remote,
+        layers: &[Descriptor],
+        at: usize,
+        zstd: Option<Zstd>,
+    ) -> Result<LayerReport, Error> {
         let Descriptor { digest, size, .. } = layers[at];
         let (held, state, profile) = tokio::try_join!(
             self.cache.held(remote.registry(), digest, size).err_into::<Error>(),
-            self.indexer.state_of(remote, layers, at).err_into(),
+            self.indexer.state_of(remote, layers, at, zstd).err_into(),
             self.learning.learnt(remote.id(), digest).err_into()
         )?;
         let mut gzip_copy = None;

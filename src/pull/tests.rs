@@ -8,10 +8,10 @@ fn stopping_lazy_starts_hides_an_index_without_withdrawing_it() {
     Bench::with("", async |bench| {
         bench.push("v1", &[1]);
         let image = bench.pull("v1").await.digest;
-        let announced = bench.indexes_of(image, Client::Stock(None)).await;
+        let announced = bench.indexes_of(image, Client::Stock).await;
         for (is_stopped, listed) in [(true, &[][..]), (false, &announced[..1])] {
             bench.policy.change(|own| own.lazy_stopped = is_stopped).await.unwrap();
-            assert_eq!(bench.indexes_of(image, Client::Stock(None)).await, listed);
+            assert_eq!(bench.indexes_of(image, Client::Stock).await, listed);
         }
     });
 }

@@ -12,13 +12,15 @@ use crate::cache::{RepoBlob, SMALLEST_FULL_PULL_RANGE};
 pub enum Client {
     /// containerd, Docker, or any other client that downloads what it needs.
     Ordinary,
-    /// The stock SOCI snapshotter. It names its node only if the node has an agent.
-    Stock(Option<NodeId>),
+    /// The stock SOCI snapshotter.
+    Stock,
+    /// Our agent, which names its node and says what each read is for.
+    Agent(NodeId),
 }
 
 impl Client {
     pub fn key(self) -> Option<NodeId> {
-        if let Self::Stock(key) = self { key } else { None }
+        if let Self::Agent(key) = self { Some(key) } else { None }
     }
 }
 
@@ -29,7 +31,7 @@ pub enum Purpose {
     Index,
     /// A node downloads a layer whole, in one request or in several.
     Download { by: Client, is_first: bool },
-    /// A snapshotter reads from a lazy layer. `mount` is known if the request's URL has a valid label. No container
+    /// A snapshotter reads from a lazy layer. `mount` is known if the request has a valid label. No container
     /// waits for a read of the background fetch.
     LazyRead { mount: Option<Mount>, is_background: bool },
 }
@@ -45,7 +47,7 @@ impl Purpose {
     }
 }
 
-/// The hash of a snapshotter's key.
+/// The hash of an agent's key.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct NodeId(pub [u8; blake3::OUT_LEN]);
 
@@ -54,7 +56,7 @@ impl NodeId {
         Self(blake3::hash(key).into())
     }
 
-    /// The first 64 bits, which is how a mount URL names the node.
+    /// The first 64 bits, which is how a mount's label names the node.
     pub fn short(self) -> u64 {
         self.0.first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes))
     }
@@ -66,7 +68,7 @@ pub struct Node {
     /// The PrivateLink endpoint, which tells apart nodes that have one address in different VPCs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub endpoint: Option<String>,
-    /// A hash of the snapshotter's key. containerd sends none, and nor does a snapshotter without an agent.
+    /// A hash of the agent's key. No other client sends one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub key: Option<u64>,
     /// The host name that the node's agent has reported.

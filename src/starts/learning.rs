@@ -1,6 +1,6 @@
 //! Learns what a container reads when it starts, so that later nodes fetch exactly that, all at once.
 //!
-//! - `watch` gathers the reads that come through mount URLs, and `followed` keeps them as the traces of a few starts.
+//! - `watch` gathers the reads that name their mount, and `followed` keeps them as the traces of a few starts.
 //! - `study` makes lessons of the reads that were the container's.
 //! - `teach` applies lessons and agents' reports to each layer's `profile`.
 //! - `lenders` gives a new layer the profile of an earlier one, through the `files` that both have.
@@ -32,7 +32,7 @@ use self::{
     watch::Watches,
 };
 pub use self::{
-    prefetch::{Audience, STOCK_MOUNT_TIMEOUT},
+    prefetch::Audience,
     usage::{FileUsage, PathUsage},
 };
 use crate::{

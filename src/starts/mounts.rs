@@ -1,5 +1,5 @@
-//! The lazy mounts of the stock snapshotter, as the proxy sees them: what a mount's URL says of it, and the `sweep` with
-//! which the snapshotter fetches the rest of its layer. This module does no I/O.
+//! Nodes' lazy mounts, as the proxy sees them: what a mount's label says of it, and the `sweep` with which the stock
+//! snapshotter fetches the rest of its layer. This module does no I/O.
 
 pub mod sweep;
 
@@ -12,15 +12,15 @@ use crate::base::clock::Timestamp;
 const YOUNG: u64 = 10_000;
 /// Replicas keep the reads of every mount for this long, in case another replica takes it up.
 const UNDECIDED: u64 = 15_000;
-/// No start is followed for longer than this, and an older mount URL teaches nothing.
+/// No start is followed for longer than this, and an older label teaches nothing.
 pub const LONGEST: u64 = 30 * 60_000;
 
-/// What a mount URL says of its mount.
+/// What a label says of its mount.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Mount {
     pub id: u64,
     pub began: Timestamp,
-    /// A hash of the snapshotter's key, or else the same as `address`.
+    /// A hash of the agent's key, or else the same as `address`.
     pub node: u64,
     /// A hash of the client's address. A client can invent keys, but not addresses.
     pub address: u64,

@@ -15,6 +15,9 @@ pub enum Error {
         "the upstream refused with status {0}: the credentials are missing, wrong or expired, or there is no such repository"
     )]
     Denied(StatusCode),
+    /// The upstream is a soci-proxy.
+    #[error("the proxy's operator has denied it")]
+    Barred,
     #[error("the proxy has no credentials for the upstream: {0}")]
     NoLogin(String),
     #[error("the upstream is unavailable: {0}")]
@@ -64,6 +67,7 @@ impl Classify for Error {
         match self {
             Self::NotFound => Fault::NotFound,
             Self::Denied(_) | Self::NoLogin(_) => Fault::NoAccess,
+            Self::Barred => Fault::Denied,
             Self::Unavailable(_) => Fault::Unavailable,
             Self::Unusable(_) | Self::Rejected(_) => Fault::BadAnswer,
         }

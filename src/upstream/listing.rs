@@ -11,7 +11,10 @@ use super::{
     Error, Remote,
     document::{Document, content_type},
 };
-use crate::oci::{Digest, Referrer, ReferrerList, Tag, media_type};
+use crate::{
+    oci::{Digest, Referrer, ReferrerList, Tag, media_type},
+    soci::{INDEX_V1, Offer},
+};
 
 /// Quay gives 100 tags a page, so this is 200,000 tags there.
 const MAX_PAGES: usize = 2000;
@@ -20,6 +23,18 @@ const MAX_LIST: usize = 32 << 20;
 #[derive(Deserialize)]
 struct TagPage {
     tags: Option<Vec<String>>,
+}
+
+#[derive(Deserialize)]
+pub struct IndexPage {
+    #[serde(flatten)]
+    pub list: ReferrerList,
+    /// Only an agent is made an offer.
+    #[serde(rename = "soci-proxy.offer")]
+    pub offer: Option<Offer>,
+    /// This is set while the index is being built.
+    #[serde(skip)]
+    pub next: Option<Url>,
 }
 
 impl Remote {
@@ -56,14 +71,13 @@ impl Remote {
         }
     }
 
-    /// Asks a soci-proxy whether it lists a referrer of this type. Returns `None` while that proxy is building one.
-    pub async fn soci_index(&self, subject: &Digest, artifact_type: &str) -> Result<Option<bool>, Error> {
-        let mut url = self.url("referrers", subject);
-        url.query_pairs_mut().append_pair("artifactType", artifact_type);
-        let page = self.page(url).await?;
-        let list: ReferrerList =
-            serde_json::from_slice(&page.body).map_err(|_| Error::unusable("a list is malformed"))?;
-        Ok(next_page(&page).is_none().then_some(!list.manifests.is_empty()))
+    /// Asks a soci-proxy for a page of an image's SOCI indexes: for the first, or for the one that an earlier page named.
+    pub async fn index_page(&self, image: &Digest, next: Option<Url>) -> Result<IndexPage, Error> {
+        let mut first = self.url("referrers", image);
+        first.query_pairs_mut().append_pair("artifactType", INDEX_V1);
+        let page = self.page(next.filter(|next| self.is_home(next)).unwrap_or(first)).await?;
+        let read = serde_json::from_slice(&page.body).map_err(|_| Error::unusable("a list is malformed"))?;
+        Ok(IndexPage { next: next_page(&page), ..read })
     }
 
     async fn page(&self, url: Url) -> Result<Document, Error> {

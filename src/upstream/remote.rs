@@ -2,6 +2,7 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
+use reqwest::header::HeaderMap;
 use url::Url;
 
 use super::{Credential, Error, Upstream};
@@ -21,6 +22,8 @@ pub struct Remote {
     pub(super) credentials: Credentials,
     /// Whether tokens are requested with push scope too.
     pub(super) pushes: bool,
+    /// Further headers for the requests that go to the registry itself.
+    pub(super) headers: Option<Arc<HeaderMap>>,
 }
 
 /// Whose credentials a request carries.
@@ -43,11 +46,15 @@ impl Remote {
 
     pub fn new(upstream: Arc<Upstream>, repository: Repository) -> Self {
         let id = RepositoryId { registry: upstream.name.clone(), name: upstream.name.canonical(repository) };
-        Self { id, upstream, credentials: Credentials::Proxy, pushes: false }
+        Self { id, upstream, credentials: Credentials::Proxy, pushes: false, headers: None }
     }
 
     pub fn on_behalf_of(&self, client: &Credential) -> Self {
         Self { credentials: Credentials::ClientThenProxy(client.clone()), ..self.clone() }
+    }
+
+    pub fn with_headers(self, headers: HeaderMap) -> Self {
+        Self { headers: Some(headers.into()), ..self }
     }
 
     /// Whether images may be fetched with somebody's login. In any other mode than `passthrough`, clients could then
@@ -90,11 +97,6 @@ impl Remote {
 
     pub fn repository(&self) -> &Repository {
         &self.id.name
-    }
-
-    /// Returns the proxy's own credential for the registry, from whichever source the config names.
-    pub async fn own_credential(&self) -> Result<Option<Credential>, Error> {
-        self.upstream.login.current().await
     }
 
     pub fn config(&self) -> &UpstreamConfig {

@@ -5,6 +5,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+
 use reqwest::{
     Body, Method, RequestBuilder, Response, StatusCode,
     header::{AUTHORIZATION, HeaderMap, HeaderValue, LOCATION, SERVER},
@@ -13,10 +14,14 @@ use tokio::time::timeout;
 use url::Url;
 
 use super::{
-    Credential, Error, Remote, challenge::Challenge, document::header, health::RequestKind, pauses::Lane,
+    Credential, Error, Remote,
+    challenge::Challenge,
+    document::{Document, header},
+    health::RequestKind,
+    pauses::Lane,
     remote::Credentials,
 };
-use crate::telemetry::trace;
+use crate::{soci::DENIED_HEADER, telemetry::trace};
 
 pub const MAX_REDIRECTS: usize = 10;
 /// The longest wait between the bytes of a body, and for any headers but a blob's. containerd waits 30 s for our
@@ -101,6 +106,23 @@ impl Remote {
         Ok(header(root.headers(), SERVER).is_some_and(|server| server.starts_with("soci-proxy/")))
     }
 
+    /// Calls one of a soci-proxy's own routes, which need no login.
+    pub async fn exchange(&self, method: Method, path: &str, body: Bytes) -> Result<Bytes, Error> {
+        let url = self.upstream.api.join(path).map_err(Error::unusable)?;
+        let headers = self.headers.as_deref().cloned().unwrap_or_default();
+        let request = self.upstream.client.request(method, url).headers(headers).body(body);
+        Ok(Document::read(self.dispatch(request, None, SILENCE).await?).await?.body)
+    }
+
+    /// Passes on a client's request for a manifest or a blob, and leaves it to the caller how long to wait.
+    pub async fn relay(&self, method: &Method, (kind, name): (&str, &str), headers: &HeaderMap) -> Answer {
+        self.send_with(
+            Message { method, headers, body: None, patience: Duration::from_secs(3600) },
+            self.url(kind, name),
+        )
+        .await
+    }
+
     pub(super) fn is_home(&self, url: &Url) -> bool {
         url.origin() == self.upstream.api.origin()
     }
@@ -129,6 +151,7 @@ impl Remote {
         let (client, challenges) = (&self.upstream.client, &self.upstream.tokens.challenges);
         let send = |authorization: Option<HeaderValue>| {
             let mut headers = message.headers.clone();
+            headers.extend(self.headers.iter().filter(|_| self.is_home(url)).flat_map(|own| HeaderMap::clone(own)));
             headers.extend(authorization.map(|value| (AUTHORIZATION, value)));
             let request = client.request(message.method.clone(), url.clone()).headers(headers);
             let request = message.body.into_iter().fold(request, |request, body| request.body(body()));
@@ -200,6 +223,7 @@ impl Remote {
         };
         let response = trace::child("upstream.request", exchange).await?;
         upstream.pauses.note(lane, self.repository(), &response);
-        Ok(response)
+        let is_barred = response.status() == StatusCode::FORBIDDEN && response.headers().contains_key(DENIED_HEADER);
+        if is_barred { Err(Error::Barred) } else { Ok(response) }
     }
 }

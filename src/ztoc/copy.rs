@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{BuildProgress, Error, Indexer, Verdict, explain};
+use super::{BuildProgress, Error, Indexer, Verdict, Zstd, explain};
 use crate::{
     cache::{RepoBlob, Wanted},
     oci::{Descriptor, Image},
@@ -35,7 +35,7 @@ impl Indexer {
         let (rule, mut left) = (self.rules.of(remote.id()), Vec::new());
         let smallest = explain::min_layer_size(&rule, &image.layers);
         let is_copied = |layer: &&Descriptor| {
-            soci::is_zstd(&layer.media_type) && explain::passed_over(&rule, smallest, (&rule).into(), layer).is_none()
+            soci::is_zstd(&layer.media_type) && explain::passed_over(&rule, smallest, Zstd::Copied, layer).is_none()
         };
         for layer in image.layers.iter().filter(is_copied) {
             match self.progress.of(&layer.digest) {

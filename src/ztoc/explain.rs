@@ -22,8 +22,8 @@ use crate::{
 const CHANGE_SETTING: &str = "Change that setting, if the image is worth indexing.";
 const SET_INDEX: &str = "Set index = true in a rule, if the image is worth indexing.";
 const USE_GZIP: &str = "Push the image with gzip layers.";
-const SET_LAZY_ZSTD: &str = "Set lazy_zstd = true if all nodes pull through CRI, or use the image's -soci tag.";
-const ZSTD_IS_OFF: &str = "it is compressed with zstd, and lazy_zstd is off";
+const SET_LAZY_ZSTD: &str = "The agent needs no setting. For the stock snapshotter, set lazy_zstd = true if all nodes pull through CRI, or use the image's -soci tag.";
+const ZSTD_IS_OFF: &str = "it is compressed with zstd, no agent has asked for it, and lazy_zstd is off";
 const REBUILD: &str = "Build that layer without it, or move it to a small layer of its own.";
 
 const USUAL_MIN_LAYER_SIZE: u64 = 10 << 20;
@@ -115,20 +115,27 @@ impl Indexer {
         Ok(BTreeSet::from_iter(listed.into_iter().filter_map(|(key, _)| size(key))).into_iter().collect())
     }
 
-    /// Returns the state of the layer at `at` among an image's `layers`.
-    pub async fn state_of(&self, remote: &Remote, layers: &[Descriptor], at: usize) -> Result<LayerState, Error> {
+    /// Returns the state of the layer at `at` among an image's `layers`. `zstd` is set if the image has an index for agents.
+    pub async fn state_of(
+        &self,
+        remote: &Remote,
+        layers: &[Descriptor],
+        at: usize,
+        zstd: Option<Zstd>,
+    ) -> Result<LayerState, Error> {
         let (rule, layer) = (self.rules.of(remote.id()), &layers[at]);
-        let passed_over = passed_over(&rule, min_layer_size(&rule, layers), (&rule).into(), layer);
+        let zstd = zstd.or(self.progress.of(&layer.digest).map(|_| Zstd::Copied)).unwrap_or((&rule).into());
+        let passed_over = passed_over(&rule, min_layer_size(&rule, layers), zstd, layer);
         Ok(match (passed_over, self.progress.of(&layer.digest)) {
             (Some((reason, remedy)), _) => LayerState::Unindexed { reason, remedy: remedy.into() },
             (_, Some(BuildProgress::Queued)) => LayerState::Queued,
             (_, Some(BuildProgress::Elsewhere)) => LayerState::Elsewhere,
             (_, Some(BuildProgress::Building(done))) => LayerState::Building { done },
             (None, None) => match self.stored_verdict(remote, layer.digest, &rule.span_size.into()).await? {
-                Some(Verdict::Indexed(built)) if built.copy.is_some() && !rule.lazy_zstd => {
+                Some(Verdict::Indexed(built)) if built.copy.is_some() && zstd == Zstd::LeftOut => {
                     LayerState::Unindexed { reason: ZSTD_IS_OFF.into(), remedy: SET_LAZY_ZSTD.into() }
                 }
-                Some(Verdict::Indexed(_)) => match self.stored_fit(remote, layers, at).await {
+                Some(Verdict::Indexed(_)) => match self.stored_fit(remote, layers, at, zstd).await {
                     Some(LayerFit::Refused(reason)) => LayerState::Unindexed { reason, remedy: REBUILD.into() },
                     Some(LayerFit::Corrected { because, .. }) => LayerState::Indexed { corrected_at: Some(because) },
                     Some(LayerFit::Exact { .. }) | None => LayerState::Indexed { corrected_at: None },

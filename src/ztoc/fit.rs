@@ -209,12 +209,18 @@ impl Indexer {
     }
 
     /// Returns what is stored of the layer at `at`, for all its places in the image. It starts no work.
-    pub(super) async fn stored_fit(&self, remote: &Remote, layers: &[Descriptor], at: usize) -> Option<LayerFit> {
+    pub(super) async fn stored_fit(
+        &self,
+        remote: &Remote,
+        layers: &[Descriptor],
+        at: usize,
+        zstd: Zstd,
+    ) -> Option<LayerFit> {
         let (rule, mut fits) = (self.rules.of(remote.id()), Vec::new());
         for place in (0..layers.len()).filter(|&place| layers[place].digest == layers[at].digest) {
             let record = self
                 .store
-                .get_json_or_miss::<FitRecord>(&key(remote.registry(), layers, place, rule.span_size, (&rule).into()))
+                .get_json_or_miss::<FitRecord>(&key(remote.registry(), layers, place, rule.span_size, zstd))
                 .await;
             fits.extend(record.map(|record| record.fit));
         }

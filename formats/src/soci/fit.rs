@@ -6,13 +6,19 @@
 //!
 //! The snapshotter compares a regular file's entry with its tar header before the first read, and checks no other entry.
 //! So everything except the attributes of regular files can be corrected.
+//!
+//! The agent builds a [`FileTree`] from the same tables, corrected or not.
 
 mod attributes;
 mod correct;
+mod files;
 mod tree;
 mod unpack;
 
-pub use self::unpack::{Unpacked, has_whiteouts};
+pub use self::{
+    files::{FileTree, TreeFile},
+    unpack::{Unpacked, has_whiteouts},
+};
 use super::tar::Entry;
 
 /// The revision of the checks that an image must pass, which is stored with every outcome and every announced index.

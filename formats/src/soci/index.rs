@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use oci_spec::image::MediaType;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::{GzipCopy, Prefetch, TOOL};
 use crate::oci::{Descriptor, Digest, Image, Manifest, Referrer, media_type};
@@ -111,7 +111,7 @@ pub fn indexed_layers(index: &Image) -> Vec<IndexedLayer> {
     index.layers.iter().filter(|entry| entry.media_type == ZTOC).filter_map(layer).collect()
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Index {
     schema_version: u32,
@@ -121,23 +121,6 @@ struct Index {
     #[serde(skip_serializing_if = "Option::is_none")]
     subject: Option<Descriptor>,
     annotations: BTreeMap<String, String>,
-}
-
-impl Index {
-    fn encode(&self) -> Manifest {
-        Manifest::encode(&self.media_type, self)
-    }
-}
-
-/// Returns a copy of an index without the zTOCs and prefetch artifacts of `layers`. The index may come from the proxy
-/// or from another tool. Returns `None` if there is nothing to remove, or if decoding and encoding the index does not
-/// reproduce its original bytes.
-pub fn without_layers(whole: &Manifest, layers: &BTreeSet<Digest>) -> Option<Manifest> {
-    let mut index =
-        serde_json::from_slice::<Index>(&whole.bytes).ok().filter(|read| read.encode().bytes == whole.bytes)?;
-    let entries = index.layers.len();
-    index.layers.retain(|entry| layer_of(entry).is_none_or(|layer| !layers.contains(&layer)));
-    (index.layers.len() < entries).then(|| index.encode())
 }
 
 /// The layer that a zTOC or a prefetch artifact belongs to.
@@ -172,7 +155,7 @@ pub fn index(subject: Option<&Manifest>, layers: &[IndexedLayer]) -> Manifest {
         subject: subject.map(Manifest::descriptor),
         annotations: [(BUILD_TOOL.into(), TOOL.into())].into(),
     };
-    index.encode()
+    Manifest::encode(&index.media_type, &index)
 }
 
 /// Returns the entry that lists a v1 index among its image's referrers.

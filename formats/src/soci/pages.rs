@@ -1,4 +1,4 @@
-//! Names the parts of files that a start reads. Agents report them to the proxy, and prefetch artifacts list them.
+//! Names the parts of files that a start reads. Agents report them to the proxy.
 
 use std::{collections::BTreeMap, ops::Range};
 
@@ -41,7 +41,7 @@ pub struct PagesWanted {
 impl Pages {
     /// The path at which the pull listener answers a `GET` with [`PagesWanted`], and takes a report in a `PUT`.
     pub const PATH: &str = "/v2/_pages";
-    /// The most files that a report or a prefetch artifact lists for one layer. A large start reads a few thousand.
+    /// The most files that a report lists for one layer. A large start reads a few thousand.
     pub const MAX_FILES: usize = 50_000;
     pub const MAX_BYTES: usize = 16 << 20;
 }

@@ -1,12 +1,9 @@
-//! Builds prefetch artifacts. Each lists the spans of one layer that a node fetches, using all its cores, before it
-//! mounts the layer. It may also list the pages that a start reads, for the node's agent. The snapshotter ignores those.
+//! Writes and reads prefetch artifacts. Each lists the spans of one layer that a node fetches before they are read.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 
-use super::{FileParts, Layout};
-use crate::oci::Digest;
+use super::Layout;
 
 #[derive(Clone)]
 pub struct Prefetch {
@@ -15,41 +12,37 @@ pub struct Prefetch {
     pub compressed: u64,
 }
 
-/// What an artifact has for the agent. These keys come first in it.
+/// The order of the fields, here and in `SpanRun`, decides the digests that have been announced.
 #[derive(Serialize, Deserialize)]
-pub struct ReadAhead {
-    #[serde(rename = "soci-proxy.layer")]
-    pub layer: Digest,
-    #[serde(rename = "soci-proxy.pages")]
-    pub pages: Vec<FileParts>,
-}
-
-impl ReadAhead {
-    /// The bytes with which every artifact begins that lists pages of this layer.
-    pub fn prefix(layer: Digest) -> String {
-        format!(r#"{{"soci-proxy.layer":"{layer}""#)
-    }
-}
-
-#[derive(Serialize)]
 struct Artifact {
-    #[serde(flatten)]
-    read_ahead: Option<ReadAhead>,
-    #[serde(flatten)]
-    spans: serde_json::Value,
+    prefetch_spans: Vec<SpanRun>,
+    version: String,
+}
+
+/// Both ends are included.
+#[derive(Serialize, Deserialize)]
+struct SpanRun {
+    end_span: usize,
+    start_span: usize,
 }
 
 impl Prefetch {
     /// Returns `None` if `spans` is empty.
-    pub fn of(mut spans: Vec<usize>, layout: &Layout, read_ahead: Option<ReadAhead>) -> Option<Self> {
+    pub fn of(mut spans: Vec<usize>, layout: &Layout) -> Option<Self> {
         spans.sort_unstable();
         let runs = spans.chunk_by(|one, next| one + 1 == *next);
-        let runs: Vec<_> = runs.map(|run| json!({ "start_span": run[0], "end_span": run[run.len() - 1] })).collect();
-        let artifact = Artifact { read_ahead, spans: json!({ "version": "1.0", "prefetch_spans": runs }) };
-        (!runs.is_empty()).then(|| Self {
+        let runs = runs.map(|run| SpanRun { start_span: run[0], end_span: run[run.len() - 1] });
+        let artifact = Artifact { prefetch_spans: runs.collect(), version: "1.0".into() };
+        (!spans.is_empty()).then(|| Self {
             artifact: serde_json::to_vec(&artifact).expect("it has only text as keys").into(),
             compressed: spans.iter().map(|&span| layout.compressed(span)).map(|bytes| bytes.end - bytes.start).sum(),
         })
+    }
+
+    /// Returns the spans that an artifact lists, of a layer that has `count` spans. A malformed artifact lists none.
+    pub fn spans_in(artifact: &[u8], count: usize) -> Vec<usize> {
+        let runs = serde_json::from_slice(artifact).into_iter().flat_map(|own: Artifact| own.prefetch_spans);
+        runs.flat_map(|run| run.start_span..run.end_span.saturating_add(1).min(count)).take(count).collect()
     }
 }
 
@@ -58,12 +51,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_artifact_without_pages_has_its_released_bytes_and_one_with_pages_begins_with_its_layer() {
-        let (mut layout, layer) = (Layout::default(), Digest::of(b""));
+    fn an_artifact_has_its_released_bytes_and_lists_no_span_beyond_its_layer() {
+        let mut layout = Layout::default();
         (0..4).for_each(|span| layout.push(span, span));
-        let artifact = |pages| Prefetch::of(vec![2, 1], &layout, pages).unwrap().artifact;
-        assert_eq!(artifact(None), r#"{"prefetch_spans":[{"end_span":2,"start_span":1}],"version":"1.0"}"#);
-        let listed = artifact(Some(ReadAhead { layer, pages: Vec::new() }));
-        assert!(listed.starts_with(ReadAhead::prefix(layer).as_bytes()) && listed.ends_with(&artifact(None)[1..]));
+        let artifact = Prefetch::of(vec![2, 1], &layout).unwrap().artifact;
+        assert_eq!(artifact, r#"{"prefetch_spans":[{"end_span":2,"start_span":1}],"version":"1.0"}"#);
+        assert_eq!([9, 2].map(|count| Prefetch::spans_in(&artifact, count)), [vec![1, 2], vec![1]]);
     }
 }

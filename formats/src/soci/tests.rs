@@ -27,16 +27,14 @@ fn every_generated_manifest_follows_the_image_spec() {
             span_size: 1 << 22,
             spans_from: Some(Digest::of(b"uncorrected")),
             uses_xattrs: false,
-            prefetch: Prefetch::of(vec![0], &layout, None),
+            prefetch: Prefetch::of(vec![0], &layout),
             copy: None,
         }));
         let v1 = index(Some(&source), &indexed);
         let v2 = [Converted::new(&source, Platform::linux("amd64"), &indexed)];
-        let shortened = without_layers(&v1, &[indexed[0].layer.digest].into()).unwrap();
         let variants = [&source, &list].map(|source| [false, true].map(|lists| variant(source, &v2, lists)));
         let referrers = Manifest::list_of(&[referrer(&v1)]);
-        for ours in [&v1, &shortened, &v2[0].index, &v2[0].image, &referrers].into_iter().chain(variants.as_flattened())
-        {
+        for ours in [&v1, &v2[0].index, &v2[0].image, &referrers].into_iter().chain(variants.as_flattened()) {
             let understood = match &*ours.media_type {
                 media_type::INDEX => json!(ImageIndex::from_reader(&ours.bytes[..]).unwrap()),
                 _ => json!(ImageManifest::from_reader(&ours.bytes[..]).unwrap()),

@@ -19,8 +19,8 @@ use super::{
     problem::Problem,
 };
 use crate::{
-    index::NodeReport,
     oci::Digest,
+    ops::NodeReport,
     ops::{Action, Filter, ImageListing, ImageReport, Target},
     starts::timing::Day,
     store,

@@ -6,16 +6,18 @@ use axum::{
     http::header::{CONTENT_SECURITY_POLICY, CONTENT_TYPE, LINK, WARNING},
     response::{IntoResponse, Response},
 };
-use serde_json::json;
+use serde_json::{Map, json};
 
 use super::{CONTENT_DIGEST, Pull, PullApi};
 use crate::{
     api::{refusal::Refusal, text},
     index::{Query, Referrers},
     manifests::Resolved,
-    oci::{Digest, Manifest, media_type},
+    oci::{Digest, Manifest, Referrer, media_type},
     pull::Pulls,
+    soci::{self, Offer},
     starts::Client,
+    store,
     upstream::PRODUCT,
 };
 
@@ -60,10 +62,16 @@ pub async fn referrers(api: &PullApi, pull: &Pull, subject: Digest) -> Result<Re
     let deadline = pull.arrived + Query::PAGE_WAIT;
     let query = Query { subject, artifact_type: artifact_type.as_deref(), waited, deadline, client: *client };
     let found = api.pulls.referrers(&pass.remote, query).await;
+    let mut offer = None;
     let (manifests, link) = match found.map_err(|error| Refusal::failed(&error, &route.object))? {
         Referrers::Complete(manifests) => {
-            if query.wants_index() && matches!(client, Client::Stock(_)) {
-                api.stock.note_answer(pull, query, &manifests);
+            if query.wants_index() && *client != Client::Ordinary {
+                if let Some(index) = manifests.first().and_then(Referrer::digest).filter(|_| client.key().is_some()) {
+                    offer = Some(api.agents.offer(&api.access, pull, subject, index).await?);
+                }
+                let has_index = manifests.iter().any(|referrer| referrer.is_of_type(soci::INDEX_V1));
+                let waited = (!query.waited.is_zero(), query.waited_until_now());
+                api.starts.note_answer(pass.remote.id(), api.agents.named_node(pull), subject, has_index, waited);
             }
             (manifests, None)
         }
@@ -72,6 +80,12 @@ pub async fn referrers(api: &PullApi, pull: &Pull, subject: Digest) -> Result<Re
         }
     };
     let filtered = artifact_type.map(|_| [("oci-filters-applied", "artifactType")]);
-    let body = Manifest::list_of(&manifests).bytes;
+    let list = Manifest::list_of(&manifests);
+    let body = match offer {
+        Some(offer) => {
+            store::json(&Map::from_iter(list.fields().into_iter().chain([(Offer::FIELD.into(), json!(offer))])))
+        }
+        None => list.bytes,
+    };
     Ok(([(CONTENT_TYPE, media_type::OCI_INDEX)], filtered, link, body).into_response())
 }

@@ -90,10 +90,10 @@ pub async fn time_out(
     next: impl Answers<(Client, Call), Refusal>,
 ) -> Result<Response, Refusal> {
     let patience = match client {
-        Client::Stock(_) => stock::PATIENCE,
+        Client::Stock => stock::PATIENCE,
         // A client that would wait for a slow upstream itself must not get less from us.
-        Client::Ordinary if route::kind(call.request.uri.path()) == "blobs" => PATIENCE.max(for_blobs),
-        Client::Ordinary => PATIENCE,
+        _ if route::kind(call.request.uri.path()) == "blobs" => PATIENCE.max(for_blobs),
+        _ => PATIENCE,
     };
     tokio::time::timeout_at(call.arrived + patience, next.answer((client, call)))
         .await

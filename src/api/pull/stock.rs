@@ -6,32 +6,28 @@
 //! - `url` makes and reads those URLs, and `blob` works out from them what a request is for.
 //! - `copy` leads the mount of a zstd layer to its gzip copy.
 //! - `background` redirects the reads that no start waits for, as `offload` decides.
-//! - `documents` holds a manifest back until its index is checked, and notes the answers with which starts begin.
-//! - `reports` hears the agents that run beside these snapshotters.
+//! - `documents` holds a manifest back until its index is checked.
 
 mod background;
 mod blob;
 mod copy;
 mod documents;
 mod offload;
-pub mod reports;
+
 mod url;
 
 use std::{sync::Arc, time::Duration};
 
-use axum::http::{
-    header::{PROXY_AUTHORIZATION, USER_AGENT},
-    request::Parts,
-};
+use axum::http::{header::USER_AGENT, request::Parts};
 
 use self::background::Background;
-use super::{Pull, route::parameter};
+use super::route::parameter;
 use crate::{
     config::{Config, Rules},
-    index::{Gate, Nodes},
+    index::Gate,
     policy::Policy,
     services::Services,
-    starts::{Client, Node, NodeId, learning::Learning, timing::Timing},
+    starts::{Client, timing::Timing},
     ztoc::Indexer,
 };
 
@@ -44,8 +40,6 @@ pub struct Stock {
     background: Background,
     gate: Arc<Gate>,
     indexer: Arc<Indexer>,
-    learning: Arc<Learning>,
-    nodes: Arc<Nodes>,
     policy: Arc<Policy>,
     rules: Rules,
     timing: Arc<Timing>,
@@ -57,17 +51,10 @@ impl Stock {
             background: Background::new(services.redirects.clone(), services.saturation.clone()),
             gate: services.gate.clone(),
             indexer: services.indexer.clone(),
-            learning: services.learning.clone(),
-            nodes: services.nodes.clone(),
             policy: services.policy.clone(),
             rules: config.rules.clone(),
             timing: services.timing.clone(),
         }
-    }
-
-    /// The node that has sent a request, with the name that its agent has reported.
-    fn named_node(&self, pull: &Pull) -> Node {
-        Node { name: pull.client.key().and_then(|key| self.nodes.name_of(key)), ..pull.node() }
     }
 }
 
@@ -75,10 +62,5 @@ impl Stock {
 pub fn recognise(request: &Parts) -> Option<Client> {
     let is_named =
         request.headers.get(USER_AGENT).is_some_and(|agent| agent.as_bytes().starts_with(PRODUCT.as_bytes()));
-    (is_named || parameter(&request.uri, url::LABEL).is_some()).then(|| Client::Stock(key_of(request)))
-}
-
-/// The snapshotter's key is the user name in its `HTTP_PROXY`, which Go sends in this header.
-fn key_of(request: &Parts) -> Option<NodeId> {
-    request.headers.get(PROXY_AUTHORIZATION).map(|key| NodeId::of(key.as_bytes()))
+    (is_named || parameter(&request.uri, url::LABEL).is_some()).then_some(Client::Stock)
 }

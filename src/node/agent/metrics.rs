@@ -1,62 +1,68 @@
 //! The agent's metrics. No label names an image or a node: Prometheus adds the node when it scrapes.
 
+use std::sync::LazyLock;
+
 use axum::{Router, http::header::CONTENT_TYPE, routing::get};
 use prometheus::{
     IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TEXT_FORMAT, TextEncoder, core::Collector,
 };
 
-use crate::node::state::Usage;
+pub static AGENT_METRICS: LazyLock<AgentMetrics> = LazyLock::new(AgentMetrics::new);
 
-pub struct Metrics {
+pub struct AgentMetrics {
     registry: Registry,
     healthy: IntGauge,
     findings: IntGaugeVec,
-    pub dead_layers: IntGauge,
-    pub lazy_images: IntGauge,
-    pub images: IntCounterVec,
-    pub read_ahead_bytes: IntCounter,
-    snapshotter_bytes: IntGaugeVec,
-    disk_bytes: IntGaugeVec,
+    pub(super) lazy_images: IntGauge,
+    pub(super) mounts: IntGauge,
+    pub(super) stalled_reads: IntGauge,
+    pub(super) failed_reads: IntCounter,
+    pub(super) layers: IntCounterVec,
+    pub(super) fetched: IntCounterVec,
 }
 
-impl Default for Metrics {
-    fn default() -> Self {
+impl AgentMetrics {
+    fn new() -> Self {
         fn listed<C: Collector + Clone + 'static>(registry: &Registry, made: prometheus::Result<C>) -> C {
             made.and_then(|made| registry.register(Box::new(made.clone())).map(|()| made)).expect("the names are valid")
         }
         let registry = Registry::new();
         let named = |name, help| Opts::new(format!("soci_proxy_agent_{name}"), help);
         let gauge = |name, help| listed(&registry, IntGauge::with_opts(named(name, help)));
-        let gauges = |name, help, label| listed(&registry, IntGaugeVec::new(named(name, help), &[label]));
-        let images =
-            IntCounterVec::new(named("images_total", "Images that the agent has restored or removed."), &["action"]);
-        let images = listed(&registry, images);
-        ["restored", "dropped", "freed"].iter().for_each(|action| images.with_label_values(&[action]).reset());
-        let read_ahead =
-            named("read_ahead_bytes_total", "Bytes that the agent has read into memory before containers did.");
+        let counters = |name, help, label, values: &[&str]| {
+            let counters = listed(&registry, IntCounterVec::new(named(name, help), &[label]));
+            values.iter().for_each(|value| counters.with_label_values(&[value]).reset());
+            counters
+        };
+        let findings = named("finding", "1 for each of doctor's findings, warnings included.");
+        let failed_reads = named("failed_reads_total", "Reads for which a container has been given an I/O error.");
         Self {
-            read_ahead_bytes: listed(&registry, IntCounter::with_opts(read_ahead)),
             healthy: gauge("healthy", "1 if the node can start images lazily."),
-            findings: gauges("finding", "1 for each of doctor's findings, warnings included.", "code"),
-            dead_layers: gauge("dead_layers", "Lazy layers that no snapshotter serves."),
-            lazy_images: gauge("lazy_images", "The kubelet's images that have lazy layers."),
-            images,
-            snapshotter_bytes: gauges(
-                "snapshotter_bytes",
-                "Disk space that the snapshotter uses and the kubelet cannot see.",
-                "kind",
+            findings: listed(&registry, IntGaugeVec::new(findings, &["code"])),
+            lazy_images: gauge("lazy_images", "Images that have unfinished layers."),
+            mounts: gauge("mounts", "FUSE mounts that the agent serves."),
+            stalled_reads: gauge("stalled_reads", "Reads that have found no source, and are waiting for one."),
+            failed_reads: listed(&registry, IntCounter::with_opts(failed_reads)),
+            layers: counters(
+                "layers_total",
+                "Lazy layers, by what has happened to them.",
+                "event",
+                &["mounted", "finished", "wrong"],
             ),
-            disk_bytes: gauges("disk_bytes", "Size and free space of the snapshotter's file system.", "kind"),
+            fetched: counters(
+                "fetched_bytes_total",
+                "Bytes of layers and indexes, by their source.",
+                "source",
+                &["proxy", "registry"],
+            ),
             registry,
         }
     }
-}
 
-impl Metrics {
-    pub fn router(&self) -> Router {
-        let registry = self.registry.clone();
-        let scrape = async move || {
-            ([(CONTENT_TYPE, TEXT_FORMAT)], TextEncoder::new().encode_to_string(&registry.gather()).unwrap_or_default())
+    pub fn router(&'static self) -> Router {
+        let scrape = async || {
+            let text = TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap_or_default();
+            ([(CONTENT_TYPE, TEXT_FORMAT)], text)
         };
         Router::new().route("/metrics", get(scrape))
     }
@@ -65,17 +71,5 @@ impl Metrics {
         self.healthy.set(is_healthy.into());
         self.findings.reset();
         codes.for_each(|code| self.findings.with_label_values(&[code]).set(1));
-    }
-
-    pub fn show_disk(&self, usage: &Usage, (size, available): (u64, u64)) {
-        for (gauges, kind, bytes) in [
-            (&self.snapshotter_bytes, "spans", usage.spans),
-            (&self.snapshotter_bytes, "content", usage.content),
-            (&self.snapshotter_bytes, "file_tables", usage.file_tables),
-            (&self.disk_bytes, "size", size),
-            (&self.disk_bytes, "available", available),
-        ] {
-            gauges.with_label_values(&[kind]).set(bytes as i64);
-        }
     }
 }

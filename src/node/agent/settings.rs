@@ -1,73 +1,111 @@
-//! The agent's settings. `node-config` accepts them too, and writes them into the agent's systemd unit.
+//! The agent's config file, which `node-config` writes.
 
-use crate::{
-    config::{Address, Period},
-    node::Error,
+use std::{
+    net::SocketAddr,
+    path::{Path, PathBuf},
 };
 
-#[derive(Clone, clap::Args)]
-#[group(skip)]
-pub struct Settings {
-    /// The address on which the agent serves /metrics. `:5003` listens on every interface
-    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:5003")]
-    pub agent_listen: Address,
-    /// The agent removes unused lazy images when disk usage exceeds this. The kubelet starts evicting pods at 85%
-    #[arg(long, value_name = "PERCENT", default_value = "80", value_parser = clap::value_parser!(u64).range(1..=100))]
-    pub free_disk_above: u64,
-    /// The agent does not read the pages that a start will need into memory when their layer is mounted
-    #[arg(long)]
-    pub no_read_ahead: bool,
-    /// For the Helm chart: undo the node's setup once the DaemonSet has had no pod on the node for this long
-    #[arg(long, value_name = "PERIOD")]
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    config::Period,
+    node::{
+        Doing, Error,
+        host::{
+            files::Files,
+            layout::{AGENT_RUN, AGENT_SOCKET},
+            way::Way,
+        },
+    },
+    oci::RegistryName,
+};
+
+/// containerd sends pull secrets here. Only root can listen on a port below 1024, so nobody else can pose as the agent.
+pub const USUAL_MIRROR: &str = "127.0.0.1:1003";
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct AgentSettings {
+    /// The proxy's scheme, host and port.
+    pub proxy: String,
+    /// Whether the registries' own names lead to the proxy, as in the DNS way.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub by_dns: bool,
+    pub ca_cert: Option<String>,
+    pub registries: Vec<RegistryName>,
+    /// containerd's socket.
+    pub containerd: String,
+    pub data: PathBuf,
+    /// The folder for the socket, the mounts and the credentials. It must be in memory.
+    #[serde(default = "usual_run", skip_serializing_if = "is_usual_run")]
+    pub run: PathBuf,
+    pub mirror: SocketAddr,
+    pub metrics: SocketAddr,
+    pub finish_after: Period,
     pub undo_after: Option<Period>,
+    /// Whether the setup is being removed. The agent then finishes every pull at once, and begins no lazy one.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub leaving: bool,
 }
 
-impl Settings {
-    pub fn arguments(&self) -> String {
-        let undo = self.undo_after.map(|period| format!(" --undo-after {}s", period.0.as_secs())).unwrap_or_default();
-        let reading = if self.no_read_ahead { " --no-read-ahead" } else { "" };
-        format!("--agent-listen {} --free-disk-above {}{reading}{undo}", self.agent_listen.0, self.free_disk_above)
+fn usual_run() -> PathBuf {
+    AGENT_RUN.into()
+}
+
+fn is_usual_run(run: &Path) -> bool {
+    run == Path::new(AGENT_RUN)
+}
+
+impl AgentSettings {
+    pub fn load(path: &Path) -> Result<Self, Error> {
+        let path = std::path::absolute(path).doing("--config")?.display().to_string();
+        let settings = Self::read(&Files::under(Some(Path::new("/"))), &path)?;
+        settings.ok_or_else(|| format!("{path} does not exist: `soci-proxy node-config --apply` writes it").into())
     }
-}
 
-#[derive(Clone, clap::Args)]
-pub struct AgentOptions {
-    /// Do not run the agent. A reboot can then leave lazy images unusable, and nothing frees their disk space
-    #[arg(long)]
-    no_agent: bool,
-    /// The https://, http:// or s3:// URL from which nodes download soci-proxy. {arch} stands for x86_64 or aarch64
-    #[arg(long, value_name = "URL", requires = "agent_sha256", conflicts_with = "no_agent")]
-    agent_url: Option<String>,
-    /// The SHA-256 that the download must have. Give one for each architecture
-    #[arg(long, value_name = "HEX", value_delimiter = ',', requires = "agent_url")]
-    agent_sha256: Vec<String>,
-    #[command(flatten)]
-    settings: Settings,
-}
-
-pub struct AgentPlan {
-    pub settings: Settings,
-    /// The download URL and its accepted checksums. All are safe to embed in a shell script.
-    pub download: Option<(String, Vec<String>)>,
-}
-
-impl AgentOptions {
-    pub(in crate::node) fn check(self) -> Result<Option<AgentPlan>, Error> {
-        let url = self.agent_url.map(|url| url.trim().to_owned());
-        let is_plain = |url: &String| {
-            let is_safe = |byte: u8| byte.is_ascii_alphanumeric() || b"-._~/:%+[]".contains(&byte);
-            ["https://", "http://", "s3://"].iter().any(|scheme| url.starts_with(scheme))
-                && url.replace("{arch}", "").bytes().all(is_safe)
+    /// Returns `None` if there is no such file.
+    pub(in crate::node) fn read(files: &Files, path: &str) -> Result<Option<Self>, Error> {
+        let Some(text) = files.get(path)? else { return Ok(None) };
+        files.parse_toml(path, &text)?;
+        let settings: Self = toml::from_str(&text).map_err(|error| files.wrong(path, None, error.message()))?;
+        let fault = match () {
+            () if settings.registries.is_empty() => "registries: name at least one",
+            () if !settings.mirror.ip().is_loopback() => {
+                "mirror: pull secrets arrive here in clear, so it must be on loopback"
+            }
+            () if !(settings.data.is_absolute() && settings.run.is_absolute()) => "data and run must be absolute paths",
+            () if !url::Url::parse(&settings.proxy).is_ok_and(|url| matches!(url.scheme(), "http" | "https")) => {
+                "proxy: expected a URL that starts with https:// or http://"
+            }
+            () => return Ok(Some(settings)),
         };
-        if !url.iter().all(is_plain) {
-            return Err("--agent-url: expected an https://, http:// or s3:// URL, with no login and no query".into());
-        }
-        let sums = Vec::from_iter(
-            self.agent_sha256.iter().map(|sum| sum.trim().trim_start_matches("sha256:").to_ascii_lowercase()),
-        );
-        if !sums.iter().all(|sum| hex::decode(sum).is_ok_and(|bytes| bytes.len() == 32)) {
-            return Err("--agent-sha256: expected 64 hex digits".into());
-        }
-        Ok((!self.no_agent).then(|| AgentPlan { settings: self.settings, download: url.map(|url| (url, sums)) }))
+        Err(files.wrong(path, None, fault))
+    }
+
+    pub fn socket(&self) -> PathBuf {
+        self.run.join(Path::new(AGENT_SOCKET).file_name().expect("it names a file"))
+    }
+
+    pub fn mirror_url(&self) -> String {
+        format!("http://{}", self.mirror)
+    }
+
+    /// Whether an image's name has the proxy itself as its registry.
+    fn is_proxy(&self, registry: &RegistryName) -> bool {
+        self.proxy.split_once("://").is_some_and(|(_, host)| host == registry.as_str())
+    }
+
+    pub fn serves(&self, registry: &RegistryName) -> bool {
+        self.registries.contains(registry) || self.is_proxy(registry)
+    }
+
+    /// The way to a registry's repositories through the proxy.
+    pub(in crate::node) fn way_to(&self, registry: &RegistryName, files: &Files) -> Way {
+        let url = match () {
+            () if self.is_proxy(registry) => self.proxy.clone(),
+            () if self.by_dns => format!("https://{}", registry.host()),
+            () => format!("{}/v2/{registry}/", self.proxy),
+        };
+        Way { registry: registry.clone(), url, proxy: None, trusted: Way::trusting(files, self.ca_cert.clone()) }
     }
 }

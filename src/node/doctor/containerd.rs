@@ -2,12 +2,15 @@
 
 use toml::Value;
 
-use super::{Findings, way::Way};
+use super::Findings;
 use crate::{
     node::{
-        CONTAINERD_CONFIG,
-        containerd::{HOSTS_FOLDER, Tables, folders_for},
-        host::Host,
+        agent::AgentSettings,
+        host::{
+            Host,
+            layout::{CONTAINERD_CONFIG, CriTables, HOSTS_FOLDER},
+            way::Way,
+        },
     },
     oci::RegistryName,
 };
@@ -26,7 +29,7 @@ type Unread = (&'static str, String);
 
 pub fn check(host: &Host, registry: &RegistryName, findings: &mut Findings) -> Option<Mirror> {
     let config = &host.containerd;
-    let Tables { cri, snapshots, registry: in_registry } = host.cri_tables();
+    let CriTables { cri, snapshots, registry: in_registry } = host.cri_tables();
     let name = host.cri_snapshotter();
     let place = |path: &[&str]| {
         format!(
@@ -35,13 +38,10 @@ pub fn check(host: &Host, registry: &RegistryName, findings: &mut Findings) -> O
         )
     };
     if !config.text(&["proxy_plugins", name], "address").is_some_and(|address| address.contains("soci")) {
-        let fix = format!(
-            "Run `soci-proxy node-config --apply`, or add [proxy_plugins.soci] and set snapshotter = \"soci\" in {}.",
-            place(snapshots)
-        );
+        let fix = "Run `soci-proxy node-config --apply`.";
         findings.problem(
             "snapshotter-unused",
-            format!("containerd unpacks images with {name:?}, not the SOCI snapshotter."),
+            format!("containerd unpacks images with {name:?}, which starts none lazily."),
             fix,
         );
     }
@@ -76,9 +76,7 @@ pub fn check(host: &Host, registry: &RegistryName, findings: &mut Findings) -> O
         );
     }
 
-    let default = if host.containerd_version < (2, 0) { "" } else { "/etc/containerd/certs.d:/etc/docker/certs.d" };
-    let folders = config.text(&in_registry, "config_path").unwrap_or(default);
-    let find = |root: &str| folders_for(root, registry).into_iter().find(|folder| !host.files.list(folder).is_empty());
+    let (folders, find) = (host.hosts_folders(), |root: &str| host.folder_of(root, registry));
     let (folder, unread) = match folders.split(':').filter(|root| !root.is_empty()).find_map(find) {
         Some(folder) if folders.contains(':') && !pulls_locally => {
             (folder, Some("the transfer service does not split a config_path of several folders"))
@@ -118,7 +116,13 @@ fn first_mirror(host: &Host, path: String, unread: Option<Unread>, findings: &mu
     Some(Mirror { path, url: url.into(), settings: hosts.get(url)?.as_table()?.clone(), unread })
 }
 
-pub async fn check_mirror(host: &Host, registry: &RegistryName, mirror: Option<Mirror>, findings: &mut Findings) {
+pub async fn check_mirror(
+    host: &Host,
+    registry: &RegistryName,
+    mirror: Option<Mirror>,
+    agent: Option<&AgentSettings>,
+    findings: &mut Findings,
+) {
     let Some(Mirror { path, url, settings, unread }) = mirror else {
         let message =
             format!("containerd has no mirror for {registry}, and asks the registry itself for tags and manifests.");
@@ -134,27 +138,25 @@ pub async fn check_mirror(host: &Host, registry: &RegistryName, mirror: Option<M
         let message = format!("The mirror in {path} lacks the capability {word:?}, so containerd skips it.");
         findings.problem("capability", message, r#"Set capabilities = ["pull", "resolve"]."#);
     }
-    let listed = settings.get("ca").map(|ca| ca.as_array().cloned().unwrap_or(vec![ca.clone()])).unwrap_or_default();
-    let paths = listed
-        .iter()
-        .filter_map(Value::as_str)
-        .map(|ca| std::path::Path::new(&path).with_file_name("").join(ca).display().to_string());
-    let url = if url.contains("://") { url } else { format!("https://{url}") };
-    let way = Way { registry: registry.clone(), url, proxy: None, trusted: Way::trusting(&host.files, paths) };
-    match way.leads_to_proxy().await {
+    let way = Way::of_host(&host.files, registry, &path, &url, &settings);
+    let is_ours = match agent {
+        Some(agent) => Ok(url == agent.mirror_url()),
+        None => way.leads_to_proxy().await,
+    };
+    match is_ours {
         Ok(true) => {}
         Ok(false) => findings.warning(
             "other-mirror",
-            format!("containerd tries {:?} first, which is not the proxy.", way.url),
-            format!("Put the proxy first in {path}."),
+            format!("containerd tries {:?} first, which does not lead to the proxy.", way.url),
+            format!("Put {} first in {path}.", agent.map_or("the proxy".into(), AgentSettings::mirror_url)),
         ),
         Err(error)
             if error.to_string().contains("certificate") && settings.get("skip_verify") == Some(&true.into()) => {}
-        Err(error) => way.report(
+        Err(error) => findings.unreachable(
             "containerd",
+            &way,
             &error,
             &format!("Name its CA as `ca` in {path}, as node-config does with --ca-cert."),
-            findings,
         ),
     }
 }

@@ -1,13 +1,18 @@
 //! Checks whether the image has an index, or can get one.
 
 use bytesize::ByteSize;
+use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 use toml::Table;
 
-use super::{Findings, Severity, way::Way};
+use super::{Findings, Severity};
 use crate::{
-    node::{DOCKER_CONFIG, KUBELET_CONFIGS, SNAPSHOTTER_CONFIG, SNAPSHOTTER_SOCKET, host::Host},
-    oci::{Descriptor, Digest, ImageName, Manifest, Platform, Reference},
-    soci,
+    node::host::{
+        AGENT, Host,
+        layout::{DOCKER_CONFIG, KUBELET_CONFIGS, SNAPSHOTTER_CONFIG, SNAPSHOTTER_SOCKET},
+        way::Way,
+    },
+    oci::{Descriptor, ImageName, Manifest, Platform, Reference},
+    soci::{self, NODE_HEADER},
     upstream::{Error, Remote},
 };
 
@@ -32,6 +37,9 @@ pub async fn check(
                 "The proxy does not find the image.",
                 "Check its name, and that its registry is one of the proxy's upstreams.",
             ),
+            Error::Barred => {
+                findings.problem("barred", "The proxy's operator has denied the image.", "See `soci-proxy allow`.")
+            }
             Error::Denied(_) | Error::NoLogin(_) => {
                 findings.add(
                     Severity::Unknown,
@@ -58,11 +66,11 @@ async fn ask(name: &ImageName, way: &Way, login: Table) -> Result<(Remote, Manif
     remote.manifest(&name.reference).await.map(|manifest| (remote, manifest))
 }
 
-/// Fetches the manifest anonymously and, if that is denied, with the credentials in root's Docker config.
-pub async fn fetch_as_node(host: &Host, name: &ImageName, way: &Way) -> Result<(Remote, Manifest), Error> {
-    let mut login = Table::from_iter([("aws".into(), false.into())]);
+/// Fetches the manifest anonymously and, if that is denied, as the stock snapshotter does with root's Docker config.
+async fn fetch_as_node(host: &Host, name: &ImageName, way: &Way) -> Result<(Remote, Manifest), Error> {
+    let mut login = Way::without_login();
     let answer = ask(name, way, login.clone()).await;
-    match (&answer, host.files.path(DOCKER_CONFIG).filter(|path| path.is_file())) {
+    match (&answer, host.files.path(DOCKER_CONFIG).filter(|path| path.is_file() && !host.has_plugin(AGENT))) {
         (Err(Error::Denied(_)), Some(path)) => {
             login.insert("docker_config".into(), path.display().to_string().into());
             ask(name, way, login).await.or(answer)
@@ -87,7 +95,7 @@ async fn fetch(
     let passes_by = |path: &&str| {
         host.files.get(path).is_ok_and(|text| text.is_some_and(|text| !text.contains(SNAPSHOTTER_SOCKET)))
     };
-    if !has_keychain[1] && (!has_keychain[0] || KUBELET_CONFIGS.iter().any(passes_by)) {
+    if !host.has_plugin(AGENT) && !has_keychain[1] && (!has_keychain[0] || KUBELET_CONFIGS.iter().any(passes_by)) {
         let fix = format!(
             "Set [cri_keychain] enable_keychain = true in {SNAPSHOTTER_CONFIG}, \
              and the kubelet's imageServiceEndpoint to unix://{SNAPSHOTTER_SOCKET}."
@@ -125,13 +133,27 @@ async fn check_layers(
         findings.problem("platform", format!("There is no image for {platform} under this name."), "Build one.");
         return Ok(asks_for_v2);
     };
-    if image.annotations.contains_key(soci::INDEX_ANNOTATION) {
+    let is_agent = host.has_plugin(AGENT);
+    if image.annotations.contains_key(soci::INDEX_ANNOTATION) && !is_agent {
         return Ok(true);
     }
-    let has_index = remote.soci_index(&manifest.digest, soci::INDEX_V1).await?;
+    let key = is_agent.then(|| (HeaderName::from_static(NODE_HEADER), HeaderValue::from_static("doctor")));
+    let page = remote.clone().with_headers(HeaderMap::from_iter(key)).index_page(&manifest.digest, None).await?;
+    let index =
+        page.list.manifests.iter().find(|referrer| referrer.is_of_type(soci::INDEX_V1)).and_then(|own| own.digest());
+    let has_index = page.next.is_none().then_some(index.is_some());
     let has_zstd = image.layers.iter().any(|layer| soci::is_zstd(&layer.media_type));
-    let has_copies = has_zstd && has_index == Some(true) && index_has_copies(remote, manifest.digest).await?;
-    if has_copies && host.files.program("nerdctl").is_some() {
+    let has_copies = match index.filter(|_| has_zstd) {
+        Some(index) => remote
+            .manifest(&Reference::Digest(index))
+            .await?
+            .image()
+            .iter()
+            .flat_map(soci::indexed_layers)
+            .any(|layer| layer.copy.is_some()),
+        None => false,
+    };
+    if has_copies && !is_agent && host.files.program("nerdctl").is_some() {
         findings.warning(
             "nerdctl",
             "Its zstd layers are read from gzip copies. After a pull with nerdctl, reads near the end of each would fail.",
@@ -174,7 +196,7 @@ async fn check_layers(
                 "See the proxy's log and rules: the layers may be too small or unindexable, or indexing may be off.",
             );
         }
-        Some(true) if asks_for_v2 => findings.warning(
+        Some(true) if asks_for_v2 && !is_agent => findings.warning(
             "no-variant",
             "The -soci tag resolves to the original image.",
             format!("Name {platform} in the platforms of the proxy's rule."),
@@ -182,12 +204,4 @@ async fn check_layers(
         Some(_) => {}
     }
     Ok(false)
-}
-
-async fn index_has_copies(remote: &Remote, image: Digest) -> Result<bool, Error> {
-    let listed = remote.referrers(&image).await?.unwrap_or_default();
-    let first = listed.iter().find(|referrer| referrer.is_of_type(soci::INDEX_V1)).and_then(|index| index.digest());
-    let Some(first) = first else { return Ok(false) };
-    let index = remote.manifest(&Reference::Digest(first)).await?.image();
-    Ok(index.iter().flat_map(soci::indexed_layers).any(|layer| layer.copy.is_some()))
 }

@@ -1,18 +1,88 @@
 //! The checks that need a running host: whether its daemons have loaded their current settings, and whether its lazy
 //! layers are still served.
 
-use std::{os::unix::net::UnixStream, path::Path};
+use std::{collections::BTreeSet, os::unix::net::UnixStream, path::Path};
 
 use super::{Findings, Severity};
 use crate::{
     node::{
-        Error, SNAPSHOTTER_CONFIG, SNAPSHOTTER_SOCKET, containerd::config_files, host::Host, inventory::Inventory,
-        mounts::Mounts, plan::ca_path, runtime::Runtime, services::Service, units,
+        Error,
+        agent::{AgentSettings, AgentStatus},
+        containerd::{
+            Runtime,
+            inventory::{Inventory, user_of},
+        },
+        host::{
+            Host, SOCI,
+            layout::{CA_FILE, SNAPSHOTTER_CONFIG, SNAPSHOTTER_SOCKET, config_files, unit_files},
+            mounts::Mounts,
+            services::Service,
+        },
     },
     oci::ImageName,
 };
 
-pub async fn check(host: &Host, image: Option<&ImageName>, findings: &mut Findings) {
+/// What is wrong with the node's other images and containers is only a warning `for_image`.
+pub async fn check_agent(host: &Host, settings: &AgentSettings, for_image: bool, findings: &mut Findings) {
+    let status = match AgentStatus::ask(&settings.socket()).await {
+        Ok(status) => status,
+        Err(error) => {
+            return findings.problem(
+                "agent-stopped",
+                error,
+                format!("Start {}, or run this as root.", Service::Agent.unit()),
+            );
+        }
+    };
+    check_restarts(host, findings);
+    let severity = if for_image { Severity::Warning } else { Severity::Problem };
+    if !status.wrong.is_empty() {
+        let fix =
+            "Restart the pods that use the image, and please report this. The finding goes when the image is removed.";
+        findings.add(
+            severity,
+            "wrong-bytes",
+            format!("Containers that started lazily may have read wrong files. {}", status.wrong.join(" ")),
+            fix,
+        );
+    }
+    if !status.cut_off.is_empty() {
+        let mut names = BTreeSet::new();
+        for (namespace, key) in &status.cut_off {
+            let containers =
+                async { Runtime::connect(host.containerd_socket()).await?.in_namespace(namespace).containers().await };
+            names.insert(format!("{:?}", user_of(key, &containers.await.unwrap_or_default())));
+        }
+        let message = format!(
+            "{} still run, but have lost their lazy layers while the agent was stopped.",
+            Vec::from_iter(names).join(", ")
+        );
+        findings.add(
+            severity,
+            "cut-off-containers",
+            message,
+            "Delete those pods. Their reads fail, except for data that is already in memory.",
+        );
+    }
+    if status.stalled_reads > 0 {
+        let message = format!("{} reads have found no source, and wait for one.", status.stalled_reads);
+        findings.add(
+            severity,
+            "stalled-reads",
+            message,
+            "Bring the proxy or the registry back. The agent's log names the images.",
+        );
+    }
+    if let Some(trouble) = status.trouble() {
+        findings.warning(
+            "unfinished",
+            trouble,
+            "The agent keeps trying. Until then, the image needs the proxy or its registry.",
+        );
+    }
+}
+
+pub async fn check_stock(host: &Host, image: Option<&ImageName>, findings: &mut Findings) {
     if UnixStream::connect(SNAPSHOTTER_SOCKET).is_err() {
         let fix = format!("Start {}.", Service::Snapshotter.unit());
         return findings.problem("snapshotter-stopped", "The snapshotter does not answer on its socket.", fix);
@@ -32,7 +102,8 @@ pub async fn check(host: &Host, image: Option<&ImageName>, findings: &mut Findin
 /// Reports daemons that started before their settings last changed. The other checks read only the files, so they would
 /// miss this.
 fn check_restarts(host: &Host, findings: &mut Findings) {
-    let snapshotter = [units::files_of(&host.files, Service::Snapshotter), vec![SNAPSHOTTER_CONFIG.into(), ca_path()]];
+    let snapshotter =
+        [unit_files(&host.files, Service::Snapshotter.unit()), vec![SNAPSHOTTER_CONFIG.into(), CA_FILE.into()]];
     let settings = [
         (Service::Snapshotter, snapshotter.concat()),
         (Service::Containerd, config_files(&host.files).unwrap_or_default()),
@@ -42,7 +113,9 @@ fn check_restarts(host: &Host, findings: &mut Findings) {
         service.is_due()
             || service.process().is_some_and(|process| paths.iter().any(|path| process.predates(Path::new(path))))
     };
-    let due = Vec::from_iter(settings.iter().filter(is_due).map(|(service, _)| service.unit())).join(", ");
+    let is_used = |(service, _): &&(Service, _)| *service != Service::Snapshotter || host.cri_snapshotter() == SOCI;
+    let due =
+        Vec::from_iter(settings.iter().filter(is_used).filter(is_due).map(|(service, _)| service.unit())).join(", ");
     if !due.is_empty() {
         let drain = Mounts::read().is_ok_and(|mounts| mounts.lazy_roots().next().is_some());
         let fix = if drain { "Drain the node, since lazy containers are running, and restart" } else { "Restart" };
@@ -52,9 +125,8 @@ fn check_restarts(host: &Host, findings: &mut Findings) {
 }
 
 async fn check_snapshots(host: &Host, wanted: Option<&ImageName>, findings: &mut Findings) -> Result<(), Error> {
-    let cut_off = host.state().cut_off_containers(&Mounts::read()?);
     for runtime in Runtime::connect(host.containerd_socket()).await?.in_each_namespace().await? {
-        let inventory = Inventory::take(&runtime).await?;
+        let inventory = Inventory::take(&runtime, SOCI).await?;
         let broken = Vec::from_iter(inventory.images.iter().filter(|image| inventory.is_broken(image)));
         if !broken.is_empty() {
             let is_wanted = wanted
@@ -68,18 +140,7 @@ async fn check_snapshots(host: &Host, wanted: Option<&ImageName>, findings: &mut
                      their lazy layers were not mounted again after a restart.",
                     runtime.namespace()
                 ),
-                "For pods, the agent repairs this within a minute. \
-                 Otherwise remove those images and their containers, and pull them again.",
-            );
-        }
-        let containers = inventory.containers.iter().filter(|container| cut_off.contains(&container.id));
-        let names = Vec::from_iter(containers.map(|container| format!("{:?}", container.title()))).join(", ");
-        if !names.is_empty() {
-            findings.add(
-                if wanted.is_none() { Severity::Problem } else { Severity::Warning },
-                "cut-off-containers",
-                format!("{names} still run, but have lost their lazy layers in a restart of the snapshotter."),
-                "Delete those pods. Their reads fail, except for data that is already in memory.",
+                "Remove those images and their containers, and pull them again.",
             );
         }
     }

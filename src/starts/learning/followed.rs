@@ -60,7 +60,7 @@ pub struct FollowedStart {
 }
 
 impl FollowedStart {
-    /// A snapshotter has a key only where the agent is set up.
+    /// Only an agent has a key.
     pub fn has_agent(&self) -> bool {
         self.node != self.address
     }

@@ -1,32 +1,29 @@
-//! Chooses the spans that a node fetches before it mounts an image's layers, and the pages that its agent reads ahead.
+//! Chooses the spans that a node fetches before its container reads them.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use futures_util::future::try_join_all;
 
-use super::{
-    Error, Learning,
-    profile::Profile,
-    ranges::{inside, length},
-};
+use super::{Error, Learning, profile::Profile, ranges::length};
 use crate::{
     oci::RepositoryId,
-    soci::{IndexedLayer, Layout, Prefetch, ReadAhead},
+    soci::{IndexedLayer, Layout, Prefetch},
 };
 
-/// The snapshotter's default. When a mount times out, the node pulls the layer whole while its prefetch goes on.
-pub const STOCK_MOUNT_TIMEOUT: Duration = Duration::from_secs(30);
-/// Unless `prefetch_size` is set, a node is given this many bytes, uncompressed, for each 30 s that its mounts may take.
-/// Two cores fetch and inflate that much in under 10 s.
+/// Unless `prefetch_size` is set, the stock snapshotter is given this many bytes, uncompressed. It gives up on a mount
+/// after 30 s by default, and two cores fetch and inflate that much in under 10 s.
 const STOCK_PREFETCH: u64 = 3 << 29;
+/// An agent fetches while the container runs, so this only has to hold a large model's weights.
+const AGENT_PREFETCH: u64 = 30 << 30;
 
 /// Who an index is made for.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Audience {
     /// A variant or a published index lasts, so it has no trial.
     Lasting,
-    /// A v1 index is for the next nodes, whose mounts time out after this long.
-    Nodes(Duration),
+    /// A v1 index is for the next nodes, which run the stock snapshotter or our agent.
+    Stock,
+    Agents,
 }
 
 /// Returns as many of the first `spans` as fit in `budget`, which counts uncompressed bytes.
@@ -56,9 +53,8 @@ struct Hot {
 
 impl Learning {
     pub(super) fn budget(&self, repository: &RepositoryId, audience: Audience) -> u64 {
-        let timeout = if let Audience::Nodes(timeout) = audience { timeout } else { STOCK_MOUNT_TIMEOUT };
-        let by_timeout = (STOCK_PREFETCH as f64 * timeout.div_duration_f64(STOCK_MOUNT_TIMEOUT)) as u64;
-        self.rules.of(repository).prefetch_size.unwrap_or(by_timeout)
+        let usual = if audience == Audience::Agents { AGENT_PREFETCH } else { STOCK_PREFETCH };
+        self.rules.of(repository).prefetch_size.unwrap_or(usual)
     }
 
     /// Gives each layer a prefetch of its hot spans, and the zTOC that is cut to fit them if there is one. If the
@@ -73,17 +69,7 @@ impl Learning {
         let size = |hot: &Hot| hot.spans.iter().map(|&span| length(&hot.layout.uncompressed(span))).sum();
         let share = fair_share(self.budget(repository, audience), hot.iter().map(size).collect());
         for (layer, Hot { profile, layout, spans }) in layers.iter_mut().zip(hot) {
-            let (spans, digest) = (within(share, spans, &layout), layer.layer.digest);
-            let pages = inside(&Vec::from_iter(spans.iter().map(|&span| layout.uncompressed(span))), &profile.pages);
-            let read_ahead = match pages.is_empty() {
-                true => None,
-                false => {
-                    // A lasting index has gzip copies only in a variant, whose nodes know them by their own digests.
-                    let layer = layer.name(audience == Audience::Lasting);
-                    Some(ReadAhead { layer, pages: self.files(repository, digest).await?.parts_of(&pages) })
-                }
-            };
-            layer.prefetch = Prefetch::of(spans, &layout, read_ahead);
+            layer.prefetch = Prefetch::of(within(share, spans, &layout), &layout);
             if let Some(cut) = profile.cut().filter(|_| layer.prefetch.is_some()) {
                 self.indexer.use_spans(&repository.registry, layer, (cut.ztoc, cut.size)).await?;
             }

@@ -27,7 +27,7 @@ const QUIET: u64 = 4_000;
 const OVER: u64 = 60_000;
 /// An agent has this long for its last report.
 const LAST_REPORT: u64 = 30_000;
-/// A report costs its node a look at every file, so an agent is asked this often at most, and once more at the end.
+/// Each report may lead to a new cut, so an agent is asked this often at most, and once more at the end.
 const EARLY_REPORTS: u32 = 2;
 
 impl Learning {
@@ -91,7 +91,7 @@ impl Learning {
             for &ztoc in &trace.told.ztocs {
                 layouts.push(self.layout(repository, ztoc).await?);
             }
-            readings.extend(Reading::of(layer, trace, layouts));
+            readings.extend(Reading::of(layer, trace, layouts, start.has_agent()));
         }
         Ok(Study::of(start, readings))
     }

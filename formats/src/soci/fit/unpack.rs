@@ -27,6 +27,8 @@ pub struct Unpacked {
 struct Unpacker<'a> {
     tree: Tree,
     lower: &'a [Option<Unpacked>],
+    /// Whether the entries are a table that has passed [`Unpacked::fit`], and so already describe the unpacked files.
+    is_checked: bool,
     steps: Steps,
     /// The position of the entry that is being applied.
     at: usize,
@@ -38,9 +40,27 @@ struct Unpacker<'a> {
 impl Unpacked {
     /// `lower` holds the layers below this one, lowest first, with `None` for each whose files are not known.
     pub fn new(entries: &[Entry], lower: &[Option<Self>]) -> Result<Self, Misfit> {
+        Self::replay(entries, lower, false)
+    }
+
+    /// In such a table a folder without an entry is plain, a hard link changes nothing, and an alias is a hard link to a
+    /// folder.
+    pub(super) fn of_checked_table(entries: &[Entry], is_lowest: bool) -> Result<Self, Misfit> {
+        Self::replay(entries, if is_lowest { &[] } else { &[None] }, true)
+    }
+
+    fn replay(entries: &[Entry], lower: &[Option<Self>], is_checked: bool) -> Result<Self, Misfit> {
         let (steps, hard_linked, depends_on_lower) = Default::default();
-        let mut unpacker =
-            Unpacker { tree: Tree::new(), lower, steps, at: 0, irregular: None, hard_linked, depends_on_lower };
+        let mut unpacker = Unpacker {
+            tree: Tree::new(),
+            lower,
+            is_checked,
+            steps,
+            at: 0,
+            irregular: None,
+            hard_linked,
+            depends_on_lower,
+        };
         for pass in [Unpacker::apply, Unpacker::restore_time] {
             for (at, entry) in entries.iter().enumerate() {
                 unpacker.at = at;
@@ -116,6 +136,9 @@ impl Unpacker<'_> {
 
     /// A folder without an entry copies the nearest lower layer that has its path, even one that a whiteout hides.
     fn inherited(&mut self, path: &[&[u8]]) -> Result<Option<Attributes>, Cause> {
+        if self.is_checked {
+            return Ok(Some(Attributes::PLAIN));
+        }
         self.depends_on_lower = true;
         for layer in self.lower.iter().rev() {
             let tree = &layer.as_ref().ok_or(Cause::LowerLayerUnknown)?.tree;
@@ -171,6 +194,12 @@ impl Unpacker<'_> {
         real.push(last);
         let is_redirected = real != components(&entry.link);
         let target = holder.and_then(|holder| self.tree.child(holder, last));
+        if self.is_checked
+            && let Some(target) = target.or(entry.link.is_empty().then_some(ROOT))
+        {
+            self.tree.link(folder, name, target);
+            return Ok(());
+        }
         let target = target.filter(|&target| self.tree.nodes[target].kind != Kind::Folder);
         let target = target.ok_or(Cause::Fails("it is a hard link to no file of its own layer"))?;
 

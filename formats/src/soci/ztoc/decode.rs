@@ -7,7 +7,7 @@ use bytes::Bytes;
 use jiff::{Timestamp, fmt::temporal::Pieces};
 
 use super::{
-    Compression, Spans,
+    Compression, MAX_ENTRIES, Spans,
     encode::{Encoded, Encoder, slot, type_name},
 };
 use crate::soci::{
@@ -121,7 +121,8 @@ impl<'a> FlatTable<'a> {
     /// Reads a vector of tables or strings.
     fn list<T>(self, field: u16, item: impl Fn(Self) -> Option<T>) -> Option<Vec<T>> {
         let at = self.table(field)?.at;
-        (1..=length(self.bytes, at)?).map(|nth| item(Self { at: follow(self.bytes, at + 4 * nth)?, ..self })).collect()
+        let count = length(self.bytes, at).filter(|&count| count <= MAX_ENTRIES)?;
+        (1..=count).map(|nth| item(Self { at: follow(self.bytes, at + 4 * nth)?, ..self })).collect()
     }
 }
 

@@ -6,7 +6,7 @@ use axum::{extract::State, response::Response};
 use maud::{Markup, html};
 
 use super::{Admin, frame, list};
-use crate::{index::NodeReport, ops::Filter};
+use crate::ops::{Filter, NodeReport};
 
 pub async fn page(State(admin): State<Arc<Admin>>, filter: Filter) -> Response {
     let filter = Filter { limit: list::A_PAGE, ..filter };
@@ -26,14 +26,14 @@ pub async fn page(State(admin): State<Arc<Admin>>, filter: Filter) -> Response {
             },
         }
         p.quiet {
-            "A node is listed if " code { "node-config" } " or the Helm chart has set it up in the forward way. Its agent reports "
+            "A node is listed if " code { "node-config" } " or the Helm chart has given it the agent. That reports "
             "each change, and at least every ten minutes. On a node, " code { "soci-proxy doctor" } " explains each finding."
         }
     } };
     frame(&admin, "Nodes", false, content)
 }
 
-fn row(NodeReport { status, address, layers, reported_at }: &NodeReport) -> Markup {
+fn row(NodeReport { status, address, reported_at }: &NodeReport) -> Markup {
     html! { tr {
         td.whole { (status.name) " " @if let Some(address) = address { code.quiet { (address) } } }
         td {
@@ -44,7 +44,7 @@ fn row(NodeReport { status, address, layers, reported_at }: &NodeReport) -> Mark
             }
             @for code in status.findings.iter().filter(|code| **code != status.health) { " " span.tag.past { (code) } }
         }
-        td.number data-label="Layers" { (layers) }
+        td.number data-label="Layers" { (status.layers) }
         td.quiet data-label="Agent" { (status.version) }
         td.quiet.fixed { (reported_at) }
     } }

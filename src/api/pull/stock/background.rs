@@ -6,12 +6,9 @@ use axum::response::Response;
 use parking_lot::Mutex;
 use tracing::warn;
 
-use super::{
-    offload::{Handling, JudgedRead, Offload},
-    url::node_number,
-};
+use super::offload::{Handling, JudgedRead, Offload};
 use crate::{
-    api::pull::blob::BlobRead,
+    api::pull::{blob::BlobRead, label::address_number},
     base::{clock::Timestamp, lru::Lru},
     cache::{RepoBlob, Saturation},
     oci::Digest,
@@ -89,14 +86,14 @@ impl Background {
         }
         let url = url?;
         state.lock().offload.note_redirect(&judged, url.expiry);
-        self.latest.insert((node_number(&read.api.access, read.pull), blob.layer()), url.clone());
+        self.latest.insert((address_number(&read.api.access, &read.pull.peer), blob.layer()), url.clone());
         Some(read.redirect_to(&url, blob, &judged.range))
     }
 
     /// Call this when a node asks for a mount URL. Returns whether it does so because a signed URL has refused it, in
     /// which case the snapshotter repeats its read only once. A URL that has expired says nothing about the node.
     pub fn has_been_refused(&self, read: &BlobRead<'_>, blob: &RepoBlob) -> bool {
-        let latest = self.latest.get(&(node_number(&read.api.access, read.pull), blob.layer()));
+        let latest = self.latest.get(&(address_number(&read.api.access, &read.pull.peer), blob.layer()));
         let is_refused = latest.is_some_and(|url| !url.expiry.is_some_and(Timestamp::has_come));
         if is_refused {
             self.note_failure(read, "it has asked for a new mount URL right after a redirect");

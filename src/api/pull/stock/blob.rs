@@ -15,7 +15,11 @@ use super::{
     url::{self, Errand},
 };
 use crate::{
-    api::{pull::blob::BlobRead, refusal::Refusal, text},
+    api::{
+        pull::{blob::BlobRead, label},
+        refusal::Refusal,
+        text,
+    },
     cache::RepoBlob,
     starts::{Mount, Purpose},
 };
@@ -44,7 +48,7 @@ impl Stock {
                 (read.note(&blob, range, unlabelled(read, &blob, range)), read.redirect(&blob, range, false).await)
             }
             Errand::MountRead { label, may_redirect } => {
-                let mount = url::mount_of(&read.api.access, read.pull, &label, blob.layer());
+                let mount = label::mount_of(&read.api.access, read.pull, &label, blob.layer());
                 let judged = self.background.judge(&label, mount, &blob, range);
                 let tally = read.note(&blob, range, Purpose::LazyRead { mount, is_background: judged.step.is_some() });
                 let is_first = *range == Mount::FIRST_RANGE;

@@ -1,4 +1,4 @@
-//! Answers a snapshotter's requests for manifests, and notes when it is told whether an image has an index.
+//! Answers a snapshotter's requests for manifests.
 
 use std::time::Duration;
 
@@ -18,7 +18,6 @@ use crate::{
     },
     index::{self, Query},
     manifests::Resolved,
-    oci::Referrer,
     soci,
     starts::timing::StartMode,
 };
@@ -31,7 +30,7 @@ impl Stock {
     /// body that never comes has the same effect as a refusal.
     pub async fn manifest(&self, pull: &Pull, resolved: &Resolved) -> Result<Response, Refusal> {
         let (remote, is_get) = (pull.pass.remote.clone(), pull.request.method == Method::GET);
-        let (gate, timing, node) = (self.gate.clone(), self.timing.clone(), self.named_node(pull));
+        let (gate, timing, node) = (self.gate.clone(), self.timing.clone(), pull.node());
         let (own, arrived) = (resolved.manifest.clone(), pull.arrived);
         let longest = self.rules.of(remote.id()).index_wait.min(LONGEST_HOLD);
         let mut admitted = Box::pin(async move {
@@ -58,22 +57,5 @@ impl Stock {
             }
         }
         Ok(response)
-    }
-
-    /// Notes a snapshotter's last page of indexes, with which its start begins.
-    pub fn note_answer(&self, pull: &Pull, query: Query<'_>, listed: &[Referrer]) {
-        let mode = match listed.iter().any(|referrer| referrer.is_of_type(soci::INDEX_V1)) {
-            true => StartMode::Lazy,
-            false if self.policy.decisions().lazy_stopped => StartMode::Stopped,
-            false if query.waited.is_zero() => StartMode::NoIndex,
-            false => StartMode::GaveUp,
-        };
-        self.timing.answered(
-            pull.pass.remote.id(),
-            self.named_node(pull),
-            query.subject,
-            mode,
-            query.waited_until_now(),
-        );
     }
 }

@@ -1,7 +1,6 @@
 //! Makes and reads mount URLs.
 //!
-//! A URL's label says which mount a read belongs to, and grants nothing: the read is checked like any other. It is
-//! signed for one layer of one repository, so that nobody can invent a trace or add to another node's.
+//! Each holds the `label` of its mount, and may lead on to the gzip copy of its layer.
 
 use std::borrow::Cow;
 
@@ -9,22 +8,17 @@ use axum::http::{
     header::{ACCEPT_ENCODING, RANGE, REFERER, USER_AGENT},
     request::Parts,
 };
-use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 
 use super::PRODUCT;
 use crate::{
     api::{
-        access::{Access, Peer, random},
-        pull::{Pull, blob::BlobRead},
+        access::Access,
+        pull::{Pull, blob::BlobRead, label},
         refusal::Refusal,
     },
-    base::{
-        clock::Timestamp,
-        version::{Version, release_in},
-    },
+    base::version::{Version, release_in},
     cache::{self, RepoBlob, Wanted},
-    oci::Digest,
-    starts::{Mount, NodeId},
+    starts::Mount,
 };
 
 /// The parameter that makes a URL a mount URL.
@@ -35,10 +29,6 @@ const DIRECT: &str = "direct";
 const COPY: &str = "gzip1";
 /// The parameter of a mount URL whose client asked for the gzip copy by its own digest.
 const NAMED: &str = "named";
-
-/// A label is four numbers of eight bytes, and their signature.
-const FIELDS: usize = 32;
-const SIGNATURE: usize = 16;
 
 /// What a snapshotter is doing with a blob.
 pub enum Errand<'a> {
@@ -85,15 +75,7 @@ pub async fn of_new_mount(
     blob: &RepoBlob,
     is_direct: bool,
 ) -> Result<String, cache::Error> {
-    let fields = [
-        u64::from_le_bytes(random()),
-        Timestamp::now().0,
-        node_number(access, pull),
-        address_number(access, &pull.peer),
-    ];
-    let fields = fields.map(u64::to_le_bytes).concat();
-    let label = [&fields[..], &signature(access, pull, &fields, blob.layer())[..SIGNATURE]].concat();
-    let mut query = pull.route.query_with(LABEL, &BASE64_URL_SAFE_NO_PAD.encode(label));
+    let mut query = pull.route.query_with(LABEL, &label::of_new_mount(access, pull, blob.layer()));
     if is_direct {
         query += &format!("&{DIRECT}=1");
     }
@@ -106,32 +88,6 @@ pub async fn of_new_mount(
         }
         None => format!("?{query}"),
     })
-}
-
-/// Returns `None` for a label that is forged, is for another layer, or is too old to teach anything.
-pub fn mount_of(access: &Access, pull: &Pull, label: &str, layer: Digest) -> Option<Mount> {
-    let mut bytes = [0; FIELDS + SIGNATURE];
-    BASE64_URL_SAFE_NO_PAD.decode_slice(label, &mut bytes).ok()?;
-    let (fields, given) = bytes.split_at(FIELDS);
-    let [id, began, node, address] = std::array::from_fn(|nth| u64::from_le_bytes(fields.as_chunks().0[nth]));
-    let mount =
-        Some(Mount { id, began: Timestamp(began), node, address }).filter(|own| !own.is_stale(Timestamp::now()))?;
-    let expected = signature(access, pull, fields, layer);
-    aws_lc_rs::constant_time::verify_slices_are_equal(&expected[..SIGNATURE], given).is_ok().then_some(mount)
-}
-
-fn signature(access: &Access, pull: &Pull, fields: &[u8], layer: Digest) -> [u8; 32] {
-    access.sign(&[format!("mount {}@{layer} ", pull.pass.remote.id()).as_bytes(), fields].concat())
-}
-
-/// A number that stands for a node: for its snapshotter's key if it has one, and otherwise for its address.
-pub fn node_number(access: &Access, pull: &Pull) -> u64 {
-    pull.client.key().map_or_else(|| address_number(access, &pull.peer), NodeId::short)
-}
-
-fn address_number(access: &Access, peer: &Peer) -> u64 {
-    let place = format!("address {} {}", peer.address, peer.endpoint.as_deref().unwrap_or_default());
-    access.sign(place.as_bytes()).first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes))
 }
 
 #[cfg(test)]

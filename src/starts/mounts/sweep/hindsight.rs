@@ -37,7 +37,8 @@ pub fn demanded(layers: &[&Fetched]) -> Vec<Times> {
 }
 
 impl Fetched {
-    fn own(&self) -> impl Iterator<Item = (usize, u64)> {
+    /// The reads that are no part of the prefetch.
+    pub fn own(&self) -> impl Iterator<Item = (usize, u64)> {
         self.times.iter().map(|(&span, &at)| (span, at)).filter(|(span, _)| !self.given.contains(span))
     }
 }

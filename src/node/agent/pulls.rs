@@ -1,0 +1,398 @@
+//! Supplies the layers of a pull without containerd's download, where the proxy has an index for the image.
+//!
+//! containerd asks for one layer after another, lowest first. The first request makes a plan, which gets all the others ready
+//! at once. Once containerd has had to unpack a layer itself, it downloads every layer above it too. So a layer that is not
+//! lazy, but lies below one that is, is unpacked here.
+
+use std::{
+    collections::HashMap,
+    fs::File,
+    io::Write,
+    sync::{
+        Arc, LazyLock, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use futures_util::{
+    FutureExt, StreamExt,
+    future::{BoxFuture, Shared},
+    stream,
+};
+use parking_lot::Mutex;
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, sleep, timeout},
+};
+use tracing::info;
+
+use super::{
+    finish::{Finisher, check_room},
+    layer::{LAZY, Layer, SOURCE},
+    logins::LONGEST_WAIT,
+    metrics::AGENT_METRICS,
+    mounts::LazyMounts,
+    overlay,
+    pace::StartPace,
+    pages,
+    snapshots::{FILES, Records, SnapshotDraft, SnapshotRecord, disk_usage, make_folder, write_durably},
+    sources::{Provenance, RangeWanted, SourceOrder, Sources},
+    spans::{LazySource, ZTOC},
+    unpack::Unpacking,
+};
+use crate::{
+    base::{
+        clock::Timestamp,
+        flight::Flights,
+        tasks::{start_job, unblock},
+    },
+    node::{
+        Doing, Error,
+        containerd::{
+            KUBERNETES,
+            messages::{COMMITTED, Snapshot, SnapshotRequest, SnapshotUsage},
+            snapshots::{CHAIN_LABEL, IMAGE_LABEL},
+        },
+    },
+    oci::{Descriptor, Digest, Image, ImageName, Reference, RepositoryId},
+    soci::{self, IndexedLayer, Offer, OfferedLayer, Prefetch},
+    starts::Mount,
+    store,
+};
+
+const MANIFEST_LABEL: &str = "containerd.io/snapshot/cri.manifest-digest";
+/// A zTOC is held in memory while it is read. That of a layer of 100 GB takes 800 MiB.
+const LARGEST_ARTIFACT: u64 = 2 << 30;
+/// A plan is forgotten when containerd has asked for none of its layers for this long.
+const PLAN_IDLE: Duration = Duration::from_secs(120);
+
+static CORES: LazyLock<usize> = LazyLock::new(|| std::thread::available_parallelism().map_or(2, usize::from));
+/// These bound the zTOCs that are in memory, the small layers that are being downloaded, and the spans of prefetches.
+static ZTOCS: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(CORES.clamp(2, 8)));
+static DOWNLOADS: Semaphore = Semaphore::const_new(8);
+static PREFETCHES: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(2 * CORES.min(16)));
+
+/// containerd's namespace, the repository and the image's manifest.
+type PlanName = (String, RepositoryId, Digest);
+/// The layers that the agent supplies, by their chain IDs.
+type PullPlan = Arc<HashMap<String, PlannedLayer>>;
+
+struct PlannedLayer {
+    is_lowest: bool,
+    is_last: bool,
+    is_taken: AtomicBool,
+    readied: Shared<BoxFuture<'static, Result<Readied, Error>>>,
+}
+
+#[derive(Clone)]
+struct Readied(Arc<SnapshotDraft>, LayerSupply);
+
+#[derive(Clone)]
+enum LayerSupply {
+    Lazy(Arc<Layer>),
+    /// The blob is in containerd's content store, and must have this diff ID.
+    Whole(Arc<Unpacking>, Digest),
+}
+
+pub struct LazyPulls {
+    records: Arc<Records>,
+    mounts: Arc<LazyMounts>,
+    finisher: Arc<Finisher>,
+    sources: Arc<Sources>,
+    pace: Arc<StartPace>,
+    /// Each plan has the time of its last use.
+    plans: Mutex<HashMap<PlanName, (PullPlan, Instant)>>,
+    planning: Flights<PlanName, Result<PullPlan, Error>>,
+}
+
+impl LazyPulls {
+    pub fn new(
+        records: Arc<Records>,
+        mounts: Arc<LazyMounts>,
+        finisher: Arc<Finisher>,
+        sources: Arc<Sources>,
+        pace: Arc<StartPace>,
+    ) -> Arc<Self> {
+        let (plans, planning) = Default::default();
+        Arc::new(Self { records, mounts, finisher, sources, pace, plans, planning })
+    }
+
+    /// Drops the repository's plans as a new pull begins, which may find other layers on the node, or another index.
+    pub fn begin_pull(&self, repository: &RepositoryId) {
+        self.plans.lock().retain(|(_, own, _), _| own != repository);
+    }
+
+    pub fn forget_idle_plans(&self) {
+        self.plans.lock().retain(|_, (_, used_at)| used_at.elapsed() < PLAN_IDLE);
+    }
+
+    /// Returns true once the layer is a committed snapshot, and false if containerd is to unpack it.
+    pub async fn supply(self: &Arc<Self>, request: &SnapshotRequest) -> Result<bool, Error> {
+        let (settings, label) = (&self.sources.settings, |key| request.labels.get(key));
+        let image = label(IMAGE_LABEL)
+            .and_then(|name| name.parse::<ImageName>().ok())
+            .filter(|name| settings.serves(&name.registry));
+        let manifest = label(MANIFEST_LABEL).and_then(|digest| digest.parse().ok());
+        let (Some(chain), Some(image), Some(manifest), false) = (label(CHAIN_LABEL), image, manifest, settings.leaving)
+        else {
+            return Ok(false);
+        };
+        // containerd names a snapshot by its namespace, a number and the client's key.
+        let namespace = request.key.split_once('/').map_or(KUBERNETES, |(namespace, _)| namespace);
+        let name = (namespace.into(), RepositoryId::new(&image.registry, &image.repository), manifest);
+        let known = self.plans.lock().get_mut(&name).map(|(plan, used_at)| (plan.clone(), *used_at = Instant::now()));
+        let plan = match known {
+            Some((plan, ())) => plan,
+            None => self.planning.join(name.clone(), self.clone().plan(name.clone(), image, chain.clone())).await?,
+        };
+        let Some(planned) = plan.get(chain) else { return Ok(false) };
+        // A layer's table of files is right only for its place in the chain.
+        if request.parent.is_empty() != planned.is_lowest {
+            return Ok(false);
+        }
+        let Readied(draft, supply) = planned.readied.clone().await?;
+        if planned.is_taken.swap(true, Relaxed) {
+            // An earlier pull has used this folder, and its snapshot has gone or has failed.
+            self.plans.lock().remove(&name);
+            return Ok(false);
+        }
+        self.pace.note_start();
+        let (labels, parent) = (request.labels.clone(), request.parent.clone());
+        let info = Snapshot { name: request.key.clone(), parent, kind: COMMITTED, labels, ..Snapshot::default() };
+        let committed = match supply {
+            LayerSupply::Lazy(layer) => {
+                let this = self.clone();
+                unblock(move || this.commit_lazy(&draft, &layer, info)).await
+            }
+            LayerSupply::Whole(unpacking, diff_id) => {
+                Box::pin(self.commit_whole(draft, unpacking, diff_id, info)).await
+            }
+        };
+        if planned.is_last {
+            self.plans.lock().remove(&name);
+            let layers = plan.values().filter_map(|own| match own.readied.peek()?.as_ref().ok()? {
+                Readied(_, LayerSupply::Lazy(layer)) => Some(layer.clone()),
+                _ => None,
+            });
+            start_job(
+                "the report of a start",
+                pages::follow(self.sources.clone(), request.labels[IMAGE_LABEL].clone(), layers.collect()),
+            );
+        }
+        committed.map(|()| true)
+    }
+
+    fn commit_lazy(&self, draft: &SnapshotDraft, layer: &Arc<Layer>, info: Snapshot) -> Result<(), Error> {
+        let tree = layer.tree()?;
+        let usage = SnapshotUsage { size: tree.disk_usage(), inodes: tree.files().len() as u64 };
+        let others = self.mounts.layers().into_iter().map(|own| own.room_needed.load(Relaxed));
+        check_room(&draft.folder, others.chain([usage.size, layer.source.blob.size]).fold(0, u64::saturating_add))?;
+        let record = SnapshotRecord { info, usage, ..SnapshotRecord::default() };
+        self.mounts.add(layer, || self.records.add(draft, record.clone()))?;
+        self.finisher.begin(layer.clone(), &record);
+        AGENT_METRICS.layers.with_label_values(&["mounted"]).inc();
+        info!(image = layer.source.image, layer = %layer.source.blob.digest, "mounted a layer lazily");
+        Ok(())
+    }
+
+    async fn commit_whole(
+        self: &Arc<Self>,
+        draft: Arc<SnapshotDraft>,
+        unpacking: Arc<Unpacking>,
+        diff_id: Digest,
+        info: Snapshot,
+    ) -> Result<(), Error> {
+        let (this, folder, record) =
+            (self.clone(), draft.folder.clone(), SnapshotRecord { info, ..SnapshotRecord::default() });
+        let below = record.clone();
+        let lay_out = move || {
+            this.mounts
+                .lowers(&below)
+                .and_then(|(lowers, _)| overlay::make_upper(&folder, &lowers, None).map(|()| lowers))
+        };
+        if !unpacking.apply(&draft.folder, &unblock(lay_out).await?, diff_id).await? {
+            return Err("a layer does not have the diff ID that its image's config gives".into());
+        }
+        let records = self.records.clone();
+        unblock(move || records.add(&draft, SnapshotRecord { usage: disk_usage(&draft.folder.join(FILES)), ..record }))
+            .await?;
+        start_job("the end of a lease", async move { unpacking.release().await });
+        Ok(())
+    }
+
+    /// `first` is the chain ID of the lowest layer that the node lacks. After a failure the plan is empty.
+    async fn plan(self: Arc<Self>, name: PlanName, image: ImageName, first: String) -> Result<PullPlan, Error> {
+        let (id, manifest) = (&name.1, name.2);
+        let asked = self.sources.with_each_login(id, |login| {
+            let sources = self.sources.clone();
+            async move {
+                let (remote, mut next) = (sources.at_proxy(id, login.as_ref(), None, None).await?, None);
+                let offer = loop {
+                    let page = remote.index_page(&manifest, next).await?;
+                    match (page.offer, page.next) {
+                        (Some(offer), _) => break offer,
+                        (None, None) => return Ok(None),
+                        // The proxy holds each request for a while, and this pause only bounds the rate.
+                        (None, more) => next = sleep(Duration::from_millis(10)).map(|()| more).await,
+                    }
+                };
+                Ok(remote.manifest(&Reference::Digest(offer.index)).await?.image().map(|index| (offer, index)))
+            }
+        });
+        let found = timeout(LONGEST_WAIT, Box::pin(self.sources.while_proxy_lives(asked)))
+            .await
+            .doing("the index has not come");
+        let plan = found.flatten().map(|found| {
+            found.map(|(offer, index)| self.lay_out(&name, &image, &first, &offer, &index)).unwrap_or_default()
+        });
+        if !plan.as_ref().is_err_and(super::sources::is_barred) {
+            self.plans.lock().insert(name, (plan.clone().unwrap_or_default(), Instant::now()));
+        }
+        plan
+    }
+
+    fn lay_out(
+        self: &Arc<Self>,
+        (namespace, ..): &PlanName,
+        image: &ImageName,
+        first: &str,
+        offer: &Offer,
+        index: &Image,
+    ) -> PullPlan {
+        let (chains, indexed) =
+            (Vec::from_iter(offer.chains().map(|chain| chain.to_string())), soci::indexed_layers(index));
+        let entry = |layer: &OfferedLayer| {
+            indexed.iter().find(|own| own.layer.digest == layer.blob.digest && !layer.label.is_empty())
+        };
+        let is_plain =
+            |layer: &&OfferedLayer| soci::is_indexable(&layer.blob.media_type) || soci::is_zstd(&layer.blob.media_type);
+        let start = chains.iter().position(|chain| chain == first).unwrap_or(chains.len());
+        let mut wanted = Vec::from_iter(offer.layers[start..].iter().take_while(is_plain));
+        while wanted.pop_if(|layer| entry(layer).is_none()).is_some() {}
+        let planned = wanted.iter().zip(start..).map(|(&layer, nth)| {
+            let from = Provenance {
+                registry: image.registry.clone(),
+                repository: image.repository.clone(),
+                tickets: layer.tickets.clone(),
+            };
+            let (this, draft, namespace) = (self.clone(), self.records.draft().map(Arc::new), namespace.clone());
+            let OfferedLayer { blob, diff_id, label, .. } = layer.clone();
+            let work = match entry(layer) {
+                Some(own @ &IndexedLayer { ztoc, ztoc_size, span_size, copy, .. }) => {
+                    let is_own = |entry: &&Descriptor| {
+                        soci::is_prefetch(entry)
+                            && [blob.digest, own.name(true)].map(Some).contains(&soci::layer_of(entry))
+                    };
+                    let (prefetch, image, is_lowest, pulled_at) =
+                        (index.layers.iter().find(is_own).cloned(), image.to_string(), nth == 0, Timestamp::now());
+                    let source = LazySource {
+                        image,
+                        namespace,
+                        from,
+                        blob,
+                        diff_id,
+                        is_lowest,
+                        ztoc,
+                        span_size,
+                        copy,
+                        label,
+                        pulled_at,
+                    };
+                    async move { this.ready_lazy(draft?, source, ztoc_size, prefetch).await }.boxed()
+                }
+                None => async move {
+                    let (draft, sources, _turn) = (draft?, this.sources.clone(), DOWNLOADS.acquire().await);
+                    let unpacking =
+                        Unpacking { sources, namespace, from, blob, snapshot: draft.id, is_background: false };
+                    unpacking.download(0, SourceOrder::ProxyFirst, |_| async { Ok(()) }).await?;
+                    Ok(Readied(draft, LayerSupply::Whole(unpacking.into(), diff_id)))
+                }
+                .boxed(),
+            };
+            let readied = start_job("the preparation of a layer", work)
+                .map(|ended| ended.ok().flatten().ok_or("its preparation has failed")?);
+            let is_last = nth + 1 == start + wanted.len();
+            (
+                chains[nth].clone(),
+                PlannedLayer {
+                    is_lowest: nth == 0,
+                    is_last,
+                    is_taken: false.into(),
+                    readied: readied.boxed().shared(),
+                },
+            )
+        });
+        Arc::new(planned.collect())
+    }
+
+    async fn ready_lazy(
+        &self,
+        draft: Arc<SnapshotDraft>,
+        source: LazySource,
+        ztoc_size: u64,
+        prefetch: Option<Descriptor>,
+    ) -> Result<Readied, Error> {
+        let layer = Layer::new(draft.id, draft.folder.clone(), source, self.sources.clone(), self.pace.clone());
+        *layer.reads.lock() = Some(Vec::new());
+        // This read tells the proxy of the mount, so that it knows which layers a start has not read.
+        let (sources, source) = (self.sources.clone(), layer.source.clone());
+        start_job(
+            "the notice of a mount",
+            async move { sources.fetch(&source.wanted(Mount::FIRST_RANGE, None, 0)).await },
+        );
+
+        let turn = ZTOCS.acquire().await;
+        let (ztoc, own) =
+            (artifact(&self.sources, &layer.source.from, layer.source.ztoc, ztoc_size).await?, layer.clone());
+        let folder = draft.folder.join(LAZY);
+        let load = move || {
+            make_folder(&folder, 0o700)?;
+            let file = File::create(folder.join(ZTOC))
+                .and_then(|mut file| file.write_all(&ztoc).map(|()| file))
+                .doing("cannot store a zTOC")?;
+            own.load(|| Ok(ztoc)).map(|_| (folder, file))
+        };
+        let (folder, ztoc) = unblock(load).await?;
+        drop(turn);
+        prefetch.map(|own| start_job("a prefetch", fetch_ahead(self.sources.clone(), Arc::downgrade(&layer), own)));
+        let source = store::json(&layer.source);
+        unblock(move || write_durably(&folder.join(SOURCE), &source)).await?;
+        // If the power fails before this, the layer is finished before it is used again.
+        start_job("the sync of a zTOC", unblock(move || ztoc.sync_data()));
+        Ok(Readied(draft, LayerSupply::Lazy(layer)))
+    }
+}
+
+async fn artifact(sources: &Arc<Sources>, from: &Provenance, blob: Digest, size: u64) -> Result<bytes::Bytes, Error> {
+    if size > LARGEST_ARTIFACT {
+        return Err("a part of its index is over 2 GiB".into());
+    }
+    let route = SourceOrder::ProxyOnly;
+    sources
+        .fetch(&RangeWanted { from, blob, size, range: 0..size, digest: Some(blob), intent: None, route, round: 0 })
+        .await
+}
+
+/// Fetches the spans that starts of this image have read. The container does not wait for that, and a failure costs only speed.
+async fn fetch_ahead(sources: Arc<Sources>, layer: Weak<Layer>, prefetch: Descriptor) -> Option<()> {
+    let (source, count) =
+        layer.upgrade().and_then(|layer| Some((layer.source.clone(), layer.spans()?.map.spans().len())))?;
+    let listed =
+        Prefetch::spans_in(&artifact(&sources, &source.from, prefetch.digest, prefetch.size).await.ok()?, count);
+    let fetch = |span| {
+        let layer = layer.clone();
+        async move {
+            let _turn = PREFETCHES.acquire().await;
+            let layer = layer.upgrade().filter(|layer| layer.is_unfinished())?;
+            layer.pace.note_activity();
+            layer.spans()?.store(span, u64::MAX, 0).await.ok().filter(|&is_stored| is_stored)
+        }
+    };
+    stream::iter(listed)
+        .map(fetch)
+        .buffer_unordered(2 * *CORES)
+        .all(|stored| async move { stored.is_some() })
+        .await
+        .then_some(())
+}

@@ -1,0 +1,82 @@
+//! Runs `doctor`'s checks of an agent's node, and shows the result in the metrics, the log, a label on the node and a report
+//! to the proxy.
+
+use std::{collections::BTreeSet, path::Path, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep, timeout};
+use tracing::{info, warn};
+
+use super::{Severity, check};
+use crate::{
+    node::{
+        Error,
+        agent::{AGENT_METRICS, Agent, Rounds},
+        host::kubernetes::{HEALTH, OwnNode},
+    },
+    soci::NodeStatus,
+    telemetry::metrics::host_name,
+};
+
+/// A healthy node is checked less often, since each check sends requests to the proxy.
+const CHECK_WELL_EVERY: Duration = Duration::from_secs(30);
+const CHECK_ILL_EVERY: Duration = Duration::from_secs(5);
+/// The label is set again after this long, in case the Node object was replaced by one without it.
+const LABEL_AGAIN_AFTER: Duration = Duration::from_secs(3600);
+const FAREWELL_PATIENCE: Duration = Duration::from_secs(1);
+const WELL: &str = "ok";
+const STOPPED: &str = "agent-stopped";
+
+pub struct HealthWatch<'a> {
+    agent: &'a Agent,
+    status: Mutex<NodeStatus>,
+}
+
+impl<'a> HealthWatch<'a> {
+    pub fn new(agent: &'a Agent) -> Self {
+        let status =
+            NodeStatus { name: host_name(), version: env!("CARGO_PKG_VERSION").into(), ..NodeStatus::default() };
+        Self { agent, status: status.into() }
+    }
+
+    /// This never returns.
+    pub async fn run(&self) {
+        let (mut labelled, settings) = (None::<(&str, Instant)>, &*self.agent.settings);
+        let [mut labelling, mut reporting] =
+            ["label the node", "report to the proxy"].map(|name| Rounds::new(name, Duration::ZERO));
+        loop {
+            let findings = Box::pin(check(&settings.registries[0], None, Path::new("/"), Some(settings))).await;
+            let worst = findings.first().filter(|finding| finding.severity != Severity::Warning);
+            let (code, detail) =
+                (worst.map_or(WELL, |worst| worst.code), worst.map(|worst| format!("{} {}", worst.message, worst.fix)));
+            let codes = BTreeSet::from_iter(findings.iter().map(|finding| finding.code));
+            AGENT_METRICS.show_health(worst.is_none(), codes.iter().copied());
+            let findings = codes.into_iter().take(32).map(String::from).collect();
+            let status = NodeStatus { health: code.into(), findings, ..self.status.lock().clone() };
+            if std::mem::replace(&mut *self.status.lock(), status.clone()).health != code {
+                match &detail {
+                    Some(detail) => warn!(code, "{detail}"),
+                    None => info!("the node is ready to start images lazily"),
+                }
+            }
+            let mut is_done = settings.leaving || reporting.is_done(self.agent.report(status).await).await;
+            if !labelled.is_some_and(|(own, at)| own == code && at.elapsed() < LABEL_AGAIN_AFTER) {
+                labelled =
+                    labelling.is_done(label(code, detail.as_deref()).await).await.then(|| (code, Instant::now()));
+                is_done &= labelled.is_some();
+            }
+            sleep(if code == WELL && is_done { CHECK_WELL_EVERY } else { CHECK_ILL_EVERY }).await;
+        }
+    }
+
+    pub async fn say_stopped(&self) {
+        let status = NodeStatus { health: STOPPED.into(), ..self.status.lock().clone() };
+        let _ =
+            timeout(FAREWELL_PATIENCE, async { tokio::join!(self.agent.report(status), label(STOPPED, None)) }).await;
+    }
+}
+
+async fn label(code: &str, detail: Option<&str>) -> Result<(), Error> {
+    let Some(node) = OwnNode::as_kubelet().await? else { return Ok(()) };
+    node.set(HEALTH, code, detail).await
+}
