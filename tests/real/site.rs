@@ -59,7 +59,7 @@ impl Site {
     /// A node that is set up, and whose daemons have not started.
     pub fn stopped_node(&self, arguments: &[&str]) -> Node {
         let node =
-            self.blank_node(if arguments.contains(&"containerd") { Snapshotter::Overlay } else { Snapshotter::Soci });
+            self.blank_node(Snapshotter::chosen_by(arguments));
         output(&mut self.node_config(&node, arguments));
         node
     }

@@ -35,6 +35,8 @@ build_module() {
 }
 mkdir -p "$RIG/bin"
 CGO_ENABLED=0 build_module containerd -tags no_btrfs tool
+# Go's cache makes this quick after the first time.
+CGO_ENABLED=0 go -C containerd test -c -o "$RIG/bin/snapshotter-suite" ./suite
 build_module soci ./...
 build_module conformance tool
 

@@ -21,16 +21,19 @@ pub struct Cluster {
     folder: TempDir,
 }
 
+fn lay_bridge(network: &Network) {
+    network.own_mounts();
+    ip(Command::new("ip"), &format!("link add {BRIDGE} address 02:00:00:00:01:00 up type bridge"));
+    ip(Command::new("ip"), &format!("address add {GATEWAY}/24 dev {BRIDGE}"));
+    (1..=MACHINES).for_each(|number| ip(Command::new("ip"), &machine::route_to_pods(number)));
+    fs::write("/proc/sys/net/ipv4/ip_forward", "0").expect("this namespace's own setting");
+}
+
 impl Cluster {
     /// With two machines, which are switched off and trust the registry's authority.
     pub fn start(network: &Network, registry: &Authority) -> (Self, [Machine; MACHINES]) {
-        network.own_mounts();
-        ip(Command::new("ip"), &format!("link add {BRIDGE} address 02:00:00:00:01:00 up type bridge"));
-        ip(Command::new("ip"), &format!("address add {GATEWAY}/24 dev {BRIDGE}"));
-        (1..=MACHINES).for_each(|number| ip(Command::new("ip"), &machine::route_to_pods(number)));
-        fs::write("/proc/sys/net/ipv4/ip_forward", "0").expect("this namespace's own setting");
-
-        let mut cluster = Self::api_server(network);
+        lay_bridge(network);
+let mut cluster = Self::api_server(network);
         let (common, authority) =
             ("--kubeconfig kubeconfig --leader-elect=false --secure-port 0", cluster.authority.path());
         cluster.daemon(
@@ -38,7 +41,7 @@ impl Cluster {
             &format!("{common} --root-ca-file {authority} --controller-start-interval 0"),
         );
         cluster.daemon("kube-scheduler", common);
-        let machines = std::array::from_fn(|nth| Machine::new(&cluster, nth + 1, &registry.pem()));
+        let machines = std::array::from_fn(|nth| Machine::new(nth + 1, &registry.pem()).joining(&cluster));
         (cluster, machines)
     }
 

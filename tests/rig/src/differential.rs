@@ -1,5 +1,5 @@
-//! Pulls stacks of layers on two real nodes, lazily through the proxy and in full from the registry, and compares what a
-//! container would see.
+//! Pulls stacks of layers on real nodes, in full from the registry and lazily with each snapshotter, and compares what a
+//! container would see. The agent's node is compared again once it has finished the pull.
 
 mod describe;
 mod known;
@@ -25,11 +25,11 @@ pub struct Stacked {
 
 #[derive(Debug, PartialEq)]
 pub enum Compared {
-    /// Both nodes show the same files, and this many layers are mounted lazily.
+    /// All nodes show the same files, and each snapshotter has mounted this many layers lazily.
     Same { lazy: usize },
-    /// Neither node can unpack the image.
+    /// No node can unpack the image.
     BothFail,
-    /// containerd cannot unpack the image, so there are no files to compare with. A layer that the snapshotter has
+    /// containerd cannot unpack the image, so there are no files to compare with. A layer that the stock snapshotter has
     /// failed to unpack goes to containerd half done, and that second attempt can succeed.
     OnlyFullFails,
 }
@@ -49,15 +49,16 @@ pub struct Tally {
 }
 
 pub struct Differential<'a> {
-    nodes: [Node; 2],
+    nodes: [Node; 3],
     proxy: Proxy,
     origin: &'a Origin,
     network: &'a Network,
     stacks: usize,
 }
 
-fn new_nodes(network: &Network) -> [Node; 2] {
-    [Node::start(network, Snapshotter::Overlay), Node::without_background_fetch(network)]
+fn new_nodes(network: &Network, binary: &Path) -> [Node; 3] {
+    let agent = Node::configured(network, binary, &["--finish-after", "1h"]);
+    [Node::start(network, Snapshotter::Overlay), Node::without_background_fetch(network), agent]
 }
 
 impl<'a> Differential<'a> {
@@ -65,14 +66,14 @@ impl<'a> Differential<'a> {
     pub fn start(network: &'a Network, origin: &'a Origin, binary: &Path) -> Self {
         let (listen, least) = (format!("{}:5000", Network::HOST), INDEXED_FROM.to_string());
         let proxy = origin.launch(binary, &["--listen", &listen, "--min-layer-size", &least]).start();
-        Self { nodes: new_nodes(network), proxy, origin, network, stacks: 0 }
+        Self { nodes: new_nodes(network, binary), proxy, origin, network, stacks: 0 }
     }
 
     /// Returns the differences as an error.
     pub fn compare(&mut self, stack: &[Stacked]) -> Result<Compared, String> {
         self.stacks += 1;
         if self.stacks.is_multiple_of(STACKS_A_NODE) {
-            self.nodes = new_nodes(self.network);
+            self.nodes = new_nodes(self.network, &self.proxy.launch.binary);
         }
         // The padding also makes each layer one that the nodes do not have yet.
         let layers = stack.iter().enumerate().map(|(nth, Stacked { archive, is_large })| {
@@ -82,28 +83,33 @@ impl<'a> Differential<'a> {
         let tag = format!("v{}", self.stacks);
         self.origin.push("stack", &tag, &Image::new(&Vec::from_iter(layers)));
 
-        let (began, mounts) = (SystemTime::now(), self.nodes[1].lazy_mounts());
-        let view = |node: &Node, registry: &str| {
-            let (image, target) = (format!("{registry}/stack:{tag}"), format!("/run/{tag}"));
-            let pulled = node.pull_command(&image).output().expect("ctr runs");
-            if !pulled.status.success() {
-                return Err(String::from_utf8_lossy(&pulled.stderr).into_owned());
-            }
-            std::fs::create_dir(node.path(&target)).expect("a new folder");
-            output(node.ctr("images mount --rw").args([&image, &target]));
-            Ok(describe::files(Path::new(&node.path(&target))))
+        let (began, [plain, stock, agent]) = (SystemTime::now(), &self.nodes);
+        let (direct, proxied) = (format!("origin.test:5002/stack:{tag}"), format!("proxy.test:5000/origin.test/stack:{tag}"));
+        // Returns how many layers the pull has mounted.
+        let pull = |node: &Node, image: &str| {
+            let (before, pulled) = (node.lazy_mounts(), node.pull_command(image).output().expect("ctr runs"));
+            let count = pulled.status.success().then(|| node.lazy_mounts().difference(&before).count());
+            count.ok_or_else(|| String::from_utf8_lossy(&pulled.stderr).into_owned())
         };
-        match (view(&self.nodes[0], "origin.test:5002"), view(&self.nodes[1], "proxy.test:5000/origin.test")) {
-            (Ok(full), Ok(lazy)) => match describe::differences(&full, &lazy, began) {
-                none if none.is_empty() => {
-                    Ok(Compared::Same { lazy: self.nodes[1].lazy_mounts().difference(&mounts).count() })
-                }
-                differences => Err(differences.join("\n")),
-            },
-            (Err(_), Err(_)) => Ok(Compared::BothFail),
-            (Err(_), Ok(_)) => Ok(Compared::OnlyFullFails),
-            (Ok(_), Err(error)) => Err(format!("only the lazy pull failed: {error}")),
-        }
+        let view = |node: &Node, image: &str, stage: &str| {
+            let target = format!("/run/{tag}-{stage}");
+            std::fs::create_dir(node.path(&target)).expect("a new folder");
+            output(node.ctr("images mount --rw").args([image, &target]));
+            describe::files(Path::new(&node.path(&target)))
+        };
+        let lazy = match [pull(plain, &direct), pull(stock, &proxied), pull(agent, &proxied)] {
+            [Ok(_), Ok(lazy), Ok(own)] if lazy == own => lazy,
+            [Err(_), stock, Err(_)] => return Ok(if stock.is_ok() { Compared::OnlyFullFails } else { Compared::BothFail }),
+            pulls => return Err(format!("the pulls in full, with the stock snapshotter and with the agent differ: {pulls:?}")),
+        };
+        let (full, logged) = (view(plain, &direct, "full"), agent.agent_log().len());
+        let mut views = vec![("stock", view(stock, &proxied, "lazy")), ("lazy", view(agent, &proxied, "lazy"))];
+        agent.finish();
+        views.push(("finished", view(agent, &proxied, "finished")));
+        let differences = views.iter().flat_map(|(name, own)| describe::differences(&full, own, began).into_iter().map(move |line| format!("{name}: {line}")));
+        let log = agent.agent_log().split_off(logged);
+        let differences = Vec::from_iter(differences.chain(log.lines().filter(|line| line.contains("ERROR")).map(String::from)));
+        if differences.is_empty() { Ok(Compared::Same { lazy }) } else { Err(differences.join("\n")) }
     }
 
     /// Compares the random stack of each seed.

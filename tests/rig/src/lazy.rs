@@ -1,8 +1,9 @@
-//! Plays a snapshotter and its agent against a proxy, for tests that must choose each read.
+//! Plays the stock snapshotter or the agent against a proxy, for tests that must choose each read.
 
 use std::ops::Range;
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 use reqwest::Method;
 use serde_json::{Value, json};
 
@@ -11,20 +12,22 @@ use crate::{Answer, Client, Image, Layer};
 pub struct Lazy {
     pub client: Client,
     repository: String,
+ is_agent: bool,
+ /// The last offer that an agent has been made.
+ offer: Mutex<Value>,
 }
 
-/// A layer's mount URL.
+/// A layer's mount URL. An agent reads the blob's own, and says what for in a header.
 pub struct Mount {
     client: Client,
     pub url: String,
 }
 
 impl Lazy {
-    /// `repository` is one of `origin.test`. A node with a `key` has an agent.
+    /// `repository` is one of `origin.test`. A node with a `key` is an agent.
     pub fn new(proxy: &Client, repository: &str, key: Option<&str>) -> Self {
-        let client = proxy.with("user-agent", "soci-snapshotter/v0.16.1");
-        let client = key.iter().fold(client, |client, key| client.with("proxy-authorization", &format!("Basic {key}")));
-        Self { client, repository: repository.into() }
+        let client = key.map_or_else(|| proxy.with("user-agent", "soci-snapshotter/v0.16.1"), |key| proxy.with("soci-proxy-node", key));
+        Self { client, repository: repository.into(), is_agent: key.is_some(), offer: Mutex::default() }
     }
 
     fn fetch(&self, kind: &str, digest: &Value) -> Value {
@@ -36,7 +39,16 @@ impl Lazy {
 
     /// The digest of the index that this node is given.
     pub fn index(&self, image: &Image) -> Value {
-        self.client.soci_indexes(&self.repository, &image.manifest.digest)[0]["digest"].take()
+        let index = self.client.soci_indexes(&self.repository, &image.manifest.digest)[0]["digest"].take();
+        if self.is_agent && !index.is_null() { self.offer(image)["index"].take() } else { index }
+    }
+
+    /// What an agent is told beside an index that is ready. Its next mounts have the labels in this.
+    pub fn offer(&self, image: &Image) -> Value {
+        let path = format!("/v2/{}/referrers/{}?artifactType=application/vnd.amazon.soci.index.v1%2Bjson", self.repository, image.manifest.digest);
+        let offer = self.client.get(&path).expect(200).json()["soci-proxy.offer"].take();
+        self.offer.lock().clone_from(&offer);
+        offer
     }
 
     pub fn artifacts_in(&self, index: &Value) -> Vec<Value> {
@@ -74,6 +86,12 @@ impl Lazy {
     /// Asks for a blob's mount URL, without following it.
     pub fn mount_blob(&self, digest: &str) -> Mount {
         let folder = format!("/v2/{}/blobs/", self.repository);
+        if self.is_agent {
+            let offer = self.offer.lock();
+            let layer = offer["layers"].as_array().into_iter().flatten().find(|layer| layer["blob"]["digest"] == digest);
+            let label = layer.and_then(|layer| layer["label"].as_str()).expect("an agent asks for the index before it mounts");
+            return Mount { client: self.client.with("soci-proxy-intent", &format!("read {label}")), url: folder + digest };
+        }
         let answer = self.client.range(&format!("{folder}{digest}"), "0-1").expect(307);
         let location = answer.header("location");
         self.mounted_at(&(folder + location.strip_prefix("./").unwrap_or(&format!("{digest}{location}"))))

@@ -11,6 +11,7 @@ mod differential;
 mod fixture;
 mod foreign;
 mod image;
+mod job;
 mod lazy;
 mod moto;
 mod network;
@@ -22,6 +23,7 @@ mod registry;
 mod s3;
 mod stand_in;
 mod storm;
+mod upheaval;
 
 use std::path::{Path, PathBuf};
 
@@ -35,6 +37,7 @@ pub use differential::{Compared, Differential, Tally, known_stacks};
 pub use fixture::Fixtures;
 pub use foreign::ztoc_of;
 pub use image::{Image, Layer, Manifest, archive, digest, digest_of, gzip, media_type, noise, zstd};
+pub use job::Job;
 pub use lazy::{Lazy, Mount};
 pub use moto::{Moto, aws_variables};
 pub use network::Network;
@@ -46,6 +49,7 @@ pub use registry::Registry;
 pub use s3::{Object, S3};
 pub use stand_in::StandIn;
 pub use storm::{Storm, Survived};
+pub use upheaval::{Endured, Upheaval};
 
 /// A program or layer that `install.sh` made.
 pub fn installed(path: &str) -> PathBuf {

@@ -1,4 +1,4 @@
-//! A real node: containerd, runc and the SOCI snapshotter, in network, mount and PID namespaces of
+//! A real node: containerd, runc and a snapshotter, in network, mount and PID namespaces of
 //! their own. Ending its first process removes every daemon and mount.
 
 use std::{
@@ -34,7 +34,7 @@ while :; do sleep 3600 & wait; done
 
 const SNAPSHOTTER_SOCKET: &str = "/run/soci-snapshotter-grpc/soci-snapshotter-grpc.sock";
 const SNAPSHOTTER_CONFIG: &str = "/etc/soci-snapshotter-grpc/config.toml";
-const KEY_FILE: &str = "/run/soci-proxy-snapshotter/environment";
+const AGENT_SOCKET: &str = "/run/soci-proxy/agent/agent.sock";
 
 const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
 
@@ -56,8 +56,20 @@ unpack_config = [{ platform = "linux", snapshotter = "soci" }, { platform = "lin
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Snapshotter {
-    Soci,
+ Agent,
+ Soci,
     Overlay,
+}
+
+impl Snapshotter {
+    /// The one that `node-config` chooses with these arguments.
+    pub fn chosen_by(arguments: &[&str]) -> Self {
+        match arguments.iter().find(|word| ["containerd", "parallel", "--no-agent"].contains(word)) {
+            Some(&"containerd") => Self::Overlay,
+            Some(_) => Self::Soci,
+            None => Self::Agent,
+        }
+    }
 }
 
 pub struct Node {
@@ -75,6 +87,17 @@ impl Node {
     /// It speaks plain HTTP.
     pub fn start(network: &Network, snapshotter: Snapshotter) -> Self {
         Self::boot(network, snapshotter).by_hand("", &plain_mirrors())
+    }
+
+    /// `node-config` sets it up with further `arguments`, for the proxy at `proxy.test:5000` and the registry at
+    /// `origin.test:5002`, both over plain HTTP.
+    pub fn configured(network: &Network, binary: impl AsRef<OsStr>, arguments: &[&str]) -> Self {
+        let mut node = Self::boot(network, Snapshotter::chosen_by(arguments));
+        node.write("/etc/containerd/certs.d/origin.test:5002/hosts.toml", "server = 'http://origin.test:5002'\n");
+        let own = "node-config --apply --registry origin.test:5002 --proxy http://proxy.test:5000 --plain-http";
+        output(node.command(binary).args(own.split(' ')).args(arguments));
+        node.start_daemons();
+        node
     }
 
     /// It receives only what a start needs. The background fetch pauses only once the first layer is mounted, and only
@@ -117,40 +140,51 @@ impl Node {
     }
 
     pub fn start_daemons(&mut self) {
-        if self.snapshotter == Snapshotter::Soci {
-            self.start_snapshotter();
+        match self.snapshotter {
+            Snapshotter::Agent => self.start_agent(),
+            Snapshotter::Soci => self.start_snapshotter(),
+            Snapshotter::Overlay => {}
         }
         self.containerd = Some(self.daemon("containerd", &[], CONTAINERD_SOCKET));
     }
 
-    /// Starts the daemons of a node that `node-config` has set up, and does what its units do for the agent, if they
-    /// have one: the snapshotter gets a key, and the agent runs.
-    pub fn start_with_agent(&mut self) {
-        let setting = |unit: &str, name: &str| {
-            let text = fs::read_to_string(self.path(&format!("/etc/systemd/system/{unit}"))).ok()?;
-            text.lines().find_map(|line| line.strip_prefix(name)).map(String::from)
-        };
-        let command = setting("soci-proxy-agent.service", "ExecStart=");
-        if let Some(proxy) = setting("soci-snapshotter.service.d/soci-proxy.conf", "Environment=HTTP_PROXY=")
-            .filter(|_| command.is_some())
-        {
-            self.write(
-                KEY_FILE,
-                &format!("HTTP_PROXY={}\n", proxy.replacen("://", &format!("://{}@", unique_name()), 1)),
-            );
-        }
-        self.start_daemons();
-        self.agent = command.map(|command| {
-            let (program, arguments) = command.split_once(' ').expect("a command with arguments");
-            let mut agent = Daemon::start("the agent", self.command(program).args(arguments.split(' ')));
-            agent.until("it has started", |agent| agent.log().contains("the agent has started").then_some(()));
-            agent
-        });
+    /// The command in the unit that `node-config` has written.
+    pub fn agent_command(&self) -> Command {
+        let unit = fs::read_to_string(self.path("/etc/systemd/system/soci-proxy-agent.service")).expect("the agent's unit");
+        let line = unit.lines().find_map(|line| line.strip_prefix("ExecStart=")?.split_once(' ')).expect("a command");
+        let mut command = self.command(line.0);
+        command.arg(line.1).envs(unit.lines().filter_map(|line| line.strip_prefix("Environment=")?.split_once('=')));
+        command
+    }
+
+    /// Kills any that runs. No systemd holds its mounts here, so they end with it.
+    pub fn start_agent(&mut self) {
+        self.agent = None;
+        eventually("the agent ends", || UnixStream::connect(self.path(AGENT_SOCKET)).err());
+        let mut agent = Daemon::start("the agent", &mut self.agent_command());
+        agent.until("it has started", |agent| agent.log().contains("the agent has started").then_some(()));
+        self.agent = Some(agent);
+    }
+
+    /// Returns when the agent has finished every pull.
+    pub fn finish(&self) {
+        output(self.agent_command().arg("--finish"));
+    }
+
+    pub fn agent_log(&self) -> String {
+        self.agent.as_ref().expect("an agent").log()
+    }
+
+    /// The memory of the agent's own, in MiB. The pages of its program are left out, since the kernel can drop them.
+    pub fn agent_memory(&self) -> f64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.agent.as_ref().expect("an agent").only_child()));
+        let anonymous = status.ok().and_then(|text| text.split_once("RssAnon:")?.1.split_whitespace().next()?.parse::<f64>().ok());
+        anonymous.expect("a process's status") / 1024.0
     }
 
     /// Stops the snapshotter, and starts containerd again with the config as it is now.
     pub fn use_overlayfs(&mut self) {
-        (self.snapshotter, self.containerd, self.soci) = (Snapshotter::Overlay, None, None);
+        (self.snapshotter, self.containerd, self.soci, self.agent) = (Snapshotter::Overlay, None, None, None);
         eventually("containerd ends", || UnixStream::connect(self.path(CONTAINERD_SOCKET)).err());
         self.start_daemons();
     }
@@ -192,8 +226,7 @@ impl Node {
         let unit = format!("/etc/systemd/system/{}.service.d/soci-proxy.conf", program.trim_end_matches("-grpc"));
         let unit = fs::read_to_string(self.path(&unit)).unwrap_or_default();
         let variables = unit.lines().filter_map(|line| line.strip_prefix("Environment=")?.split_once('='));
-        let key = fs::read_to_string(self.path(KEY_FILE)).ok().filter(|_| unit.contains(KEY_FILE)).unwrap_or_default();
-        let variables = variables.chain(key.trim().split_once('='));
+        
         let mut daemon = Daemon::start(program, self.command(program).args(arguments).envs(variables));
         daemon.until("it listens", |_| UnixStream::connect(self.path(socket)).ok());
         daemon
@@ -211,7 +244,7 @@ impl Node {
     pub fn ctr(&self, subcommand: &str) -> Command {
         let mut command = self.command("ctr");
         command.args(subcommand.split(' ')).env("CONTAINERD_NAMESPACE", "k8s.io");
-        command.env("CONTAINERD_SNAPSHOTTER", if self.snapshotter == Snapshotter::Soci { "soci" } else { "overlayfs" });
+        command.env("CONTAINERD_SNAPSHOTTER", ["soci-proxy", "soci", "overlayfs"][self.snapshotter as usize]);
         command
     }
 
@@ -300,7 +333,7 @@ fn lazy_mounts(pid: u32) -> BTreeSet<String> {
     let mounts = fs::read_to_string(format!("/proc/{pid}/mounts")).expect("the node's mounts");
     mounts
         .lines()
-        .filter(|mount| mount.contains("/var/lib/soci-snapshotter-grpc/") && mount.contains(" fuse"))
+        .filter(|mount| [" /var/lib/soci-snapshotter-grpc/", " /run/soci-proxy/agent/layers/"].iter().any(|own| mount.contains(own)) && mount.contains(" fuse"))
         .map(String::from)
         .collect()
 }

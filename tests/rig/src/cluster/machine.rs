@@ -16,7 +16,7 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use super::{BRIDGE, Cluster, GATEWAY, MACHINES};
-use crate::{Daemon, Image, Network, eventually, installed, network::ip, node::bytes_received, output};
+use crate::{Authority, Daemon, Image, Network, eventually, installed, network::ip, node::bytes_received, output};
 
 /// As on EKS, containerd keeps no layer's blob once it has unpacked it.
 const CONTAINERD: &str = r#"version = 3
@@ -81,8 +81,28 @@ impl Machine {
     /// Its disk has this size whatever the host's, so that the host's free space changes no test.
     pub const DISK: u64 = 3 << 30;
 
+    /// The network's only machine, which runs containerd without Kubernetes. It is switched off.
+    pub fn alone(network: &Network, trusted: &Authority) -> Self {
+        super::lay_bridge(network);
+        Self::new(1, &trusted.pem())
+    }
+
+    pub(super) fn joining(self, cluster: &Cluster) -> Self {
+        self.write("/etc/kubernetes/kubelet.conf", &cluster.kubeconfig(&self.name));
+        self.write("/etc/kubernetes/kube-proxy.conf", &cluster.kubeconfig("admin"));
+        self.write("/var/lib/kubelet/config.yaml", include_str!("kubelet.yaml"));
+        UNITS[1..].iter().for_each(|unit| self.enable(unit));
+        self
+    }
+
+    fn enable(&self, (unit, text): &(&str, &str)) {
+        let path = format!("/etc/systemd/system/{unit}.service");
+        self.write(&path, text);
+        self.link(&format!("/etc/systemd/system/multi-user.target.wants/{unit}.service"), path);
+    }
+
     /// It is switched off. `trusted` is the PEM of the registry's authority.
-    pub(super) fn new(cluster: &Cluster, number: usize, trusted: &str) -> Self {
+    pub(super) fn new(number: usize, trusted: &str) -> Self {
         static MADE: AtomicU32 = AtomicU32::new(0);
         let (name, disk) = (format!("node{number}"), crate::scratch());
         output(
@@ -100,22 +120,16 @@ impl Machine {
         for (path, text) in [
             ("/etc/containerd/config.toml", CONTAINERD),
             ("/etc/cni/net.d/pods.conf", &network.to_string()),
-            ("/etc/kubernetes/kubelet.conf", &cluster.kubeconfig(&machine.name)),
-            ("/etc/kubernetes/kube-proxy.conf", &cluster.kubeconfig("admin")),
-            ("/var/lib/kubelet/config.yaml", include_str!("kubelet.yaml")),
+            
             ("/etc/hostname", &machine.name),
-            ("/etc/hosts", &format!("127.0.0.1 localhost\n{} origin.test\n", Network::HOST)),
+            ("/etc/hosts", &format!("127.0.0.1 localhost\n{} origin.test proxy.test\n", Network::HOST)),
             ("/etc/resolv.conf", ""),
             ("/etc/ssl/certs/ca-certificates.crt", trusted),
             ("/etc/systemd/journald.conf", "[Journal]\nReadKMsg=no\nAudit=\nRateLimitBurst=0\nSystemMaxUse=64M\n"),
         ] {
             machine.write(path, text);
         }
-        for (unit, text) in UNITS {
-            let path = format!("/etc/systemd/system/{unit}.service");
-            machine.write(&path, text);
-            machine.link(&format!("/etc/systemd/system/multi-user.target.wants/{unit}.service"), path);
-        }
+        machine.enable(&UNITS[0]);
         MASKED.iter().for_each(|unit| machine.link(&format!("/etc/systemd/system/{unit}"), "/dev/null"));
         for program in ["containerd", "containerd-shim-runc-v2", "ctr", "cri-pull", "kubelet", "kube-proxy"] {
             machine.install(&installed(&format!("bin/{program}")));
@@ -134,6 +148,11 @@ impl Machine {
     /// Puts one of the rig's programs on the machine's PATH.
     pub fn install(&self, program: &Path) {
         self.link(&format!("/usr/local/bin/{}", program.file_name().expect("a file").display()), program);
+    }
+
+    /// Copies the program under test to where a package would put it.
+    pub fn install_proxy(&self, binary: &Path) {
+        output(Command::new("strip").arg("-o").arg(self.prepared("/usr/bin/soci-proxy")).arg(binary));
     }
 
     /// Installs it as EKS does: systemd holds its socket.
