@@ -9,18 +9,7 @@ WORKDIR /src
 COPY . .
 RUN cargo install --locked --path . --root /out && mkdir /out/cache
 
-# The SOCI snapshotter, which the chart's DaemonSet installs on nodes that have none. It is its makers' static release.
-# The archive must have SNAPSHOTTER_SHA256, or without that the sum that they publish beside it.
-FROM --platform=$BUILDPLATFORM ${BUILDER} AS snapshotter
-ARG TARGETARCH
-ARG SNAPSHOTTER_VERSION=0.16.1
-ARG SNAPSHOTTER_RELEASES=https://github.com/awslabs/soci-snapshotter/releases/download
-ARG SNAPSHOTTER_SHA256
-COPY deploy/fetch-snapshotter.sh /
-RUN sh /fetch-snapshotter.sh /out
-
 FROM ${BASE}
-COPY --from=snapshotter /out /usr/local/share/soci-proxy
 COPY --from=build /out/bin/soci-proxy /usr/local/bin/soci-proxy
 COPY --from=build --chown=65532:65532 /out/cache /var/cache/soci-proxy
 USER 65532:65532

@@ -6,7 +6,7 @@ groups:
         for: 1m
         labels: { severity: critical }
         annotations:
-          summary: No replica of soci-proxy is being scraped. Lazy containers fail their reads after five minutes.
+          summary: No replica of soci-proxy is being scraped. Agents turn to the registries, and the stock snapshotter fails its reads after five minutes.
       - alert: SociProxyFailingReads
         expr: |
           sum(rate(soci_proxy_first_byte_seconds_count{kind="blobs", status=~"5.."}[5m]))
@@ -19,7 +19,7 @@ groups:
         expr: sum(increase(soci_proxy_cut_answers_total[10m])) > 0
         labels: { severity: critical }
         annotations:
-          summary: A response was cut short. A lazy container that was reading it got an I/O error.
+          summary: A response was cut short. If the stock snapshotter was reading it, a container got an I/O error.
       - alert: SociProxyUpstreamFailing
         expr: |
           sum by (upstream) (rate(soci_proxy_upstream_requests_total{outcome=~"error|throttled"}[5m]))
@@ -84,10 +84,21 @@ groups:
         expr: soci_proxy_agent_finding{code="cut-off-containers"} == 1
         labels: { severity: critical }
         annotations:
-          summary: "Containers on {{ $labels.instance }} lost their lazy layers when the snapshotter restarted. Delete those pods."
+          summary: "Containers on {{ $labels.instance }} lost their lazy layers while the agent was stopped. Delete those pods."
+      - alert: SociProxyWrongBytes
+        expr: soci_proxy_agent_finding{code="wrong-bytes"} == 1
+        labels: { severity: critical }
+        annotations:
+          summary: "Containers on {{ $labels.instance }} may have read wrong files. Its annotation soci-proxy/health names the image."
+      - alert: SociProxyReadsStalled
+        expr: soci_proxy_agent_stalled_reads > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "Containers on {{ $labels.instance }} wait for bytes that neither the proxy nor the registry delivers."
       - alert: SociProxyAgentDown
         expr: up{job="soci-proxy-agent"} == 0
         for: 10m
         labels: { severity: warning }
         annotations:
-          summary: "The agent on {{ $labels.instance }} does not answer. Without it, a reboot leaves lazy images unusable."
+          summary: "The agent on {{ $labels.instance }} does not answer. Without it, the node starts no container."

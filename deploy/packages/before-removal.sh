@@ -3,5 +3,11 @@
 # The cache folder stays, because nodes may still need the indexes in it.
 set -e
 case $1 in
-remove | 0) [ ! -d /run/systemd/system ] || systemctl disable --now soci-proxy.service ;;
+remove | 0)
+    # containerd starts nothing without its snapshotter, so the package stays for as long as the agent must.
+    if grep -qs '^ExecStart=/usr/bin/soci-proxy ' /etc/systemd/system/soci-proxy-agent.service; then
+        /usr/bin/soci-proxy node-config --remove --fail-if-pending
+    fi
+    [ ! -d /run/systemd/system ] || systemctl disable --now soci-proxy.service
+    ;;
 esac

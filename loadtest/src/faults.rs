@@ -1,17 +1,18 @@
-//! The long fault run.
+//! The long fault runs.
 
 use std::thread;
 
-use rig::{Storm, Survived};
+use rig::{Endured, Storm, Survived, Upheaval};
 
 use crate::{
     bench::Bench,
     report::{Report, Target},
 };
 
+const FAULTS: usize = 1000;
+
 /// On a thread of its own, which takes its namespaces with it.
 pub fn measure(bench: &Bench, seed: u64, report: &mut Report) {
-    const FAULTS: usize = 1000;
     let storm = Storm { binary: &bench.binary, seed, faults: FAULTS, mob: 2000 };
     let Survived { checked, failed, at_rest: [before, after] } =
         thread::scope(|scope| scope.spawn(|| storm.run()).join()).expect("no fault breaks a promise");
@@ -25,4 +26,15 @@ pub fn measure(bench: &Bench, seed: u64, report: &mut Report) {
         checked as f64 / (checked + failed) as f64,
         Target::None,
     );
+}
+
+/// The run panics at a job's first error or wrong byte.
+pub fn on_a_node(bench: &Bench, seed: u64, report: &mut Report) {
+    let run = || Upheaval::start(&bench.binary, "4s").run(seed, FAULTS);
+    let Endured { reads, while_lazy } = thread::scope(|scope| scope.spawn(run).join()).expect("no job meets an error");
+    let (measure, ours) = (
+        format!("Faults under jobs, seed {seed}, that met an unfinished pull"),
+        format!("{while_lazy}; {reads} reads, none failed or wrong"),
+    );
+    report.add(&measure, ours, format!("All faults: {FAULTS}"), while_lazy as f64 / FAULTS as f64, Target::None);
 }

@@ -1,4 +1,4 @@
-//! Fifty simulated nodes run a start of three minutes together, each beside its own background fetch.
+//! Fifty simulated nodes run a start of three minutes together. The stock snapshotters among them fetch in the background.
 
 use std::{
     collections::BTreeSet,
@@ -28,8 +28,10 @@ fn needed_at(tick: usize) -> Option<usize> {
 }
 
 /// Returns the spans that the container had to wait for.
-fn node(proxy: &Proxy, repository: &str, layer: &Layer, key: Option<String>) -> BTreeSet<usize> {
-    let (node, began) = (Lazy::new(proxy, repository, key.as_deref()), Instant::now());
+fn node(proxy: &Proxy, repository: &str, image: &Image, key: Option<String>) -> BTreeSet<usize> {
+    let (node, layer) = (Lazy::new(proxy, repository, key.as_deref()), &image.layers[0]);
+    node.index(image);
+    let began = Instant::now();
     let (mount, mut had, mut waited_for) = (node.mount(layer), BTreeSet::new(), BTreeSet::new());
     let read = |span: usize| drop(mount.read(span * SPAN..(span + 1) * SPAN));
     // It stays for 15 s after its start, so that its agent can answer.
@@ -39,7 +41,7 @@ fn node(proxy: &Proxy, repository: &str, layer: &Layer, key: Option<String>) -> 
             read(span);
             waited_for.insert(span);
         }
-        tick.checked_sub(RESTING).filter(|&span| had.insert(span)).into_iter().for_each(read);
+        tick.checked_sub(RESTING).filter(|&span| key.is_none() && had.insert(span)).into_iter().for_each(read);
         if key.is_some() && tick % 10 == 0 && node.are_pages_wanted() {
             let parts = (0..=tick.min(TICKS - 1)).filter_map(needed_at).map(|span| span * SPAN..span * SPAN + 4096);
             node.report_pages(layer, &[("file", SPANS * SPAN, parts.collect())]);
@@ -58,11 +60,11 @@ pub fn measure(bench: &Bench, report: &mut Report) {
         bench.origin.push(repository, "v1", &image);
         assert!(Lazy::new(&proxy, repository, None).prefetch(&image).is_empty());
     }
-    let (proxy, layer) = (&proxy, &image.layers[0]);
+    let (proxy, image) = (&proxy, &image);
     let [_, waited_for] = thread::scope(|scope| {
         let gangs = ["agents", "bare"].map(|repository| {
             let key = move |nth| (repository == "agents").then(|| format!("node{nth}"));
-            Vec::from_iter((0..NODES).map(|nth| scope.spawn(move || node(proxy, repository, layer, key(nth)))))
+            Vec::from_iter((0..NODES).map(|nth| scope.spawn(move || node(proxy, repository, image, key(nth)))))
         });
         gangs.map(|gang| BTreeSet::from_iter(gang.into_iter().flat_map(|node| node.join().expect("a whole start"))))
     });
@@ -77,7 +79,7 @@ pub fn measure(bench: &Bench, report: &mut Report) {
         ("The same, with no agents", "bare", ("What they waited for", &waited_for), Target::AtLeast(0.95)),
         ("The same", "bare", ("All that they read", &needed), Target::None),
     ] {
-        let prefetch = BTreeSet::from_iter(Lazy::new(proxy, repository, None).prefetch(&image));
+        let prefetch = BTreeSet::from_iter(Lazy::new(proxy, repository, None).prefetch(image));
         let covered = prefetch.intersection(read).count();
         let ours = format!("{covered} of its {} spans", prefetch.len());
         report.add(measure, ours, format!("{peer}: {}", read.len()), covered as f64 / read.len() as f64, target);

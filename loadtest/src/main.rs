@@ -1,6 +1,7 @@
 //! Measures the proxy, each time beside a peer in the same run, and prints a table. It needs root.
 
 mod access;
+mod agent;
 mod background;
 mod bench;
 mod build;
@@ -54,8 +55,12 @@ enum Measure {
     Layers,
     /// That image with smaller and smaller layers indexed
     MinLayerSize,
-    /// Learned starts with and without the agent
+    /// The agent against the stock snapshotter, and a finished image against a full pull
     Agent,
+    /// Reads while the proxy or the agent dies, and the agent's memory
+    Outages,
+    /// A thousand kills of agents, replicas and nodes, under running jobs
+    Upheaval,
     /// What fifty simulated nodes teach with a start of three minutes
     Gang,
     /// A pod that is pending while its node boots
@@ -154,7 +159,9 @@ fn main() {
             Measure::Jvm => start::measure(&bench, &Workload::jvm(), &mut report),
             Measure::Layers => start::measure(&bench, &Workload::many_layers(), &mut report),
             Measure::MinLayerSize => start::min_layer_size(&bench, &mut report),
-            Measure::Agent => start::agent(&bench, &mut report),
+            Measure::Agent => agent::measure(&bench, &mut report),
+            Measure::Outages => agent::outages(&bench, &mut report),
+            Measure::Upheaval => faults::on_a_node(&bench, seed, &mut report),
             Measure::Gang => gang::measure(&bench, &mut report),
             Measure::Pending => pending::measure(&bench, &mut report),
             Measure::Weights => start::measure(&bench, &Workload::gpt2(), &mut report),

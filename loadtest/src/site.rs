@@ -71,15 +71,15 @@ impl<'a> Site<'a> {
 
     /// `arguments` are further ones for `node-config`.
     pub fn node(&self, arguments: &[&str]) -> Node {
-        let mut node = Node::boot(&self.bench.network, Snapshotter::Soci);
+        let mut node = Node::boot(&self.bench.network, Snapshotter::chosen_by(arguments));
+        node.write(
+            &format!("/etc/containerd/certs.d/{REGISTRY}/hosts.toml"),
+            &format!("server = 'http://{REGISTRY}'\n"),
+        );
         let mut command = node.command(&self.bench.binary);
         command.args(["node-config", "--apply", "--registry", REGISTRY, "--ca-cert", &self.authority.path()]);
-        output(
-            command
-                .args(["--proxy", &format!("https://{}", self.proxy.address), "--free-disk-above", "100"])
-                .args(arguments),
-        );
-        node.start_with_agent();
+        output(command.args(["--proxy", &format!("https://{}", self.proxy.address)]).args(arguments));
+        node.start_daemons();
         // A booting node's kubelet is not ready before this either.
         thread::sleep(Duration::from_secs(1));
         node

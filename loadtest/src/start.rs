@@ -140,21 +140,6 @@ pub fn rebuild(bench: &Bench, report: &mut Report) {
     faster(report, "The same, not warmed", cold_node, ("containerd alone", alone), Target::AtLeast(2.5));
 }
 
-/// What the agent adds to a learned start, with its report of pages and with its reading ahead.
-pub fn agent(bench: &Bench, report: &mut Report) {
-    let (workload, site) = (&bench.pytorch, Site::new(bench, |launch| launch));
-    let without = Vec::from_iter((0..6).map(|_| site.teach(workload, &["--no-agent"])));
-    drop(site);
-    let site = Site::new(bench, |launch| launch);
-    (0..2).for_each(|_| _ = site.teach(workload, &[]));
-    let [with, unread] = bench.medians(|| [&[][..], &["--no-read-ahead"]].map(|own| site.learned(workload, own).total));
-    let peer = ("With all of the agent", with);
-    longer(report, "PyTorch, learned, with --no-read-ahead", unread, peer, Target::None);
-    let slowest = without[1..5].iter().map(|start| start.total).fold(0.0, f64::max);
-    longer(report, "With no agent, once: the slowest of the second to fifth nodes", slowest, peer, Target::None);
-    longer(report, "With no agent, once: the sixth node", without[5].total, peer, Target::None);
-}
-
 /// Learned starts of the image of 80 layers, with more and more of its layers indexed.
 pub fn min_layer_size(bench: &Bench, report: &mut Report) {
     let workload = Workload::many_layers();

@@ -12,11 +12,6 @@ use crate::{
     ztoc::Zstd,
 };
 
-async fn covered(bench: &Bench, index: Digest) -> Vec<Digest> {
-    let index = bench.manifests.get(&bench.remote, index).await.unwrap();
-    soci::covered_layers(&index.image().unwrap()).into_iter().collect()
-}
-
 #[test]
 fn an_index_gives_up_first_place_only_to_one_that_covers_all_its_layers() {
     Bench::with("", async |bench| {
@@ -58,7 +53,7 @@ fn an_agent_gets_the_prefetch_that_would_make_the_stock_snapshotter_time_out() {
         let image = bench.pull("v1").await.digest;
         let plain = bench.indexes_of(image, Client::Ordinary).await[0];
         bench.set_profile(layer, vec![0..10, 20..30]).await;
-        assert_ne!(bench.indexes_of(image, Client::Agent(NodeId::of(b"key"))).await[0], plain);
+        assert_ne!(bench.indexes_of(image, Client::Agent(crate::starts::NodeId::of(b"key"))).await[0], plain);
         assert_eq!(bench.indexes_of(image, Client::Stock).await[0], plain);
     });
 }

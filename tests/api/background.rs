@@ -41,7 +41,7 @@ fn old_mount(image: &Image, name: impl std::fmt::Display) -> String {
 #[test]
 fn only_what_no_start_reads_is_redirected_and_only_while_the_node_has_a_route() {
     let (_origin, proxy, image) = learnt("redirect = 'background'", "metered = false");
-    let (node, layer, mut mounts) = (Lazy::new(&proxy, "app", Some("a")), &image.layers[0], 0..);
+    let (node, layer, mut mounts) = (Lazy::new(&proxy, "app", None), &image.layers[0], 0..);
     assert_eq!(sweep(&node, &node.mount(layer).url, [1, 2, 3]), [206; 3], "the background fetch rests during a start");
     let url = eventually("the cache knows what starts read", || {
         let url = old_mount(&image, mounts.next().unwrap());
@@ -49,7 +49,7 @@ fn only_what_no_start_reads_is_redirected_and_only_while_the_node_has_a_route() 
     });
     assert_eq!(proxy.get(&format!("/v2/app/blobs/{}", layer.digest)).status, 200, "a full pull is served");
 
-    let other = Lazy::new(&proxy, "app", Some("b")).mount(layer).url;
+    let other = Lazy::new(&proxy, "app", None).mount(layer).url;
     let renewed = eventually("a node that is refused gets a mount URL that is never redirected", || {
         sweep(&node, &old_mount(&image, mounts.next().unwrap()), [1, 2]);
         Some(node.mount(layer).url).filter(|url| url.contains("&direct="))
@@ -72,10 +72,21 @@ fn an_upstream_counts_as_metered_unless_the_config_says_otherwise() {
 #[test]
 fn a_saturated_replica_gives_every_node_its_prefetch_and_redirects_it() {
     let (_origin, proxy, image) = learnt("redirect = 'background'\nsaturated_at = '1kB'", "metered = false");
-    let mut keys = (0..).map(|nth| nth.to_string());
+
     eventually("the prefetch is redirected, and other reads of the start are not", || {
-        let node = Lazy::new(&proxy, "app", keys.next().as_deref());
+        let node = Lazy::new(&proxy, "app", None);
         assert_eq!(node.prefetch(&image).len(), HOT.len());
         (sweep(&node, &node.mount(&image.layers[0]).url, [12, 7, 30, 13]) == [206, 307, 307, 206]).then_some(())
     });
+}
+
+#[test]
+fn an_agents_download_is_redirected_as_it_says_and_its_reads_never() {
+    let (_origin, proxy, image) = learnt("redirect = 'background'", "metered = false");
+    let agent = Lazy::new(&proxy, "app", Some("key"));
+    agent.index(&image);
+    let mount = agent.mount(&image.layers[0]);
+    (1..6).for_each(|span| drop(mount.read(span * SPAN..(span + 1) * SPAN)));
+    let status = |intent| agent.client.with("soci-proxy-intent", intent).range(&mount.url, "0-99999").status;
+    assert_eq!(["background", "background direct", "nonsense"].map(status), [307, 206, 206]);
 }

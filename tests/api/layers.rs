@@ -42,10 +42,37 @@ fn the_lower_files_of_the_cache_import_no_file_above_them() {
 }
 
 #[test]
+fn the_parts_of_node_and_of_its_agent_import_only_those_below_them() {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/node");
+    let listing = fs::read_to_string(folder.join("agent.rs")).unwrap();
+    let in_agent = Vec::from_iter(listing.lines().filter_map(|line| line.strip_prefix("mod ")?.strip_suffix(';')));
+    let in_node = ["daemonset", "doctor", "config", "agent", "containerd", "host"];
+    let mut imports = 0;
+    for (folder, order, paths) in
+        [(folder.join("agent"), &in_agent[..], ["super::", "agent::"]), (folder, &in_node, ["super::", "node::"])]
+    {
+        for file in rig::files(&folder) {
+            let inside = file.strip_prefix(&folder).unwrap();
+            let own = inside.iter().next().unwrap().to_str().unwrap().trim_end_matches(".rs");
+            let (rank, source) =
+                (|name: &str| order.iter().position(|own| *own == name), fs::read_to_string(&file).unwrap());
+            // Deeper down, `super` is the part itself.
+            for path in &paths[usize::from(inside.iter().count() > 1)..] {
+                for used in source.split(path).skip(1).flat_map(first_names).filter(|used| rank(used).is_some()) {
+                    assert!(rank(used) >= rank(own), "{} imports {used}", file.display());
+                    imports += 1;
+                }
+            }
+        }
+    }
+    assert!(imports > 100, "{imports}");
+}
+
+#[test]
 fn no_two_types_share_a_name() {
     let (root, mut homes) = (Path::new(env!("CARGO_MANIFEST_DIR")), BTreeMap::<String, Vec<_>>::new());
     let files = ["src", "formats/src"].into_iter().flat_map(|folder| rig::files(&root.join(folder)));
-    for file in files.filter(|file| !file.starts_with(root.join("src/node")) && !file.ends_with("tests.rs")) {
+    for file in files.filter(|file| !file.ends_with("tests.rs")) {
         // An indented type belongs to a function, a trait or a module of tests.
         for line in fs::read_to_string(&file).unwrap().lines().filter(|line| !line.starts_with([' ', '/'])) {
             let mut words = line.split(|c: char| !c.is_alphanumeric() && c != '_');

@@ -154,9 +154,10 @@ fn a_mount_url_outlives_a_restart_and_opens_nothing_without_its_login() {
 }
 
 #[test]
-fn only_the_agent_of_a_followed_start_is_heard_and_its_pages_are_listed_for_the_next() {
+fn only_the_agent_of_a_followed_start_is_heard() {
     let (_origin, proxy, image) = start("");
     let [agent, stranger] = ["a", "b"].map(|key| Lazy::new(&proxy, "app", Some(key)));
+    agent.index(&image);
     teach_with(&proxy, &agent, &image.layers[0], HOT);
     eventually("its pages are wanted", || agent.are_pages_wanted().then_some(()));
     let pages = |spans: &[usize]| {
@@ -169,11 +170,6 @@ fn only_the_agent_of_a_followed_start_is_heard_and_its_pages_are_listed_for_the_
     assert_eq!(agent.report_pages(&image.layers[0], &pages(&[61])), 204);
 
     assert_eq!(node(&proxy).prefetch(&image), SORTED);
-    let listed = node(&proxy).artifacts_in(&node(&proxy).index(&image)).remove(0);
-    assert_eq!(
-        listed["soci-proxy.pages"],
-        json!([{ "path": "file1", "size": 16 * MIB, "parts": [[7 * SPAN, 7 * SPAN + 4096]] }])
-    );
 }
 
 #[test]
@@ -223,22 +219,6 @@ fn a_prefetch_is_bounded_in_size_and_the_nodes_of_a_gang_take_turns_for_the_same
 }
 
 #[test]
-fn a_node_that_holds_a_layer_takes_its_turn_for_the_prefetch_of_the_others() {
-    let (_origin, mut proxy, image) = start_with("", &[layer(1), layer(2)]);
-    image.layers.iter().for_each(|layer| teach(&proxy, layer));
-    until_prefetch_is(&node(&proxy), &image, &[SORTED, SORTED].concat());
-    // Ten seconds at this rate send 16 spans.
-    proxy.restart(&["--saturated-at", "400KiB", "--index-wait", "0s"]);
-    let holder = Lazy::new(&proxy, "app", Some("key"));
-    let report =
-        json!({ "revision": 1, "chains": [u64::from_str_radix(&image.layers[0].diff_id[7..23], 16).unwrap()] });
-    rig::Answer::to(holder.client.request(reqwest::Method::PUT, "/v2/_node").body(report.to_string())).expect(204);
-    let given = Vec::from_iter((0..3).map(|_| holder.index(&image)));
-    assert!(given.iter().all(|index| holder.spans_in(index) == SORTED));
-    eventually("one gets no prefetch", || holder.prefetch(&image).is_empty().then_some(()));
-}
-
-#[test]
 fn a_ztoc_is_the_last_entry_for_its_layer_as_older_snapshotters_need() {
     let (_origin, proxy, image) = start("");
     teach(&proxy, &image.layers[0]);
@@ -265,8 +245,9 @@ fn an_image_that_was_indexed_with_another_span_size_is_still_learnt() {
 #[test]
 fn a_start_whose_ztoc_is_lost_is_given_up() {
     let (_origin, proxy, image) = start("");
-    std::fs::remove_dir_all(proxy.cache_dir().join("records/origin.test/generated")).unwrap();
     let agent = Lazy::new(&proxy, "app", Some("key"));
+    agent.index(&image);
+    std::fs::remove_dir_all(proxy.cache_dir().join("records/origin.test/generated")).unwrap();
     read(&agent.mount(&image.layers[0]), HOT);
     eventually("it is given up", || (proxy.logged("is no longer followed") > 0).then_some(()));
     eventually("its agent can stop asking", || (agent.client.get(&agent.pages_path()).status == 404).then_some(()));

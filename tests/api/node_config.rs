@@ -68,6 +68,7 @@ fn the_examples_are_what_the_generator_prints() {
         ("containerd-1.7.txt", "--pull containerd --containerd 1.7"),
         ("containerd-2.txt", "--pull containerd"),
         ("lazy.txt", "--pull lazy"),
+        ("stock.txt", "--no-agent"),
         ("parallel.txt", "--pull parallel"),
         ("al2023.mime", "--target al2023"),
         ("karpenter.yaml", "--target karpenter"),
@@ -94,7 +95,7 @@ fn applying_keeps_what_was_there_can_be_repeated_and_is_undone_exactly() {
     let folder = lived_in();
     let (root, before) = (folder.path(), contents(folder.path()));
     fs::set_permissions(root.join(SOCI), fs::Permissions::from_mode(0o600)).unwrap();
-    apply(root, "").unwrap();
+    apply(root, "--no-agent").unwrap();
     let applied = contents(root);
     for (path, parts) in [
         (CONTAINERD, &["# ours", "snapshotter = \"soci\" # was tuned", "'nvidia'"][..]),
@@ -113,10 +114,10 @@ fn applying_keeps_what_was_there_can_be_repeated_and_is_undone_exactly() {
     }
     assert_eq!(fs::metadata(root.join(SOCI)).unwrap().permissions().mode() & 0o777, 0o600);
 
-    assert!(apply(root, "").unwrap().contains("Nothing needed changing"));
+    assert!(apply(root, "--no-agent").unwrap().contains("Nothing needed changing"));
     apply(root, "--pull containerd").unwrap();
     assert_eq!(contents(root)[SOCI], before[SOCI]);
-    apply(root, "").unwrap();
+    apply(root, "--no-agent").unwrap();
     assert_eq!(contents(root), applied);
     for _ in ["once", "again"] {
         node_config(root, "--remove").unwrap();
@@ -128,7 +129,7 @@ fn applying_keeps_what_was_there_can_be_repeated_and_is_undone_exactly() {
 fn removing_leaves_what_others_have_changed_since() {
     let folder = lived_in();
     let (root, before) = (folder.path(), contents(folder.path()));
-    apply(root, "").unwrap();
+    apply(root, "--no-agent").unwrap();
     let later = |path: &str, text: &str| match path.rsplit('.').next() {
         Some("json") => text.replacen('{', "{\"later\": 1,", 1),
         Some("yaml") => format!("later: 1\n{text}"),
@@ -163,7 +164,7 @@ fn a_file_that_cannot_be_merged_is_named_and_nothing_is_touched() {
     ] {
         let root = lived_in();
         write(root.path(), path, text);
-        let (before, said) = (contents(root.path()), apply(root.path(), "--containerd 1.7").unwrap_err());
+        let (before, said) = (contents(root.path()), apply(root.path(), "--no-agent --containerd 1.7").unwrap_err());
         assert!(said.contains(cause) && !said.contains("hunter2"), "{said}");
         assert_eq!(contents(root.path()), before);
     }
@@ -219,7 +220,8 @@ fn the_installed_versions_decide_what_is_written() {
         ("0.15.0", "", None),
     ] {
         install(root.path(), "soci-snapshotter-grpc", version);
-        let said = node_config(root.path(), format!("--apply --proxy https://a --registry a.b {arguments}").trim());
+        let said =
+            node_config(root.path(), format!("--apply --no-agent --proxy https://a --registry a.b {arguments}").trim());
         assert!(refusal.map_or(said.is_ok(), |cause| said.clone().unwrap_err().contains(cause)), "{said:?}");
     }
     assert!(contents(root.path())[CONTAINERD].starts_with("version = 2"));
@@ -230,7 +232,8 @@ fn configured(version: &str, files: &[(&str, &str)]) -> (tempfile::TempDir, impl
     let (root, (origin, proxy)) = (rig::scratch(), crate::start(&[]));
     origin.push("app", "v1", &rig::Image::new(&[rig::Layer::seeded(1, 2 << 20)]));
     files.iter().for_each(|(path, text)| write(root.path(), path, text));
-    let arguments = format!("--apply --proxy http://{} --registry origin.test --containerd {version}", proxy.address);
+    let arguments =
+        format!("--apply --no-agent --proxy http://{} --registry origin.test --containerd {version}", proxy.address);
     node_config(root.path(), &arguments).unwrap();
     let doctor_says = move |root: &Path, status, said: &str| {
         let _running = (&origin, &proxy);
@@ -285,23 +288,49 @@ fn an_import_that_would_override_our_settings_gets_them_too() {
 
 #[test]
 fn removing_leaves_nothing_that_names_the_snapshotter() {
-    let root = rig::scratch();
-    write(root.path(), CONTAINERD, "version = 3\n");
-    apply(root.path(), "").unwrap();
-    let added =
-        contents(root.path())[CONTAINERD].replace("[proxy_plugins.soci]", "[proxy_plugins.soci]\nplatform = ''");
-    write(root.path(), CONTAINERD, &added);
-    write(root.path(), NVIDIA, &drop_in(3, "soci"));
-    node_config(root.path(), "--remove").unwrap();
-    let left = contents(root.path());
-    assert!(left.values().all(|text| !text.contains("soci")) && left[NVIDIA].contains("nvidia"), "{left:?}");
+    for (name, arguments) in [("soci-proxy", ""), ("soci", "--no-agent")] {
+        let (root, table) = (rig::scratch(), format!("[proxy_plugins.{name}]"));
+        write(root.path(), CONTAINERD, "version = 3\n");
+        apply(root.path(), arguments).unwrap();
+        write(
+            root.path(),
+            CONTAINERD,
+            &contents(root.path())[CONTAINERD].replace(&table, &format!("{table}\nplatform = ''")),
+        );
+        write(root.path(), NVIDIA, &drop_in(3, name));
+        node_config(root.path(), "--remove").unwrap();
+        let left = contents(root.path());
+        assert!(left.values().all(|text| !text.contains("soci")) && left[NVIDIA].contains("nvidia"), "{left:?}");
+    }
+}
+
+#[test]
+fn the_agent_keeps_its_data_with_containerds_and_leaves_the_kubelet_and_a_stock_setup_alone() {
+    let folder = lived_in();
+    let root = folder.path();
+    write(root, CONTAINERD, "version = 3\nroot = '/data/containerd'\n[grpc]\naddress = '/run/other.sock'\n");
+    let before = contents(root);
+    apply(root, "").unwrap();
+    let applied = contents(root);
+    let agent: Table = applied["etc/soci-proxy/agent.toml"].parse().unwrap();
+    let places = ["data", "containerd"].map(|key| agent[key].as_str().unwrap());
+    assert_eq!(places, ["/data/containerd/io.containerd.snapshotter.v1.soci-proxy", "/run/other.sock"]);
+    assert!([SOCI, "var/lib/kubelet/config.yaml"].iter().all(|path| applied[*path] == before[*path]));
+    assert!(applied[HOSTS].find("127.0.0.1:1003").unwrap() < applied[HOSTS].find("old.example").unwrap());
+    node_config(root, "--remove").unwrap();
+    assert_eq!(contents(root), before);
+
+    apply(root, "--no-agent").unwrap();
+    let stock = contents(root);
+    assert!(apply(root, "").unwrap_err().contains("node-config --remove"));
+    assert_eq!(contents(root), stock);
 }
 
 #[test]
 fn a_config_of_version_4_keeps_its_version_and_gives_its_socket() {
     let root = rig::scratch();
     write(root.path(), NVIDIA, "version = 4\n[plugins.'io.containerd.server.v1.grpc']\naddress = '/run/other.sock'\n");
-    apply(root.path(), "").unwrap();
+    apply(root.path(), "--no-agent").unwrap();
     let written = contents(root.path());
     assert!(written[CONTAINERD].starts_with("version = 4") && written[SOCI].matches("/run/other.sock").count() == 2);
     write(root.path(), CONTAINERD, "version = 5\n");

@@ -1,69 +1,82 @@
-//! The agents' reports, and the indexes that nodes get for them.
+//! What the proxy does for agents: their offers, tickets and reports, and the images that get no index.
 
 use reqwest::Method;
-use rig::{Answer, Client, Image, Layer, Proxy};
+use rig::{Answer, Client, Image, Layer, Lazy, Origin};
 use serde_json::{Value, json};
 
 use crate::{MIB, start};
-
-fn snapshotter(proxy: &Proxy, key: &str) -> Client {
-    proxy.with("user-agent", "soci-snapshotter/v0.16.1").with("proxy-authorization", &format!("Basic {key}"))
-}
 
 fn report(node: &Client, body: &Value) -> Answer {
     Answer::to(node.request(Method::PUT, "/v2/_node").body(body.to_string()))
 }
 
-/// For each of the image's layers, whether the index that this client would take has a zTOC for it.
-fn covered(client: &Client, repository: &str, image: &Image) -> Vec<bool> {
-    let Some(first) = client.soci_indexes(repository, &image.manifest.digest).into_iter().next() else {
-        return Vec::new();
-    };
-    let index = client.get(&format!("/v2/{repository}/manifests/{}", first["digest"].as_str().unwrap())).expect(200);
-    image.layers.iter().map(|layer| index.json()["layers"].to_string().contains(&layer.digest)).collect()
+#[test]
+fn an_agent_is_offered_zstd_layers_with_no_setting_and_no_other_client_gets_an_offer() {
+    let layers = [Layer::seeded(1, 2 * MIB).as_zstd(), Layer::seeded(2, 100)];
+    let ((origin, proxy), image) = (start(&[]), Image::new(&layers));
+    origin.push("app", "v1", &image);
+    let agent = Lazy::new(&proxy, "app", Some("key"));
+    assert!(agent.index(&image).is_string() && Lazy::new(&proxy, "app", None).index(&image).is_null());
+    let offered = agent.offer(&image)["layers"].take();
+    let described = [0, 1].map(|nth| (offered[nth]["diff_id"].as_str(), offered[nth]["label"].is_string()));
+    assert_eq!(described, [(Some(&*layers[0].diff_id), true), (Some(&*layers[1].diff_id), false)]);
+    assert!(Lazy::new(&proxy, "app", None).offer(&image).is_null());
 }
 
 #[test]
-fn only_the_node_that_reported_a_layer_gets_an_index_without_it() {
-    let ((origin, mut proxy), image) = (start(&[]), Image::new(&[1, 2].map(|seed| Layer::seeded(seed, 2 * MIB))));
-    origin.push("app", "v1", &image);
-    let node = snapshotter(&proxy, "first");
-    let base = u64::from_str_radix(&image.layers[0].diff_id[7..23], 16).unwrap();
-    report(&node, &json!({ "revision": 1, "chains": [base] })).expect(204);
-    assert_eq!(covered(&node, "app", &image), [false, true]);
-    // A snapshotter that has restarted has another key.
-    for other in [snapshotter(&proxy, "second"), Client::clone(&proxy)] {
-        assert_eq!(covered(&other, "app", &image), [true, true]);
-    }
-    let shortened = node.soci_indexes("app", &image.manifest.digest)[0]["digest"].take();
-    report(&node, &json!({ "revision": 2, "chains": [] })).expect(204);
-    assert_eq!(covered(&node, "app", &image), [true, true]);
+fn a_ticket_opens_one_blob_of_one_repository_until_it_is_denied() {
+    let (origin, image) = (Origin::start(), Image::new(&[1, 2].map(|seed| Layer::seeded(seed, 2 * MIB))));
+    ["app", "other"].iter().for_each(|repository| origin.push(repository, "v1", &image));
+    let token = "a-token-that-is-long-enough-for-it";
+    let config = format!("access = 'clients'\n[[client]]\nname = 'a'\ntoken = '{token}'\nrepositories = ['**']");
+    let mut proxy = origin.launch(crate::BINARY, &[]).config(&config).start();
+    let agent = Lazy::new(&proxy.with("authorization", &format!("Bearer {token}")), "app", Some("key"));
+    agent.index(&image);
+    let [own, other] = [0, 1].map(|nth| &image.layers[nth].digest);
+    let ticket = agent.offer(&image)["layers"][0]["tickets"][own].as_str().unwrap().to_owned();
     proxy.restart(&[]);
-    proxy.get(&format!("/v2/app/manifests/{}", shortened.as_str().unwrap())).expect(200);
+    let get =
+        |ticket: &str, path: &str| proxy.with("soci-proxy-node", "key").with("soci-proxy-ticket", ticket).get(path);
+    assert_eq!(get(&ticket, &format!("/v2/app/blobs/{own}")).expect(200).body, image.layers[0].bytes);
+    get(&format!("9{ticket}"), &format!("/v2/app/blobs/{own}")).expect(401);
+    for path in [format!("/v2/app/blobs/{other}"), format!("/v2/other/blobs/{own}"), "/v2/app/manifests/v1".into()] {
+        get(&ticket, &path).expect(401);
+    }
+    proxy.order("deny", &format!("origin.test/app@{own}"));
+    assert!(!get(&ticket, &format!("/v2/app/blobs/{own}")).expect(403).header("soci-proxy-denied").is_empty());
+}
+
+#[test]
+fn the_program_is_served_only_for_its_own_architecture() {
+    let (_origin, proxy) = start(&[]);
+    let served = proxy.get(&format!("/v2/_agent/{}", std::env::consts::ARCH)).expect(200).body;
+    assert!(served == std::fs::read(crate::BINARY).unwrap());
+    assert!(proxy.get("/v2/_agent/other").expect(404).text().contains("--agent-url"));
 }
 
 #[test]
 fn a_report_that_is_malformed_too_large_or_from_elsewhere_is_refused() {
     let (_origin, proxy) = start(&[]);
-    let with_chains =
-        |count: u64| json!({ "revision": 1, "chains": Vec::from_iter((0..count).map(|nth| u64::MAX - nth)) });
-    let node = snapshotter(&proxy, "key");
-    report(&node, &with_chains(4096)).expect(204);
-    for (client, body) in [(&node, with_chains(4097)), (&node, json!({ "chains": ["a"] })), (&proxy, with_chains(1))] {
+    let with_findings = |count: usize| json!({ "name": "a", "findings": vec!["code"; count] });
+    let node = proxy.with("soci-proxy-node", "key");
+    report(&node, &with_findings(32)).expect(204);
+    for (client, body) in [(&node, with_findings(33)), (&node, json!({ "layers": "a" })), (&proxy, with_findings(1))] {
         report(client, &body).expect(400);
     }
     let (_origin, guarded) = start(&["--allow-from", "10.0.0.0/8"]);
-    report(&snapshotter(&guarded, "key"), &with_chains(1)).expect(403);
+    report(&guarded.with("soci-proxy-node", "key"), &with_findings(1)).expect(403);
 }
 
 #[test]
 fn images_that_lead_to_the_proxy_get_no_index_unless_a_rule_says_so() {
-    let (origin, image) = (rig::Origin::start(), Image::new(&[Layer::seeded(1, 2 * MIB)]));
+    let (origin, image) = (Origin::start(), Image::new(&[Layer::seeded(1, 2 * MIB)]));
     let proxy = origin.launch(crate::BINARY, &[]).config("[[rule]]\nrepositories = ['*/mine/*']\nindex = true").start();
     for (repository, is_lazy) in
         [("eks/kube-proxy", false), ("mirror/calico/node", false), ("kube-proxy/app", true), ("mine/pause", true)]
     {
         origin.push(repository, "v1", &image);
-        assert_eq!(covered(&snapshotter(&proxy, "key"), repository, &image) == [true], is_lazy, "{repository}");
+        for key in [None, Some("key")] {
+            assert_eq!(Lazy::new(&proxy, repository, key).index(&image).is_string(), is_lazy, "{repository}");
+        }
     }
 }

@@ -54,7 +54,7 @@ fn what_a_node_reports_is_listed_and_stays_text() {
     let ((origin, proxy), image) = (start(&[]), Image::new(&[Layer::seeded(1, 2 * MIB)]));
     origin.push("app", "v1", &image);
     let report = |key, name: &str, health: &str| {
-        let body = json!({ "revision": 1, "chains": [1, 2], "status": { "name": name, "health": health } }).to_string();
+        let body = json!({ "layers": 2, "name": name, "health": health }).to_string();
         Answer::to(Lazy::new(&proxy, "app", Some(key)).client.request(Method::PUT, "/v2/_node").body(body))
     };
     report("before", "gpu-1", "agent-stopped").expect(204);

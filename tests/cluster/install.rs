@@ -1,18 +1,16 @@
 //! From one `helm install` on nodes that are in use, through lazy pods and their next tag, to a full disk.
 
-use std::{fs, thread, time::Duration};
-
 use rig::{Image, Layer, Machine, Manifest, media_type, within};
 use serde_json::{Value, json};
 
 use crate::site::{
-    DATA, LOGIN, REGISTRY, STATE, Site, agent_metric, app, docker_config, has_image, mebibytes_in, property, tiny,
+    DATA, DATA_FOLDER, LOGIN, PROGRAM, REGISTRY, Site, app, docker_config, has_image, mebibytes_in, property, tiny,
     with_proxy_on,
 };
 
 #[test]
 fn one_install_gives_lazy_pods_that_share_layers_and_give_their_disk_back() {
-    let (site, [host, node]) = Site::start(|_| ());
+    let (site, [host, node]) = Site::start(true, |_| ());
     let v1 = Image::new(&app());
     site.registry.push("team/app", "v1", &v1);
     a_node_in_use_is_set_up_without_harm(&site, &host, &node);
@@ -25,13 +23,11 @@ fn one_install_gives_lazy_pods_that_share_layers_and_give_their_disk_back() {
     an_operator_sees_the_start_through_kubectl(&site, &node);
     pending_pods_are_warmed_with_the_secrets_that_the_proxy_may_read(&site, &node);
     a_pod_with_a_user_namespace_is_lazy_and_its_end_harms_no_other(&site, &node);
+    an_image_volume_is_lazy(&site, &node);
     images_that_lead_to_the_proxy_are_never_lazy(&site, &host);
-    pulls_and_reads_go_on_without_the_agent(&site, &host);
     the_next_tag_brings_only_its_own_layer(&site, &node, &v1);
-    unused_images_go_before_the_kubelet_would_evict(&site, &host);
-    a_removed_image_gives_its_disk_back(&site, &node);
-    layers_that_the_snapshotter_has_closed_are_restored(&site, &node);
-    the_agent_is_small(&host);
+    the_kubelet_sees_the_finished_images_and_collects_them(&site, &node);
+    the_agent_is_small(&node);
     the_chart_fits_other_clusters(&site);
 }
 
@@ -43,6 +39,7 @@ fn a_node_in_use_is_set_up_without_harm(site: &Site, host: &Machine, node: &Mach
 
     let mut values = with_proxy_on(host);
     values["nodes"]["startupTaint"] = true.into();
+    values["nodes"]["finishAfter"] = "1h".into();
     values["warm"]["pods"] = json!({
         "enabled": true, "namespaces": ["default"], "repositories": ["*/soon/*"], "pullSecrets": { "default": ["pull"] },
     });
@@ -55,7 +52,7 @@ fn a_node_in_use_is_set_up_without_harm(site: &Site, host: &Machine, node: &Mach
     site.await_proxy();
     site.cluster.kubectl("rollout status daemonset/soci-proxy-node --timeout 120s");
     [host, node].iter().for_each(|node| site.await_label(node, "health", "ok"));
-    let said = node.run(&format!("/opt/soci-proxy/soci-proxy doctor --login {LOGIN} {REGISTRY}/team/app:v1"));
+    let said = node.run(&format!("{PROGRAM} doctor --login {LOGIN} {REGISTRY}/team/app:v1"));
     assert!(said.contains("would start lazily") && !said.contains("restart"), "{said}");
 }
 
@@ -97,7 +94,7 @@ fn pending_pods_are_warmed_with_the_secrets_that_the_proxy_may_read(site: &Site,
 }
 
 fn a_pod_with_a_user_namespace_is_lazy_and_its_end_harms_no_other(site: &Site, node: &Machine) {
-    let unpacked = || mebibytes_in(node, &format!("{STATE}/snapshotter"));
+    let unpacked = || mebibytes_in(node, DATA_FOLDER);
     let before = unpacked();
     site.create("mapped", node, "team/app:v1", |spec| spec["hostUsers"] = false.into());
     site.create("brief", node, "team/app:v1", |spec| {
@@ -107,29 +104,11 @@ fn a_pod_with_a_user_namespace_is_lazy_and_its_end_harms_no_other(site: &Site, n
     site.await_container("mapped", &Value::Null);
     assert_ne!(site.exec("mapped", "head -1 /proc/self/uid_map").split_whitespace().nth(1), Some("0"));
     assert_eq!(site.exec("mapped", "stat -c %u:%s /seeded/1"), format!("0:{DATA}"));
-    assert!(unpacked() < before + 20, "a lazy layer was copied");
+    assert!(unpacked() < before + 60, "a lazy layer was copied");
     site.cluster.kubectl("wait pod/brief --for jsonpath={.status.phase}=Succeeded --timeout 120s");
-    end_remapped_pods(site, node, "mapped brief");
+    site.delete("mapped brief");
+    within(2, "their mounts are gone", || (node.run("ls /run/soci-proxy/agent/mapped").is_empty()).then_some(()));
     site.assert_reads("app", 1, DATA);
-}
-
-fn end_remapped_pods(site: &Site, node: &Machine, pods: &str) {
-    site.delete(pods);
-    within(2, "the snapshotter has cleaned up after them", || {
-        (!node.run(&format!("ls {STATE}/snapshotter/snapshots")).contains('_')).then_some(())
-    });
-}
-
-/// Without the agent, the end of a pod with a user namespace closes its image's layers.
-fn layers_that_the_snapshotter_has_closed_are_restored(site: &Site, node: &Machine) {
-    node.run("systemctl stop soci-proxy-agent");
-    site.create("mapped", node, "team/app:v1", |spec| spec["hostUsers"] = false.into());
-    site.await_container("mapped", &Value::Null);
-    end_remapped_pods(site, node, "mapped");
-    assert!(!site.cluster.kubectl_command("exec again -- cat /seeded/1").output().unwrap().status.success());
-    node.run("systemctl start soci-proxy-agent");
-    site.run("later", node, "team/app:v1");
-    site.assert_reads("later", 1, DATA);
 }
 
 fn images_that_lead_to_the_proxy_are_never_lazy(site: &Site, node: &Machine) {
@@ -140,65 +119,46 @@ fn images_that_lead_to_the_proxy_are_never_lazy(site: &Site, node: &Machine) {
     assert_eq!(node.fuse_mounts(), 0);
 }
 
-fn pulls_and_reads_go_on_without_the_agent(site: &Site, node: &Machine) {
-    node.run("systemctl stop soci-proxy-agent");
-    assert_eq!(site.label(node, "health"), "agent-stopped");
-    for (name, seed) in [("used", 30), ("unused", 31)] {
-        site.registry.push(&format!("team/{name}"), "v1", &tiny(seed));
-        site.run(name, node, &format!("team/{name}:v1"));
-    }
-    let read = node.run(&format!("cat {STATE}/snapshotter/snapshots/*/fs/seeded/30 | sha256sum | cut -c1-64"));
-    assert_eq!((node.fuse_mounts(), format!("sha256:{read}")), (2, rig::digest(&rig::noise(30, 3 << 20))));
-    site.delete("unused");
-    node.run("systemctl start soci-proxy-agent");
+fn an_image_volume_is_lazy(site: &Site, node: &Machine) {
+    site.registry.push("team/model", "v1", &tiny(30));
+    site.create("volume", node, "team/app:v1", |spec| {
+        spec["volumes"] = json!([{ "name": "model", "image": { "reference": format!("{REGISTRY}/team/model:v1") } }]);
+        spec["containers"][0]["volumeMounts"] = json!([{ "name": "model", "mountPath": "/model" }]);
+    });
+    site.await_container("volume", &Value::Null);
+    let read = site.exec("volume", "sha256sum </model/seeded/30 | cut -c1-64");
+    assert_eq!((node.fuse_mounts(), format!("sha256:{read}")), (3, rig::digest(&rig::noise(30, 3 << 20))));
+    site.delete("volume");
 }
 
 fn the_next_tag_brings_only_its_own_layer(site: &Site, node: &Machine, v1: &Image) {
-    let unfetched =
-        format!("cat {STATE}/snapshotter/snapshots/*/fs/.soci-snapshotter/* | grep -vc 'Percent\":100' || true");
-    within(3, "the background fetch of v1 has ended", || (node.run(&unfetched) == "0").then_some(()));
     let received = node.bytes_received();
-    // The first has no lazy layer of its own, so its index is empty.
-    for (tag, top) in [("v2", Layer::seeded(2, 1000)), ("v3", Layer::seeded(3, 3 << 20))] {
-        site.registry.push("team/app", tag, &Image::new(&[&v1.layers[..], &[top]].concat()));
+    for (tag, seed, size) in [("v2", 2, 1000), ("v3", 3, 3 << 20)] {
+        site.registry.push("team/app", tag, &Image::new(&[&v1.layers[..], &[Layer::seeded(seed, size)]].concat()));
         site.run(tag, node, &format!("team/app:{tag}"));
+        site.assert_reads(tag, seed, size);
     }
-    site.assert_reads("v2", 2, 1000);
-    // The background fetch pauses for 30 s after a mount, and would then take the shared layers in 8 s.
-    within(3, "the background fetch of v3 has ended", || (node.run(&unfetched) == "0").then_some(()));
-    thread::sleep(Duration::from_secs(5));
-    site.assert_reads("v3", 3, 3 << 20);
-    let received = node.bytes_received() - received;
-    println!("two new tags brought {received} bytes, of an image of {}", v1.size());
-    assert!(received < v1.size() / 20 && node.fuse_mounts() == 3);
+    assert!(node.bytes_received() - received < v1.size() / 10 && node.fuse_mounts() == 4);
 }
 
-fn unused_images_go_before_the_kubelet_would_evict(site: &Site, node: &Machine) {
-    assert!(has_image(node, "team/unused:v1"));
+fn the_kubelet_sees_the_finished_images_and_collects_them(site: &Site, node: &Machine) {
+    node.run(&format!("{PROGRAM} agent --finish"));
+    site.assert_reads("app", 1, DATA);
+    site.create("mapped", node, "team/app:v1", |spec| spec["hostUsers"] = false.into());
+    site.await_container("mapped", &Value::Null);
+    assert_eq!(site.exec("mapped", "stat -c %u:%s /seeded/1"), format!("0:{DATA}"));
+    site.delete("app v2 v3 mapped");
+    let taken = within(2, "the kubelet knows what the images take", || {
+        let summary = site.cluster.kubectl(&format!("get --raw /api/v1/nodes/{}/proxy/stats/summary", node.name));
+        let told = summary.parse::<Value>().unwrap()["node"]["runtime"]["imageFs"]["usedBytes"].as_u64()? >> 20;
+        Some(mebibytes_in(node, DATA_FOLDER)).filter(|taken| told.abs_diff(*taken) < taken / 10)
+    });
     let used: u64 = node.run("df --block-size 1 --output=used /var/lib | tail -1").parse().unwrap();
-    node.run(&format!("fallocate --length {} /var/lib/ballast", Machine::DISK / 100 * 82 - used));
-    within(3, "the unused image is gone", || (!has_image(node, "team/unused:v1")).then_some(()));
-    within(1, "the agent has counted it", || (agent_metric(node, "images_total{action=\"freed\"}") == 1).then_some(()));
-    assert!(has_image(node, "team/used:v1") && site.container("used")["state"]["running"].is_object());
-    fs::remove_file(node.path("/var/lib/ballast")).unwrap();
-}
-
-fn a_removed_image_gives_its_disk_back(site: &Site, node: &Machine) {
-    let spans = mebibytes_in(node, &format!("{STATE}/soci/spancache"));
-    within(1, "the agent reports the fetched spans", || {
-        (spans > 100 && (agent_metric(node, "snapshotter_bytes{kind=\"spans\"}") >> 20).abs_diff(spans) < 3)
-            .then_some(())
+    node.run(&format!("fallocate --length {} /var/lib/ballast", Machine::DISK / 100 * 86 - used));
+    within(3, "it has removed the unused ones", || {
+        (!has_image(node, "team/app:v1") && mebibytes_in(node, DATA_FOLDER) + 150 < taken).then_some(())
     });
-    site.delete("app v2 v3");
-    let images = "ctr --namespace k8s.io images";
-    // As the kubelet does, it removes an image under all its names.
-    node.run(&format!("{images} list | grep -F \"$({images} list | awk '/team.app/ {{print $3}}')\" | cut -d' ' -f1 | xargs {images} remove"));
-    let layer = format!("{STATE}/content/blobs/sha256/{}", &app()[2].digest[7..]);
-    within(3, "its spans and its layers' blobs are gone", || {
-        (mebibytes_in(node, &format!("{STATE}/soci")) <= 1 && !node.path(&layer).exists()).then_some(())
-    });
-    site.run("again", node, "team/app:v1");
-    assert_eq!(node.fuse_mounts(), 2, "its zTOCs were kept, so it is lazy again");
+    node.run("rm /var/lib/ballast");
 }
 
 fn the_agent_is_small(node: &Machine) {

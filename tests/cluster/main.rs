@@ -2,7 +2,7 @@
 //! These tests need root and `tests/rig/install.sh`. Each has a cluster of its own, and goes through its stages in order.
 #![allow(clippy::unwrap_used)]
 
+mod failures;
 mod install;
-mod restarts;
 mod site;
 mod upgrade;

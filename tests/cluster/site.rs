@@ -1,17 +1,18 @@
-//! A cluster of two nodes, a registry that needs a pull secret, and the chart.
+//! A cluster of two nodes, a registry, and the chart.
 
 use std::{fs, path::Path, process::Command};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use rig::{
-    Authority, Client, Cluster, Image, Layer, Machine, Network, Registry, archive, installed, media_type, output,
+    Authority, Client, Cluster, Image, Job, Layer, Machine, Network, Registry, archive, installed, media_type, output,
     within,
 };
 use serde_json::{Value, json};
 
 pub const REGISTRY: &str = "origin.test:5002";
 pub const PROXY: &str = "10.96.0.50";
-pub const STATE: &str = "/var/lib/soci-snapshotter-grpc";
+pub const DATA_FOLDER: &str = "/var/lib/containerd/io.containerd.snapshotter.v1.soci-proxy";
+pub const PROGRAM: &str = "/opt/soci-proxy/soci-proxy";
 pub const LOGIN: &str = "pod:pod-password";
 /// The size of the file `/seeded/1` in [`app`].
 pub const DATA: usize = 40 << 20;
@@ -23,16 +24,27 @@ pub struct Site {
     pub authority: Authority,
     pub network: Network,
     public_authority: Authority,
+    is_private: bool,
 }
 
 impl Site {
-    /// `prepare` gets the nodes before their first boot.
-    pub fn start(prepare: impl FnOnce(&[Machine; 2])) -> (Self, [Machine; 2]) {
+    /// A private registry needs a pull secret, and has TLS. `prepare` gets the nodes before their first boot.
+    pub fn start(is_private: bool, prepare: impl FnOnce(&[Machine; 2])) -> (Self, [Machine; 2]) {
         let (network, authority, public_authority) = (Network::enter(), Authority::default(), Authority::default());
-        let registry = Registry::private(&network, &public_authority, &[LOGIN], None);
+        let registry = if is_private {
+            Registry::private(&network, &public_authority, &[LOGIN], None)
+        } else {
+            Registry::start(&network)
+        };
         let (cluster, mut nodes) = Cluster::start(&network, &public_authority);
         prepare(&nodes);
         for node in &mut nodes {
+            if !is_private {
+                node.write(
+                    &format!("/etc/containerd/certs.d/{REGISTRY}/hosts.toml"),
+                    &format!("server = 'http://{REGISTRY}'\n"),
+                );
+            }
             node.switch_on();
             node.import_pause(&Image::running(&[pause()], json!({ "Entrypoint": ["/pause"] })));
         }
@@ -49,32 +61,37 @@ impl Site {
             let states = cluster.kubectl("get nodes,serviceaccounts --no-headers");
             (states.matches(" Ready ").count() == 2 && states.contains("serviceaccount/default")).then_some(())
         });
-        let site = Self { cluster, registry, authority, network, public_authority };
+        let site = Self { cluster, registry, authority, network, public_authority, is_private };
         site.release(env!("CARGO_PKG_VERSION"));
         (site, nodes)
     }
 
-    /// Pushes the proxy's image. Each tag has a layer of its own.
+    /// Pushes the proxy's image. Each tag has a program of its own.
     pub fn release(&self, tag: &str) {
         self.registry.push("team/soci-proxy", tag, &own_image(tag, &self.public_authority));
     }
 
-    /// `helm install` or `helm upgrade`, with TLS and with each pod's own credentials, as docs/deploy.md says.
+    /// `helm install` or `helm upgrade`, with the chart's defaults as far as the machines' size allows. A private registry
+    /// adds TLS and each pod's own credentials, as docs/deploy.md says.
     pub fn helm_command(&self, verb: &str, release: &str, values: &Value) -> Command {
         let fixed = json!({
-            "image": { "repository": format!("{REGISTRY}/team/soci-proxy"), "pullSecrets": ["pull"] },
+            "image": { "repository": format!("{REGISTRY}/team/soci-proxy") },
             "upstreams": [format!("{REGISTRY}={}", self.registry.url)],
-            "access": "passthrough",
-            "tls": { "secret": "tls" },
             "service": { "clusterIP": PROXY },
             "cache": { "size": "1Gi" },
-            "config": "min_layer_size = '2MiB'",
             "resources": { "requests": { "cpu": "10m", "memory": "64Mi" }, "limits": { "memory": "1Gi" } },
-            "nodes": { "undoAfter": "10s" },
+        });
+        let private = json!({
+            "image": { "pullSecrets": ["pull"] }, "access": "passthrough", "tls": { "secret": "tls" },
+            "config": "min_layer_size = '2MiB'",
         });
         let mut helm = self.cluster.client("helm");
         helm.args([verb, release]).arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("deploy/helm/soci-proxy"));
-        for (key, value) in [&fixed, values].into_iter().flat_map(|values| leaves("", values)) {
+        for (key, value) in [Some(&fixed), self.is_private.then_some(&private), Some(values)]
+            .into_iter()
+            .flatten()
+            .flat_map(|values| leaves("", values))
+        {
             helm.args(["--set-json", &format!("{}={value}", &key[1..])]);
         }
         helm
@@ -117,6 +134,29 @@ impl Site {
     pub fn run(&self, name: &str, node: &Machine, image: &str) -> Value {
         self.create(name, node, image, |_| ());
         self.await_container(name, &Value::Null)
+    }
+
+    /// Pushes an image for a job as `team/job:NAME`, and returns once a pod of that name reads it.
+    pub fn start_job(&self, name: &str, node: &Machine, seed: u64) -> Value {
+        self.registry.push("team/job", name, &Image::new(&job(seed)));
+        self.create(name, node, &format!("team/job:{name}"), |spec| {
+            spec["containers"][0]["command"] = json!(Job::command("0.25"))
+        });
+        let running = self.await_container(name, &Value::Null);
+        self.await_reads(name, &running);
+        running
+    }
+
+    pub fn job(&self, pod: &str) -> Job {
+        Job::from_log(&output(&mut self.cluster.kubectl_command(&format!("logs {pod}"))))
+    }
+
+    /// Returns once the job has read on in each of its ways, and checks that it still runs in the same container.
+    #[track_caller]
+    pub fn await_reads(&self, pod: &str, running: &Value) {
+        let before = self.job(pod).reads.len();
+        within(2, &format!("{pod} reads on"), || (self.job(pod).reads.len() > before + 6).then_some(()));
+        assert_eq!(self.container(pod)["containerID"], running["containerID"]);
     }
 
     /// The status of the pod's container.
@@ -167,20 +207,15 @@ pub fn pause() -> Layer {
     Layer::gzip(&archive(&[("pause", &fs::read(installed("bin/pause")).unwrap())]))
 }
 
-/// What the Dockerfile makes: the binary under test with its libraries, and the snapshotter for nodes that lack one.
+/// What the Dockerfile makes: the binary under test with its libraries.
 fn own_image(tag: &str, trusted: &Authority) -> Image {
     let (folder, binary) = (rig::scratch(), env!("CARGO_BIN_EXE_soci-proxy"));
-    let stripped = |program: &Path| {
-        output(Command::new("strip").arg("-o").arg(folder.path().join("stripped")).arg(program));
-        fs::read(folder.path().join("stripped")).unwrap()
-    };
+    output(Command::new("strip").arg("-o").arg(folder.path().join("stripped")).arg(binary));
     let linked = output(Command::new("ldd").arg(binary));
     let libraries =
         linked.split_whitespace().filter_map(|word| Some((word.strip_prefix('/')?, fs::read(word).unwrap())));
     let files = Vec::from_iter(libraries.chain([
-        ("usr/local/bin/soci-proxy", stripped(Path::new(binary))),
-        ("usr/local/share/soci-proxy/soci-snapshotter-grpc", stripped(&installed("bin/soci-snapshotter-grpc"))),
-        ("version", tag.into()),
+        ("usr/local/bin/soci-proxy", [fs::read(folder.path().join("stripped")).unwrap(), tag.into()].concat()),
         ("etc/ssl/certs/ca-certificates.crt", trusted.pem().into_bytes()),
     ]));
     let tar = archive(&Vec::from_iter(files.iter().map(|(path, bytes)| (*path, &bytes[..]))));
@@ -196,6 +231,14 @@ fn own_image(tag: &str, trusted: &Authority) -> Image {
 pub fn app() -> Vec<Layer> {
     vec![Layer::installed("base"), Layer::seeded(1, DATA), pause()]
 }
+
+/// The layers of an image whose job has new files to read for over two minutes.
+pub fn job(seed: u64) -> Vec<Layer> {
+    vec![Layer::installed("base"), Job::layer(seed, 600), pause()]
+}
+
+/// The proxy's config under which each of a job's reads needs another span.
+pub const SMALL_SPANS: &str = "[[rule]]\nrepositories = ['*/team/job']\nspan_size = '128KiB'";
 
 /// An image that is lazy and takes no time, with no shell.
 pub fn tiny(seed: u64) -> Image {

@@ -1,20 +1,18 @@
-//! A cluster that the released version has set up is upgraded in place, and then uninstalled.
+//! A cluster with a node that has the stock snapshotter is upgraded in place, and then uninstalled.
 
 use std::{collections::BTreeMap, fs};
 
-use rig::{Image, Layer, Machine, S3, archive, aws_variables, noise, within};
+use rig::{Machine, S3, aws_variables, within};
 use serde_json::{Value, json};
 
-use crate::site::{STATE, Site, app, has_image, pause, property, tiny};
+use crate::site::{DATA_FOLDER, REGISTRY, SMALL_SPANS, Site, property, tiny};
 
 const CONTAINERD: &str = "/etc/containerd/config.toml";
 const JOURNAL: &str = "/etc/soci-proxy/node-config.json";
-/// With the reader's pauses they last for five minutes. Each is a span, so each read goes to the proxy.
-const FILES: u64 = 1200;
 
 #[test]
 fn an_upgrade_fails_no_read_and_an_uninstall_leaves_the_same_pods_able_to_start() {
-    let (site, [fresh, mut released]) = Site::start(|[_, released]| released.install_snapshotter());
+    let (site, [fresh, released]) = Site::start(true, |[_, released]| released.install_snapshotter());
     let originals = [&fresh, &released].map(settings);
     let s3 = S3::start(&site.network);
     let variables = aws_variables(&format!("http://{}", s3.address))
@@ -22,23 +20,20 @@ fn an_upgrade_fails_no_read_and_an_uninstall_leaves_the_same_pods_able_to_start(
         .map(|(name, value)| json!({ "name": name, "value": value }));
     let mut values = json!({
         "replicas": 3, "bucket": S3::BUCKET, "env": Vec::from_iter(variables),
-        "config": "min_layer_size = '2MiB'\n[[rule]]\nrepositories = ['*/team/reader']\nspan_size = '64KiB'\nmin_layer_size = '90MiB'",
+        "config": format!("min_layer_size = '2MiB'\n{SMALL_SPANS}"),
     });
     site.helm("install", &values);
     site.await_proxy();
     set_up_as_released(&site, &released);
     site.release("next");
 
-    start_reader(&site, &released);
-
-    values["nodes"] = json!({ "enabled": true });
+    values["nodes"] = json!({ "enabled": true, "undoAfter": "10s" });
     values["image"] = json!({ "tag": "next" });
-    the_upgrade_restarts_nothing_under_the_reader(&site, &fresh, &released, &values);
-
+    the_upgrade_leaves_the_stock_snapshotter_alone(&site, &fresh, &released, &values);
     a_node_that_cannot_be_set_up_stays_as_it_was(&site, &fresh, &originals[0]);
-    a_reboot_completes_the_upgrade(&site, &mut released);
+    the_changelogs_step_moves_a_node_to_the_agent(&site, &released);
     a_mended_node_is_set_up_and_leaving_the_selector_undoes_that(&site, &fresh, &released, values, &originals[0]);
-    the_uninstall_waits_for_lazy_containers(&site, &released, &originals[1]);
+    the_uninstall_needs_no_drain(&site, &released, &originals[1]);
 }
 
 /// Every file that a setup may touch.
@@ -63,42 +58,27 @@ fn set_up_as_released(site: &Site, node: &Machine) {
     );
 }
 
-fn start_reader(site: &Site, node: &Machine) {
-    let files = Vec::from_iter(
-        (0..FILES)
-            .map(|seed| noise(seed, 80 << 10))
-            .map(|bytes| (format!("data/{}", &rig::digest(&bytes)[7..]), bytes)),
-    );
-    let data = Layer::gzip(&archive(&Vec::from_iter(files.iter().map(|(name, bytes)| (&**name, &bytes[..])))));
-    site.registry.push("team/reader", "v1", &Image::new(&[app().swap_remove(0), data, pause()]));
-    let command = json!(["python3", "-c", include_str!("time_reads.py")]);
-    site.create("reader", node, "team/reader:v1", |spec| spec["containers"][0]["command"] = command);
-    site.await_container("reader", &Value::Null);
-    within(2, "it reads", || (site.cluster.kubectl("logs reader").lines().count() > 3).then_some(()));
-    assert_eq!(node.fuse_mounts(), 1);
-}
-
-fn the_upgrade_restarts_nothing_under_the_reader(site: &Site, fresh: &Machine, released: &Machine, values: &Value) {
+fn the_upgrade_leaves_the_stock_snapshotter_alone(site: &Site, fresh: &Machine, released: &Machine, values: &Value) {
     let daemons = |node| ["soci-snapshotter", "containerd", "kubelet"].map(|unit| property(node, unit, "MainPID"));
     fresh.run(&format!("echo '[unfinished' >>{CONTAINERD}"));
-    let (before, reader, broken) = ([fresh, released].map(daemons), site.container("reader"), settings(fresh));
-    let (received, skipped) = (released.bytes_received(), site.cluster.kubectl("logs reader").lines().count());
+    let (reader, nodes) = (site.start_job("reader", released, 1), [fresh, released]);
+    let before = (nodes.map(daemons), nodes.map(settings));
+    assert_eq!(released.fuse_mounts(), 2);
     site.helm("upgrade", values);
     site.await_proxy();
-    site.exec("reader", "touch /stop");
-    let log = within(1, "the reader stops", || {
-        Some(site.cluster.kubectl("logs reader")).filter(|log| log.ends_with("stopped"))
-    });
-    let times = Vec::from_iter(log.lines().skip(skipped).filter_map(|line| line.parse::<f64>().ok()));
-    let longest = times.iter().copied().fold(0.0, f64::max);
-    println!("the longest of {} reads during the upgrade took {longest} s", times.len());
-    assert!(!times.is_empty() && released.bytes_received() - received > times.len() as u64 * (32 << 10), "{times:?}");
-
-    site.await_label(released, "setup", "restart-due");
-    site.await_label(released, "health", "restart-due");
-    assert!(!released.path("/opt/soci-proxy/soci-snapshotter-grpc").exists(), "its own snapshotter is new enough");
+    site.await_label(released, "setup", "stock-snapshotter");
     site.await_label(fresh, "setup", "unreadable-config");
-    assert_eq!(([fresh, released].map(daemons), site.container("reader"), settings(fresh)), (before, reader, broken));
+    site.await_reads("reader", &reader);
+    println!("the longest read during the upgrade took {} s", site.job("reader").longest(0));
+    assert_eq!((nodes.map(daemons), nodes.map(settings)), before);
+}
+
+fn the_changelogs_step_moves_a_node_to_the_agent(site: &Site, node: &Machine) {
+    site.delete("reader");
+    node.install_proxy(env!("CARGO_BIN_EXE_soci-proxy").as_ref());
+    node.run("mv /usr/bin/soci-proxy /var/lib && /var/lib/soci-proxy node-config --remove --fail-if-pending && rm /var/lib/soci-proxy");
+    site.await_label(node, "setup", "ready");
+    site.await_label(node, "health", "ok");
 }
 
 /// The DaemonSet's next pod looks at the node at once.
@@ -137,15 +117,6 @@ fn a_node_that_cannot_be_set_up_stays_as_it_was(site: &Site, node: &Machine, ori
     fs::remove_file(node.path(refusal)).unwrap();
 }
 
-fn a_reboot_completes_the_upgrade(site: &Site, node: &mut Machine) {
-    let before = site.container("reader");
-    node.reboot();
-    site.await_container("reader", &before);
-    assert_eq!(node.fuse_mounts(), 1);
-    site.await_label(node, "setup", "ready");
-    site.await_label(node, "health", "ok");
-}
-
 fn a_mended_node_is_set_up_and_leaving_the_selector_undoes_that(
     site: &Site,
     node: &Machine,
@@ -154,45 +125,50 @@ fn a_mended_node_is_set_up_and_leaving_the_selector_undoes_that(
     original: &str,
 ) {
     try_again(site, node, "ready");
-    // It is not lazy, so it may run on through the removal, although its layers are in the snapshotter's folder.
+    // It is not lazy, so it may run on through the removal, although its layers are in the agent's folder.
     site.registry.push("team/kube-proxy", "v1", &tiny(1));
     let staying = site.run("staying", node, "team/kube-proxy:v1");
-    site.registry.push("team/gone", "v1", &tiny(2));
-    site.run("gone", node, "team/gone:v1");
-    site.delete("gone");
 
     values["nodes"]["selector"] = json!({ "kubernetes.io/hostname": other.name });
     site.helm("upgrade", &values);
     await_undone(site, node, original);
     assert_eq!(site.container("staying")["containerID"], staying["containerID"]);
     assert_eq!(
-        node.run(&format!("ls {STATE}; cat {STATE}/*/*/*/fs/seeded/1 | wc -c")),
+        node.run(&format!("ls {DATA_FOLDER}; cat {DATA_FOLDER}/*/*/*/fs/seeded/1 | wc -c")),
         format!("soci-proxy-retired\n{}", 3 << 20)
     );
-    assert!(!has_image(node, "team/gone:v1"));
     site.delete("staying");
-    site.create("staying", node, "team/kube-proxy:v1", |spec| {
-        spec["containers"][0]["imagePullPolicy"] = "Never".into()
-    });
-    site.await_container("staying", &Value::Null);
-    node.run("systemd-tmpfiles --boot --remove /etc/tmpfiles.d/soci-proxy-retired.conf");
-    assert_eq!(node.run(&format!("ls {STATE}; ls /etc/tmpfiles.d")), "");
+    run_without_a_pull(site, "staying", node, "team/kube-proxy:v1");
+    node.run("systemd-tmpfiles --boot --remove /etc/tmpfiles.d/soci-proxy-retired-soci-proxy.conf");
+    assert_eq!(node.run(&format!("ls {DATA_FOLDER}; ls /etc/tmpfiles.d")), "");
 }
 
-fn the_uninstall_waits_for_lazy_containers(site: &Site, node: &Machine, original: &str) {
-    let (reader, snapshotter) = (site.container("reader"), property(node, "soci-snapshotter", "MainPID"));
+fn run_without_a_pull(site: &Site, name: &str, node: &Machine, image: &str) -> Value {
+    site.create(name, node, image, |spec| spec["containers"][0]["imagePullPolicy"] = "Never".into());
+    site.await_container(name, &Value::Null)
+}
+
+fn the_uninstall_needs_no_drain(site: &Site, node: &Machine, original: &str) {
+    let job = site.start_job("lazy", node, 2);
+    assert!(node.fuse_mounts() > 0);
     rig::output(site.cluster.client("helm").args(["uninstall", "soci-proxy"]));
     site.await_label(node, "setup", "removal-pending");
-    assert_eq!(
-        (&site.container("reader")["containerID"], property(node, "soci-snapshotter", "MainPID")),
-        (&reader["containerID"], snapshotter)
-    );
+    let detail = &site.cluster.get(&format!("node/{}", node.name))["metadata"]["annotations"]["soci-proxy/setup"];
+    assert!(detail.as_str().unwrap().contains("default/lazy"), "{detail}");
+    assert!(!node.path(&format!("/etc/containerd/certs.d/{REGISTRY}/hosts.toml")).exists());
+    site.await_reads("lazy", &job);
 
-    site.delete("reader");
+    let received = node.bytes_received();
+    let plain = run_without_a_pull(site, "plain", node, "team/job:lazy");
+    let id = plain["containerID"].as_str().unwrap().trim_start_matches("containerd://");
+    assert!(node.run(&format!("grep {id} /proc/1/mounts")).contains("snapshotter.v1.overlayfs"));
+    assert!(node.bytes_received() - received < 5 << 20);
+    site.await_reads("lazy", &job);
+
+    site.delete("lazy");
     await_undone(site, node, original);
-    assert_eq!((node.fuse_mounts(), &*node.run(&format!("find {STATE} -type f 2>/dev/null | wc -l"))), (0, "0"));
-    site.run("reader", node, "team/reader:v1");
-    assert_eq!(site.exec("reader", "ls /data | wc -l"), FILES.to_string());
+    assert_eq!((site.container("plain")["containerID"].clone(), node.fuse_mounts()), (plain["containerID"].clone(), 0));
+    assert_eq!(site.exec("plain", "ls /data | wc -l"), "600");
 }
 
 fn await_undone(site: &Site, node: &Machine, original: &str) {

@@ -7,7 +7,7 @@ source tests/rig/layers.sh
 export RUST_BACKTRACE=0 PATH=$RIG/bin:$PATH REFERENCE=$RIG/bin/reference
 
 corpus=$RIG/corpus
-mkdir -p "$corpus"/{path,tar,gzip,record,event}
+mkdir -p "$corpus"/{path,tar,gzip,ztoc,record,event}
 digest=sha256:$(sha256sum <LICENSE | cut -c1-64)
 printf %s "/v2/docker.io/a/b/blobs/$digest" >"$corpus/path/blob"
 printf %s /v2/host:5000/a/manifests/v1 >"$corpus/path/tag"
@@ -23,6 +23,10 @@ for level in (0, 1, 9):
     encoder = zlib.compressobj(level, wbits=31, memLevel=2)
     open(f"{sys.argv[1]}/{level}", "wb").write(encoder.compress(archive) + encoder.flush())
 PYTHON
+# The target makes a zTOC of a layer, and damages it with the bytes that follow the marker.
+for layer in "$corpus"/tar/{gnu,pax,long} "$corpus/gzip/9" tests/fixtures/layer.tar.gz; do
+    { cat "$layer" && printf 'EDITS%08d' 0; } >"$corpus/ztoc/${layer##*/}"
+done
 find tests/fixtures -type f -size -4k | while read -r file; do
     cp "$file" "$corpus/record/${file##*/}"
     tail -n +2 "$file" | grep -a -o '{"[cs].*' >"$corpus/record/${file##*/}.json" || true

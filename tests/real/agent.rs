@@ -6,7 +6,7 @@ use rig::{Daemon, Fault, Image, Job, Layer, Network, Node, Origin, Proxy, Snapsh
 
 use crate::{
     BINARY,
-    site::{IMAGE, POD, Site},
+    site::{IMAGE, POD, PROXY, Site},
 };
 
 const DATA: &str = "/var/lib/containerd/io.containerd.snapshotter.v1.soci-proxy";
@@ -40,7 +40,8 @@ fn read(node: &Node, image: &str, seed: u64) -> String {
 
 /// The folder of the newest unfinished layer's own files.
 fn lazy_folder(node: &Node) -> PathBuf {
-    let folders = fs::read_dir(node.path(&format!("{DATA}/snapshotter/snapshots"))).unwrap().map(|entry| entry.unwrap().path());
+    let folders =
+        fs::read_dir(node.path(&format!("{DATA}/snapshotter/snapshots"))).unwrap().map(|entry| entry.unwrap().path());
     let number = |folder: &PathBuf| folder.file_name().unwrap().to_str().unwrap().parse::<u64>().unwrap();
     folders.filter(|folder| folder.join("fs").is_symlink()).max_by_key(number).unwrap().join("lazy")
 }
@@ -56,14 +57,22 @@ fn containerds_own_tests_of_a_snapshotter_pass() {
     let network = Network::enter();
     let node = Node::boot(&network, Snapshotter::Overlay);
     let mut suite = node.command(installed("bin/snapshotter-suite"));
-    let printed = output(suite.args(["-test.root", "-test.v", "-test.parallel=2"]).env("SOCI_PROXY", BINARY).env("TMPDIR", "/var/lib"));
+    let printed = output(
+        suite.args(["-test.root", "-test.v", "-test.parallel=2"]).env("SOCI_PROXY", BINARY).env("TMPDIR", "/var/lib"),
+    );
     assert!(printed.matches("--- PASS: TestAgent/").count() > 20, "{printed}");
 }
 
 #[test]
 fn a_private_image_starts_lazily_and_ends_as_an_ordinary_one() {
     // The small layer lies below lazy ones, and the zstd one needs no setting.
-    let layers = [Layer::installed("base"), Layer::seeded(1, 100), Layer::seeded(2, SIZE).as_zstd(), Layer::seeded(3, SIZE), Layer::seeded(4, 100)];
+    let layers = [
+        Layer::installed("base"),
+        Layer::seeded(1, 100),
+        Layer::seeded(2, SIZE).as_zstd(),
+        Layer::seeded(3, SIZE),
+        Layer::seeded(4, 100),
+    ];
     let image = Image::new(&layers);
     let site = Site::new(&image, "");
     let node = site.node(&HELD);
@@ -75,16 +84,32 @@ fn a_private_image_starts_lazily_and_ends_as_an_ordinary_one() {
     assert_eq!(early.exec(&["sha256sum", "/seeded/2"]), sum(2));
     let secrets = "grep -rlE 'pod-password|cG9kOnBvZC1wYXNzd29yZ' /var/lib /etc/soci-proxy --devices=skip; true";
     assert_eq!(output(node.command("sh").args(["-c", secrets])), "");
-    let usage = || output(&mut node.ctr("snapshots usage -b")).lines().filter_map(|line| line.split_whitespace().nth(1)?.parse::<u64>().ok()).sum::<u64>();
+    let usage = || {
+        output(&mut node.ctr("snapshots usage -b"))
+            .lines()
+            .filter_map(|line| line.split_whitespace().nth(1)?.parse::<u64>().ok())
+            .sum::<u64>()
+    };
     let promised = usage();
 
     node.finish();
     eventually("its mounts are gone", || (node.fuse_mounts() == 0).then_some(()));
-    let taken: u64 = output(node.command("sh").args(["-c", &format!("du -scB1 {DATA}/*/*/*/fs | tail -1 | cut -f1")])).trim().parse().unwrap();
-    assert!(promised.abs_diff(taken) < taken / 20, "the kubelet is told of {promised} bytes, and the layers take {taken}");
+    let taken: u64 = output(node.command("sh").args(["-c", &format!("du -scB1 {DATA}/*/*/*/fs | tail -1 | cut -f1")]))
+        .trim()
+        .parse()
+        .unwrap();
+    assert!(
+        promised.abs_diff(taken) < taken / 20,
+        "the kubelet is told of {promised} bytes, and the layers take {taken}"
+    );
     assert_eq!(early.exec(&["sha256sum", "/seeded/3"]), sum(3));
     drop(early);
-    eventually("nothing lazy is left", || rig::files(node.path(&format!("{DATA}/snapshotter")).as_ref()).iter().all(|path| !path.ends_with("ztoc")).then_some(()));
+    eventually("nothing lazy is left", || {
+        rig::files(node.path(&format!("{DATA}/snapshotter")).as_ref())
+            .iter()
+            .all(|path| !path.ends_with("ztoc"))
+            .then_some(())
+    });
     output(node.ctr("images export").args(["/var/lib/exported.tar", IMAGE]));
     assert!(fs::metadata(node.path("/var/lib/exported.tar")).unwrap().len() > image.size());
 
@@ -118,7 +143,8 @@ fn after_a_reboot_a_ticket_finishes_the_pull_and_without_the_proxy_the_pull_secr
 #[test]
 fn ctr_pulls_lazily_and_a_denied_image_is_not_taken_from_the_registry() {
     let other = Image::new(&[Layer::seeded(2, SIZE)]);
-    let Plain { node, proxy, origin, _network } = &plain(&[Layer::installed("base"), Layer::seeded(1, SIZE)], |origin| origin.push("team/bad", "v1", &other));
+    let Plain { node, proxy, origin, _network } =
+        &plain(&[Layer::installed("base"), Layer::seeded(1, SIZE)], |origin| origin.push("team/bad", "v1", &other));
     output(node.ctr("images pull").arg(IMAGE));
     assert_eq!(node.fuse_mounts(), 2);
 
@@ -127,7 +153,10 @@ fn ctr_pulls_lazily_and_a_denied_image_is_not_taken_from_the_registry() {
     assert!(said.contains("operator has denied this image"), "{said}");
     proxy.order("deny", &format!("origin.test:5002/team/app@{}", Layer::seeded(1, SIZE).digest));
     assert!(failure(node.agent_command().arg("--finish")).contains("denied"));
-    let from_node = |seen: &&rig::Seen| !seen.header("user-agent").unwrap_or_default().starts_with("soci-proxy") || seen.header("soci-proxy-node").is_some();
+    let from_node = |seen: &&rig::Seen| {
+        !seen.header("user-agent").unwrap_or_default().starts_with("soci-proxy")
+            || seen.header("soci-proxy-node").is_some()
+    };
     assert_eq!(origin.requests().iter().filter(from_node).count(), 0);
     assert!(!node.agent_log().contains("go to the registries"));
 }
@@ -142,7 +171,9 @@ fn a_damaged_index_span_or_layer_never_gives_a_wrong_file() {
     fs::write(lazy_folder(node).join("ztoc"), "damaged").unwrap();
     node.start_agent();
     assert!(failure(node.ctr("run --rm").args([IMAGE, "refused", "true"])).contains("once its pull is finished"));
-    eventually("both layers are finished", || (node.agent_log().matches("finished a layer").count() == 2).then_some(()));
+    eventually("both layers are finished", || {
+        (node.agent_log().matches("finished a layer").count() == 2).then_some(())
+    });
     assert_eq!(read(node, IMAGE, 1), sum(1));
 
     // The proxy is gone, and the registry sends other bytes for a while.
@@ -153,13 +184,22 @@ fn a_damaged_index_span_or_layer_never_gives_a_wrong_file() {
     origin.push_pieces("team/app", &layer.digest, vec![layer.bytes.iter().map(|byte| !byte).collect()]);
     proxy.daemon.kill();
     let mut reader = container.spawn("a reader", &["sha256sum", "/seeded/2"]);
-    eventually("both are refused", || ["match their digest", "unexpected commit digest"].iter().all(|text| node.agent_log().contains(text)).then_some(()));
+    eventually("both are refused", || {
+        ["match their digest", "unexpected commit digest"]
+            .iter()
+            .all(|text| node.agent_log().contains(text))
+            .then_some(())
+    });
     origin.push_pieces("team/app", &layer.digest, vec![layer.bytes.clone()]);
     assert!(reader.exit_status().success() && reader.log() == sum(2), "{}", reader.log());
     proxy.restart(&[]);
 
     // A config that lies about a diff ID gets no lazy layer, and containerd refuses the image.
-    origin.push("team/app", "v3", &Image::new(&[base, Layer { diff_id: rig::digest(b"other"), ..Layer::seeded(3, SIZE) }]));
+    origin.push(
+        "team/app",
+        "v3",
+        &Image::new(&[base, Layer { diff_id: rig::digest(b"other"), ..Layer::seeded(3, SIZE) }]),
+    );
     assert!(failure(&mut node.cri_pull_command(&IMAGE.replace("v1", "v3"), "")).contains("wrong diff id"));
 }
 
@@ -171,7 +211,11 @@ fn bytes_that_were_served_and_differ_from_the_verified_ones_are_reported() {
     let spans = fs::File::options().write(true).open(lazy_folder(node).join("spans")).unwrap();
     std::os::unix::fs::FileExt::write_all_at(&spans, b"changed", 5 << 20).unwrap();
     node.finish();
-    assert!(node.agent_log().lines().any(|line| line.contains("ERROR") && line.contains("seeded/1") && line.contains("other bytes")));
+    assert!(
+        node.agent_log()
+            .lines()
+            .any(|line| line.contains("ERROR") && line.contains("seeded/1") && line.contains("other bytes"))
+    );
     assert!(output(node.command(BINARY).args(["doctor", IMAGE])).contains("wrong-bytes"));
     assert_eq!(read(node, IMAGE, 1), sum(1));
 }
@@ -188,4 +232,72 @@ fn a_killed_reader_ends_although_its_read_has_no_source() {
     let mut reader: Daemon = container.spawn("a reader", &["sh", "-c", script]);
     assert!(reader.exit_status().success() && reader.log().ends_with("ended\n"), "{}", reader.log());
     assert!(node.agent_log().contains("waits for one") && !node.agent_log().contains("I/O error"));
+}
+
+#[test]
+fn a_full_disk_fails_a_new_pull_and_no_running_container() {
+    let base = Layer::installed("base");
+    let other = Image::new(&[base.clone(), Layer::seeded(2, SIZE)]);
+    let Plain { node, proxy: _proxy, origin: _origin, _network } =
+        &mut plain(&[base, Job::layer(1, 200)], |origin| origin.push("team/app", "v2", &other));
+    // Only the agent's disk fills, so that containerd can still say what has happened.
+    output(node.command("mount").args(["-t", "tmpfs", "-o", "size=400M", "disk", DATA]));
+    node.start_agent();
+    eventually("containerd has reconnected", || {
+        node.ctr("snapshots list").output().unwrap().status.success().then_some(())
+    });
+    node.cri_pull(IMAGE, "");
+    let container = node.keep_running(IMAGE);
+    let ballast = format!("{DATA}/ballast");
+    assert!(failure(node.command("dd").args(["if=/dev/zero", "bs=1M", &format!("of={ballast}")])).contains("No space"));
+    let mut job = container.spawn("a job", &Job::command("0"));
+    job.until("it has read much", |job| (Job::from_log(&job.log()).reads.len() > 40).then_some(()));
+    let said = failure(&mut node.cri_pull_command(&IMAGE.replace("v1", "v2"), ""));
+    assert!(said.to_lowercase().contains("no space left on device"), "{said}");
+    assert!(failure(node.agent_command().arg("--finish")).contains("no space left on device"));
+
+    fs::remove_file(node.path(&ballast)).unwrap();
+    node.finish();
+    job.until("it has read all", |job| (Job::from_log(&job.log()).reads.len() > 300).then_some(()));
+    node.cri_pull(&IMAGE.replace("v1", "v2"), "");
+    assert_eq!(read(node, &IMAGE.replace("v1", "v2"), 2), sum(2));
+}
+
+#[test]
+fn user_data_takes_the_agent_from_the_proxy_and_without_it_leaves_a_mirror() {
+    let site = Site::new(&Image::new(&[Layer::seeded(1, SIZE)]), "");
+    for has_program in [true, false] {
+        let mut node = site.blank_node(if has_program { Snapshotter::Agent } else { Snapshotter::Overlay });
+        let mut print = Daemon::command(BINARY);
+        print.args([
+            "node-config",
+            "--target",
+            "al2023",
+            "--registry",
+            "origin.test:5002",
+            "--ca-cert",
+            &site.authority.path(),
+        ]);
+        print.args(["--proxy", &format!("https://{PROXY}")]);
+        if !has_program {
+            print.args([
+                "--agent-url",
+                &format!("http://{}:9/absent", Network::HOST),
+                "--agent-sha256",
+                &rig::digest(b""),
+            ]);
+        }
+        let user_data = output(&mut print);
+        let script = &user_data[user_data.find("#!/bin/bash").unwrap()..user_data.find("--soci-proxy--").unwrap()];
+        // nodeadm has written this by then.
+        node.write(
+            "/etc/containerd/config.toml",
+            "version = 3\nplugins.'io.containerd.cri.v1.images'.registry.config_path = '/etc/containerd/certs.d'\n",
+        );
+        let script = script.replace("/opt/soci-proxy", "/var/lib/opt").replace("systemctl daemon-reload", "");
+        output(node.command("bash").args(["-c", &script]));
+        node.start_daemons();
+        node.cri_pull(IMAGE, POD);
+        assert_eq!((node.fuse_mounts(), site.registry.requests_from_nodes()), (has_program.into(), 0));
+    }
 }

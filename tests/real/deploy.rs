@@ -121,28 +121,6 @@ fn the_binary_needs_no_newer_glibc_than_nodes_have() {
     assert!(minors.max().unwrap() <= allowed, "{needs}");
 }
 
-/// A folder stands in for the makers' releases.
-#[test]
-fn the_snapshotter_is_unpacked_only_with_the_right_checksum() {
-    let (folder, name) = (rig::scratch(), "v1.0/soci-snapshotter-1.0-linux-amd64-static.tar.gz");
-    let archive =
-        rig::gzip(&rig::archive(&[("soci", b"cli"), ("soci-snapshotter-grpc", b"daemon"), ("NOTICE.md", b"")]));
-    let [right, wrong] = [&archive[..], b""].map(|bytes| rig::digest(bytes)[7..].to_owned());
-    fs::create_dir(folder.path().join("v1.0")).and_then(|()| fs::write(folder.path().join(name), &archive)).unwrap();
-    for (published, pinned, files) in
-        [(&right, "", 2), (&wrong, "", 0), (&right, &wrong, 0), (&wrong, &format!("{wrong},{right}"), 2)]
-    {
-        fs::write(folder.path().join(format!("{name}.sha256sum")), format!("{published}  {name}\n")).unwrap();
-        let (out, mut fetch) = (rig::scratch(), Daemon::command("sh"));
-        fetch.envs([("TARGETARCH", "amd64"), ("SNAPSHOTTER_VERSION", "1.0"), ("SNAPSHOTTER_SHA256", pinned)]);
-        fetch.env("SNAPSHOTTER_RELEASES", format!("file://{}", folder.path().display()));
-        let ran = fetch.arg(deployed("fetch-snapshotter.sh")).arg(out.path()).output().unwrap();
-        let unpacked =
-            rig::files(out.path()).iter().filter(|path| path.extension().is_none_or(|ending| ending != "gz")).count();
-        assert_eq!((ran.status.success(), unpacked), (files > 0, files), "{ran:?}");
-    }
-}
-
 #[test]
 fn the_templates_pass_cfn_lint() {
     let _network = Network::enter();
@@ -190,15 +168,14 @@ fn the_image_serves_without_root_and_with_a_read_only_root() {
     let (_network, origin, folder) = (Network::enter(), Origin::start(), rig::scratch());
     let script = r#"
         buildah() { command buildah --root "$PWD/store" --runroot "$PWD/run" --storage-driver vfs "$@"; }
-        mkdir -p built/out/bin built/out/cache snapshotter/out
-        cp "$SNAPSHOTTER" snapshotter/out/
+        mkdir -p built/out/bin built/out/cache
         strip -o built/out/bin/soci-proxy "$BINARY"
         base=$(buildah from scratch)
         buildah add -q "$base" "$BASE_LAYER" /
         buildah copy -q "$base" /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
         buildah commit -q "$base" base
         buildah build -q --pull-never --isolation chroot --build-arg BASE=localhost/base --build-context build="$PWD/built" \
-            --build-context snapshotter="$PWD/snapshotter" --iidfile id --tag proxy "$CHECKOUT"
+            --iidfile id --tag proxy "$CHECKOUT"
         buildah inspect --type image proxy >image.json
         mv "$(buildah mount "$(buildah from proxy)")" root"#;
     let mut build = Daemon::command("unshare");
@@ -206,7 +183,6 @@ fn the_image_serves_without_root_and_with_a_read_only_root() {
         .args(["--mount", "bash", "-ec", script])
         .current_dir(&folder)
         .env("BINARY", BINARY)
-        .env("SNAPSHOTTER", installed("bin/soci-snapshotter-grpc"))
         .env("HOME", folder.path());
     output(build.env("BASE_LAYER", installed("layers/base.tar.gz")).env("CHECKOUT", env!("CARGO_MANIFEST_DIR")));
 
@@ -228,5 +204,4 @@ fn the_image_serves_without_root_and_with_a_read_only_root() {
     let indexes =
         ["127.0.0.1:5000", "[::1]:5000"].map(|at| Client::new(at).soci_indexes("app", &app.manifest.digest).len());
     assert_eq!((user, indexes), ("65532:65532", [1, 1]));
-    assert!(folder.path().join("root/usr/local/share/soci-proxy/soci-snapshotter-grpc").is_file());
 }

@@ -2,17 +2,18 @@
 
 use std::fs;
 
-use rig::{Image, Layer, Node, Snapshotter, eventually, media_type, output};
+use rig::{Image, Layer, Node, eventually, media_type};
 use serde_json::Value;
 
 use crate::{
     BINARY,
-    site::{IMAGE, POD, Site},
+    site::{IMAGE, POD, STOCK, Site},
 };
 
 const CONTAINERD: &str = "/etc/containerd/config.toml";
 const HOSTS: &str = "/etc/containerd/certs.d/origin.test:5002/hosts.toml";
 const SOCI: &str = "/etc/soci-snapshotter-grpc/config.toml";
+const AGENT: &str = "/etc/soci-proxy/agent.toml";
 const UNIT: &str = "/etc/systemd/system/soci-snapshotter.service.d/soci-proxy.conf";
 
 fn problems(node: &Node, image: &str) -> Vec<String> {
@@ -37,11 +38,10 @@ fn is_lazy_through_proxy(site: &Site, node: &Node, image: &str) -> bool {
 /// A file, a text in it, and what replaces that.
 type Edit = (&'static str, &'static str, &'static str);
 
-fn examine(cases: &[(&str, &[Edit])]) {
+fn examine(arguments: &[&str], cases: &[(&str, &[Edit])]) {
     let site = Site::new(&Image::new(&[Layer::seeded(1, 11 << 20)]), "");
     for (expected, edits) in cases {
-        let mut node = site.blank_node(Snapshotter::Soci);
-        output(&mut site.node_config(&node, &[]));
+        let mut node = site.stopped_node(arguments);
         for (path, from, to) in *edits {
             let text = fs::read_to_string(node.path(path)).unwrap();
             assert!(text.contains(from), "{path} has no {from}");
@@ -58,51 +58,73 @@ const TWO_PARTS: Edit = (CONTAINERD, "certs.d\"", "certs.d:/etc/docker/certs.d\"
 
 #[test]
 fn it_is_right_about_containerd() {
-    examine(&[
-        ("", &[]),
-        ("", &[TRANSFER]),
-        ("", &[TWO_PARTS]),
-        ("config-path", &[TRANSFER, TWO_PARTS]),
-        ("config-path", &[(CONTAINERD, "certs.d", "elsewhere")]),
-        (
-            "no-snapshot-labels",
-            &[(CONTAINERD, "disable_snapshot_annotations = false", "discard_unpacked_layers = true")],
-        ),
-        ("snapshotter-unused", &[(CONTAINERD, "snapshotter = \"soci\"\ndisable", "disable")]),
-        (
-            "snapshotter-unused",
-            &[
-                (CONTAINERD, "version = 3", "version = 2"),
-                (CONTAINERD, "cri.v1.images\"]", "grpc.v1.cri\".containerd]"),
-                (CONTAINERD, "cri.v1.images", "grpc.v1.cri"),
-            ],
-        ),
-        ("capability", &[(HOSTS, ", \"resolve\"", "")]),
-        ("capability", &[(HOSTS, "\"resolve\"", "\"resolve\", \"refer\"")]),
-        ("untrusted-certificate", &[(HOSTS, "ca = ", "# ")]),
-    ]);
+    examine(
+        STOCK,
+        &[
+            ("", &[]),
+            ("", &[TRANSFER]),
+            ("", &[TWO_PARTS]),
+            ("config-path", &[TRANSFER, TWO_PARTS]),
+            ("config-path", &[(CONTAINERD, "certs.d", "elsewhere")]),
+            (
+                "no-snapshot-labels",
+                &[(CONTAINERD, "disable_snapshot_annotations = false", "discard_unpacked_layers = true")],
+            ),
+            ("snapshotter-unused", &[(CONTAINERD, "snapshotter = \"soci\"\ndisable", "disable")]),
+            (
+                "snapshotter-unused",
+                &[
+                    (CONTAINERD, "version = 3", "version = 2"),
+                    (CONTAINERD, "cri.v1.images\"]", "grpc.v1.cri\".containerd]"),
+                    (CONTAINERD, "cri.v1.images", "grpc.v1.cri"),
+                ],
+            ),
+            ("capability", &[(HOSTS, ", \"resolve\"", "")]),
+            ("capability", &[(HOSTS, "\"resolve\"", "\"resolve\", \"refer\"")]),
+            ("untrusted-certificate", &[(HOSTS, "ca = ", "# ")]),
+        ],
+    );
 }
 
 #[test]
 fn it_is_right_about_the_snapshotter() {
-    examine(&[
-        ("v1-off", &[(SOCI, "soci_v1]\nenable = true", "soci_v1]")]),
-        (
-            "parallel-pull",
-            &[(SOCI, "unpack]\nenable = false", "unpack]\nenable = true\ndiscard_unpacked_layers = true")],
-        ),
-        (
-            "mirror-only",
-            &[
-                (UNIT, "HTTP_PROXY", "UNUSED"),
-                (SOCI, "http://origin.test:5002", "https://10.77.0.2:5002"),
-                (SOCI, "insecure = true", ""),
-            ],
-        ),
-        ("untrusted-certificate", &[(UNIT, "SSL_CERT_DIR", "UNUSED")]),
-        ("http2", &[(UNIT, "GODEBUG", "UNUSED")]),
-        ("no-credentials", &[(SOCI, "enable_keychain = true", "")]),
-    ]);
+    examine(
+        STOCK,
+        &[
+            ("v1-off", &[(SOCI, "soci_v1]\nenable = true", "soci_v1]")]),
+            (
+                "parallel-pull",
+                &[(SOCI, "unpack]\nenable = false", "unpack]\nenable = true\ndiscard_unpacked_layers = true")],
+            ),
+            (
+                "mirror-only",
+                &[
+                    (UNIT, "HTTP_PROXY", "UNUSED"),
+                    (SOCI, "http://origin.test:5002", "https://10.77.0.2:5002"),
+                    (SOCI, "insecure = true", ""),
+                ],
+            ),
+            ("untrusted-certificate", &[(UNIT, "SSL_CERT_DIR", "UNUSED")]),
+            ("http2", &[(UNIT, "GODEBUG", "UNUSED")]),
+            ("no-credentials", &[(SOCI, "enable_keychain = true", "")]),
+        ],
+    );
+}
+
+#[test]
+fn it_is_right_about_the_agent() {
+    examine(
+        &[],
+        &[
+            ("", &[]),
+            ("", &[TRANSFER]),
+            ("snapshotter-unused", &[(CONTAINERD, "snapshotter = \"soci-proxy\"\ndisable", "disable")]),
+            ("not-proxied", &[(AGENT, "origin.test:5002", "other.test")]),
+            ("untrusted-certificate", &[(AGENT, "ca_cert", "# ")]),
+            ("unreachable", &[(AGENT, "10.77.0.2:5002", "10.77.0.2:9")]),
+            ("leaving", &[(AGENT, "finish_after", "leaving = true\nfinish_after")]),
+        ],
+    );
 }
 
 #[test]
@@ -115,7 +137,7 @@ fn it_is_right_about_images() {
     );
     site.registry.push("team/app", "small", &Image::new(&[Layer::seeded(3, 100)]));
     for (tag, expected) in [("zstd", "zstd"), ("small", "no-index"), ("none", "no-such-image"), ("v1-soci", "")] {
-        let (node, image) = (site.node(&["--way", "dns"]), IMAGE.replace("v1", tag));
+        let (node, image) = (site.node(&["--no-agent", "--way", "dns"]), IMAGE.replace("v1", tag));
         assert_eq!(problems(&node, &image).join(" "), expected);
         assert_eq!(is_lazy_through_proxy(&site, &node, &image), expected.is_empty(), "{tag}");
     }
@@ -125,7 +147,7 @@ fn it_is_right_about_images() {
 fn it_knows_of_a_restart_that_is_due_and_of_snapshots_that_a_restart_has_killed() {
     let site = Site::new(&Image::new(&[Layer::seeded(1, 11 << 20)]), "");
     site.registry.push("team/app", "other", &Image::new(&[Layer::seeded(2, 11 << 20)]));
-    let mut node = site.node(&[]);
+    let mut node = site.node(STOCK);
     assert!(is_lazy_through_proxy(&site, &node, IMAGE));
     node.write(SOCI, &(fs::read_to_string(node.path(SOCI)).unwrap() + "# changed\n"));
     let ran = node.command(BINARY).args(["doctor", "--login", POD, IMAGE]).output().unwrap();

@@ -2,12 +2,10 @@
 
 use std::{fs, io::Read};
 
-use rig::{
-    Balancer, Daemon, Image, Launch, Layer, Network, Node, Proxy, Registry, S3, Snapshotter, eventually, output,
-};
+use rig::{Balancer, Daemon, Image, Launch, Layer, Network, Node, Proxy, Registry, S3, eventually, output};
 use serde_json::Value;
 
-use crate::{BINARY, transparent::edit_snapshotter_config};
+use crate::BINARY;
 
 const COMPUTE: [&str; 3] = ["python3", "-c", "import numpy; print(numpy.arange(10).sum())"];
 
@@ -36,15 +34,8 @@ impl Site {
         Self { _balancer: balancer, replicas, image, registry, _s3: s3, network }
     }
 
-    /// The background fetch runs until a pull's first mount is ready, so it adds more bytes on a busy machine.
-    fn node_with_agent(&self, has_background_fetch: bool) -> Node {
-        let mut node = Node::boot(&self.network, Snapshotter::Soci);
-        let mut command = node.command(BINARY);
-        command.args(["node-config", "--apply", "--free-disk-above", "100"]);
-        output(command.args("--registry origin.test:5002 --proxy http://proxy.test:5000 --plain-http".split(' ')));
-        edit_snapshotter_config(&node, |config| config["background_fetch"]["disable"] = (!has_background_fetch).into());
-        node.start_with_agent();
-        node
+    fn node_with_agent(&self) -> Node {
+        Node::configured(&self.network, BINARY, &["--finish-after", "1h"])
     }
 
     fn inspect(&self, replica: usize) -> String {
@@ -83,35 +74,30 @@ fn rebuilt(layer: &Layer) -> Layer {
 #[test]
 fn one_start_teaches_the_next_node_a_rebuild_and_a_published_index() {
     let site = Site::new();
-    let through_cri = |node: &Node, name: &str| start(node, name, || node.cri_pull(name, ""));
-    let teacher = site.node_with_agent(true);
-    let (indexes, first) = through_cri(&teacher, "origin.test:5002/app:v1");
-    // The workload runs again and again, because a busy machine drops the pages that nobody uses.
-    eventually("the agent has reported", || {
-        teacher.run("origin.test:5002/app:v1", &COMPUTE);
-        teacher.agent.as_ref().unwrap().log().contains("reported the pages").then_some(())
-    });
+    let (teacher, name) = (site.node_with_agent(), "origin.test:5002/app:v1");
+    let (indexes, first) = start(&teacher, name, || teacher.cri_pull(name, ""));
+    eventually("the agent has reported", || teacher.agent_log().contains("reported the pages").then_some(()));
     site.await_cuts();
     drop(teacher);
-    let is_learnt = |(pulled, waited): (u64, u64)| {
+    // The agent's prefetch goes on beside the container, so this waits until nothing more arrives.
+    let is_learnt = |name: &str| {
+        let node = site.node_with_agent();
+        let (pulled, waited) = start(&node, name, || {
+            node.cri_pull(name, "");
+            eventually("the prefetch has ended", || {
+                let before = node.bytes_received();
+                std::thread::sleep(std::time::Duration::from_secs(2));
+                (node.bytes_received() - before < 50_000).then_some(())
+            });
+        });
         println!("{pulled} and {waited} bytes, after {indexes} and {first}");
         waited < first / 3 && pulled + waited < indexes + first
     };
-
-    // Before any container has run, the agent has put what the start needs in memory.
-    let (node, name) = (site.node_with_agent(false), "origin.test:5002/app:v1");
-    let second = start(&node, name, || {
-        node.cri_pull(name, "");
-        let file = "/var/lib/soci-snapshotter-grpc/snapshotter/snapshots/*/fs/usr/bin/python3.11";
-        let cached = || output(node.command("sh").args(["-c", &format!("fincore --noheadings --output PAGES {file}")]));
-        eventually("the interpreter is in memory", || (cached().trim() != "0").then_some(()));
-    });
-    assert!(is_learnt(second));
-    drop(node);
+    assert!(is_learnt("origin.test:5002/app:v1"));
 
     let layers = [rebuilt(&site.image.layers[0]), rebuilt(&site.image.layers[1]), Layer::seeded(2, 50 << 20)];
     site.registry.push("team/next", "v2", &Image::new(&layers));
-    assert!(is_learnt(through_cri(&site.node_with_agent(false), "origin.test:5002/team/next:v2")));
+    assert!(is_learnt("origin.test:5002/team/next:v2"));
 
     let (folder, name) = (rig::scratch(), "origin.test:5002/team/next:v2");
     fs::write(folder.path().join("profile"), site.inspect(1)).unwrap();

@@ -2,9 +2,7 @@
 
 use std::{collections::BTreeSet, fs};
 
-use rig::{
-    Client, Daemon, Fault, Image, Layer, Lazy, Network, Node, Origin, S3, Snapshotter, eventually, installed, output,
-};
+use rig::{Client, Daemon, Fault, Image, Layer, Lazy, Network, Node, Origin, S3, eventually, installed, output};
 use serde_json::Value;
 
 use crate::launch;
@@ -21,9 +19,7 @@ fn the_dashboard_and_the_alerts_use_only_series_that_prometheus_has_scraped() {
     origin.inject(|_| Some(Fault::Throttle(60)));
     proxy.get("/v2/app/manifests/other").expect(503);
 
-    let node = Node::boot(&network, Snapshotter::Soci);
-    let arguments = ["agent", "--registry", "origin.test:5002", "--agent-listen", ":5003"];
-    let _agent = Daemon::start("the agent", node.command(crate::BINARY).args(arguments));
+    let _node = Node::configured(&network, crate::BINARY, &["--agent-listen", ":5003"]);
 
     let [rules, dashboard] =
         ["alerts.yaml", "dashboard.json"].map(|name| crate::deployed(&format!("monitoring/{name}")));
@@ -44,7 +40,7 @@ fn the_dashboard_and_the_alerts_use_only_series_that_prometheus_has_scraped() {
     eventually("it has scraped", || {
         (query("soci_proxy_upstream_rate_limit_remaining")[0]["value"][1] == "7").then_some(())
     });
-    eventually("the agent finds its blank node unhealthy", || {
+    eventually("the agent misses its proxy", || {
         query("soci_proxy_agent_finding and on() soci_proxy_agent_healthy == 0")[0].is_object().then_some(())
     });
 

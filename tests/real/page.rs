@@ -123,8 +123,7 @@ fn two_replicas_show_the_starts_times_and_bytes_that_the_nodes_measured() {
 #[test]
 fn a_node_is_listed_with_its_agents_findings_and_names_its_start() {
     let site = Site::new(&Image::new(&[Layer::installed("base")]), "");
-    let mut node = site.stopped_node(&[]);
-    node.start_with_agent();
+    let node = site.node(&[]);
     let listed = || site.proxy.admin.get("/api/v1/nodes").expect(200).json()["nodes"][0].clone();
     let name =
         within(2, "its health is reported", || Some(listed()).filter(|own| own["health"].as_str() > Some("")))["name"]

@@ -90,7 +90,7 @@ fn the_background_fetch_is_redirected_and_a_node_without_a_route_or_refused_gets
         origin.push(repository, "v1", &image);
         let (mut node, name) = (Node::boot(&network, Snapshotter::Soci), format!("{REGISTRY}/{repository}:v1"));
         let mut setup = node.command(BINARY);
-        setup.args(["node-config", "--apply", "--registry", REGISTRY, "--ca-cert", &authority.path()]);
+        setup.args(["node-config", "--apply", "--no-agent", "--registry", REGISTRY, "--ca-cert", &authority.path()]);
         output(setup.args(["--proxy", &format!("https://{}", proxy.address)]));
         node.start_daemons();
         if repository == "unrouted" {

@@ -19,22 +19,15 @@ fn builds(replicas: &[Proxy]) -> Vec<usize> {
 
 #[test]
 fn a_nodes_report_counts_on_every_replica() {
-    let (network, origin, image) = (Network::enter(), Origin::start(), Image::new(&[Layer::seeded(1, 2 * MIB)]));
+    let (network, origin) = (Network::enter(), Origin::start());
     let s3 = S3::start(&network);
-    origin.push("app", "v1", &image);
-    let replicas: [_; 3] = replicas(&s3, &origin, &[]);
-    let [reported_to, asked, fetched_from] = replicas
-        .each_ref()
-        .map(|replica| replica.with("user-agent", "soci-snapshotter").with("proxy-authorization", "key"));
-    let chain = u64::from_str_radix(&image.layers[0].diff_id[7..23], 16).unwrap();
-    for (revision, chains, ztocs) in [(1, vec![chain], 0), (2, vec![], 1)] {
-        let report = json!({ "revision": revision, "chains": chains }).to_string();
-        rig::Answer::to(reported_to.request(reqwest::Method::PUT, "/v2/_node").body(report)).expect(204);
-        let listed = asked.soci_indexes("app", &image.manifest.digest);
-        let index =
-            fetched_from.get(&format!("/v2/app/manifests/{}", listed[0]["digest"].as_str().unwrap())).expect(200);
-        assert_eq!(index.json()["layers"].as_array().unwrap().len(), ztocs);
-    }
+    let [reported_to, asked] = replicas(&s3, &origin, &[]);
+    let report = json!({ "name": "gpu-1", "health": "ok" }).to_string();
+    let request = reported_to.with("soci-proxy-node", "key").request(reqwest::Method::PUT, "/v2/_node");
+    rig::Answer::to(request.body(report)).expect(204);
+    eventually("it is listed", || {
+        (asked.admin.get("/api/v1/nodes").json()["nodes"][0]["name"] == "gpu-1").then_some(())
+    });
 }
 
 #[test]

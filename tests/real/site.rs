@@ -11,6 +11,8 @@ pub const POD: &str = "pod:pod-password";
 pub const REGISTRY: &str = "origin.test:5002";
 pub const IMAGE: &str = "origin.test:5002/team/app:v1";
 pub const PROXY: &str = "10.77.0.2:5002";
+/// The arguments with which `node-config` sets the stock snapshotter up.
+pub const STOCK: &[&str] = &["--no-agent"];
 
 pub struct Site {
     pub proxy: Proxy,
@@ -58,8 +60,7 @@ impl Site {
 
     /// A node that is set up, and whose daemons have not started.
     pub fn stopped_node(&self, arguments: &[&str]) -> Node {
-        let node =
-            self.blank_node(Snapshotter::chosen_by(arguments));
+        let node = self.blank_node(Snapshotter::chosen_by(arguments));
         output(&mut self.node_config(&node, arguments));
         node
     }

@@ -1,8 +1,8 @@
-//! A container on a node that `node-config` has set up, reading through all that can happen to the replicas.
+//! A container on a node with the stock snapshotter, reading through all that can happen to the replicas.
 
 use std::{thread::sleep, time::Duration};
 
-use rig::{Balancer, Daemon, Image, Layer, Network, Node, Origin, Proxy, S3, Snapshotter, eventually, noise, output};
+use rig::{Balancer, Daemon, Image, Layer, Network, Node, Origin, Proxy, S3, eventually, noise};
 
 use crate::BINARY;
 
@@ -24,10 +24,7 @@ fn a_container_reads_on_through_restarts_an_outage_and_eviction() {
     let repoint = |replicas: &[Proxy; 2]| balancer.point_at(&replicas.each_ref().map(|replica| &*replica.address));
     repoint(&replicas);
 
-    let mut node = Node::boot(&network, Snapshotter::Soci);
-    let settings = ["--apply", "--plain-http", "--registry", "origin.test:5002", "--proxy", "http://proxy.test:5000"];
-    output(node.command(BINARY).arg("node-config").args(settings));
-    node.start_daemons();
+    let node = Node::configured(&network, BINARY, &["--no-agent"]);
     node.cri_pull(IMAGE, "");
     let container = node.keep_running(IMAGE);
     let mut reader = container.spawn("the reader", &["python3", "-c", include_str!("keep_reading.py")]);

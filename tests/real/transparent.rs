@@ -1,4 +1,4 @@
-//! Images under their own names, on nodes that `node-config --apply` has set up.
+//! Images under their own names, on nodes that `node-config --apply` has set up, most with the stock snapshotter.
 
 use std::{fs, os::unix::fs::PermissionsExt};
 
@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::{
     BINARY,
-    site::{IMAGE, POD, PROXY, REGISTRY, Site},
+    site::{IMAGE, POD, PROXY, REGISTRY, STOCK, Site},
 };
 
 fn image() -> Image {
@@ -46,7 +46,8 @@ fn assert_starts_in_full(node: &Node) {
 fn the_forward_and_dns_ways_share_one_index_and_never_reach_the_registry() {
     let site = Site::new(&image(), "");
     for arguments in [&[][..], &["--way", "dns"], &["--containerd", "1.7"], &["--parallel-fallback"]] {
-        assert_starts_lazily(&site, &without_background_fetch(site.stopped_node(arguments)), IMAGE);
+        assert_starts_lazily(&site, &without_background_fetch(site.stopped_node(&[STOCK, arguments].concat())), IMAGE);
+        assert_starts_lazily(&site, &site.node(arguments), IMAGE);
     }
     assert_eq!(site.proxy.logged("indexed a layer"), 2);
 }
@@ -73,7 +74,7 @@ fn a_signed_image_that_is_pinned_by_digest_is_lazy_and_verifies_through_the_prox
         &format!("{}:5002", Network::HOST),
     ));
 
-    let node = without_background_fetch(site.stopped_node(&[]));
+    let node = without_background_fetch(site.stopped_node(STOCK));
     assert_starts_lazily(&site, &node, &format!("{REGISTRY}/team/app@{}", image.manifest.digest));
     assert!(output(&mut verify()).contains(&image.manifest.digest));
 }
@@ -82,7 +83,7 @@ fn a_signed_image_that_is_pinned_by_digest_is_lazy_and_verifies_through_the_prox
 fn a_soci_tag_is_lazy_with_the_default_pull_modes_and_each_ztoc_is_downloaded_once() {
     let image = Image::docker(&image().layers);
     let site = Site::new(&image, "");
-    let node = site.stopped_node(&[]);
+    let node = site.stopped_node(STOCK);
     edit_snapshotter_config(&node, |config| assert!(config.remove("pull_modes").is_some()));
     let node = without_background_fetch(node);
     assert_starts_lazily(&site, &node, &format!("{IMAGE}-soci"));
@@ -116,7 +117,7 @@ fn both_parallel_pulls_go_through_the_proxy() {
 fn with_the_proxy_stopped_new_pulls_come_from_the_registry() {
     let mut site = Site::new(&image(), "");
     site.proxy.stop();
-    for arguments in [&[][..], &["--pull", "containerd"]] {
+    for arguments in [&[][..], STOCK, &["--pull", "containerd"]] {
         let before = site.registry.requests_from_nodes();
         assert_starts_in_full(&site.node(arguments));
         assert!(site.registry.requests_from_nodes() > before);
@@ -159,7 +160,7 @@ fn an_arm64_image_gets_its_own_index() {
         "/run/docker/config.json",
         &format!(r#"{{"auths": {{"{REGISTRY}": {{"auth": "cG9kOnBvZC1wYXNzd29yZA=="}}}}}}"#),
     );
-    output(&mut site.node_config(&node, &[]));
+    output(&mut site.node_config(&node, STOCK));
     let unit = node.path("/etc/systemd/system/soci-snapshotter.service.d/soci-proxy.conf");
     fs::write(&unit, fs::read_to_string(&unit).unwrap() + "Environment=DOCKER_CONFIG=/run/docker\n").unwrap();
     let node = without_background_fetch(node);
@@ -183,13 +184,13 @@ fn a_restart_waits_for_lazy_containers_and_is_remembered() {
     // Its exit status, its JSON, and the restarts that it asked for.
     let apply = |node: &Node, arguments: &[&str]| {
         node.write("/run/systemctl.log", "");
-        let ran = site.node_config(node, arguments).arg("--json").env("PATH", &path).output().unwrap();
+        let ran = site.node_config(node, arguments).args(["--json", "--no-agent"]).env("PATH", &path).output().unwrap();
         let asked = fs::read_to_string(node.path("/run/systemctl.log")).unwrap();
         let restarts = Vec::from_iter(asked.lines().filter(|line| line.contains("restart"))).join(", ");
         (ran.status.code().unwrap(), serde_json::from_slice::<Value>(&ran.stdout).unwrap(), restarts)
     };
     let restarts = "restart soci-snapshotter.service, try-restart containerd.service";
-    assert_eq!(apply(&node, &[]).2, format!("restart --no-block soci-proxy-agent.service, {restarts}"));
+    assert_eq!(apply(&node, &[]).2, restarts);
     assert_eq!(apply(&node, &[]).2, "");
 
     node.start_daemons();
@@ -213,11 +214,23 @@ fn a_restart_waits_for_lazy_containers_and_is_remembered() {
 #[test]
 fn removing_the_setup_without_systemd_leaves_images_able_to_start() {
     let site = Site::new(&image(), "");
-    let mut node = without_background_fetch(site.stopped_node(&[]));
+    let mut node = without_background_fetch(site.stopped_node(STOCK));
     assert_starts_lazily(&site, &node, IMAGE);
     output(node.command(BINARY).args(["node-config", "--remove"]));
     assert_eq!(output(&mut node.ctr("images list --quiet")), "");
     node.use_overlayfs();
     node.cri_pull(IMAGE, POD);
     assert_eq!(node.run(IMAGE, &["stat", "-c%s", "/seeded/1"]).trim(), "104857600");
+}
+
+#[test]
+fn removing_the_agent_without_systemd_hands_its_images_to_overlayfs() {
+    let site = Site::new(&image(), "");
+    let mut node = site.node(&[]);
+    assert_starts_lazily(&site, &node, IMAGE);
+    output(node.command(BINARY).args(["node-config", "--remove"]));
+    let received = node.bytes_received();
+    node.use_overlayfs();
+    assert_eq!(node.run(IMAGE, &["stat", "-c%s", "/seeded/1"]).trim(), "104857600");
+    assert!(node.bytes_received() - received < 1 << 20);
 }

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::{
     BINARY, awkward,
-    site::{IMAGE, POD, Site},
+    site::{IMAGE, POD, STOCK, Site},
     transparent::without_background_fetch,
 };
 
@@ -35,16 +35,17 @@ fn zstd_and_mixed_images_are_lazy_under_their_own_digests_with_the_files_of_a_fu
     let mut site = Site::new(&all, "lazy_zstd = true\nmin_layer_size = '0'\nspan_size = '1MiB'");
     site.registry.push("team/app", "mixed", &mixed);
 
-    let lazy = [(IMAGE.to_owned(), &all), (IMAGE.replace("v1", "mixed"), &mixed)].map(|(name, image)| {
-        let node = site.node(&[]);
-        node.cri_pull(&name, POD);
-        assert_eq!((node.fuse_mounts(), node.digest_of(&name)), (3, image.manifest.digest.clone()));
-        node.run(&name, &DESCRIBE)
+    let other = IMAGE.replace("v1", "mixed");
+    let lazy = [(IMAGE, &all, STOCK), (&other, &mixed, STOCK), (IMAGE, &all, &[])].map(|(name, image, arguments)| {
+        let node = site.node(arguments);
+        node.cri_pull(name, POD);
+        assert_eq!((node.fuse_mounts(), node.digest_of(name)), (3, image.manifest.digest.clone()));
+        node.run(name, &DESCRIBE)
     });
     assert_eq!(site.registry.requests_from_nodes(), 0);
 
     // The snapshotter's parallel pull begins each layer as a mount does, and must get the layer's own bytes.
-    let parallel = site.stopped_node(&[]);
+    let parallel = site.stopped_node(STOCK);
     crate::transparent::edit_snapshotter_config(&parallel, |config| {
         config["pull_modes"] = "parallel_pull_unpack = { enable = true }".parse::<toml::Table>().unwrap().into();
         config.insert("content_store".into(), "type = 'containerd'".parse::<toml::Table>().unwrap().into());
@@ -53,7 +54,7 @@ fn zstd_and_mixed_images_are_lazy_under_their_own_digests_with_the_files_of_a_fu
     parallel.cri_pull(IMAGE, POD);
     assert_eq!((parallel.run(IMAGE, &["echo", "ran"]).trim(), parallel.fuse_mounts()), ("ran", 0));
 
-    let node = site.node(&[]);
+    let node = site.node(STOCK);
     site.proxy.stop();
     node.cri_pull(IMAGE, POD);
     assert!(node.fuse_mounts() == 0 && site.registry.requests_from_nodes() > 0);
@@ -128,7 +129,7 @@ fn a_published_image_is_lazy_with_no_proxy_and_any_client_can_pull_it() {
 fn a_soci_tag_is_lazy_without_the_setting_and_doctor_warns_of_nerdctl_only_with_it() {
     let image = Image::new(&[Layer::installed("base").as_zstd()]);
     let (mut site, variant) = (Site::new(&image, ""), format!("{IMAGE}-soci"));
-    let node = site.node(&[]);
+    let node = site.node(STOCK);
     let findings = |image: &str| {
         let ran = node.command(BINARY).args(["doctor", "--json", "--login", POD, image]).output().unwrap();
         let report: Value = serde_json::from_slice(&ran.stdout).unwrap();

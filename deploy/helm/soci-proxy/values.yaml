@@ -50,12 +50,10 @@ nodes:
   plainHttp: false
   # Remove the taint soci-proxy/not-ready from each node once it is set up. Your node pool must add the taint.
   startupTaint: false
-  # If this list is not empty, the image's snapshotter is installed only if its SHA-256 is in the list.
-  snapshotterSha256: []
-  # The agent removes unused lazy images when the disk is fuller than this percentage.
-  freeDiskAbove: 80
+  # A pull is finished once its start has run for this long, or has read nothing for a twelfth of it.
+  finishAfter: 1m
   # A node's setup is undone once it has had none of the DaemonSet's pods for this long.
-  undoAfter: 2m
+  undoAfter: 20s
   # The port for the agent's metrics, on every interface of the node. The next port is also used, on loopback.
   port: 5003
   # Further arguments, as node-config takes them.
@@ -126,7 +124,7 @@ resources:
   requests: { cpu: "2", memory: 8Gi }
   limits: { memory: 8Gi }
 
-# Running containers read from these pods, so by default they avoid Spot nodes and autoscalers' consolidation.
+# Starting containers read from these pods, so by default they avoid Spot nodes and autoscalers' consolidation.
 allowSpot: false
 podAnnotations:
   karpenter.sh/do-not-disrupt: "true"

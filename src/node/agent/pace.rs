@@ -86,7 +86,13 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_layer_waits_for_quiet_but_not_for_ever() {
-        assert_eq!(wait(|pace, second| (second <= 10).then(|| pace.note_activity()).unwrap_or_default()).await, 15);
+        assert_eq!(
+            wait(|pace, second| if second <= 10 {
+                pace.note_activity()
+            })
+            .await,
+            15
+        );
         assert_eq!(wait(|pace, _| pace.note_activity()).await, 60);
         assert_eq!(wait(|pace, _| pace.note_start()).await, 300);
         assert_eq!(wait(|pace, _| pace.hurry()).await, 1);

@@ -13,7 +13,7 @@ use soci_proxy_formats::{
     ecr::{EcrHost, PushEvent},
     oci::{self, Digest, ImageName, Manifest, Object, Reference, RepositoryId},
     record::{Key, envelope},
-    soci::{self, Builder, tar},
+    soci::{self, Builder, FileTree, SpanMap, StoredZtoc, tar},
 };
 
 pub fn path(input: &[u8]) {
@@ -75,6 +75,42 @@ pub fn gzip(input: &[u8]) {
         builder.finish().map(|ztoc| (ztoc.digest, ztoc.diff_id))
     };
     assert_eq!(build(usize::MAX, 1), build(1237, 2));
+}
+
+/// Reads a zTOC as the agent does. The input is a layer, a marker, and edits to the layer's zTOC, of four bytes each.
+/// An input that is no layer is taken as the zTOC itself.
+pub fn ztoc(input: &[u8]) {
+    let at = input.windows(5).rposition(|marker| marker == b"EDITS");
+    let (layer, edits) = at.map_or((input, &[][..]), |at| (&input[..at], &input[at + 5..]));
+    let (layer, mut builder) = (Bytes::copy_from_slice(layer), Builder::new(4000, 1));
+    let _ = builder.push(layer.clone());
+    let mut encoded = builder.finish().map_or(input.into(), |ztoc| ztoc.pieces.concat());
+    for &[low, high, is_from_end, byte] in edits.as_chunks().0 {
+        let at = usize::from(u16::from_le_bytes([low, high])) % encoded.len();
+        let at = if is_from_end & 1 == 1 { encoded.len() - 1 - at } else { at };
+        encoded[at] = byte;
+    }
+    let encoded = Bytes::from(encoded);
+    let Some(ztoc) = StoredZtoc::decode(&encoded) else { return };
+    for span in SpanMap::new(&ztoc, &encoded, 4000).iter().flat_map(SpanMap::spans) {
+        let part = |all: &Bytes, range: &std::ops::Range<u64>| {
+            all.get(range.start as usize..range.end as usize).map(|part| all.slice_ref(part))
+        };
+        let Some(input) = part(&layer, &span.compressed) else { continue };
+        let pieces = span.inflate(part(&encoded, &span.checkpoint).expect("it lies in the zTOC"), input);
+        let size = pieces.map(|piece| piece.map(|piece| piece.len() as u64)).sum::<Result<u64, _>>();
+        assert!(size.is_err() || size == Ok(span.uncompressed.end - span.uncompressed.start));
+    }
+    for tree in [true, false].into_iter().flat_map(|is_lowest| FileTree::new(&ztoc, is_lowest)) {
+        for (number, file) in (0..).zip(tree.files()) {
+            let _ = (tree.path(number), tree.xattrs(number).count(), file.data(), file.device(), tree.target(file));
+            for (name, child) in tree.children(file, 0) {
+                assert!(!matches!(name, b"" | b"." | b"..") && !name.contains(&b'/') && !name.contains(&0));
+                assert!(child != 0 && tree.find(file, name) == Some(child));
+            }
+        }
+        tree.disk_usage();
+    }
 }
 
 /// A stored record, its name in a bucket, or a manifest in one.

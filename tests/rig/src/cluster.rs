@@ -33,7 +33,7 @@ impl Cluster {
     /// With two machines, which are switched off and trust the registry's authority.
     pub fn start(network: &Network, registry: &Authority) -> (Self, [Machine; MACHINES]) {
         lay_bridge(network);
-let mut cluster = Self::api_server(network);
+        let mut cluster = Self::api_server(network);
         let (common, authority) =
             ("--kubeconfig kubeconfig --leader-elect=false --secure-port 0", cluster.authority.path());
         cluster.daemon(
@@ -60,7 +60,8 @@ let mut cluster = Self::api_server(network);
             &format!(
                 "--etcd-servers http://127.0.0.1:2379 --advertise-address {host} --tls-cert-file {cert} \
                  --tls-private-key-file {key} --token-auth-file tokens --authorization-mode Node,RBAC \
-                 --enable-admission-plugins NodeRestriction --allow-privileged --service-cluster-ip-range 10.96.0.0/16 \
+                 --enable-admission-plugins NodeRestriction --allow-privileged --feature-gates ImageVolume=true \
+                 --service-cluster-ip-range 10.96.0.0/16 \
                  --service-account-issuer https://{host} --service-account-key-file {cert} \
                  --service-account-signing-key-file {key} --kubelet-preferred-address-types InternalIP",
                 host = Network::HOST,

@@ -84,7 +84,8 @@ impl<'a> Differential<'a> {
         self.origin.push("stack", &tag, &Image::new(&Vec::from_iter(layers)));
 
         let (began, [plain, stock, agent]) = (SystemTime::now(), &self.nodes);
-        let (direct, proxied) = (format!("origin.test:5002/stack:{tag}"), format!("proxy.test:5000/origin.test/stack:{tag}"));
+        let (direct, proxied) =
+            (format!("origin.test:5002/stack:{tag}"), format!("proxy.test:5000/origin.test/stack:{tag}"));
         // Returns how many layers the pull has mounted.
         let pull = |node: &Node, image: &str| {
             let (before, pulled) = (node.lazy_mounts(), node.pull_command(image).output().expect("ctr runs"));
@@ -99,16 +100,25 @@ impl<'a> Differential<'a> {
         };
         let lazy = match [pull(plain, &direct), pull(stock, &proxied), pull(agent, &proxied)] {
             [Ok(_), Ok(lazy), Ok(own)] if lazy == own => lazy,
-            [Err(_), stock, Err(_)] => return Ok(if stock.is_ok() { Compared::OnlyFullFails } else { Compared::BothFail }),
-            pulls => return Err(format!("the pulls in full, with the stock snapshotter and with the agent differ: {pulls:?}")),
+            [Err(_), stock, Err(_)] => {
+                return Ok(if stock.is_ok() { Compared::OnlyFullFails } else { Compared::BothFail });
+            }
+            pulls => {
+                return Err(format!(
+                    "the pulls in full, with the stock snapshotter and with the agent differ: {pulls:?}"
+                ));
+            }
         };
         let (full, logged) = (view(plain, &direct, "full"), agent.agent_log().len());
         let mut views = vec![("stock", view(stock, &proxied, "lazy")), ("lazy", view(agent, &proxied, "lazy"))];
         agent.finish();
         views.push(("finished", view(agent, &proxied, "finished")));
-        let differences = views.iter().flat_map(|(name, own)| describe::differences(&full, own, began).into_iter().map(move |line| format!("{name}: {line}")));
+        let differences = views.iter().flat_map(|(name, own)| {
+            describe::differences(&full, own, began).into_iter().map(move |line| format!("{name}: {line}"))
+        });
         let log = agent.agent_log().split_off(logged);
-        let differences = Vec::from_iter(differences.chain(log.lines().filter(|line| line.contains("ERROR")).map(String::from)));
+        let differences =
+            Vec::from_iter(differences.chain(log.lines().filter(|line| line.contains("ERROR")).map(String::from)));
         if differences.is_empty() { Ok(Compared::Same { lazy }) } else { Err(differences.join("\n")) }
     }
 

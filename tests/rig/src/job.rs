@@ -27,7 +27,12 @@ impl Job {
     #[track_caller]
     pub fn from_log(log: &str) -> Self {
         let whole = log.rsplit_once('\n').map_or("", |(whole, _)| whole);
-        Self { reads: whole.lines().map(|line| line.parse().unwrap_or_else(|_| panic!("a job has failed:\n{}", crate::process::tail(log)))).collect() }
+        Self {
+            reads: whole
+                .lines()
+                .map(|line| line.parse().unwrap_or_else(|_| panic!("a job has failed:\n{}", crate::process::tail(log))))
+                .collect(),
+        }
     }
 
     /// The longest read, of those from the one numbered `from` on.

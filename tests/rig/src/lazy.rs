@@ -12,9 +12,9 @@ use crate::{Answer, Client, Image, Layer};
 pub struct Lazy {
     pub client: Client,
     repository: String,
- is_agent: bool,
- /// The last offer that an agent has been made.
- offer: Mutex<Value>,
+    is_agent: bool,
+    /// The last offer that an agent has been made.
+    offer: Mutex<Value>,
 }
 
 /// A layer's mount URL. An agent reads the blob's own, and says what for in a header.
@@ -26,7 +26,10 @@ pub struct Mount {
 impl Lazy {
     /// `repository` is one of `origin.test`. A node with a `key` is an agent.
     pub fn new(proxy: &Client, repository: &str, key: Option<&str>) -> Self {
-        let client = key.map_or_else(|| proxy.with("user-agent", "soci-snapshotter/v0.16.1"), |key| proxy.with("soci-proxy-node", key));
+        let client = key.map_or_else(
+            || proxy.with("user-agent", "soci-snapshotter/v0.16.1"),
+            |key| proxy.with("soci-proxy-node", key),
+        );
         Self { client, repository: repository.into(), is_agent: key.is_some(), offer: Mutex::default() }
     }
 
@@ -45,7 +48,10 @@ impl Lazy {
 
     /// What an agent is told beside an index that is ready. Its next mounts have the labels in this.
     pub fn offer(&self, image: &Image) -> Value {
-        let path = format!("/v2/{}/referrers/{}?artifactType=application/vnd.amazon.soci.index.v1%2Bjson", self.repository, image.manifest.digest);
+        let path = format!(
+            "/v2/{}/referrers/{}?artifactType=application/vnd.amazon.soci.index.v1%2Bjson",
+            self.repository, image.manifest.digest
+        );
         let offer = self.client.get(&path).expect(200).json()["soci-proxy.offer"].take();
         self.offer.lock().clone_from(&offer);
         offer
@@ -88,9 +94,14 @@ impl Lazy {
         let folder = format!("/v2/{}/blobs/", self.repository);
         if self.is_agent {
             let offer = self.offer.lock();
-            let layer = offer["layers"].as_array().into_iter().flatten().find(|layer| layer["blob"]["digest"] == digest);
-            let label = layer.and_then(|layer| layer["label"].as_str()).expect("an agent asks for the index before it mounts");
-            return Mount { client: self.client.with("soci-proxy-intent", &format!("read {label}")), url: folder + digest };
+            let layer =
+                offer["layers"].as_array().into_iter().flatten().find(|layer| layer["blob"]["digest"] == digest);
+            let label =
+                layer.and_then(|layer| layer["label"].as_str()).expect("an agent asks for the index before it mounts");
+            return Mount {
+                client: self.client.with("soci-proxy-intent", &format!("read {label}")),
+                url: folder + digest,
+            };
         }
         let answer = self.client.range(&format!("{folder}{digest}"), "0-1").expect(307);
         let location = answer.header("location");

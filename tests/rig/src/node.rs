@@ -56,8 +56,8 @@ unpack_config = [{ platform = "linux", snapshotter = "soci" }, { platform = "lin
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Snapshotter {
- Agent,
- Soci,
+    Agent,
+    Soci,
     Overlay,
 }
 
@@ -150,7 +150,8 @@ impl Node {
 
     /// The command in the unit that `node-config` has written.
     pub fn agent_command(&self) -> Command {
-        let unit = fs::read_to_string(self.path("/etc/systemd/system/soci-proxy-agent.service")).expect("the agent's unit");
+        let unit =
+            fs::read_to_string(self.path("/etc/systemd/system/soci-proxy-agent.service")).expect("the agent's unit");
         let line = unit.lines().find_map(|line| line.strip_prefix("ExecStart=")?.split_once(' ')).expect("a command");
         let mut command = self.command(line.0);
         command.arg(line.1).envs(unit.lines().filter_map(|line| line.strip_prefix("Environment=")?.split_once('=')));
@@ -177,8 +178,10 @@ impl Node {
 
     /// The memory of the agent's own, in MiB. The pages of its program are left out, since the kernel can drop them.
     pub fn agent_memory(&self) -> f64 {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.agent.as_ref().expect("an agent").only_child()));
-        let anonymous = status.ok().and_then(|text| text.split_once("RssAnon:")?.1.split_whitespace().next()?.parse::<f64>().ok());
+        let status =
+            fs::read_to_string(format!("/proc/{}/status", self.agent.as_ref().expect("an agent").only_child()));
+        let anonymous =
+            status.ok().and_then(|text| text.split_once("RssAnon:")?.1.split_whitespace().next()?.parse::<f64>().ok());
         anonymous.expect("a process's status") / 1024.0
     }
 
@@ -226,7 +229,7 @@ impl Node {
         let unit = format!("/etc/systemd/system/{}.service.d/soci-proxy.conf", program.trim_end_matches("-grpc"));
         let unit = fs::read_to_string(self.path(&unit)).unwrap_or_default();
         let variables = unit.lines().filter_map(|line| line.strip_prefix("Environment=")?.split_once('='));
-        
+
         let mut daemon = Daemon::start(program, self.command(program).args(arguments).envs(variables));
         daemon.until("it listens", |_| UnixStream::connect(self.path(socket)).ok());
         daemon
@@ -333,7 +336,10 @@ fn lazy_mounts(pid: u32) -> BTreeSet<String> {
     let mounts = fs::read_to_string(format!("/proc/{pid}/mounts")).expect("the node's mounts");
     mounts
         .lines()
-        .filter(|mount| [" /var/lib/soci-snapshotter-grpc/", " /run/soci-proxy/agent/layers/"].iter().any(|own| mount.contains(own)) && mount.contains(" fuse"))
+        .filter(|mount| {
+            [" /var/lib/soci-snapshotter-grpc/", " /run/soci-proxy/agent/layers/"].iter().any(|own| mount.contains(own))
+                && mount.contains(" fuse")
+        })
         .map(String::from)
         .collect()
 }

@@ -15,7 +15,9 @@ use std::{
     time::Duration,
 };
 
-use crate::{Authority, Balancer, Fault, Image, Job, Layer, Machine, Network, Origin, Proxy, S3, noise, output, within};
+use crate::{
+    Authority, Balancer, Fault, Image, Job, Layer, Machine, Network, Origin, Proxy, S3, noise, output, within,
+};
 
 const REGISTRY: &str = "origin.test:5002";
 const CTR: &str = "ctr --namespace k8s.io";
@@ -54,9 +56,13 @@ impl Upheaval {
         let upstream = format!("{REGISTRY}={}", origin.url());
         let arguments = ["--upstream", &upstream, "--span-size", "128KiB", "--min-layer-size", "1MiB"];
         let replicas = [(); 2].map(|()| s3.replica(crate::Launch::new(binary, &arguments)).start());
-        let balancer = Balancer::start(&format!("{}:5000", Network::HOST), &replicas.each_ref().map(|own| &*own.address));
+        let balancer =
+            Balancer::start(&format!("{}:5000", Network::HOST), &replicas.each_ref().map(|own| &*own.address));
         let mut node = Machine::alone(&network, &Authority::default());
-        node.write(&format!("/etc/containerd/certs.d/{REGISTRY}/hosts.toml"), &format!("server = 'http://{REGISTRY}'\n"));
+        node.write(
+            &format!("/etc/containerd/certs.d/{REGISTRY}/hosts.toml"),
+            &format!("server = 'http://{REGISTRY}'\n"),
+        );
         node.install_proxy(binary);
         node.switch_on();
         node.run(&format!(
@@ -77,7 +83,10 @@ impl Upheaval {
 
     fn start_job(&self, seed: u64) {
         let mut run = self.node.command("ctr");
-        run.args(format!("--namespace k8s.io run --detach --snapshotter soci-proxy --log-uri=file:///run/job-{seed}").split(' '));
+        run.args(
+            format!("--namespace k8s.io run --detach --snapshotter soci-proxy --log-uri=file:///run/job-{seed}")
+                .split(' '),
+        );
         output(run.args([format!("{REGISTRY}/job:{seed}"), format!("job-{seed}")]).args(Job::command("0.02")));
         self.await_reads(seed);
     }
@@ -127,7 +136,11 @@ impl Upheaval {
                 self.silence_proxy(true);
                 self.is_origin_down.store(true, Relaxed);
                 outage();
-                self.node.run(if kind < 128 { "systemctl kill --signal KILL soci-proxy-agent" } else { "systemctl restart soci-proxy-agent" });
+                self.node.run(if kind < 128 {
+                    "systemctl kill --signal KILL soci-proxy-agent"
+                } else {
+                    "systemctl restart soci-proxy-agent"
+                });
                 self.is_origin_down.store(false, Relaxed);
                 self.silence_proxy(false);
             }
@@ -162,15 +175,20 @@ impl Upheaval {
             }
             sleep(Duration::from_millis(pause.into()));
             let unfinished = "find /var/lib/containerd/*.soci-proxy/snapshotter/snapshots -maxdepth 2 -type l";
-            self.endured.while_lazy += usize::from(!self.node.run(&format!("{unfinished} 2>/dev/null; true")).is_empty());
+            self.endured.while_lazy +=
+                usize::from(!self.node.run(&format!("{unfinished} 2>/dev/null; true")).is_empty());
             self.strike(if nth < 16 { (nth as u8).wrapping_mul(5).wrapping_add(seed as u8) } else { kind });
             self.jobs.iter().for_each(|&seed| self.await_reads(seed));
             if nth % 50 == 49 || nth + 1 == faults {
-                let log = self.node.run("journalctl --unit soci-proxy-agent --output cat | grep -E 'ERROR|I/O error|panick|lost its'; true");
+                let log = self.node.run(
+                    "journalctl --unit soci-proxy-agent --output cat | grep -E 'ERROR|I/O error|panick|lost its'; true",
+                );
                 assert_eq!(log, "", "by fault {nth} of seed {seed}");
             }
         }
-        within(2, "every pull is finished", || self.node.command("soci-proxy").args(["agent", "--finish"]).status().ok()?.success().then_some(()));
+        within(2, "every pull is finished", || {
+            self.node.command("soci-proxy").args(["agent", "--finish"]).status().ok()?.success().then_some(())
+        });
         for seed in std::mem::take(&mut self.jobs) {
             self.await_reads(seed);
             self.end_job(seed);

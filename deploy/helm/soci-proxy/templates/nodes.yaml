@@ -85,7 +85,7 @@ spec:
             - {{ printf "--registry=%s" (join "," $registries) | quote }}
             - --agent-listen=:{{ $nodes.port }}
             - --ready-port={{ add1 $nodes.port }}
-            - --free-disk-above={{ $nodes.freeDiskAbove }}
+            - --finish-after={{ $nodes.finishAfter }}
             - --undo-after={{ $nodes.undoAfter }}
             {{- if not $nodes.proxy }}
             - --service={{ include "soci-proxy.name" . }}
@@ -98,9 +98,6 @@ spec:
             {{- end }}
             {{- if $nodes.startupTaint }}
             - --startup-taint=soci-proxy/not-ready
-            {{- end }}
-            {{- with $nodes.snapshotterSha256 }}
-            - --snapshotter-sha256={{ join "," . }}
             {{- end }}
             {{- with $nodes.extraArgs }}{{ toYaml . | nindent 12 }}{{ end }}
           env:

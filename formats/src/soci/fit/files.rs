@@ -198,7 +198,7 @@ mod tests {
 
     fn ztoc(archive: Archive) -> StoredZtoc {
         let mut builder = Builder::new(1 << 20, 1);
-        let _ = builder.push(rig::gzip(&archive.end()).into());
+        let _ = builder.push(rig::gzip(&archive.end()));
         StoredZtoc::decode(&builder.finish().unwrap().pieces.concat().into()).unwrap()
     }
 

@@ -120,7 +120,6 @@ impl Machine {
         for (path, text) in [
             ("/etc/containerd/config.toml", CONTAINERD),
             ("/etc/cni/net.d/pods.conf", &network.to_string()),
-            
             ("/etc/hostname", &machine.name),
             ("/etc/hosts", &format!("127.0.0.1 localhost\n{} origin.test proxy.test\n", Network::HOST)),
             ("/etc/resolv.conf", ""),
