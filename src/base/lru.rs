@@ -17,7 +17,7 @@ use tokio::time::Instant;
 /// Drops what was used longest ago, to stay within its capacity. Its clones share their entries.
 #[derive(Clone)]
 pub struct Lru<K, V> {
-    shelf: Arc<Mutex<Shelf<K, V>>>,
+    shelf: Arc<Mutex<LruShelf<K, V>>>,
     capacity: u64,
     weigh: fn(&V) -> u32,
     lifetime: Option<Duration>,
@@ -25,18 +25,18 @@ pub struct Lru<K, V> {
     renews: bool,
 }
 
-struct Shelf<K, V> {
-    entries: LruCache<K, Shelved<V>, RandomState>,
+struct LruShelf<K, V> {
+    entries: LruCache<K, LruEntry<V>, RandomState>,
     weight: u64,
 }
 
-struct Shelved<V> {
+struct LruEntry<V> {
     value: V,
     weight: u64,
     expires: Option<Instant>,
 }
 
-impl<V> Shelved<V> {
+impl<V> LruEntry<V> {
     fn is_live(&self) -> bool {
         self.expires.is_none_or(|at| Instant::now() < at)
     }
@@ -45,7 +45,7 @@ impl<V> Shelved<V> {
 impl<K: Eq + Hash, V: Clone> Lru<K, V> {
     /// The capacity is a number of entries, unless there is a weigher.
     pub fn new(capacity: u64) -> Self {
-        let shelf = Shelf { entries: LruCache::unbounded_with_hasher(RandomState::new()), weight: 0 };
+        let shelf = LruShelf { entries: LruCache::unbounded_with_hasher(RandomState::new()), weight: 0 };
         Self { shelf: Arc::new(shelf.into()), capacity, weigh: |_| 1, lifetime: None, renews: false }
     }
 
@@ -77,7 +77,7 @@ impl<K: Eq + Hash, V: Clone> Lru<K, V> {
 
     /// This does not count as a use of the entry.
     pub fn contains_key(&self, key: &K) -> bool {
-        self.shelf.lock().entries.peek(key).is_some_and(Shelved::is_live)
+        self.shelf.lock().entries.peek(key).is_some_and(LruEntry::is_live)
     }
 
     /// Returns the values that were evicted to make room.
@@ -91,7 +91,7 @@ impl<K: Eq + Hash, V: Clone> Lru<K, V> {
 
     /// Inserts the value, unless `stays` is true of the one that is there. The error is then that value.
     pub fn insert_unless(&self, key: K, value: V, stays: impl FnOnce(&V) -> bool) -> Result<Vec<V>, V> {
-        let entry = Shelved { weight: (self.weigh)(&value).into(), value, expires: self.expiry() };
+        let entry = LruEntry { weight: (self.weigh)(&value).into(), value, expires: self.expiry() };
         // Whatever leaves the shelf is dropped after the lock has been released.
         let (_replaced, mut evicted, mut shelf);
         (evicted, shelf) = (Vec::new(), self.shelf.lock());
@@ -122,7 +122,7 @@ impl<K: Eq + Hash, V: Clone> Lru<K, V> {
 
     pub fn remove(&self, key: &K) -> Option<V> {
         let removed = self.shelf.lock().take(key);
-        removed.filter(Shelved::is_live).map(|entry| entry.value)
+        removed.filter(LruEntry::is_live).map(|entry| entry.value)
     }
 
     fn expiry(&self) -> Option<Instant> {
@@ -137,8 +137,8 @@ impl<K: Eq + Hash> Lru<K, ()> {
     }
 }
 
-impl<K: Eq + Hash, V> Shelf<K, V> {
-    fn take(&mut self, key: &K) -> Option<Shelved<V>> {
+impl<K: Eq + Hash, V> LruShelf<K, V> {
+    fn take(&mut self, key: &K) -> Option<LruEntry<V>> {
         self.entries.pop(key).inspect(|entry| self.weight -= entry.weight)
     }
 }

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 
-use crate::node::config::{self, Plan, PlanOptions, Target};
+use crate::node::config::{self, NodeTarget, Plan, PlanOptions};
 
 #[derive(clap::Args)]
 #[command(mut_args(required_unless_removing))]
@@ -43,7 +43,7 @@ pub fn run(
     Arguments { options, apply, remove, root, no_restart, json, fail_if_pending }: Arguments,
 ) -> Result<ExitCode> {
     let plan = (!remove).then(|| Plan::new(options)).transpose()?;
-    let is_for_host = plan.as_ref().is_none_or(|plan| plan.target == Target::Host);
+    let is_for_host = plan.as_ref().is_none_or(|plan| plan.target == NodeTarget::Host);
     ensure!(
         is_for_host || (!apply && root.is_none()),
         "user data is only printed: --apply and --root are for --target host"

@@ -70,8 +70,8 @@ use tokio::time::{sleep, timeout};
 use tracing::info;
 
 use self::{
-    finish::Finisher, keeper::Inherited, mounts::LazyMounts, pace::StartPace, pulls::LazyPulls, snapshots::Records,
-    snapshotter::Snapshotter, sources::Sources,
+    finish::Finisher, keeper::Inherited, mounts::LazyMounts, pace::StartPace, pulls::LazyPulls,
+    snapshots::SnapshotRecords, snapshotter::Snapshotter, sources::Sources,
 };
 pub use self::{
     metrics::AGENT_METRICS,
@@ -118,7 +118,7 @@ impl Agent {
             TcpListener::bind(settings.mirror).doing(format_args!("cannot listen on {}", settings.mirror))
         })?;
 
-        let (records, sources) = (Records::open(&settings.data)?, Sources::new(settings.clone()));
+        let (records, sources) = (SnapshotRecords::open(&settings.data)?, Sources::new(settings.clone()));
         let pace = StartPace::new(settings.finish_after.0, settings.leaving);
         let mounts = LazyMounts::take_over(&records, &sources, &pace, inherited)?;
         let (finisher, all) = (Finisher::new(records.clone(), mounts.clone(), sources.clone()), records.all());

@@ -42,7 +42,7 @@ use std::path::Path;
 
 pub use self::{
     apply::apply,
-    plan::{Plan, PlanOptions, Target},
+    plan::{NodeTarget, Plan, PlanOptions},
 };
 pub(super) use self::{
     apply::{is_set_up, take_turn},
@@ -57,16 +57,16 @@ use super::{Error, Notes, host::files::Files};
 pub fn render(plan: &Plan, root: Option<&Path>) -> Result<(String, Notes), Error> {
     let mut files = Files::under(root);
     // User data has the node run `node-config` for the agent, and keeps a mirror alone in case that fails.
-    let runs_on_node = plan.target != Target::Host && plan.agent.is_some();
+    let runs_on_node = plan.target != NodeTarget::Host && plan.agent.is_some();
     let notes = prepare(Some(&if runs_on_node { plan.only_mirror() } else { plan.clone() }), &mut files)?;
     stock::check_version(plan, &files)?;
     let text = match plan.target {
-        Target::Host => {
+        NodeTarget::Host => {
             Vec::from_iter(files.changes().map(|(path, change)| format!("# {path}\n{}", change.written))).join("\n")
         }
-        Target::Al2023 => user_data::al2023(plan, &files),
-        Target::Karpenter => user_data::karpenter(plan, &files),
-        Target::Bottlerocket => user_data::bottlerocket(plan),
+        NodeTarget::Al2023 => user_data::al2023(plan, &files),
+        NodeTarget::Karpenter => user_data::karpenter(plan, &files),
+        NodeTarget::Bottlerocket => user_data::bottlerocket(plan),
     };
     Ok((text, notes))
 }

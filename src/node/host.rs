@@ -22,7 +22,7 @@ use self::{
     },
     services::Service,
     state::DataFolder,
-    versions::Version,
+    versions::ProgramVersion,
     way::Way,
 };
 use super::Error;
@@ -37,8 +37,8 @@ pub const OVERLAY: &str = "overlayfs";
 pub struct Host {
     pub files: Files,
     pub containerd: HostConfig,
-    pub containerd_version: Version,
-    pub snapshotter_version: Option<Version>,
+    pub containerd_version: ProgramVersion,
+    pub snapshotter_version: Option<ProgramVersion>,
     pub snapshotter: HostConfig,
 }
 
@@ -46,7 +46,7 @@ pub struct HostConfig(pub Table);
 
 impl HostConfig {
     /// containerd's config with its imports, as containerd of that version merges them.
-    pub fn of_containerd(files: &Files, version: Version) -> Result<Self, Error> {
+    pub fn of_containerd(files: &Files, version: ProgramVersion) -> Result<Self, Error> {
         // Before 2.0, a plugin's whole section comes from the last file that has one.
         let (mut all, depth) = (Table::new(), if version < (2, 0) { 1 } else { usize::MAX });
         for path in config_files(files)? {

@@ -24,7 +24,7 @@ use std::{ops::Range, sync::Arc, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use self::{
-    files::Files,
+    files::LayerFiles,
     followed::FollowedStarts,
     lenders::Lending,
     profile::{Profile, Shape},
@@ -118,8 +118,8 @@ pub struct Learning {
     /// The span sizes at which a layer has been indexed.
     span_sizes: Lru<LayerKey, Arc<[u64]>>,
     /// The key is a zTOC's digest.
-    files: Lru<Digest, Arc<Files>>,
-    listings: Flights<Digest, Result<Arc<Files>, Error>>,
+    files: Lru<Digest, Arc<LayerFiles>>,
+    listings: Flights<Digest, Result<Arc<LayerFiles>, Error>>,
 }
 
 impl Learning {
@@ -137,7 +137,7 @@ impl Learning {
                 store.clone(),
                 Lru::new(SPANS_HELD).weigher(|layout: &Arc<Layout>| 16 + layout.spans() as u32),
             ),
-            files: Lru::new(FILES_HELD).weigher(|files: &Arc<Files>| 16 + files.count() as u32),
+            files: Lru::new(FILES_HELD).weigher(|files: &Arc<LayerFiles>| 16 + files.count() as u32),
             listings: Flights::default(),
             store,
         })
@@ -266,7 +266,7 @@ impl Learning {
     }
 
     /// Returns the layer's files. The table is empty if the layer has no zTOC.
-    async fn files(&self, repository: &RepositoryId, layer: Digest) -> Result<Arc<Files>, Error> {
+    async fn files(&self, repository: &RepositoryId, layer: Digest) -> Result<Arc<LayerFiles>, Error> {
         let Some((_, built)) = self.uniform(repository, layer).await else { return Ok(Arc::default()) };
         if let Some(files) = self.files.get(&built.ztoc) {
             return Ok(files);
@@ -274,7 +274,7 @@ impl Learning {
         let (indexer, held, registry) = (self.indexer.clone(), self.files.clone(), repository.registry.clone());
         let listing = self.listings.join(built.ztoc, async move {
             let entries = indexer.entries(&registry, &built).await?;
-            let files = Arc::new(unblock(move || Files::of(&entries)).await);
+            let files = Arc::new(unblock(move || LayerFiles::of(&entries)).await);
             held.insert(built.ztoc, files.clone());
             Ok(files)
         });

@@ -24,13 +24,13 @@ pub struct Queue {
 #[derive(Default)]
 struct QueueState {
     running: usize,
-    waiting: Vec<(Layer, oneshot::Sender<Worker>)>,
+    waiting: Vec<(QueuedLayer, oneshot::Sender<Worker>)>,
     /// For each layer, the images that want it and their sizes.
     wanted_by: HashMap<Digest, Vec<(Digest, u64)>>,
     hurried: HashMap<Digest, Instant>,
 }
 
-type Layer = (Digest, u64);
+type QueuedLayer = (Digest, u64);
 
 impl QueueState {
     fn can_wait(&self, image: &Digest) -> bool {
@@ -38,7 +38,7 @@ impl QueueState {
     }
 
     /// Lower goes first.
-    fn rank(&self, (layer, size): Layer) -> impl Ord + use<> {
+    fn rank(&self, (layer, size): QueuedLayer) -> impl Ord + use<> {
         let images = self.wanted_by.get(&layer).into_iter().flatten();
         (images.map(|(image, size)| (self.can_wait(image), *size)).min().unwrap_or((true, u64::MAX)), Reverse(size))
     }
@@ -101,7 +101,7 @@ impl Queue {
 
 pub struct BuildTurn {
     queue: Arc<Queue>,
-    layer: Layer,
+    layer: QueuedLayer,
     worker: Option<Worker>,
 }
 

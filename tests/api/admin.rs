@@ -58,13 +58,14 @@ fn inspect_says_why_a_layer_is_not_lazy_and_downloads_none() {
     origin.push("app", "v1", &Image::new(&[Layer::seeded(3, 2 * MIB), damaged, zstd, Layer::seeded(4, 10)]));
     let inspect = || output(proxy.command("inspect").arg("origin.test/app:v1"));
     assert!(inspect().matches("  0% on disk  not indexed yet").count() == 2 && origin.blob_bytes() < 10_000);
+    assert!(inspect().contains("lazy_zstd is off"));
     output(proxy.command("warm").arg("origin.test/app:v1"));
     let said = inspect();
     for part in [
         "Index: sha256:",
         "100% on disk  indexed",
         "gzip stream is damaged",
-        "lazy_zstd is off",
+        "a lower layer that the proxy cannot read",
         "smaller than min_layer_size",
     ] {
         assert!(said.contains(part), "{part}: {said}");

@@ -1,6 +1,6 @@
 //! Redirects of the background fetch, with the test in the part of the snapshotter.
 
-use std::{thread, time::Duration};
+use std::{net::IpAddr, thread, time::Duration};
 
 use rig::{Image, Launch, Layer, Lazy, Origin, Proxy, archive, eventually, media_type, noise};
 
@@ -49,7 +49,9 @@ fn only_what_no_start_reads_is_redirected_and_only_while_the_node_has_a_route() 
     });
     assert_eq!(proxy.get(&format!("/v2/app/blobs/{}", layer.digest)).status, 200, "a full pull is served");
 
-    let other = Lazy::new(&proxy, "app", None).mount(layer).url;
+    let elsewhere =
+        rig::Client::build(proxy.base().into(), |client| client.local_address(IpAddr::from([127, 0, 0, 2])));
+    let other = Lazy::new(&elsewhere, "app", None).mount(layer).url;
     let renewed = eventually("a node that is refused gets a mount URL that is never redirected", || {
         sweep(&node, &old_mount(&image, mounts.next().unwrap()), [1, 2]);
         Some(node.mount(layer).url).filter(|url| url.contains("&direct="))

@@ -13,7 +13,7 @@ fn from(proxy: &Proxy, host: u8) -> Client {
 }
 
 fn report(client: &Client, key: usize, body: &str) -> u16 {
-    let request = client.request(Method::PUT, "/v2/_node").header("proxy-authorization", format!("Basic {key}"));
+    let request = client.request(Method::PUT, "/v2/_node").header("soci-proxy-node", key);
     Answer::to(request.body(body.to_owned())).status
 }
 
@@ -21,13 +21,10 @@ fn report(client: &Client, key: usize, body: &str) -> u16 {
 fn reports_keep_to_their_memory_and_a_flood_displaces_only_itself() {
     let (_origin, proxy) = start(&[]);
     let (node, flood, text) = (from(&proxy, 2), from(&proxy, 3), "x".repeat(253));
-    assert_eq!(
-        report(&node, 0, &json!({ "revision": 1, "chains": [1], "status": { "name": "gpu" } }).to_string()),
-        204
-    );
+    assert_eq!(report(&node, 0, &json!({ "name": "gpu", "layers": 1 }).to_string()), 204);
     let status = json!({ "name": text, "version": text, "health": text, "findings": vec![&text; 32] });
-    let (largest, before) = (json!({ "revision": 1, "chains": [], "status": status }), proxy.daemon.memory("RssAnon"));
-    let largest = largest.to_string();
+    let (largest, before) = (status.to_string(), proxy.daemon.memory("RssAnon"));
+
     (1..10_000).for_each(|key| assert_eq!(report(&flood, key, &largest), 204));
     let grown = proxy.daemon.memory("RssAnon") - before;
     assert!(grown < 48.0, "{grown} MiB");
@@ -39,7 +36,7 @@ fn reports_keep_to_their_memory_and_a_flood_displaces_only_itself() {
 fn an_address_that_has_used_up_its_writes_leaves_others_theirs() {
     let (origin, bucket) = (Origin::start(), StandIn::start([Duration::ZERO; 2]));
     let replica = bucket.replica(origin.launch(BINARY, &[])).start();
-    let (flood, body) = (from(&replica, 2), json!({ "revision": 1, "chains": [] }).to_string());
+    let (flood, body) = (from(&replica, 2), json!({ "name": "gpu" }).to_string());
     std::thread::scope(|scope| {
         for thread in 1..=8 {
             let (flood, body) = (&flood, &body);

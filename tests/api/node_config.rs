@@ -334,7 +334,7 @@ fn a_config_of_version_4_keeps_its_version_and_gives_its_socket() {
     let written = contents(root.path());
     assert!(written[CONTAINERD].starts_with("version = 4") && written[SOCI].matches("/run/other.sock").count() == 2);
     write(root.path(), CONTAINERD, "version = 5\n");
-    assert!(apply(root.path(), "").unwrap_err().contains("version 5"));
+    assert!(apply(root.path(), "--no-agent").unwrap_err().contains("version 5"));
 }
 
 #[test]

@@ -42,7 +42,7 @@ fn a_ticket_opens_one_blob_of_one_repository_until_it_is_denied() {
     for path in [format!("/v2/app/blobs/{other}"), format!("/v2/other/blobs/{own}"), "/v2/app/manifests/v1".into()] {
         get(&ticket, &path).expect(401);
     }
-    proxy.order("deny", &format!("origin.test/app@{own}"));
+    proxy.order("deny", own);
     assert!(!get(&ticket, &format!("/v2/app/blobs/{own}")).expect(403).header("soci-proxy-denied").is_empty());
 }
 

@@ -146,7 +146,7 @@ fn the_page_says_why_an_image_is_not_lazy() {
     let zstd = Image::new(&[Layer { media_type: media_type::ZSTD, ..Layer::seeded(2, 12 * MIB) }]);
     origin.push("app", &zstd.manifest.digest, &zstd);
     pull_in_full(&proxy, &zstd);
-    assert!(page_of(&proxy, &zstd).contains("Set lazy_zstd = true"));
+    assert!(page_of(&proxy, &zstd).contains("set lazy_zstd = true"));
     let asked = origin.requests().len();
     proxy.admin.get(&format!("/image?name=origin.test/other@{}", zstd.manifest.digest)).expect(404);
     proxy.admin.get("/").expect(200);

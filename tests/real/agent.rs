@@ -145,13 +145,13 @@ fn ctr_pulls_lazily_and_a_denied_image_is_not_taken_from_the_registry() {
     let other = Image::new(&[Layer::seeded(2, SIZE)]);
     let Plain { node, proxy, origin, _network } =
         &plain(&[Layer::installed("base"), Layer::seeded(1, SIZE)], |origin| origin.push("team/bad", "v1", &other));
-    output(node.ctr("images pull").arg(IMAGE));
+    output(node.ctr("images pull --hosts-dir /etc/containerd/certs.d").arg(IMAGE));
     assert_eq!(node.fuse_mounts(), 2);
 
     [IMAGE, "origin.test:5002/team/bad:v1"].iter().for_each(|image| proxy.order("deny", image));
     let said = failure(&mut node.cri_pull_command("origin.test:5002/team/bad:v1", ""));
     assert!(said.contains("operator has denied this image"), "{said}");
-    proxy.order("deny", &format!("origin.test:5002/team/app@{}", Layer::seeded(1, SIZE).digest));
+    proxy.order("deny", &Layer::seeded(1, SIZE).digest);
     assert!(failure(node.agent_command().arg("--finish")).contains("denied"));
     let from_node = |seen: &&rig::Seen| {
         !seen.header("user-agent").unwrap_or_default().starts_with("soci-proxy")
@@ -185,10 +185,7 @@ fn a_damaged_index_span_or_layer_never_gives_a_wrong_file() {
     proxy.daemon.kill();
     let mut reader = container.spawn("a reader", &["sha256sum", "/seeded/2"]);
     eventually("both are refused", || {
-        ["match their digest", "unexpected commit digest"]
-            .iter()
-            .all(|text| node.agent_log().contains(text))
-            .then_some(())
+        ["waits for one", "unexpected commit digest"].iter().all(|text| node.agent_log().contains(text)).then_some(())
     });
     origin.push_pieces("team/app", &layer.digest, vec![layer.bytes.clone()]);
     assert!(reader.exit_status().success() && reader.log() == sum(2), "{}", reader.log());
@@ -225,11 +222,16 @@ fn a_killed_reader_ends_although_its_read_has_no_source() {
     let Plain { node, proxy, origin, _network } = &mut plain(&[Layer::installed("base"), Job::layer(1, 200)], |_| ());
     node.cri_pull(IMAGE, "");
     let container = node.keep_running(IMAGE);
-    container.exec(&["sh", "-c", "dd if=/dev/null status=none; ls /data >/dev/null; timeout 1 true"]);
+    let script = |end| {
+        format!(
+            "timeout --signal KILL 2 dd if=/data/$(ls /data | sed -n '{end}p') iflag=direct bs=4096 of=/dev/null status=none; echo ended"
+        )
+    };
+    container.exec(&["sh", "-c", &script("$")]);
     origin.inject(|_| Some(Fault::Status(503)));
     proxy.daemon.kill();
-    let script = "timeout --signal KILL 2 dd if=/data/$(ls /data | head -1) iflag=direct bs=4096 of=/dev/null status=none; echo ended";
-    let mut reader: Daemon = container.spawn("a reader", &["sh", "-c", script]);
+
+    let mut reader: Daemon = container.spawn("a reader", &["sh", "-c", &script("1")]);
     assert!(reader.exit_status().success() && reader.log().ends_with("ended\n"), "{}", reader.log());
     assert!(node.agent_log().contains("waits for one") && !node.agent_log().contains("I/O error"));
 }

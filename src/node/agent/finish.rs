@@ -20,7 +20,7 @@ use super::{
     metrics::AGENT_METRICS,
     mounts::LazyMounts,
     overlay,
-    snapshots::{FILES, Records, SnapshotRecord, make_folder},
+    snapshots::{FILES, SnapshotRecord, SnapshotRecords, make_folder},
     sources::{SourceOrder, Sources},
     unpack::{Unpacking, is_mismatch},
     verify,
@@ -39,7 +39,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 const ATTEMPT: &str = "unpacked-";
 
 pub struct Finisher {
-    records: Arc<Records>,
+    records: Arc<SnapshotRecords>,
     mounts: Arc<LazyMounts>,
     sources: Arc<Sources>,
     downloads: Semaphore,
@@ -54,7 +54,7 @@ pub fn check_room(folder: &Path, needed: u64) -> Result<(), Error> {
 }
 
 impl Finisher {
-    pub fn new(records: Arc<Records>, mounts: Arc<LazyMounts>, sources: Arc<Sources>) -> Arc<Self> {
+    pub fn new(records: Arc<SnapshotRecords>, mounts: Arc<LazyMounts>, sources: Arc<Sources>) -> Arc<Self> {
         Arc::new(Self { records, mounts, sources, downloads: Semaphore::new(DOWNLOADS_AT_ONCE) })
     }
 

@@ -31,7 +31,7 @@ use tracing::error;
 
 pub use self::answers::type_of;
 use self::{
-    answers::Answers,
+    answers::TreeAnswers,
     journal::ReadJournal,
     wire::{FuseRequest, PendingRead, op},
 };
@@ -143,7 +143,7 @@ impl FuseSession {
         };
         if request.opcode() != op::READ {
             return Some(
-                Answers { tree, owners: self.owners.as_ref(), pulled_at: self.layer.source.pulled_at }.to(request),
+                TreeAnswers { tree, owners: self.owners.as_ref(), pulled_at: self.layer.source.pulled_at }.to(request),
             );
         }
         let (read, file) = (request.read(), request.file());

@@ -25,7 +25,7 @@ use super::{
     layer::{LAZY, Layer, LayerStage, SOURCE},
     metrics::AGENT_METRICS,
     pace::StartPace,
-    snapshots::{FILES, Records, SnapshotRecord, numbered},
+    snapshots::{FILES, SnapshotRecord, SnapshotRecords, numbered},
     sources::Sources,
 };
 use crate::{
@@ -52,7 +52,7 @@ type MountName = (u64, Option<u64>);
 pub struct LazyMounts {
     run: PathBuf,
     data: DataFolder,
-    records: Arc<Records>,
+    records: Arc<SnapshotRecords>,
     state: Mutex<MountsState>,
 }
 
@@ -96,7 +96,7 @@ fn clear_mapped(folder: &Path) {
 
 impl LazyMounts {
     pub fn take_over(
-        records: &Arc<Records>,
+        records: &Arc<SnapshotRecords>,
         sources: &Arc<Sources>,
         pace: &Arc<StartPace>,
         mut inherited: Inherited,

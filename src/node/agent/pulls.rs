@@ -36,7 +36,7 @@ use super::{
     overlay,
     pace::StartPace,
     pages,
-    snapshots::{FILES, Records, SnapshotDraft, SnapshotRecord, disk_usage, make_folder, write_durably},
+    snapshots::{FILES, SnapshotDraft, SnapshotRecord, SnapshotRecords, disk_usage, make_folder, write_durably},
     sources::{Provenance, RangeWanted, SourceOrder, Sources},
     spans::{LazySource, ZTOC},
     unpack::Unpacking,
@@ -96,7 +96,7 @@ enum LayerSupply {
 }
 
 pub struct LazyPulls {
-    records: Arc<Records>,
+    records: Arc<SnapshotRecords>,
     mounts: Arc<LazyMounts>,
     finisher: Arc<Finisher>,
     sources: Arc<Sources>,
@@ -108,7 +108,7 @@ pub struct LazyPulls {
 
 impl LazyPulls {
     pub fn new(
-        records: Arc<Records>,
+        records: Arc<SnapshotRecords>,
         mounts: Arc<LazyMounts>,
         finisher: Arc<Finisher>,
         sources: Arc<Sources>,

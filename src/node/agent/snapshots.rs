@@ -43,7 +43,7 @@ pub struct SnapshotRecord {
     pub id: u64,
 }
 
-pub struct Records {
+pub struct SnapshotRecords {
     folder: PathBuf,
     state: Mutex<RecordsState>,
 }
@@ -60,7 +60,7 @@ struct RecordsState {
 pub struct SnapshotDraft {
     pub id: u64,
     pub folder: PathBuf,
-    records: Arc<Records>,
+    records: Arc<SnapshotRecords>,
 }
 
 impl Drop for SnapshotDraft {
@@ -87,7 +87,7 @@ impl RecordsState {
     }
 }
 
-impl Records {
+impl SnapshotRecords {
     pub fn open(data: &Path) -> Result<Arc<Self>, Error> {
         let (folder, mut state) = (DataFolder(data.into()).snapshots(), RecordsState::default());
         fs::create_dir_all(&folder).doing(format_args!("cannot make {}", folder.display()))?;
@@ -192,7 +192,7 @@ impl Records {
         let state = &mut *self.state.lock();
         let id = state.get(name)?.id;
         if state.by_name.values().any(|other| other.info.parent == name) {
-            return Err(refusal(Code::FailedPrecondition, name, "has others on top of it"));
+            return Err(refusal(Code::FailedPrecondition, name, "cannot be removed, because others are on top of it"));
         }
         let folder = self.folder(id);
         // If the record came back after a power cut, it would name a layer of which some files had been deleted.

@@ -14,7 +14,7 @@ use super::{
     overlay,
     pace::StartPace,
     pulls::LazyPulls,
-    snapshots::{FILES, Records, SnapshotRecord, disk_usage, refusal},
+    snapshots::{FILES, SnapshotRecord, SnapshotRecords, disk_usage, refusal},
     sources::is_barred,
     status::{AgentStatus, UnfinishedLayer},
 };
@@ -30,7 +30,7 @@ use crate::{
 };
 
 pub struct Snapshotter {
-    pub records: Arc<Records>,
+    pub records: Arc<SnapshotRecords>,
     pub mounts: Arc<LazyMounts>,
     pub pulls: Arc<LazyPulls>,
     pub pace: Arc<StartPace>,

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::plan::{Plan, Target};
+use super::plan::{NodeTarget, Plan};
 use crate::{
     config::EcrHost,
     node::{
@@ -27,7 +27,7 @@ pub fn ecr_helpers(plan: &Plan) -> serde_json::Map<String, Value> {
 
 pub fn configure(plan: &Plan, files: &mut Files, notes: &mut Notes) -> Result<(), Error> {
     let helpers = ecr_helpers(plan);
-    if helpers.is_empty() || plan.target != Target::Host {
+    if helpers.is_empty() || plan.target != NodeTarget::Host {
         return Ok(());
     }
     // Every pull would fail if the config named a helper that is not installed.

@@ -21,7 +21,7 @@ use crate::{
 };
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Target {
+pub enum NodeTarget {
     /// The files of any host with containerd and systemd
     Host,
     /// User data for EKS on Amazon Linux 2023
@@ -68,7 +68,7 @@ pub struct PlanOptions {
     registry: Vec<String>,
     /// The platform to generate settings for
     #[arg(long, default_value = "host")]
-    target: Target,
+    target: NodeTarget,
     /// How nodes pull images [default: lazy; for Bottlerocket, containerd, or parallel with --way dns]
     #[arg(long)]
     pull: Option<PullMode>,
@@ -156,7 +156,7 @@ pub struct Plan {
     /// The proxy's IP address, if `--proxy` gave an address instead of a name.
     pub(super) address: Option<IpAddr>,
     pub(in crate::node) registries: Vec<RegistryName>,
-    pub target: Target,
+    pub target: NodeTarget,
     pub(super) pull: PullMode,
     pub(super) way: NodeWay,
     pub(super) ca: Option<String>,
@@ -186,8 +186,8 @@ impl Plan {
             registries.extend((!registries.contains(&name)).then_some(name));
         }
         let pull = options.pull.unwrap_or(match (target, way) {
-            (Target::Bottlerocket, NodeWay::Forward) => PullMode::Containerd,
-            (Target::Bottlerocket, NodeWay::Dns) => PullMode::Parallel,
+            (NodeTarget::Bottlerocket, NodeWay::Forward) => PullMode::Containerd,
+            (NodeTarget::Bottlerocket, NodeWay::Dns) => PullMode::Parallel,
             _ => PullMode::Lazy,
         });
         let port_of =
@@ -201,14 +201,16 @@ impl Plan {
             _ if is_exposed(&url) && !options.plain_http => {
                 "pull credentials would reach an http:// proxy in clear: use https://, or add --plain-http"
             }
-            (Target::Bottlerocket, _, PullMode::Lazy) => "Bottlerocket's snapshotter cannot be lazy",
-            (Target::Bottlerocket, NodeWay::Forward, PullMode::Parallel) => {
+            (NodeTarget::Bottlerocket, _, PullMode::Lazy) => "Bottlerocket's snapshotter cannot be lazy",
+            (NodeTarget::Bottlerocket, NodeWay::Forward, PullMode::Parallel) => {
                 "Bottlerocket's snapshotter ignores mirrors: use --way dns"
             }
             (.., PullMode::Parallel | PullMode::Containerd) if parallel_fallback => {
                 "--parallel-fallback goes with --pull lazy"
             }
-            _ if parallel_fetch && target != Target::Bottlerocket => "--parallel-fetch goes with --target bottlerocket",
+            _ if parallel_fetch && target != NodeTarget::Bottlerocket => {
+                "--parallel-fetch goes with --target bottlerocket"
+            }
             _ if cluster.is_empty() || !cluster.bytes().all(is_word) => {
                 "--cluster: a name has only letters, digits, - and _"
             }

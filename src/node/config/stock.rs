@@ -6,7 +6,7 @@ use toml_edit::{DocumentMut, Item};
 use super::{
     containerd::DOWNLOADS,
     edit,
-    plan::{NodeWay, Plan, PullMode, Target},
+    plan::{NodeTarget, NodeWay, Plan, PullMode},
 };
 use crate::node::{
     Error, Notes,
@@ -42,7 +42,7 @@ pub fn configure(plan: &Plan, files: &mut Files, notes: &mut Notes) -> Result<()
             versions::SNAPSHOTTER
         ));
     }
-    if plan.target == Target::Host {
+    if plan.target == NodeTarget::Host {
         kubelet(files, notes)?;
     }
     units(plan, files)

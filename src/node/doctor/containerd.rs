@@ -21,11 +21,11 @@ pub struct Mirror {
     url: String,
     settings: toml::Table,
     /// Why containerd does not read that file.
-    unread: Option<Unread>,
+    unread: Option<UnreadHosts>,
 }
 
 /// The cause and the fix.
-type Unread = (&'static str, String);
+type UnreadHosts = (&'static str, String);
 
 pub fn check(host: &Host, registry: &RegistryName, findings: &mut Findings) -> Option<Mirror> {
     let config = &host.containerd;
@@ -89,7 +89,7 @@ pub fn check(host: &Host, registry: &RegistryName, findings: &mut Findings) -> O
     first_mirror(host, format!("{folder}/hosts.toml"), unread, findings)
 }
 
-fn first_mirror(host: &Host, path: String, unread: Option<Unread>, findings: &mut Findings) -> Option<Mirror> {
+fn first_mirror(host: &Host, path: String, unread: Option<UnreadHosts>, findings: &mut Findings) -> Option<Mirror> {
     let document = host.files.get(&path).transpose()?.and_then(|text| host.files.parse_toml(&path, &text));
     let document = document
         .inspect_err(|error| {

@@ -25,7 +25,7 @@ const LAYER_STATE: &str = ".soci-snapshotter";
 const CLOSED: &str = "is already closed";
 
 #[derive(Deserialize)]
-struct LayerState {
+struct MountState {
     digest: String,
     #[serde(default)]
     error: String,
@@ -92,7 +92,7 @@ impl Mounts {
         let mut digests = Vec::new();
         for place in self.layers.iter().filter(|place| folder_of(place).is_some_and(|folder| !folder.contains('_'))) {
             match layer_state(place) {
-                Ok(LayerState { digest, error }) => digests.extend((!error.ends_with(CLOSED)).then_some(digest)),
+                Ok(MountState { digest, error }) => digests.extend((!error.ends_with(CLOSED)).then_some(digest)),
                 // The process that served the layer has exited, or the layer has just been unmounted.
                 Err(cause) if Errno::from_io_error(&cause) == Some(Errno::NOTCONN) => {}
                 Err(cause) if cause.kind() == ErrorKind::NotFound && !Self::is_mounted(place) => {}
@@ -114,7 +114,7 @@ impl MountedRoot {
     }
 }
 
-fn layer_state(place: &str) -> io::Result<LayerState> {
+fn layer_state(place: &str) -> io::Result<MountState> {
     let file = fs::read_dir(Path::new(place).join(LAYER_STATE))?.next().ok_or(ErrorKind::NotFound)??;
     Ok(serde_json::from_slice(&fs::read(file.path())?)?)
 }

@@ -6,17 +6,17 @@ use super::files::Files;
 use crate::base::version::release_in;
 
 /// Major and minor.
-pub type Version = (u32, u32);
+pub type ProgramVersion = (u32, u32);
 
 pub const SNAPSHOTTER: &str = "soci-snapshotter-grpc";
 
 /// The installed program's version, or `None` if the program is missing or prints no version.
-pub fn installed(files: &Files, program: &str) -> Option<Version> {
+pub fn installed(files: &Files, program: &str) -> Option<ProgramVersion> {
     of(&files.path(&files.program(program)?)?)
 }
 
 /// Runs `program --version`. Returns `None` if the program does not run or prints no version.
-pub fn of(program: &Path) -> Option<Version> {
+pub fn of(program: &Path) -> Option<ProgramVersion> {
     let printed = Command::new(program).arg("--version").output().ok()?.stdout;
     String::from_utf8(printed)
         .ok()?
@@ -27,13 +27,13 @@ pub fn of(program: &Path) -> Option<Version> {
 
 /// Returns a reason if the snapshotter is too old for the forward way. Only from 0.15 does an insecure mirror make it
 /// look for an index over plain HTTP, and so through `HTTP_PROXY`.
-pub fn cannot_forward(snapshotter: Option<Version>) -> Option<String> {
+pub fn cannot_forward(snapshotter: Option<ProgramVersion>) -> Option<String> {
     let (major, minor) = snapshotter.filter(|&version| version < (0, 15))?;
     Some(format!("the snapshotter is {major}.{minor}, and before 0.15 it bypasses a forward proxy"))
 }
 
 /// Returns a reason if the snapshotter is too old to start containers lazily without read errors.
-pub fn misreads(snapshotter: Option<Version>) -> Option<String> {
+pub fn misreads(snapshotter: Option<ProgramVersion>) -> Option<String> {
     let (major, minor) = snapshotter.filter(|&version| version < (0, 14))?;
     Some(format!("the snapshotter is {major}.{minor}, and before 0.14 it misreads multi-member gzip layers"))
 }

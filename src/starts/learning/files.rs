@@ -21,7 +21,7 @@ pub struct File {
 
 /// A layer's regular files that have content, in the order of the archive.
 #[derive(Default)]
-pub struct Files(Vec<File>);
+pub struct LayerFiles(Vec<File>);
 
 /// The last two components of a path. They stay the same when a library moves to another prefix.
 pub fn tail(path: &str) -> &str {
@@ -33,7 +33,7 @@ pub fn is_read_whole(file: &FileParts) -> bool {
     file.bytes() >= file.size - file.size / 10
 }
 
-impl Files {
+impl LayerFiles {
     pub fn of(entries: &[Entry]) -> Self {
         let ends = entries.iter().map(|entry| (entry.offset + entry.size).next_multiple_of(TAR_BLOCK));
         let file = |(entry, header): (&Entry, u64)| {
@@ -114,14 +114,14 @@ pub mod tests {
     use super::*;
 
     /// Lays the files out as an archive does.
-    pub fn files(sizes: impl IntoIterator<Item = (impl Into<Box<str>>, u64)>) -> Files {
+    pub fn files(sizes: impl IntoIterator<Item = (impl Into<Box<str>>, u64)>) -> LayerFiles {
         let mut end = 0;
         let file = |(path, size): (_, u64)| {
             let header = end;
             end = (header + TAR_BLOCK + size).next_multiple_of(TAR_BLOCK);
             File { path: Into::into(path), header, data: header + TAR_BLOCK..header + TAR_BLOCK + size }
         };
-        Files(sizes.into_iter().map(file).collect())
+        LayerFiles(sizes.into_iter().map(file).collect())
     }
 
     #[test]

@@ -17,7 +17,7 @@ use tracing::{info, warn};
 
 use super::{
     Audience, Error, LayerKey, Learning, Learnt,
-    files::{Files, is_read_whole, tail},
+    files::{LayerFiles, is_read_whole, tail},
     profile::Profile,
     ranges::{Ranges, inside, length, needed_for, outside, set_of, total},
 };
@@ -77,7 +77,7 @@ fn sketch(mut files: Vec<FileParts>) -> Vec<(u64, u64)> {
 
 /// Chooses the lenders for a layer with these files. The layer's own repository comes first, then proven profiles, then
 /// the closest match. A further lender is taken only for other files.
-fn choose<'a>(lenders: &'a [Lender], own: &Repository, files: &Files) -> Vec<&'a Lender> {
+fn choose<'a>(lenders: &'a [Lender], own: &Repository, files: &LayerFiles) -> Vec<&'a Lender> {
     let marks = files.iter().flat_map(|file| [None, Some(length(&file.data))].map(|size| mark(&file.path, size)));
     let (marks, mut taken) = (HashSet::<_>::from_iter(marks), HashSet::new());
     let matching = |lender: &'a Lender| lender.sketch.iter().filter(|(mark, _)| marks.contains(mark));
@@ -99,7 +99,7 @@ fn choose<'a>(lenders: &'a [Lender], own: &Repository, files: &Files) -> Vec<&'a
 }
 
 /// Makes the profile of a layer with these files from parts of files in other layers.
-fn placed(files: &Files, [hot, pages, coarse]: [&[FileParts]; 3], span_size: u64) -> Profile {
+fn placed(files: &LayerFiles, [hot, pages, coarse]: [&[FileParts]; 3], span_size: u64) -> Profile {
     let (read, mut hot) = (files.place(hot), Vec::<Range<u64>>::new());
     let (needed, mut listed) = (needed_for(&read, span_size), Ranges::new());
     // Each run takes the place of its first read, so that the order survives.

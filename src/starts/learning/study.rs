@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, ops::Range, sync::Arc};
 
 use super::{
-    files::Files,
+    files::LayerFiles,
     followed::{FollowedStart, Told, Trace},
     profile::{Lesson, Trial},
     ranges::{Ranges, outside, set_of},
@@ -56,7 +56,7 @@ impl<'a> Reading<'a> {
     }
 
     /// Returns the large files that the container has read to their end. The sweep may have fetched their beginning.
-    fn whole_files(&self, files: &Files) -> Ranges {
+    fn whole_files(&self, files: &LayerFiles) -> Ranges {
         let is_read = |spans: &Range<usize>| {
             let end = spans.end - spans.len() / 4..spans.end;
             let demanded = self.demanded.range(end.clone()).count();
@@ -68,7 +68,7 @@ impl<'a> Reading<'a> {
     }
 
     /// Counts the crowded spans, and those of them that the node has for its container.
-    fn crowded(&self, files: &Files) -> (usize, usize) {
+    fn crowded(&self, files: &LayerFiles) -> (usize, usize) {
         let is_crowded =
             |&span: &usize| files.count() == 0 || files.overlapping(&self.layout.uncompressed(span)).len() >= CROWDED;
         let crowded = Vec::from_iter((0..self.layout.spans()).filter(is_crowded));
@@ -131,12 +131,12 @@ impl<'a> Study<'a> {
     }
 
     /// Whether the node seems to have read every file. `files` has the table of each reading.
-    pub fn is_scan(&self, files: &[Arc<Files>]) -> bool {
+    pub fn is_scan(&self, files: &[Arc<LayerFiles>]) -> bool {
         let counts = Vec::from_iter(self.readings.iter().zip(files).map(|(reading, files)| reading.crowded(files)));
         self.demanded() > HARMLESS && is_nearly_all(&counts, 8, 64)
     }
 
-    pub fn lesson(&self, reading: &Reading, files: &Files) -> Lesson {
+    pub fn lesson(&self, reading: &Reading, files: &LayerFiles) -> Lesson {
         let mut demanded = Vec::from_iter(&reading.demanded);
         demanded.sort_by_key(|&(_, at)| at);
         let read = Vec::from_iter(demanded.into_iter().map(|(&span, _)| reading.layout.uncompressed(span)));

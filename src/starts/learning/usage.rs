@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{
-    files::Files,
+    files::LayerFiles,
     ranges::{Ranges, length},
 };
 
@@ -42,7 +42,7 @@ fn lineage(path: &str) -> impl Iterator<Item = &str> {
 }
 
 impl FileUsage {
-    pub(super) fn of(files: &Files, read: &Ranges) -> Self {
+    pub(super) fn of(files: &LayerFiles, read: &Ranges) -> Self {
         let (mut usage, mut touched, mut unread) = (Self::default(), HashSet::new(), HashMap::<_, PathUsage>::new());
         for file in files.iter().filter(|file| read.overlaps(&file.data)) {
             let size = length(&file.data);

@@ -40,9 +40,10 @@ impl Lazy {
             .json()
     }
 
-    /// The digest of the index that this node is given.
+    /// The digest of the index that this node is given, or null.
     pub fn index(&self, image: &Image) -> Value {
-        let index = self.client.soci_indexes(&self.repository, &image.manifest.digest)[0]["digest"].take();
+        let listed = self.client.soci_indexes(&self.repository, &image.manifest.digest);
+        let index = listed.first().map(|first| first["digest"].clone()).unwrap_or_default();
         if self.is_agent && !index.is_null() { self.offer(image)["index"].take() } else { index }
     }
 

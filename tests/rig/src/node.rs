@@ -247,6 +247,7 @@ impl Node {
     pub fn ctr(&self, subcommand: &str) -> Command {
         let mut command = self.command("ctr");
         command.args(subcommand.split(' ')).env("CONTAINERD_NAMESPACE", "k8s.io");
+        command.env("CONTAINERD_SUPPRESS_DEPRECATION_WARNINGS", "1");
         command.env("CONTAINERD_SNAPSHOTTER", ["soci-proxy", "soci", "overlayfs"][self.snapshotter as usize]);
         command
     }

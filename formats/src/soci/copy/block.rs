@@ -25,7 +25,7 @@ pub fn encode(segment: Bytes) -> Inflated {
     let (mut finder, mut matches) = (Finder::new(&segment), Vec::new());
     for (start, block) in (0..).step_by(BLOCK).zip(segment.chunks(BLOCK)) {
         finder.find(start..start + block.len(), &mut matches);
-        let plan = Plan::new(block, &matches);
+        let plan = BlockPlan::new(block, &matches);
         if plan.bits < 8 * block.len() {
             marks.push(writer.mark(start));
             writer = plan.write(writer, block, &matches);
@@ -74,7 +74,7 @@ impl Symbol {
 }
 
 /// The codes of one block.
-struct Plan {
+struct BlockPlan {
     literals: [Code; 286],
     distances: [Code; 30],
     /// The lengths of those codes, as the header lists them, and the code that it uses for that.
@@ -84,7 +84,7 @@ struct Plan {
     bits: usize,
 }
 
-impl Plan {
+impl BlockPlan {
     fn new(block: &[u8], matches: &[Match]) -> Self {
         let (mut literal_counts, mut distance_counts, mut header_counts) = ([0; 286], [0; 30], [0; 19]);
         let (mut at, mut extra_bits) = (0, 0);

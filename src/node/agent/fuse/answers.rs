@@ -21,7 +21,7 @@ const ACL_PREFIX: &[u8] = b"system.posix_acl_";
 const READS_AHEAD: u16 = 256;
 const PAGES_IN_A_READ: u16 = 256;
 
-pub struct Answers<'a> {
+pub struct TreeAnswers<'a> {
     pub tree: &'a FileTree,
     pub owners: Option<&'a OwnerMaps>,
     pub pulled_at: Timestamp,
@@ -38,7 +38,7 @@ pub fn type_of(kind: Kind) -> FileType {
     }
 }
 
-impl Answers<'_> {
+impl TreeAnswers<'_> {
     pub fn to(&self, request: &FuseRequest<'_>) -> Result<Vec<u8>, Errno> {
         let (tree, number, mut answer) = (self.tree, request.file(), Vec::new());
         let file = tree.files().get(number as usize).ok_or(Errno::STALE)?;
