@@ -42,7 +42,7 @@ fn a_ticket_opens_one_blob_of_one_repository_until_it_is_denied() {
     for path in [format!("/v2/app/blobs/{other}"), format!("/v2/other/blobs/{own}"), "/v2/app/manifests/v1".into()] {
         get(&ticket, &path).expect(401);
     }
-    proxy.order("deny", own);
+    proxy.admin.post("/api/v1/deny", &json!({ "digest": own })).expect(200);
     assert!(!get(&ticket, &format!("/v2/app/blobs/{own}")).expect(403).header("soci-proxy-denied").is_empty());
 }
 

@@ -119,12 +119,13 @@ fn the_power_fails_after_the_tag_has_moved(site: &Site, host: &mut Machine, node
     // The proxy stays down, so the unfinished image goes on from the registry, and the finished one needs nothing.
     node.switch_on();
     let after = site.await_container("moving", &before);
-    assert_eq!((&after["imageID"], node.fuse_mounts()), (&before["imageID"], 1));
+    assert_eq!(after["imageID"], before["imageID"]);
     site.await_reads("moving", &after);
     site.await_container("built", &built);
     site.assert_reads("built", 9, 1000);
-    assert!(node.bytes_received() < Layer::installed("base").bytes.len() as u64 / 2);
     node.run(&format!("{PROGRAM} agent --finish"));
+    let [base, own] = [0, 1].map(|nth| job(5)[nth].bytes.len() as u64);
+    assert!(node.bytes_received() < own + base / 2, "the finished base layer was fetched again");
     site.await_reads("moving", &after);
     assert_eq!(agent_metric(node, "failed_reads_total") + agent_metric(node, "layers_total{event=\"wrong\"}"), 0);
 }

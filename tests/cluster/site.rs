@@ -147,8 +147,15 @@ impl Site {
         running
     }
 
+    /// This waits for a kubelet that has just been restarted, and does not know its pods yet.
+    fn log(&self, pod: &str) -> String {
+        let ask = || self.cluster.kubectl_command(&format!("logs {pod}")).output().ok();
+        let ran = within(1, "the kubelet knows the pod", || ask().filter(|ran| ran.status.success()));
+        String::from_utf8_lossy(&ran.stdout).into()
+    }
+
     pub fn job(&self, pod: &str) -> Job {
-        Job::from_log(&output(&mut self.cluster.kubectl_command(&format!("logs {pod}"))))
+        Job::from_log(&self.log(pod))
     }
 
     /// Returns once the job has read on in each of its ways, and checks that it still runs in the same container.
@@ -172,6 +179,7 @@ impl Site {
     }
 
     pub fn exec(&self, pod: &str, script: &str) -> String {
+        self.log(pod);
         output(self.cluster.kubectl_command(&format!("exec {pod} -- sh -c")).arg(script)).trim().into()
     }
 

@@ -153,6 +153,7 @@ fn the_uninstall_needs_no_drain(site: &Site, node: &Machine, original: &str) {
     assert!(node.fuse_mounts() > 0);
     rig::output(site.cluster.client("helm").args(["uninstall", "soci-proxy"]));
     site.await_label(node, "setup", "removal-pending");
+    assert_eq!(site.label(node, "health"), "leaving");
     let detail = &site.cluster.get(&format!("node/{}", node.name))["metadata"]["annotations"]["soci-proxy/setup"];
     assert!(detail.as_str().unwrap().contains("default/lazy"), "{detail}");
     assert!(!node.path(&format!("/etc/containerd/certs.d/{REGISTRY}/hosts.toml")).exists());

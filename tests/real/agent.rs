@@ -3,6 +3,7 @@
 use std::{fs, path::PathBuf};
 
 use rig::{Daemon, Fault, Image, Job, Layer, Network, Node, Origin, Proxy, Snapshotter, eventually, installed, output};
+use serde_json::json;
 
 use crate::{
     BINARY,
@@ -151,7 +152,7 @@ fn ctr_pulls_lazily_and_a_denied_image_is_not_taken_from_the_registry() {
     [IMAGE, "origin.test:5002/team/bad:v1"].iter().for_each(|image| proxy.order("deny", image));
     let said = failure(&mut node.cri_pull_command("origin.test:5002/team/bad:v1", ""));
     assert!(said.contains("operator has denied this image"), "{said}");
-    proxy.order("deny", &Layer::seeded(1, SIZE).digest);
+    proxy.admin.post("/api/v1/deny", &json!({ "digest": Layer::seeded(1, SIZE).digest })).expect(200);
     assert!(failure(node.agent_command().arg("--finish")).contains("denied"));
     let from_node = |seen: &&rig::Seen| {
         !seen.header("user-agent").unwrap_or_default().starts_with("soci-proxy")
@@ -219,20 +220,21 @@ fn bytes_that_were_served_and_differ_from_the_verified_ones_are_reported() {
 
 #[test]
 fn a_killed_reader_ends_although_its_read_has_no_source() {
-    let Plain { node, proxy, origin, _network } = &mut plain(&[Layer::installed("base"), Job::layer(1, 200)], |_| ());
+    let Plain { node, proxy, origin, _network } =
+        &mut plain(&[Layer::installed("base"), Layer::seeded(1, SIZE)], |_| ());
     node.cri_pull(IMAGE, "");
     let container = node.keep_running(IMAGE);
-    let script = |end| {
+    let script = |skip: usize| {
         format!(
-            "timeout --signal KILL 2 dd if=/data/$(ls /data | sed -n '{end}p') iflag=direct bs=4096 of=/dev/null status=none; echo ended"
+            "timeout --signal KILL 2 dd if=/seeded/1 iflag=direct bs=4096 skip={skip} count=1 of=/dev/null; echo ended $?"
         )
     };
-    container.exec(&["sh", "-c", &script("$")]);
+    assert!(container.exec(&["sh", "-c", &script(0)]).ends_with("ended 0\n"));
     origin.inject(|_| Some(Fault::Status(503)));
     proxy.daemon.kill();
 
-    let mut reader: Daemon = container.spawn("a reader", &["sh", "-c", &script("1")]);
-    assert!(reader.exit_status().success() && reader.log().ends_with("ended\n"), "{}", reader.log());
+    let mut reader: Daemon = container.spawn("a reader", &["sh", "-c", &script(2000)]);
+    assert!(reader.exit_status().success() && reader.log().ends_with("ended 137\n"), "{}", reader.log());
     assert!(node.agent_log().contains("waits for one") && !node.agent_log().contains("I/O error"));
 }
 

@@ -15,13 +15,15 @@ pub const TICKET_HEADER: &str = "soci-proxy-ticket";
 /// The header of a 403 that an operator's denial has caused. A node must not turn to the registry after it.
 pub const DENIED_HEADER: &str = "soci-proxy-denied";
 
-/// What an agent wants a range of a layer for. A request without an intent is part of an ordinary pull.
+/// What an agent's request is for. A request without an intent is part of an ordinary pull.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Intent<'a> {
     /// A container waits for the bytes, or soon will. The label is the one that the [`Offer`] gave for the layer.
     Read(&'a str),
     /// The agent is finishing the pull. It asks for no redirect once it has found that it cannot follow them.
     Background { may_redirect: bool },
+    /// `doctor` asks for an index, and will start nothing with it.
+    Check,
 }
 
 impl<'a> Intent<'a> {
@@ -29,6 +31,7 @@ impl<'a> Intent<'a> {
         match text {
             "background" => Some(Self::Background { may_redirect: true }),
             "background direct" => Some(Self::Background { may_redirect: false }),
+            "check" => Some(Self::Check),
             _ => text.strip_prefix("read ").map(Self::Read),
         }
     }
@@ -40,6 +43,7 @@ impl fmt::Display for Intent<'_> {
             Self::Read(label) => write!(f, "read {label}"),
             Self::Background { may_redirect: true } => f.write_str("background"),
             Self::Background { may_redirect: false } => f.write_str("background direct"),
+            Self::Check => f.write_str("check"),
         }
     }
 }

@@ -35,6 +35,10 @@ pub fn recognise(request: &Parts) -> Option<Client> {
     request.headers.get(NODE_HEADER).map(|key| Client::Agent(NodeId::of(key.as_bytes())))
 }
 
+pub fn intent_of(request: &Parts) -> Option<Intent<'_>> {
+    Intent::parse(request.headers.get(INTENT_HEADER)?.to_str().ok()?)
+}
+
 /// Whether the request is for one of the routes that [`Agents::answer`] serves.
 pub fn is_own_route(request: &Parts) -> bool {
     match (&request.method, request.uri.path()) {
@@ -97,7 +101,7 @@ pub async fn blob(read: &BlobRead<'_>) -> Result<Response, Refusal> {
     let Some(range) = extent.only().filter(|range| !range.is_empty()) else {
         return read.send(blob, extent, None).await;
     };
-    let intent = pull.request.headers.get(INTENT_HEADER).and_then(|intent| Intent::parse(intent.to_str().ok()?));
+    let intent = intent_of(&pull.request);
     let purpose = match intent {
         _ if blob.is_generated() => Some(Purpose::Index),
         Some(Intent::Read(label)) => {
@@ -105,7 +109,7 @@ pub async fn blob(read: &BlobRead<'_>) -> Result<Response, Refusal> {
             Some(Purpose::LazyRead { mount, is_background: false })
         }
         Some(Intent::Background { .. }) => Some(Purpose::LazyRead { mount: None, is_background: true }),
-        None => Purpose::if_download(pull.client, &blob, range),
+        Some(Intent::Check) | None => Purpose::if_download(pull.client, &blob, range),
     };
     let tally = purpose.and_then(|purpose| read.note(&blob, range, purpose));
     let redirect = match intent {

@@ -8,14 +8,14 @@ use axum::{
 };
 use serde_json::{Map, json};
 
-use super::{CONTENT_DIGEST, Pull, PullApi};
+use super::{CONTENT_DIGEST, Pull, PullApi, agent::intent_of};
 use crate::{
     api::{refusal::Refusal, text},
     index::{Query, Referrers},
     manifests::Resolved,
     oci::{Digest, Manifest, Referrer, media_type},
     pull::Pulls,
-    soci::{self, Offer},
+    soci::{self, Intent, Offer},
     starts::Client,
     store,
     upstream::PRODUCT,
@@ -65,7 +65,7 @@ pub async fn referrers(api: &PullApi, pull: &Pull, subject: Digest) -> Result<Re
     let mut offer = None;
     let (manifests, link) = match found.map_err(|error| Refusal::failed(&error, &route.object))? {
         Referrers::Complete(manifests) => {
-            if query.wants_index() && *client != Client::Ordinary {
+            if query.wants_index() && *client != Client::Ordinary && intent_of(&pull.request) != Some(Intent::Check) {
                 if let Some(index) = manifests.first().and_then(Referrer::digest).filter(|_| client.key().is_some()) {
                     offer = Some(api.agents.offer(&api.access, pull, subject, index).await?);
                 }

@@ -12,6 +12,7 @@ use crate::{
     node::{
         Error,
         agent::{AGENT_METRICS, Agent, Rounds},
+        containerd::Runtime,
         host::kubernetes::{HEALTH, OwnNode},
     },
     soci::NodeStatus,
@@ -24,8 +25,11 @@ const CHECK_ILL_EVERY: Duration = Duration::from_secs(5);
 /// The label is set again after this long, in case the Node object was replaced by one without it.
 const LABEL_AGAIN_AFTER: Duration = Duration::from_secs(3600);
 const FAREWELL_PATIENCE: Duration = Duration::from_secs(1);
+/// At a boot the agent starts first, and containerd's config may not be ours again until containerd starts.
+const CONTAINERD_PATIENCE: Duration = Duration::from_secs(30);
 const WELL: &str = "ok";
 const STOPPED: &str = "agent-stopped";
+const LEAVING: &str = "leaving";
 
 pub struct HealthWatch<'a> {
     agent: &'a Agent,
@@ -44,6 +48,17 @@ impl<'a> HealthWatch<'a> {
         let (mut labelled, settings) = (None::<(&str, Instant)>, &*self.agent.settings);
         let [mut labelling, mut reporting] =
             ["label the node", "report to the proxy"].map(|name| Rounds::new(name, Duration::ZERO));
+        // The setup is being undone, so what a check would miss is gone on purpose.
+        if settings.leaving {
+            labelling.is_done(label(LEAVING, None).await).await;
+            return std::future::pending().await;
+        }
+        let containerd_starts = async {
+            while Runtime::connect(&settings.containerd).await.is_err() {
+                sleep(Duration::from_millis(100)).await;
+            }
+        };
+        let _ = timeout(CONTAINERD_PATIENCE, Box::pin(containerd_starts)).await;
         loop {
             let findings = Box::pin(check(&settings.registries[0], None, Path::new("/"), Some(settings))).await;
             let worst = findings.first().filter(|finding| finding.severity != Severity::Warning);
@@ -59,7 +74,7 @@ impl<'a> HealthWatch<'a> {
                     None => info!("the node is ready to start images lazily"),
                 }
             }
-            let mut is_done = settings.leaving || reporting.is_done(self.agent.report(status).await).await;
+            let mut is_done = reporting.is_done(self.agent.report(status).await).await;
             if !labelled.is_some_and(|(own, at)| own == code && at.elapsed() < LABEL_AGAIN_AFTER) {
                 labelled =
                     labelling.is_done(label(code, detail.as_deref()).await).await.then(|| (code, Instant::now()));

@@ -1,7 +1,7 @@
 //! Checks whether the image has an index, or can get one.
 
 use bytesize::ByteSize;
-use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
+use reqwest::header::{HeaderMap, HeaderName};
 use toml::Table;
 
 use super::{Findings, Severity};
@@ -12,7 +12,7 @@ use crate::{
         way::Way,
     },
     oci::{Descriptor, ImageName, Manifest, Platform, Reference},
-    soci::{self, NODE_HEADER},
+    soci::{self, INTENT_HEADER, Intent, NODE_HEADER},
     upstream::{Error, Remote},
 };
 
@@ -137,8 +137,12 @@ async fn check_layers(
     if image.annotations.contains_key(soci::INDEX_ANNOTATION) && !is_agent {
         return Ok(true);
     }
-    let key = is_agent.then(|| (HeaderName::from_static(NODE_HEADER), HeaderValue::from_static("doctor")));
-    let page = remote.clone().with_headers(HeaderMap::from_iter(key)).index_page(&manifest.digest, None).await?;
+    let said = [(NODE_HEADER, "doctor".into()), (INTENT_HEADER, Intent::Check.to_string())];
+    let said = said
+        .into_iter()
+        .filter(|_| is_agent)
+        .filter_map(|(name, value)| Some((HeaderName::from_static(name), value.try_into().ok()?)));
+    let page = remote.clone().with_headers(HeaderMap::from_iter(said)).index_page(&manifest.digest, None).await?;
     let index =
         page.list.manifests.iter().find(|referrer| referrer.is_of_type(soci::INDEX_V1)).and_then(|own| own.digest());
     let has_index = page.next.is_none().then_some(index.is_some());

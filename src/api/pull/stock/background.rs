@@ -26,7 +26,7 @@ const MOUNT_IDLE: Duration = Duration::from_secs(1800);
 const RENEWS_WITHIN: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
-struct MountState {
+struct SweepState {
     sweep: Sweep,
     offload: Offload,
 }
@@ -35,7 +35,7 @@ pub struct Background {
     redirects: Arc<Redirects>,
     saturation: Arc<Saturation>,
     /// The key is the hash of a mount's label, which still names the mount when it is too old to be checked.
-    mounts: Lru<blake3::Hash, Arc<Mutex<MountState>>>,
+    mounts: Lru<blake3::Hash, Arc<Mutex<SweepState>>>,
     /// The latest redirects, by their nodes and layers.
     latest: Lru<(u64, Digest), SignedUrl>,
     complaints: Throttle,
@@ -48,7 +48,7 @@ impl Background {
         Self { redirects, saturation, mounts, latest, complaints: Throttle::default() }
     }
 
-    fn state_of(&self, label: &str) -> Arc<Mutex<MountState>> {
+    fn state_of(&self, label: &str) -> Arc<Mutex<SweepState>> {
         self.mounts.get_with(blake3::hash(label.as_bytes()), Arc::default)
     }
 

@@ -13,4 +13,4 @@ maxOpenFiles: 4096
 syncFrequency: 5s
 nodeStatusUpdateFrequency: 2s
 crashLoopBackOff: { maxContainerRestartPeriod: 5s }
-featureGates: { KubeletCrashLoopBackOffMax: true, ImageVolume: true }
+featureGates: { KubeletCrashLoopBackOffMax: true }

@@ -41,7 +41,7 @@ const UNITS: [(&str, &str); 3] = [
     (
         "kubelet",
         "[Unit]\nWants=containerd.service\nAfter=containerd.service\nStartLimitIntervalSec=0\n[Service]\n\
-         ExecStart=/usr/local/bin/kubelet --config /var/lib/kubelet/config.yaml --kubeconfig /etc/kubernetes/kubelet.conf\n\
+         ExecStart=/usr/local/bin/kubelet --config /var/lib/kubelet/config.yaml --kubeconfig /etc/kubernetes/kubelet.conf --feature-gates ImageVolume=true\n\
          Restart=always\nRestartSec=2\n",
     ),
     // On a real node it is a pod, so no cluster IP works before the kubelet does.
