@@ -111,7 +111,7 @@ fn a_private_image_starts_lazily_and_ends_as_an_ordinary_one() {
             .all(|path| !path.ends_with("ztoc"))
             .then_some(())
     });
-    output(node.ctr("images export").args(["/var/lib/exported.tar", IMAGE]));
+    output(node.ctr("images export --local").args(["/var/lib/exported.tar", IMAGE]));
     assert!(fs::metadata(node.path("/var/lib/exported.tar")).unwrap().len() > image.size());
 
     let received = node.bytes_received();

@@ -1,6 +1,10 @@
 //! Tells the proxy exactly which parts of which files a start has read, if the proxy asks. It sees only whole spans itself.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use rangemap::RangeSet;
@@ -23,7 +27,7 @@ const LONGEST: Duration = Duration::from_secs(3600);
 const MAX_FAILURES: u32 = 5;
 
 /// Returns when the proxy no longer follows the start of these layers, which note their reads until then.
-pub async fn follow(sources: Arc<Sources>, image: String, layers: Vec<Arc<Layer>>) {
+pub async fn follow(sources: Arc<Sources>, image: String, layers: Vec<Weak<Layer>>) {
     let (began, mut failures) = (Instant::now(), 0);
     let path =
         format!("{}?image={}", Pages::PATH, String::from_iter(form_urlencoded::byte_serialize(image.as_bytes())));
@@ -46,20 +50,21 @@ pub async fn follow(sources: Arc<Sources>, image: String, layers: Vec<Arc<Layer>
             }
         }
     }
-    layers.iter().for_each(|layer| *layer.reads.lock() = None);
+    layers.iter().filter_map(Weak::upgrade).for_each(|layer| *layer.reads.lock() = None);
 }
 
 /// Sends the pages if they are wanted now, and then returns the number of their files.
-async fn attend(sources: &Sources, path: &str, layers: &[Arc<Layer>]) -> Result<Option<usize>, Error> {
+async fn attend(sources: &Sources, path: &str, layers: &[Weak<Layer>]) -> Result<Option<usize>, Error> {
     let proxy = sources.proxy().await?;
     let wanted: PagesWanted = serde_json::from_slice(&proxy.exchange(Method::GET, path, Bytes::new()).await?)
         .doing("the proxy's answer cannot be read")?;
     if wanted.layers.is_empty() {
         return Ok(None);
     }
-    let wanted = layers.iter().filter(|layer| wanted.layers.contains(&layer.source.blob.digest));
+    let wanted =
+        layers.iter().filter_map(Weak::upgrade).filter(|layer| wanted.layers.contains(&layer.source.blob.digest));
     let pages =
-        Pages { layers: wanted.filter_map(|layer| Some((layer.source.blob.digest, parts_read(layer)?))).collect() };
+        Pages { layers: wanted.filter_map(|layer| Some((layer.source.blob.digest, parts_read(&layer)?))).collect() };
     proxy.exchange(Method::PUT, path, store::json(&pages)).await?;
     Ok(Some(pages.layers.values().map(Vec::len).sum()))
 }

@@ -173,7 +173,7 @@ impl LazyPulls {
             // The layers above this one are containerd's, and must not ask for the index again.
             self.plans.lock().insert(name, (PullPlan::default(), Instant::now()));
             let layers = plan.values().filter_map(|own| match own.readied.peek()?.as_ref().ok()? {
-                Readied(_, LayerSupply::Lazy(layer)) => Some(layer.clone()),
+                Readied(_, LayerSupply::Lazy(layer)) => Some(Arc::downgrade(layer)),
                 _ => None,
             });
             start_job(

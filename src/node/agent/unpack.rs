@@ -87,7 +87,9 @@ impl Unpacking {
         let (containerd, Descriptor { media_type, digest, size, .. }) = (self.containerd().await?, self.blob.clone());
         let blob = BlobName { media_type, digest: digest.to_string(), size };
         let found = containerd.apply(blob, overlay::mount(Some(folder), lowers, Vec::new())).await?;
-        let source = (format!("{SOURCE_LABEL}{}", self.from.registry), self.from.repository.to_string());
+        // containerd's own pulls leave the port out of this label.
+        let host = self.from.registry.as_str().split(':').next().unwrap_or_default();
+        let source = (format!("{SOURCE_LABEL}{host}"), self.from.repository.to_string());
         containerd
             .label_blob(&digest.to_string(), [("containerd.io/uncompressed".into(), found.clone()), source].into())
             .await?;
