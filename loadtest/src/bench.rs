@@ -24,12 +24,14 @@ pub struct Bench {
 }
 
 impl Bench {
-    pub fn prepare(runs: usize) -> Self {
+    /// All that needs a download is made here, since this thread then leaves the host's network.
+    pub fn prepare(runs: usize, more_layers: &[&str]) -> Self {
         assert!(rustix::process::geteuid().is_root(), "loadtest needs root, to run containerd and to install it");
         prepare(&["bash", "tests/rig/install.sh"]);
         prepare(&["bash", "loadtest/pytorch-layers.sh"]);
         prepare(&["bash", "loadtest/gpt2-layer.sh"]);
         prepare(&["bash", "loadtest/rapidgzip.sh"]);
+        more_layers.iter().for_each(|kind| prepare(&["bash", "loadtest/more-layers.sh", kind]));
         prepare(&[env!("CARGO"), "build", "--release", "--package", "soci-proxy"]);
         let binary = std::env::current_exe().expect("this program's path").with_file_name("../release/soci-proxy");
         let pytorch = Workload::pytorch();

@@ -117,6 +117,19 @@ enum Measure {
     LeftOut,
 }
 
+impl Measure {
+    /// The kind of layers that `more-layers.sh` must make for it.
+    fn more_layers(self) -> Option<&'static str> {
+        match self {
+            Self::Rebuild => Some("rebuilt"),
+            Self::Serving => Some("serving"),
+            Self::Jvm => Some("jvm"),
+            Self::Layers | Self::MinLayerSize => Some("many"),
+            _ => None,
+        }
+    }
+}
+
 #[derive(Parser)]
 struct Arguments {
     /// What to measure [default: everything]
@@ -144,12 +157,14 @@ fn main() {
     let own = own.unwrap_or_else(|cause| clap::Error::raw(clap::error::ErrorKind::Io, cause + "\n").exit());
     let files = rustix::process::getrlimit(Resource::Nofile);
     rustix::process::setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).expect("the hard limit");
-    let (bench, mut report) = (Bench::prepare(runs.into()), Report::default());
+    let measures = if measures.is_empty() && own.is_none() { Measure::value_variants() } else { &measures };
+    let more_layers = Vec::from_iter(measures.iter().filter_map(|measure| measure.more_layers()));
+    let (bench, mut report) = (Bench::prepare(runs.into(), &more_layers), Report::default());
     if let Some(own) = own {
         start::measure(&bench, &own, &mut report);
         return print!("{report}");
     }
-    for measure in if measures.is_empty() { Measure::value_variants() } else { &measures } {
+    for measure in measures {
         match measure {
             Measure::Start => start::measure(&bench, &bench.pytorch, &mut report),
             Measure::Rebuild => start::rebuild(&bench, &mut report),

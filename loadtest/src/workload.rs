@@ -5,11 +5,7 @@ use std::{fs, io, path::Path};
 use rig::{Image, Layer, Manifest, Node, media_type};
 use serde_json::Value;
 
-use crate::{
-    bench::{REPOSITORY, prepare},
-    report::Target,
-    site::REGISTRY,
-};
+use crate::{bench::REPOSITORY, report::Target, site::REGISTRY};
 
 /// What NVIDIA's container hook does before a workload: it has `ldconfig` read every library's header.
 const LDCONFIG: &str = "/sbin/ldconfig /usr/local/lib/python3.11/dist-packages/nvidia/*/lib";
@@ -28,9 +24,7 @@ pub struct Workload {
     pub over_local_disk: Target,
 }
 
-/// Returns layers of `more-layers.sh`, which makes those of `kind` first if they are not there.
-fn more_layers<const N: usize>(kind: &str, names: [&str; N]) -> Vec<Layer> {
-    prepare(&["bash", "loadtest/more-layers.sh", kind]);
+fn installed<const N: usize>(names: [&str; N]) -> Vec<Layer> {
     names.map(Layer::installed).into()
 }
 
@@ -67,7 +61,7 @@ impl Workload {
 
     /// Two rebuilds of PyTorch. They differ only in the time in each gzip header, which gives them their own digests.
     pub fn rebuilds() -> [Self; 2] {
-        let layers = more_layers("rebuilt", ["base-rebuilt", "nvidia-rebuilt", "torch-rebuilt"]);
+        let layers = installed(["base-rebuilt", "nvidia-rebuilt", "torch-rebuilt"]);
         let stamped = |layer: &Layer| {
             let bytes = [&layer.bytes[..4], &[1], &layer.bytes[5..]].concat();
             Layer { digest: rig::digest(&bytes), bytes: bytes.into(), ..layer.clone() }
@@ -78,21 +72,21 @@ impl Workload {
     }
 
     pub fn gpt2() -> Self {
-        Self::new("GPT-2", "ml/gpt2", ["base", "numpy", "gpt2"].map(Layer::installed).into(), "python3 /generate.py")
+        Self::new("GPT-2", "ml/gpt2", installed(["base", "numpy", "gpt2"]), "python3 /generate.py")
     }
 
     pub fn serving(pytorch: &Self) -> Self {
-        let layers = [&pytorch.image.layers[..3], &more_layers("serving", ["serving", "gpt2"])].concat();
+        let layers = [&pytorch.image.layers[..3], &installed(["serving", "gpt2"])].concat();
         let serving = Self::new("Serving", "ml/serving", layers, &format!("{LDCONFIG} && python3 /serve.py"));
         Self { over_local_disk: Target::AtMost(2.5), ..serving }
     }
 
     pub fn jvm() -> Self {
-        Self::new("Spark", "data/spark", more_layers("jvm", ["base", "java", "jvm"]), SPARK)
+        Self::new("Spark", "data/spark", installed(["base", "java", "jvm"]), SPARK)
     }
 
     pub fn many_layers() -> Self {
-        let mut layers = more_layers("many", ["base"]);
+        let mut layers = installed(["base"]);
         layers.extend((0..78).map(|nth| Layer::installed(&format!("many-{nth}"))));
         Self::new("80 layers", "data/notebook", layers, "python3 /analyse.py")
     }
