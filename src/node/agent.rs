@@ -2,7 +2,7 @@
 //! Each module here uses only those that are listed after it.
 //!
 //! - `grpc` serves containerd's snapshot API from the `snapshotter`, and `mirror` passes containerd's pulls on.
-//! - `pulls` decides which layers are lazy, and `pages` reports what their start has read.
+//! - `pulls` decides which layers are lazy, with an eye on containerd's `lock`, and `pages` reports what their start has read.
 //! - `finish` has containerd `unpack` a lazy layer, at the right `pace`, and `verify` compares the result.
 //! - `mounts` keeps each lazy `layer` mounted through `fuse`, and `idmap` shifts owners for user namespaces.
 //! - `spans` holds what has been read of a layer, and `sources` fetches it with the pulls' `logins`.
@@ -16,6 +16,8 @@ mod mirror;
 mod snapshotter;
 
 mod pulls;
+
+mod lock;
 
 mod pages;
 

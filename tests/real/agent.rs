@@ -219,6 +219,29 @@ fn bytes_that_were_served_and_differ_from_the_verified_ones_are_reported() {
 }
 
 #[test]
+fn a_pull_that_waits_for_its_index_does_not_keep_other_containers_from_starting() {
+    let (slow, name) =
+        (Image::new(&[Layer::installed("base"), Layer::seeded(2, SIZE)]), "origin.test:5002/team/slow:v1");
+    let Plain { node, origin, proxy: _proxy, _network } =
+        &plain(&[Layer::installed("base"), Layer::seeded(1, SIZE)], |origin| origin.push("team/slow", "v1", &slow));
+    node.cri_pull(IMAGE, "");
+    node.finish();
+    origin.hold_from(SIZE / 2);
+    let mut pull = Daemon::start("a pull", &mut node.cri_pull_command(name, ""));
+    eventually("its index is being built", || (origin.count("GET", &slow.layers[1].digest) > 0).then_some(()));
+
+    // The end of each container makes the garbage collector ask for the lock that the pull holds.
+    eventually("the pull stops waiting", || {
+        assert_eq!(read(node, IMAGE, 1), sum(1));
+        node.agent_log().contains("creates no other container while this pull waits").then_some(())
+    });
+    assert_eq!(read(node, IMAGE, 1), sum(1));
+    origin.release();
+    assert!(pull.exit_status().success(), "{}", pull.log());
+    assert_eq!(read(node, name, 2), sum(2));
+}
+
+#[test]
 fn a_killed_reader_ends_although_its_read_has_no_source() {
     let Plain { node, proxy, origin, _network } =
         &mut plain(&[Layer::installed("base"), Layer::seeded(1, SIZE)], |_| ());

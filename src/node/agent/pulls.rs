@@ -30,6 +30,7 @@ use tracing::info;
 use super::{
     finish::{Finisher, check_room},
     layer::{LAZY, Layer, SOURCE},
+    lock,
     logins::LONGEST_WAIT,
     metrics::AGENT_METRICS,
     mounts::LazyMounts,
@@ -144,14 +145,17 @@ impl LazyPulls {
         let known = self.plans.lock().get_mut(&name).map(|(plan, used_at)| (plan.clone(), *used_at = Instant::now()));
         let plan = match known {
             Some((plan, ())) => plan,
-            None => self.planning.join(name.clone(), self.clone().plan(name.clone(), image, chain.clone())).await?,
+            None => {
+                let plan = self.planning.join(name.clone(), self.clone().plan(name.clone(), image, chain.clone()));
+                self.wait(&name, plan).await?
+            }
         };
         let Some(planned) = plan.get(chain) else { return Ok(false) };
         // A layer's table of files is right only for its place in the chain.
         if request.parent.is_empty() != planned.is_lowest {
             return Ok(false);
         }
-        let Readied(draft, supply) = planned.readied.clone().await?;
+        let Readied(draft, supply) = self.wait(&name, planned.readied.clone()).await?;
         if planned.is_taken.swap(true, Relaxed) {
             // An earlier pull has used this folder, and its snapshot has gone or has failed.
             self.plans.lock().remove(&name);
@@ -166,12 +170,11 @@ impl LazyPulls {
                 unblock(move || this.commit_lazy(&draft, &layer, info)).await
             }
             LayerSupply::Whole(unpacking, diff_id) => {
-                Box::pin(self.commit_whole(draft, unpacking, diff_id, info)).await
+                Box::pin(self.commit_whole(&name, draft, unpacking, diff_id, info)).await
             }
         };
         if planned.is_last {
-            // The layers above this one are containerd's, and must not ask for the index again.
-            self.plans.lock().insert(name, (PullPlan::default(), Instant::now()));
+            self.end_plan(name);
             let layers = plan.values().filter_map(|own| match own.readied.peek()?.as_ref().ok()? {
                 Readied(_, LayerSupply::Lazy(layer)) => Some(Arc::downgrade(layer)),
                 _ => None,
@@ -182,6 +185,19 @@ impl LazyPulls {
             );
         }
         committed.map(|()| true)
+    }
+
+    /// Leaves the pull's remaining layers to containerd, so that they do not ask for the index again.
+    fn end_plan(&self, name: PlanName) {
+        self.plans.lock().insert(name, (PullPlan::default(), Instant::now()));
+    }
+
+    /// Waits for `work`, unless the node's other containers then have to wait too.
+    async fn wait<T>(&self, name: &PlanName, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+        lock::unless_it_holds_up(&self.sources.settings.containerd, work).await.unwrap_or_else(|| {
+            self.end_plan(name.clone());
+            Err("containerd creates no other container while this pull waits".into())
+        })
     }
 
     fn commit_lazy(&self, draft: &SnapshotDraft, layer: &Arc<Layer>, info: Snapshot) -> Result<(), Error> {
@@ -199,6 +215,7 @@ impl LazyPulls {
 
     async fn commit_whole(
         self: &Arc<Self>,
+        name: &PlanName,
         draft: Arc<SnapshotDraft>,
         unpacking: Arc<Unpacking>,
         diff_id: Digest,
@@ -212,7 +229,7 @@ impl LazyPulls {
                 .lowers(&below)
                 .and_then(|(lowers, _)| overlay::make_upper(&folder, &lowers, None).map(|()| lowers))
         };
-        if !unpacking.apply(&draft.folder, &unblock(lay_out).await?, diff_id).await? {
+        if !self.wait(name, unpacking.apply(&draft.folder, &unblock(lay_out).await?, diff_id)).await? {
             return Err("a layer does not have the diff ID that its image's config gives".into());
         }
         let records = self.records.clone();
