@@ -90,7 +90,7 @@ fn the_package_sets_up_one_host(network: &Network, package: &Path, image: &Image
     let registry = Registry::private(network, &authority, &["host:host-password"], None);
     registry.push("app", "v1", image);
     let (_cluster, [mut host, _]) = Cluster::start(network, &authority);
-    host.install_snapshotter();
+
     host.switch_on();
     fs::copy(package, host.path("/var/lib/package.deb")).unwrap();
     // A test machine's /var/lib starts empty.
@@ -107,14 +107,16 @@ fn the_package_sets_up_one_host(network: &Network, package: &Path, image: &Image
     host.run("soci-proxy node-config --apply --proxy http://127.0.0.1:5000 --registry origin.test:5002");
     let verdict = host.run(&format!("soci-proxy doctor {name}"));
     assert!(verdict.contains("would start lazily") && !verdict.contains("plain-http"), "{verdict}");
-    host.run(&format!("cri-pull /run/soci-snapshotter-grpc/soci-snapshotter-grpc.sock {name} ''"));
-    let run = format!("ctr -n k8s.io run --rm --snapshotter soci {name} demo python3 -c 'print(6 * 7)'");
+    host.run(&format!("cri-pull /run/containerd/containerd.sock {name} ''"));
+    let run = format!("ctr -n k8s.io run --rm --snapshotter soci-proxy {name} demo python3 -c 'print(6 * 7)'");
     assert_eq!((&*host.run(&run), host.fuse_mounts()), ("42", 1));
     let status: Value = host.run("soci-proxy status --json").parse().unwrap();
     assert!(status["days"].as_array().unwrap().iter().any(|day| day["lazy_starts"] == 1), "{status}");
     rig::within(1, "the node is healthy", || host.run("soci-proxy nodes").contains(" ok ").then_some(()));
 
-    host.run("soci-proxy node-config --remove && dpkg --remove soci-proxy");
+    // The package takes its agent out of containerd's config before its program goes.
+    host.run("dpkg --remove soci-proxy");
+    assert_eq!(host.run(&run.replace("soci-proxy", "overlayfs")), "42");
     assert_eq!(host.run("systemctl is-active soci-proxy || true"), "inactive");
     let kept = ["/usr/bin/soci-proxy", "/etc/soci-proxy/config.toml", "/var/cache/soci-proxy"];
     assert_eq!(kept.map(|path| host.path(path).exists()), [false, true, true]);

@@ -35,10 +35,10 @@ use crate::{
 #[derive(Clone)]
 pub struct FirstSteps {
     pub pull_url: String,
-    /// A registry that the proxy serves, and an image's full name in it.
-    pub registry: String,
+    /// An image's full name in a registry that the proxy serves.
     pub image: String,
-    pub pull_command: String,
+    /// The commands that set a node up, and that pull the image there.
+    pub node_commands: [String; 2],
 }
 
 pub struct Admin {

@@ -192,9 +192,13 @@ fn first_steps(config: &Config, pulls: SocketAddr) -> FirstSteps {
     let image =
         format!("{registry}/{}", if registry == "docker.io" { "library/python:3.12" } else { "<repository>:<tag>" });
     let host = if pulls.ip().is_unspecified() { format!("<this host>:{}", pulls.port()) } else { pulls.to_string() };
-    let (scheme, plain) = if config.tls.is_none() { ("http", " --plain-http") } else { ("https", "") };
-    let pull_command = format!("ctr images pull{plain} --snapshotter soci {host}/{image}");
-    FirstSteps { pull_url: format!("{scheme}://{host}"), registry, image, pull_command }
+    let pull_url = format!("{}://{host}", if config.tls.is_none() { "http" } else { "https" });
+    let plain = if config.tls.is_none() && !pulls.ip().is_loopback() { " --plain-http" } else { "" };
+    let node_commands = [
+        format!("sudo soci-proxy node-config --apply --proxy {pull_url}{plain} --registry {registry}"),
+        format!("sudo ctr images pull --snapshotter soci-proxy --hosts-dir /etc/containerd/certs.d {image}"),
+    ];
+    FirstSteps { pull_url, image, node_commands }
 }
 
 fn greeting(config: &Config, pulls: SocketAddr, operators: SocketAddr) -> String {
@@ -206,14 +210,12 @@ fn greeting(config: &Config, pulls: SocketAddr, operators: SocketAddr) -> String
          Status page: {scheme}://{operators}/\n\
          Caching in {}, up to {} on disk and {} in memory\n\
          Upstreams: {}\n\n\
-         Put the proxy's address before an image's full name:\n  \
-         {}\n\
-         For a lazy start, the snapshotter's config needs [pull_modes.soci_v1] enable = true.\n\
-         To keep images' own names instead, see `soci-proxy node-config --help`.\n",
+         To start an image lazily, set a node up and pull it there:\n  \
+         {}\n",
         config.cache_dir.display(),
         ByteSize(config.cache_size),
         ByteSize(config.memory_size),
         names.join(", "),
-        first_steps(config, pulls).pull_command,
+        first_steps(config, pulls).node_commands.join("\n  "),
     )
 }

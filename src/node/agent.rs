@@ -83,12 +83,17 @@ pub use self::{
     status::{AgentStatus, finish_now},
 };
 pub use super::host::layout::AGENT_CONFIG;
-use super::{Doing, Error, containerd::carry::adopt_images, host::AGENT};
+use super::{
+    Doing, Error,
+    containerd::{Runtime, carry::adopt_images},
+    host::AGENT,
+};
 use crate::{base::tasks::unblock, soci::NodeStatus};
 
 /// The calls under way get this long to end when the agent stops. Reads are served meanwhile.
 const DRAIN: Duration = Duration::from_secs(2);
 const TIDY_EVERY: Duration = Duration::from_millis(500);
+const ADOPT_EVERY: Duration = Duration::from_millis(300);
 const CLEAN_EVERY: Duration = Duration::from_secs(60);
 
 pub struct Agent {
@@ -170,7 +175,10 @@ impl Agent {
         };
         // containerd starts after the agent, and lists images that it cannot unpack until they have been carried over.
         let adopt = async {
-            let mut rounds = Rounds::new("carry the node's images over", Duration::from_millis(300));
+            while Runtime::connect(&self.settings.containerd).await.is_err() {
+                sleep(ADOPT_EVERY).await;
+            }
+            let mut rounds = Rounds::new("carry the node's images over", ADOPT_EVERY);
             while !self.settings.leaving && !rounds.is_done(adopt_images(&self.settings.containerd, AGENT).await).await
             {
             }

@@ -185,7 +185,9 @@ fn what_is_read_lazily_is_listed_however_many_images_came_later() {
 #[test]
 fn an_image_opens_by_any_name_or_digest_and_its_row_says_which_tags_have_moved() {
     let (origin, proxy) = start(&[]);
-    assert!(proxy.admin.get("/").text().contains(&format!("--snapshotter soci {}/origin.test/", proxy.address)));
+    assert!(
+        proxy.admin.get("/").text().contains(&format!("--proxy http://{} --registry origin.test\n", proxy.address))
+    );
     let [old, new] = [1, 2].map(|seed| Image::new(&[Layer::seeded(seed, 2 * MIB)]).for_architecture("amd64"));
     origin.push("app", &old.manifest.digest, &old);
     let list = Manifest::list(media_type::INDEX, &[("amd64", &old)]);

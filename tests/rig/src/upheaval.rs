@@ -101,11 +101,12 @@ impl Upheaval {
         within(2, "a job goes on reading", || (self.job(seed).reads.len() > before + 3).then_some(()));
     }
 
+    /// The removal is synchronous, as the kubelet's is, since containerd forgets one that falls within a collection.
     fn end_job(&mut self, seed: u64) {
         self.endured.reads += self.job(seed).reads.len();
         self.node.run(&format!(
             "{CTR} tasks delete --force job-{seed} 2>&1; {CTR} containers delete job-{seed} && {CTR} images list \
-             | grep -F $({CTR} images list | awk '/job:{seed} / {{ print $3 }}') | cut -d' ' -f1 | xargs {CTR} images remove"
+             | grep -F $({CTR} images list | awk '/job:{seed} / {{ print $3 }}') | cut -d' ' -f1 | xargs {CTR} images remove --sync"
         ));
     }
 

@@ -73,15 +73,13 @@ pub async fn page(State(admin): State<Arc<Admin>>, filter: Filter) -> Response {
     frame(&admin, "Status", false, content)
 }
 
-fn first_steps(FirstSteps { pull_url, registry, image, pull_command }: &FirstSteps) -> Markup {
+fn first_steps(FirstSteps { pull_url, image, node_commands }: &FirstSteps) -> Markup {
     html! { section {
         h2 { "No image has been pulled yet" }
         p { "Nodes pull from " code { (pull_url) } ". Index an image now, so that its first start is quick:" }
         pre { "soci-proxy warm " (image) }
-        p { "Then pull it on a node that has the SOCI snapshotter:" }
-        pre { (pull_command) }
-        p { "To keep the images' own names, set the node up instead:" }
-        pre { "sudo soci-proxy node-config --apply --proxy " (pull_url) " --registry " (registry) }
+        p { "Then set a node up, and pull the image there:" }
+        pre { (node_commands.join("\n")) }
     } }
 }
 
