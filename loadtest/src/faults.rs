@@ -1,6 +1,6 @@
 //! The long fault runs.
 
-use std::thread;
+use std::{array, thread};
 
 use rig::{Endured, Storm, Survived, Upheaval};
 
@@ -10,6 +10,8 @@ use crate::{
 };
 
 const FAULTS: usize = 1000;
+/// A node mostly waits after a fault, so this many share the faults, each with replicas of its own.
+const NODES: usize = 4;
 
 /// On a thread of its own, which takes its namespaces with it.
 pub fn measure(bench: &Bench, seed: u64, report: &mut Report) {
@@ -30,8 +32,12 @@ pub fn measure(bench: &Bench, seed: u64, report: &mut Report) {
 
 /// The run panics at a job's first error or wrong byte.
 pub fn on_a_node(bench: &Bench, seed: u64, report: &mut Report) {
-    let run = || Upheaval::start(&bench.binary, "4s").run(seed, FAULTS);
-    let Endured { reads, while_lazy } = thread::scope(|scope| scope.spawn(run).join()).expect("no job meets an error");
+    let run = |nth: usize| Upheaval::start(&bench.binary, "4s").run(seed * NODES as u64 + nth as u64, FAULTS / NODES);
+    let (reads, while_lazy) = thread::scope(|scope| {
+        let runs: [_; NODES] = array::from_fn(|nth| scope.spawn(move || run(nth)));
+        let endured = runs.map(|run| run.join().expect("no job meets an error"));
+        endured.iter().fold((0, 0), |sum, Endured { reads, while_lazy }| (sum.0 + reads, sum.1 + while_lazy))
+    });
     let (measure, ours) = (
         format!("Faults under jobs, seed {seed}, that met an unfinished pull"),
         format!("{while_lazy}; {reads} reads, none failed or wrong"),
