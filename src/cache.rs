@@ -16,6 +16,7 @@ mod disk;
 mod doubt;
 mod draft;
 mod fill;
+mod forms;
 mod hot;
 mod inventory;
 mod link;
@@ -35,10 +36,11 @@ use std::{sync::Arc, time::Duration};
 use parking_lot::Mutex;
 use tokio::{sync::Semaphore, time::Instant};
 
-use self::{blob::Blobs, chunk::Chunk, disk::Disk, link::Links, memory::Memory, slices::Slices};
+use self::{blob::Blobs, chunk::Chunk, disk::Disk, forms::Gzipped, link::Links, memory::Memory, slices::Slices};
 pub use self::{
     chunk::CHUNK,
     draft::Draft,
+    forms::Form,
     link::{RepoBlob, Wanted},
     reader::{Priority, Reader, SMALLEST_FULL_PULL_RANGE},
     saturation::Saturation,
@@ -116,6 +118,7 @@ pub struct Cache {
     disk: Arc<Disk>,
     blobs: Blobs,
     links: Links,
+    gzipped: Gzipped,
     downloads: Arc<Semaphore>,
     claims: Arc<Semaphore>,
     uploads: Semaphore,
@@ -138,6 +141,7 @@ impl Cache {
             store,
             blobs: Blobs::default(),
             links: Links::default(),
+            gzipped: Gzipped::default(),
             downloads: Arc::new(Semaphore::new(parts::DOWNLOADS)),
             claims: Arc::new(Semaphore::new(parts::CLAIMS)),
             uploads: Semaphore::new(parts::UPLOADS),

@@ -35,10 +35,7 @@ use crate::{
     oci::{Digest, Manifest, RepositoryId, Tag},
     policy::{self, Policy},
     soci::INDEX_V1,
-    starts::{
-        Client,
-        learning::{self, Audience},
-    },
+    starts::{Client, learning},
     store,
     upstream::{self, Remote},
     ztoc,
@@ -163,17 +160,18 @@ impl Indexes {
         if let Referrers::Complete(listed) = &mut found
             && let Some(first) = listed.first().filter(|_| query.wants_index() && query.client != Client::Ordinary)
         {
-            let audience = if query.client == Client::Stock { Audience::Stock } else { Audience::Agents };
-            let choice = match Box::pin(self.generations.choose(remote, query.subject, (shelf, audience), query)).await
-            {
-                IndexChoice::Listed => IndexChoice::Index(first.clone()),
-                choice => choice,
-            };
-            let choice = match choice {
-                IndexChoice::Index(index) if audience == Audience::Stock => {
-                    Box::pin(self.generations.take_turn(remote, query.subject, index, query)).await
-                }
-                choice => choice,
+            let choice = match query.client {
+                Client::Stock => match Box::pin(self.generations.choose(remote, query.subject, query)).await {
+                    IndexChoice::Later => IndexChoice::Later,
+                    choice => {
+                        let index = if let IndexChoice::Index(index) = choice { index } else { first.clone() };
+                        Box::pin(self.generations.take_turn(remote, query.subject, index, query)).await
+                    }
+                },
+                _ => match self.generations.plain_index(remote, query.subject, shelf).await? {
+                    Some(plain) => IndexChoice::Index(plain),
+                    None => return Ok(Referrers::Complete(Vec::new())),
+                },
             };
             let IndexChoice::Index(chosen) = choice else { return Ok(query.later()) };
             listed.retain(|other| *other != chosen);

@@ -115,7 +115,7 @@ impl Pulls {
     pub async fn blob(&self, remote: &Remote, digest: Digest, wanted: Wanted) -> Result<RepoBlob, Error> {
         self.policy.check_digest(digest)?;
         let blob = self.cache.find(remote, digest, wanted).await?;
-        blob.copy_of().map_or(Ok(()), |layer| self.policy.check_digest(layer))?;
+        blob.copy_of().or(blob.made_from()).map_or(Ok(()), |layer| self.policy.check_digest(layer))?;
         Ok(blob)
     }
 

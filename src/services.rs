@@ -57,7 +57,7 @@ impl Services {
         let tags = Tags::new(config, manifests.clone(), store.clone());
         let catalog = Catalog::new(config, cache.clone(), manifests.clone(), tags.clone(), store.clone());
         let indexer = Indexer::new(config, cache.clone(), store.clone());
-        let learning = Learning::new(config, indexer.clone(), store.clone());
+        let learning = Learning::new(config, cache.clone(), indexer.clone(), store.clone());
         let announcements = Announcements::new(store.clone(), cache.clone(), manifests.clone(), rules.clone());
         let generations =
             Generations::new(config, announcements.clone(), manifests.clone(), learning.clone(), saturation.clone());
@@ -89,6 +89,7 @@ impl Services {
                 announcements.clone(),
                 generations.clone(),
                 indexer.clone(),
+                learning.clone(),
                 manifests.clone(),
                 tags.clone(),
                 rules,
@@ -154,7 +155,7 @@ impl Services {
 
     pub fn retention(&self, config: &Config) -> Arc<Retention> {
         let periods = config.into();
-        wire!(self => Retention { announcements, cache, catalog, manifests, policy, store, upstreams; periods }).into()
+        wire!(self => Retention { announcements, cache, catalog, learning, manifests, policy, store, upstreams; periods }).into()
     }
 
     pub fn warmer(&self) -> Arc<Warmer> {

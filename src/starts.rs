@@ -102,7 +102,7 @@ impl Starts {
             }
             Purpose::LazyRead { mount, is_background } => {
                 self.lazy_reads.note(id, layer, blob.size(), range);
-                self.learning.observe(remote, blob, mount, range.clone());
+                self.learning.observe(remote, blob, mount.filter(|_| node.key.is_none()), range.clone());
                 let mount = mount.filter(|_| !is_background)?;
                 Some(self.timing.mount_read((id, node), (&mount, blob), range, likely_image))
             }

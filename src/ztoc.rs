@@ -2,13 +2,16 @@
 //!
 //! - `image` chooses the layers of an index, and `layer` builds one layer's zTOC in the order of the `queue`.
 //! - `fit` checks that a zTOC gives the files of a full pull, and `corrected` stores those that had to be changed.
+//! - `guide` gives a zTOC the form that agents take, and `extract` gets chosen bytes out of a layer.
 //! - `audit` compares an image's own index with ours, and `refine` cuts a zTOC's spans to a profile.
 
 mod audit;
 mod copy;
 mod corrected;
 mod explain;
+mod extract;
 mod fit;
+mod guide;
 mod image;
 mod layer;
 mod progress;
@@ -16,13 +19,14 @@ mod queue;
 mod refine;
 mod unindexed;
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{path::PathBuf, pin::pin, sync::Arc, time::Duration};
 
 use tokio::{sync::Semaphore, time::timeout};
 
-use self::{corrected::DerivedZtoc, queue::Queue};
+use self::{corrected::DerivedZtoc, extract::Harvests, guide::Guides, queue::Queue};
 pub use self::{
     explain::LayerState,
+    extract::Extract,
     image::{AMBIGUOUS, Zstd},
     layer::{Built, Verdict},
     progress::{BuildProgress, Builds},
@@ -86,6 +90,10 @@ pub struct Indexer {
     /// The layers that were left out for their media type, and have been logged. Only a manifest states that type, and
     /// another manifest may state another, so no verdict is stored.
     logged: Lru<Digest, ()>,
+    guides: Guides,
+    harvests: Harvests,
+    /// Where extracts are written.
+    folder: PathBuf,
 }
 
 impl Indexer {
@@ -101,6 +109,9 @@ impl Indexer {
             decoded: Semaphore::new(DECODED_AT_ONCE),
             joins: Flights::default(),
             logged: Lru::new(10_000),
+            guides: Guides::default(),
+            harvests: Harvests::default(),
+            folder: config.cache_dir.clone(),
         })
     }
 

@@ -20,6 +20,7 @@ mod gzip;
 mod index;
 mod inflate;
 mod layout;
+mod pack;
 mod pages;
 mod parallel;
 mod plain;
@@ -32,10 +33,14 @@ pub mod tar;
 mod usage;
 mod variant;
 mod window;
+mod windows;
 mod ztoc;
 
+use bytes::Bytes;
+
 pub use agent::{
-    DENIED_HEADER, INTENT_HEADER, Intent, NODE_HEADER, NodeStatus, Offer, OfferedLayer, PROGRAM_PATH, TICKET_HEADER,
+    BlobRef, DENIED_HEADER, INTENT_HEADER, Intent, LazyOffer, NODE_HEADER, NodeStatus, Offer, OfferedLayer,
+    PROGRAM_PATH, TICKET_HEADER,
 };
 pub use audit::{Audit, Replay};
 pub use builder::Builder;
@@ -48,13 +53,15 @@ pub use index::{
     xattrs_are_disabled,
 };
 pub use layout::Layout;
-pub use pages::{FileParts, Pages, PagesWanted};
+pub use pack::{Frame, Pack, StoredFrame};
+pub use pages::{FileParts, LayerPages, PageRun, Pages};
 pub use prefetch::Prefetch;
 pub use refine::Refinement;
 pub use span_map::{DamagedSpan, MappedSpan, SpanMap};
 pub use usage::{CpuUsage, thread_time};
 pub use variant::{Converted, source_of, tag_behind, variant, variant_tag};
-pub use ztoc::{Encoded, MAX_ENTRIES, MAX_ZTOC, StoredZtoc, Ztoc};
+pub use windows::window_places;
+pub use ztoc::{ArchiveTap, Encoded, MAX_ENTRIES, MAX_ZTOC, StoredZtoc, Ztoc};
 
 /// This number is in the key of every stored verdict. Raise it when a change to the code would alter any layer's zTOC
 /// or verdict.
@@ -93,6 +100,16 @@ pub enum Unindexable {
     Expands,
     #[error("it has over three million entries")]
     TooManyEntries,
+}
+
+fn compress(bytes: &[u8]) -> Bytes {
+    zstd::bulk::compress(bytes, 3).expect("any bytes can be compressed").into()
+}
+
+/// Returns `None` if the frame is damaged, or holds over `most` bytes.
+fn decompress(frame: &[u8], most: usize) -> Option<Bytes> {
+    let size = zstd::zstd_safe::get_frame_content_size(frame).ok()?.filter(|&size| size <= most as u64)?;
+    zstd::bulk::decompress(frame, size as usize).ok().map(Bytes::from)
 }
 
 #[cfg(test)]

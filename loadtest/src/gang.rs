@@ -30,11 +30,14 @@ fn needed_at(tick: usize) -> Option<usize> {
 /// Returns the spans that the container had to wait for.
 fn node(proxy: &Proxy, repository: &str, image: &Image, key: Option<String>) -> BTreeSet<usize> {
     let (node, layer) = (Lazy::new(proxy, repository, key.as_deref()), &image.layers[0]);
-    node.index(image);
+    let reports = key.is_some() && node.offer(image)["wants_pages"] == true;
+    if key.is_none() {
+        node.index(image);
+    }
     let began = Instant::now();
     let (mount, mut had, mut waited_for) = (node.mount(layer), BTreeSet::new(), BTreeSet::new());
     let read = |span: usize| drop(mount.read(span * SPAN..(span + 1) * SPAN));
-    // It stays for 15 s after its start, so that its agent can answer.
+    // It stays for 15 s after its start, so that its agent can report its end.
     for tick in 0..TICKS + 150 {
         thread::sleep((began + TICK * tick as u32).saturating_duration_since(Instant::now()));
         if let Some(span) = needed_at(tick).filter(|&span| tick < TICKS && had.insert(span)) {
@@ -42,9 +45,10 @@ fn node(proxy: &Proxy, repository: &str, image: &Image, key: Option<String>) -> 
             waited_for.insert(span);
         }
         tick.checked_sub(RESTING).filter(|&span| key.is_none() && had.insert(span)).into_iter().for_each(read);
-        if key.is_some() && tick % 10 == 0 && node.are_pages_wanted() {
-            let parts = (0..=tick.min(TICKS - 1)).filter_map(needed_at).map(|span| span * SPAN..span * SPAN + 4096);
-            node.report_pages(layer, &[("file", SPANS * SPAN, parts.collect())]);
+        if reports && tick % 50 == 0 {
+            let parts =
+                (0..=tick.min(TICKS - 1)).filter_map(needed_at).map(|span| span * SPAN + 512..span * SPAN + 4608);
+            node.report_pages(layer, &Vec::from_iter(parts), tick > TICKS);
         }
     }
     waited_for

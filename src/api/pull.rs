@@ -77,7 +77,7 @@ pub struct PullApi {
 /// A request that has passed the access check.
 enum Admitted {
     Pull(Arc<Pull>),
-    /// An agent's report, its question whether one is wanted, or a node's request for the agent's program.
+    /// An agent's report, or a node's request for the agent's program.
     Report(Call),
 }
 
@@ -197,7 +197,7 @@ impl PullApi {
 
     async fn answer(self: Arc<Self>, admitted: Admitted, permit: Arc<Permit>) -> Result<Response, Refusal> {
         let pull = match admitted {
-            Admitted::Report(call) => return Box::pin(self.agents.answer(&self.upstreams, call)).await,
+            Admitted::Report(call) => return Box::pin(self.agents.answer(&self, call)).await,
             Admitted::Pull(pull) => pull,
         };
         let mut response = self.serve(&pull, &permit).await.map_err(|refusal| refusal.about(&pull.route.remote))?;

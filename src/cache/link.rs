@@ -23,7 +23,7 @@ use super::{CHUNK, Cache, Error, Priority, Reader, blob::Blob, fill::Fill};
 use crate::{
     base::{clock::Timestamp, flight::Flights, lru::Lru, tasks},
     oci::{Digest, RepositoryId},
-    soci::GzipCopy,
+    soci::{BlobRef, GzipCopy},
     store::{self, BlobId, Key, unless_unknown},
     upstream::{self, Remote, Urgency},
 };
@@ -31,7 +31,7 @@ use crate::{
 /// A link keeps its blob's seal and disk table in memory: this is 30,000 small blobs, or 1 TB of large ones.
 const MEMORY_FOR_LINKS: u64 = 96 << 20;
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 struct LinkRecord {
     size: u64,
     /// Whether we generated the blob. If so, it is read from the store.
@@ -40,6 +40,9 @@ struct LinkRecord {
     /// The zstd layer of which the blob is the gzip copy.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     copy_of: Option<Digest>,
+    /// The layer to whose guide or start pack the blob belongs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    made_from: Option<Digest>,
 }
 
 #[derive(Clone)]
@@ -47,6 +50,7 @@ struct Link {
     blob: Arc<Blob>,
     generated: bool,
     copy_of: Option<Digest>,
+    made_from: Option<Digest>,
     /// When the blob's use was last recorded in the store.
     noted_at: Arc<AtomicU64>,
 }
@@ -78,6 +82,7 @@ pub struct RepoBlob {
     pub(super) remote: Remote,
     pub(super) generated: bool,
     pub(super) copy_of: Option<Digest>,
+    made_from: Option<Digest>,
     /// When the request that wants the blob began to look for it.
     pub(super) found_at: Instant,
 }
@@ -114,6 +119,22 @@ impl RepoBlob {
         self.copy_of
     }
 
+    /// If the blob belongs to a layer's guide or start pack, returns that layer.
+    pub fn made_from(&self) -> Option<Digest> {
+        self.made_from
+    }
+
+    /// Returns another form of this generated blob. Whoever may read the one may read the other, so it needs no link.
+    pub(super) async fn sibling(&self, BlobRef { digest, size }: BlobRef) -> Result<Self, Error> {
+        let link = self.cache.link(&self.remote, digest, LinkRecord { size, generated: true, ..Default::default() });
+        Ok(self.cache.repo_blob(self.remote.clone(), link.await?))
+    }
+
+    /// Hashes the blob unless that has been done. From then on each of its chunks is checked when it is read.
+    pub async fn ensure_sealed(self) -> Result<(), Error> {
+        if self.blob.seal.is_set() { Ok(()) } else { Reader::seal(self).await }
+    }
+
     /// The digest by which the original image knows this blob.
     pub fn layer(&self) -> Digest {
         self.copy_of.unwrap_or(self.digest())
@@ -125,7 +146,7 @@ impl RepoBlob {
         let link = match cache.links.known.get(&name) {
             Some(link) if link.copy_of.is_some() && !link.blob.is_discarded() => Link { copy_of, ..link },
             _ => {
-                let link = cache.link(&self.remote, digest, LinkRecord { size, generated: false, copy_of }).await?;
+                let link = cache.link(&self.remote, digest, LinkRecord { size, copy_of, ..Default::default() }).await?;
                 cache.links.known.insert(name, link.clone());
                 link
             }
@@ -134,7 +155,8 @@ impl RepoBlob {
     }
 
     fn record(&self) -> (Key, Bytes) {
-        let record = LinkRecord { size: self.size(), generated: self.generated, copy_of: self.copy_of };
+        let Self { generated, copy_of, made_from, .. } = *self;
+        let record = LinkRecord { size: self.size(), generated, copy_of, made_from };
         (key(&self.remote, &self.blob.id.digest), store::json(&record))
     }
 
@@ -221,25 +243,55 @@ impl Cache {
     }
 
     pub async fn link_generated(&self, remote: &Remote, digest: Digest, size: u64) -> Result<(), Error> {
+        self.put_generated_link(remote, digest, LinkRecord { size, generated: true, ..Default::default() }).await
+    }
+
+    /// As [`Cache::link_generated`], for a blob that holds some of a layer's content.
+    pub async fn link_made_from(&self, remote: &Remote, blob: BlobRef, layer: Digest) -> Result<(), Error> {
+        if self.made_from(remote, blob.digest).await.is_some() {
+            return self.copy_generated_to_bucket(remote, &blob.digest).await;
+        }
+        let record = LinkRecord { size: blob.size, generated: true, copy_of: None, made_from: Some(layer) };
+        self.put_generated_link(remote, blob.digest, record).await
+    }
+
+    /// As [`RepoBlob::made_from`], but it never asks the upstream.
+    pub async fn made_from(&self, remote: &Remote, digest: Digest) -> Option<Digest> {
+        self.store.get_json_or_miss::<LinkRecord>(&key(remote, &digest)).await?.made_from
+    }
+
+    async fn put_generated_link(&self, remote: &Remote, digest: Digest, record: LinkRecord) -> Result<(), Error> {
         self.copy_generated_to_bucket(remote, &digest).await?;
-        self.store.put_json(&key(remote, &digest), &LinkRecord { size, generated: true, copy_of: None }).await?;
+        self.store.put_json(&key(remote, &digest), &record).await?;
         self.links.known.remove(&(remote.id().clone(), digest));
         Ok(())
     }
 
-    fn repo_blob(self: &Arc<Self>, remote: Remote, Link { blob, generated, copy_of, .. }: Link) -> RepoBlob {
-        RepoBlob { cache: self.clone(), blob, remote, generated, copy_of, found_at: Instant::now() }
+    /// Deletes a blob of our own that no other repository holds. Retention deletes whatever a failure leaves.
+    pub async fn delete_generated(&self, remote: &Remote, BlobRef { digest, size }: BlobRef) {
+        let (registry, blob) = (remote.registry(), digest);
+        for record in
+            [key(remote, &blob), Key::Generated(registry.clone(), blob), Key::Seal(registry.clone(), blob, size)]
+        {
+            self.store.delete_best_effort(&record).await;
+        }
+        self.links.known.remove(&(remote.id().clone(), digest));
+        let _ = self.drop_chunks(registry, digest, size).await;
+    }
+
+    fn repo_blob(self: &Arc<Self>, remote: Remote, Link { blob, generated, copy_of, made_from, .. }: Link) -> RepoBlob {
+        RepoBlob { cache: self.clone(), blob, remote, generated, copy_of, made_from, found_at: Instant::now() }
     }
 
     async fn link(
         &self,
         remote: &Remote,
         digest: Digest,
-        LinkRecord { size, generated, copy_of }: LinkRecord,
+        LinkRecord { size, generated, copy_of, made_from }: LinkRecord,
     ) -> Result<Link, Error> {
         let blob = self.blob(BlobId { upstream: remote.registry().clone(), digest, size }).await?;
         copy_of.inspect(|&layer| _ = blob.file.copy_of.set(layer));
-        Ok(Link { blob, generated, copy_of, noted_at: Arc::default() })
+        Ok(Link { blob, generated, copy_of, made_from, noted_at: Arc::default() })
     }
 
     /// Reads the link, or else asks the upstream. The upstream is also asked if the bucket is slow to answer.
@@ -265,7 +317,7 @@ impl Cache {
                 // If the store failed, a 404 from the upstream is not final: the blob may be one that we generated.
                 let body = theirs.take_output().unwrap_or(Err(Error::Abandoned));
                 let body = body.map_err(|theirs| unless_unknown(theirs, failure))?;
-                let record = LinkRecord { size: body.size, generated: false, copy_of: None };
+                let record = LinkRecord { size: body.size, ..Default::default() };
                 self.store.put_best_effort(&key, store::json(&record)).await;
                 (record, Some(body))
             }

@@ -14,7 +14,7 @@ use super::{Cache, Error, Priority, RepoBlob};
 use crate::{
     config::Config,
     oci::{Digest, RegistryName},
-    store::{BlobId, ListedPiece, Parts, Piece, Work},
+    store::{BlobId, Key, ListedPiece, Parts, Piece, Work},
 };
 
 /// The clocks of a replica and of the bucket may differ by this much.
@@ -95,6 +95,11 @@ impl RepoBlob {
     /// Returns a signed URL for the blob's bare copy in the bucket. If there is no copy yet, it starts to make one for
     /// later requests.
     pub async fn bucket_url(&self) -> Option<String> {
+        // A generated blob is bare in the bucket already. An agent that misses it there asks the proxy again.
+        if self.generated {
+            let key = Key::Generated(self.blob.id.upstream.clone(), self.digest());
+            return self.cache.store.sign_object(&key, self.cache.lifetimes.url).await;
+        }
         let (bucket, id, Lifetimes { copy, url }) = (self.bucket()?, &self.blob.id, &self.cache.lifetimes);
         let state = state_of(bucket, id).await.ok()?;
         if self.cache.is_due_for_copy(&state) {

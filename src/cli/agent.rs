@@ -13,7 +13,7 @@ use crate::{
     base::tasks::Supervisor,
     config::Limits,
     node::{
-        agent::{AGENT_CONFIG, AGENT_METRICS, Agent, AgentSettings, finish_now},
+        agent::{AGENT_CONFIG, AGENT_METRICS, Agent, AgentSettings, finish_now, serve_pushes},
         daemonset::watch_departure,
         doctor::HealthWatch,
     },
@@ -37,9 +37,15 @@ pub struct Arguments {
     /// Have the running agent finish every pull now, and wait until it has
     #[arg(long)]
     finish: bool,
+    /// Run the helper that the agent starts, which puts pages into the page cache
+    #[arg(long, hide = true)]
+    push: bool,
 }
 
-pub fn run(Arguments { config, finish }: Arguments) -> Result<()> {
+pub fn run(Arguments { config, finish, push }: Arguments) -> Result<()> {
+    if push {
+        return Ok(serve_pushes()?);
+    }
     let settings = AgentSettings::load(&config)?;
     if finish {
         return super::block_on(finish_now(&settings.socket()))??.trouble().map_or(Ok(()), |trouble| bail!(trouble));

@@ -171,13 +171,6 @@ impl Announcements {
         try_join_all(layers).await.map(drop)
     }
 
-    /// Makes the blobs of an index fetchable, and stores a manifest that it needs.
-    async fn prepare(&self, remote: &Remote, layers: &[IndexedLayer], manifest: &Manifest) -> Result<(), Error> {
-        let keep = async { Ok(self.manifests.keep(remote.id(), manifest).await?) };
-        tokio::try_join!(self.link_blobs(remote, layers), keep)?;
-        Ok(())
-    }
-
     pub(super) async fn announce_ours(
         &self,
         remote: &Remote,
@@ -185,31 +178,10 @@ impl Announcements {
         layers: &[IndexedLayer],
         shelf: Shelf,
     ) -> Result<IndexHistory, Error> {
-        self.prepare(remote, layers, image).await?;
+        let keep = async { Ok(self.manifests.keep(remote.id(), image).await?) };
+        tokio::try_join!(self.link_blobs(remote, layers), keep)?;
         let index = soci::index(Some(image), layers);
         self.announce(remote.id(), image.digest, &[], Announced::ours(&index, layers, shelf), &index).await
-    }
-
-    /// Adds an index that is only for some nodes to the end of the history.
-    pub(super) async fn announce_aside(
-        &self,
-        remote: &Remote,
-        image: &Manifest,
-        layers: &[IndexedLayer],
-        shelf: Shelf,
-    ) -> Result<IndexHistory, Error> {
-        let index = soci::index(Some(image), layers);
-        let aside = Announced::ours(&index, layers, shelf);
-        self.prepare(remote, layers, &index).await?;
-        let add = |history: &mut Vec<Announced>| {
-            let listed = self.listed(remote.id(), history, shelf);
-            if !listed.is_empty() && listed.iter().all(|known| known.referrer != aside.referrer) {
-                history.retain(|known| !known.is_same_as(&aside));
-                history.push(aside.clone());
-            }
-        };
-        let history = self.histories.update(Key::Announcements(remote.id().clone(), image.digest), add).await?;
-        Ok(self.listed(remote.id(), &history, shelf))
     }
 
     /// Puts `index` first in the history, unless it lacks a layer that the present first one covers. An index of ours

@@ -3,7 +3,7 @@
 //!
 //! A job waits for its slowest node, so all nodes that ask together get the same generation. If this replica could not
 //! send one more prefetch before the stock snapshotter's mounts time out, that node waits for its turn, unless the
-//! replica can redirect the prefetch. An agent's mounts wait for no prefetch.
+//! replica can redirect the prefetch. An agent always gets the plain index, and a start pack beside it.
 
 use std::{sync::Arc, time::Duration};
 
@@ -47,9 +47,9 @@ pub struct Generations {
     announcements: Arc<Announcements>,
     manifests: Arc<Manifests>,
     learning: Arc<Learning>,
-    announcing: Flights<(RepositoryId, Digest, Shelf), Result<IndexHistory, Error>>,
-    /// The generation that was chosen a moment ago, for an image and an audience.
-    chosen: Lru<(RepositoryId, Digest, Audience), Referrer>,
+    announcing: Flights<(RepositoryId, Digest), Result<IndexHistory, Error>>,
+    /// The generation that was chosen a moment ago, for an image.
+    chosen: Lru<(RepositoryId, Digest), Referrer>,
     /// The prefetch that this replica has told nodes to ask for, and has not sent yet.
     backlog: Backlog,
     rules: Rules,
@@ -77,11 +77,6 @@ impl Generations {
         })
     }
 
-    /// Lets the layers of a new image borrow profiles, so that its first node already gets the cuts and the prefetch.
-    pub(super) async fn prepare_first(&self, remote: &Remote, image: Digest, layers: &[IndexedLayer]) {
-        self.learning.borrow(remote, layers, Some(image)).await;
-    }
-
     /// Announces the generation that the profiles call for now, unless an upstream's index is first in the history.
     pub(super) async fn announce_newest(
         &self,
@@ -91,29 +86,51 @@ impl Generations {
     ) -> Result<IndexHistory, Error> {
         let Some((image, mut layers)) = self.plain(remote, image, &history).await? else { return Ok(history) };
         self.learning.borrow(remote, &layers, None).await;
-        self.learning.add_prefetch(remote.id(), &mut layers, leading_audience(history[0].shelf)).await?;
+        if history[0].shelf == Shelf::Agents {
+            return Ok(history);
+        }
+        self.learning.add_prefetch(remote.id(), &mut layers, Audience::Stock).await?;
         match soci::index(Some(&image), &layers).digest {
             index if Some(index) == history[0].referrer.digest() => Ok(history),
-            index => self.announce(remote, image, layers, index, (history[0].shelf, true)).await,
+            index => self.announce(remote, image, layers, index).await,
         }
     }
 
-    /// Chooses the generation for a node of this audience.
+    /// Returns the index that an agent gets.
+    pub(super) async fn plain_index(
+        &self,
+        remote: &Remote,
+        image: Digest,
+        shelf: Shelf,
+    ) -> Result<Option<Referrer>, Error> {
+        let history = self.announcements.history(remote.id(), image, shelf).await?;
+        Ok(history.iter().find(|known| known.is_plain()).map(|plain| plain.referrer.clone()))
+    }
+
+    /// Returns the layers of that index.
+    pub(super) async fn plain_layers(
+        &self,
+        remote: &Remote,
+        image: Digest,
+        shelf: Shelf,
+    ) -> Result<Vec<IndexedLayer>, Error> {
+        let history = self.announcements.history(remote.id(), image, shelf).await?;
+        Ok(self.plain(remote, image, &history).await?.map(|(_, layers)| layers).unwrap_or_default())
+    }
+
+    /// Chooses the generation for a node with the stock snapshotter.
     pub(super) async fn choose(
         &self,
         remote: &Remote,
         image: Digest,
-        (shelf, audience): (Shelf, Audience),
         Query { waited, deadline, .. }: Query<'_>,
     ) -> IndexChoice {
         let in_time = || (deadline + GRACE).min(Instant::now() + PATIENCE);
-        let name = (remote.id().clone(), image, audience);
+        let name = (remote.id().clone(), image);
         if let Some(chosen) = self.chosen.get(&name) {
             return IndexChoice::Index(chosen);
         }
-        let Ok(Ok(Some((history, image, layers)))) =
-            timeout_at(in_time(), self.newest(remote, image, shelf, audience)).await
-        else {
+        let Ok(Ok(Some((history, image, layers)))) = timeout_at(in_time(), self.newest(remote, image)).await else {
             return IndexChoice::Listed;
         };
         let index = soci::index(Some(&image), &layers).digest;
@@ -123,8 +140,7 @@ impl Generations {
         if let Some(known) = find(&history) {
             return IndexChoice::Index(self.chosen.get_with(name, || known));
         }
-        let place = (shelf, audience == leading_audience(shelf));
-        match timeout_at(in_time(), self.announce(remote, image, layers, index, place)).await {
+        match timeout_at(in_time(), self.announce(remote, image, layers, index)).await {
             Ok(Ok(history)) => find(&history).map_or(IndexChoice::Listed, IndexChoice::Index),
             Err(_) if waited < LONGEST_WAIT => IndexChoice::Later,
             _ => IndexChoice::Listed,
@@ -160,12 +176,10 @@ impl Generations {
         &self,
         remote: &Remote,
         image: Digest,
-        shelf: Shelf,
-        audience: Audience,
     ) -> Result<Option<(IndexHistory, Manifest, Vec<IndexedLayer>)>, Error> {
-        let history = self.announcements.history(remote.id(), image, shelf).await?;
+        let history = self.announcements.history(remote.id(), image, Shelf::Shared).await?;
         let Some((image, mut layers)) = self.plain(remote, image, &history).await? else { return Ok(None) };
-        self.learning.add_prefetch(remote.id(), &mut layers, audience).await?;
+        self.learning.add_prefetch(remote.id(), &mut layers, Audience::Stock).await?;
         Ok(Some((history, image, layers)))
     }
 
@@ -183,27 +197,17 @@ impl Generations {
         Ok(Some((image, index.image().map(|index| soci::indexed_layers(&index)).unwrap_or_default())))
     }
 
-    /// The work goes on if its caller stops waiting. Only an index that every node can use `leads` the history.
+    /// The work goes on if its caller stops waiting.
     async fn announce(
         &self,
         remote: &Remote,
         image: Manifest,
         layers: Vec<IndexedLayer>,
         index: Digest,
-        (shelf, leads): (Shelf, bool),
     ) -> Result<IndexHistory, Error> {
         let (announcements, from) = (self.announcements.clone(), remote.clone());
-        let announce = async move {
-            match leads {
-                true => Box::pin(announcements.announce_ours(&from, &image, &layers, shelf)).await,
-                false => Box::pin(announcements.announce_aside(&from, &image, &layers, shelf)).await,
-            }
-        };
-        self.announcing.join((remote.id().clone(), index, shelf), announce).await
+        let announce =
+            async move { Box::pin(announcements.announce_ours(&from, &image, &layers, Shelf::Shared)).await };
+        self.announcing.join((remote.id().clone(), index), announce).await
     }
-}
-
-/// The audience whose generations every client of the shelf can use.
-fn leading_audience(shelf: Shelf) -> Audience {
-    if shelf == Shelf::Agents { Audience::Agents } else { Audience::Stock }
 }

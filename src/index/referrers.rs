@@ -24,7 +24,7 @@ use crate::{
     manifests::{self, Manifests, Tags},
     oci::{Digest, Reference, Referrer, RepositoryId, Tag},
     soci::{self, INDEX_V1},
-    starts::Client,
+    starts::{Client, learning::Learning},
     store::{self, Key},
     telemetry::metrics::Waiting,
     upstream::{self, Remote},
@@ -57,6 +57,7 @@ pub struct Lookups {
     announcements: Arc<Announcements>,
     generations: Arc<Generations>,
     indexer: Arc<Indexer>,
+    learning: Arc<Learning>,
     manifests: Arc<Manifests>,
     tags: Arc<Tags>,
     rules: Rules,
@@ -72,6 +73,7 @@ impl Lookups {
         announcements: Arc<Announcements>,
         generations: Arc<Generations>,
         indexer: Arc<Indexer>,
+        learning: Arc<Learning>,
         manifests: Arc<Manifests>,
         tags: Arc<Tags>,
         rules: Rules,
@@ -80,6 +82,7 @@ impl Lookups {
             announcements,
             generations,
             indexer,
+            learning,
             manifests,
             tags,
             rules,
@@ -209,6 +212,13 @@ impl Lookups {
             self.failed.remove(&subject);
             let listed = self.search(remote, image, shelf).await?;
             self.failed.get(&subject).filter(|_| listed.is_empty()).map_or(Ok(()), Err)?;
+            // The first node makes whatever fails here.
+            for layer in self.generations.plain_layers(remote, image, shelf).await.unwrap_or_default() {
+                let _ = tokio::join!(
+                    self.indexer.guide(remote, &layer),
+                    Box::pin(self.learning.cut_now(remote, layer.layer.digest))
+                );
+            }
         }
         Ok(())
     }
@@ -291,6 +301,8 @@ impl Lookups {
             };
             let earlier = self.announcements.covered_so_far(remote.id(), image).await?;
             let zstd = if shelf == Shelf::Agents { Zstd::Copied } else { (&self.rules.of(remote.id())).into() };
+            let described = manifest.image().map(|image| image.layers).unwrap_or_default();
+            let _harvests = Box::pin(self.learning.prepare_harvests(remote, &described)).await;
             let layers = self.indexer.index(remote, &manifest, zstd, earlier).await?;
             if layers.is_empty() {
                 self.unindexable.insert(subject.clone(), ());
@@ -299,7 +311,7 @@ impl Lookups {
                 }
                 return Ok(IndexHistory::default());
             }
-            Box::pin(self.generations.prepare_first(remote, image, &layers)).await;
+            Box::pin(self.learning.borrow_and_pack(remote, &layers)).await;
             let history = self.announcements.announce_ours(remote, &manifest, &layers, shelf).await?;
             info!(repository = %remote, manifest = %image, layers = layers.len(), "the image has a SOCI index");
             Ok(history)

@@ -68,6 +68,10 @@ impl Repair {
     /// Call this for a manifest or a blob that could not be served. It returns true if the digest is one of ours and
     /// has been generated again, so that serving it is worth another try.
     pub async fn repair(self: &Arc<Self>, remote: &Remote, digest: Digest) -> Result<bool, Error> {
+        // A guide or a start pack is made again for later nodes. This one does without.
+        if let Some(layer) = self.cache.made_from(remote, digest).await {
+            return Ok(Box::pin(self.learning.mend(remote, layer, digest)).await.map(|()| false)?);
+        }
         let generated = match self.generated.get(remote.id()) {
             Some(generated) => generated,
             None => self.listings.join(remote.id().clone(), self.clone().list_generated(remote.id().clone())).await?,
@@ -145,7 +149,7 @@ impl Repair {
     ) -> Result<Vec<Digest>, Error> {
         let (mut digests, mut made) = (Vec::new(), HashSet::new());
         try_join_all(layers.iter_mut().map(|layer| self.learning.restore(remote, layer))).await?;
-        for audience in [None, Some(Audience::Lasting), Some(Audience::Stock), Some(Audience::Agents)] {
+        for audience in [None, Some(Audience::Lasting), Some(Audience::Stock)] {
             let mut layers = layers.clone();
             if let Some(audience) = audience {
                 self.learning.add_prefetch(remote.id(), &mut layers, audience).await?;

@@ -2,10 +2,12 @@
 //! Each module here uses only those that are listed after it.
 //!
 //! - `grpc` serves containerd's snapshot API from the `snapshotter`, and `mirror` passes containerd's pulls on.
-//! - `pulls` decides which layers are lazy, with an eye on containerd's `lock`, and `pages` reports what their start has read.
+//! - `pulls` decides which layers are lazy, with an eye on containerd's `lock`. `pages` reports what their start has read,
+//!   and `stream` brings in the packs of earlier starts.
 //! - `finish` has containerd `unpack` a lazy layer, at the right `pace`, and `verify` compares the result.
 //! - `mounts` keeps each lazy `layer` mounted through `fuse`, and `idmap` shifts owners for user namespaces.
-//! - `spans` holds what has been read of a layer, and `sources` fetches it with the pulls' `logins`.
+//! - `ahead` records each read for its `start`, and reads ahead of it through the `pusher`.
+//! - `pack`, `spans` and `windows` hold what has been fetched of a layer, from its `sources`, with the pulls' `logins`.
 //! - `overlay` lays a snapshot out, `snapshots` keeps the records, and `keeper` has systemd hold the descriptors that must
 //!   outlive this process.
 
@@ -21,6 +23,8 @@ mod lock;
 
 mod pages;
 
+mod stream;
+
 mod finish;
 
 mod unpack;
@@ -33,9 +37,19 @@ mod fuse;
 
 mod idmap;
 
+mod ahead;
+
+mod pusher;
+
 mod layer;
 
+mod start;
+
+mod pack;
+
 mod spans;
+
+mod windows;
 
 mod sources;
 
@@ -78,6 +92,7 @@ use self::{
 pub use self::{
     metrics::AGENT_METRICS,
     mounts::clear_run_folder,
+    pusher::serve_pushes,
     rounds::Rounds,
     settings::{AgentSettings, USUAL_MIRROR},
     status::{AgentStatus, finish_now},
@@ -170,6 +185,7 @@ impl Agent {
             loop {
                 let (snapshotter, sources) = (self.snapshotter.clone(), self.sources.clone());
                 unblock(move || sources.logins.sweep(&snapshotter.mounts.tidy())).await;
+                pusher::end_if_idle();
                 sleep(TIDY_EVERY).await;
             }
         };

@@ -19,8 +19,8 @@ pub enum Action {
     /// Keeps an image cached and indexed, whether it is used or not.
     Pin,
     Unpin,
-    /// Unpins an image and drops its layers and their gzip copies, except those that another pin holds. Its index stays, because nodes may
-    /// have it mounted.
+    /// Unpins an image and drops its layers, with their gzip copies and start packs, except those that another pin holds.
+    /// Its index stays, because nodes may have it mounted.
     Purge,
     /// Forgets what was learnt of an image's layers, for every image of the repository that has them.
     Reset,
@@ -74,7 +74,7 @@ impl Actions {
             (Purge, Image(remote, reference)) => self.purge(remote, reference).await?,
             (Reset, Image(remote, reference)) => {
                 let blobs = self.contents(remote, reference).await?.blobs;
-                self.learning.forget(remote.id(), &Vec::from_iter(blobs.into_iter().map(|(blob, _)| blob))).await?;
+                self.learning.forget(remote, &Vec::from_iter(blobs.into_iter().map(|(blob, _)| blob))).await?;
             }
             (Pin | Unpin | Purge | Reset, Region | Digest(_)) | (Deny | Allow, Region) => {
                 return Err(Error::Refused(format!("{action} needs the name of an image")));
@@ -97,6 +97,7 @@ impl Actions {
         contents.blobs.retain(|blob| {
             !decisions.pins.iter().any(|pin| pin.upstream == contents.upstream && pin.blobs.contains(blob))
         });
+        self.learning.drop_packs(remote, &Vec::from_iter(contents.blobs.iter().map(|(blob, _)| *blob))).await?;
         for (layer, _) in contents.blobs.clone() {
             let copy = self.cache.recorded_copy(remote.registry(), layer).await;
             contents.blobs.extend(copy.map(|copy| (copy.digest, copy.size)));

@@ -28,7 +28,8 @@ use crate::{
     manifests::Manifests,
     oci::{Digest, RegistryName},
     policy::Policy,
-    soci,
+    soci::{self, BlobRef},
+    starts::learning::Learning,
     store::{Key, ListedPiece, Prefix, RecordKind, Store, Work},
     upstream::Upstreams,
 };
@@ -44,6 +45,7 @@ pub struct Retention {
     pub announcements: Arc<Announcements>,
     pub cache: Arc<Cache>,
     pub catalog: Arc<Catalog>,
+    pub learning: Arc<Learning>,
     pub manifests: Arc<Manifests>,
     pub policy: Arc<Policy>,
     pub store: Arc<Store>,
@@ -130,7 +132,8 @@ impl Retention {
         let (unused_for, with_margin) =
             (self.periods.unused, self.periods.unused + self.periods.unused.min(LONGEST_MARGIN));
         let announced = self.in_use(&entries, &read_at, unused_for).await?;
-        let kept = self.in_use(&entries, &read_at, with_margin).await?;
+        let mut kept = self.in_use(&entries, &read_at, with_margin).await?;
+        self.add_what_records_name(&records, &mut kept).await?;
         let is_unused = |key: &Key, at: Timestamp| {
             let (live, period) = match key.kind() {
                 RecordKind::Announcement => (&announced, unused_for),
@@ -164,6 +167,24 @@ impl Retention {
         };
         let parts = objects.into_iter().filter(is_orphan).collect();
         Ok(Garbage { records: unused, parts })
+    }
+
+    /// Adds the blobs that no index names: the other forms of the zTOCs that are kept, and the start packs of the layers.
+    async fn add_what_records_name(
+        &self,
+        records: &[(Key, Timestamp)],
+        kept: &mut HashSet<Content>,
+    ) -> Result<(), Error> {
+        for (key, _) in records {
+            let Some((registry, _)) = key.subject().filter(|subject| kept.contains(subject)) else { continue };
+            let blobs = match key {
+                Key::Form(..) => Vec::from_iter(self.store.get_json_unless_damaged::<BlobRef>(key).await?),
+                Key::Profile(repository, layer) => self.learning.blobs_of(repository, *layer).await?,
+                _ => continue,
+            };
+            kept.extend(blobs.into_iter().map(|blob| (registry.clone(), blob.digest)));
+        }
+        Ok(())
     }
 
     /// Marks the manifests of the entry's variants as kept for good, and adds them to `spared`.

@@ -39,7 +39,8 @@ impl Redirects {
     }
 
     fn when(&self, repository: &RepositoryId, blob: &RepoBlob) -> Redirect {
-        let is_eligible = self.is_possible && !blob.is_generated() && blob.size() >= SMALLEST;
+        let is_eligible =
+            self.is_possible && (!blob.is_generated() || blob.made_from().is_some()) && blob.size() >= SMALLEST;
         if is_eligible { self.rules.of(repository).redirect } else { Redirect::Never }
     }
 
@@ -56,6 +57,12 @@ impl Redirects {
         self.when(repository, blob) == Redirect::Background
     }
 
+    /// Whether what an agent fetches ahead of its container is to be redirected now.
+    pub fn are_for_reading_ahead(&self, repository: &RepositoryId, blob: &RepoBlob) -> bool {
+        self.are_wanted(repository, blob)
+            || (self.are_for_background(repository, blob) && self.saturation.is_saturated())
+    }
+
     /// Returns the upstream's signed URL, or else the bucket's. Set `afresh` for a node whose URL may just have
     /// expired.
     pub async fn signed_url(&self, remote: &Remote, blob: &RepoBlob, afresh: bool) -> Option<SignedUrl> {
@@ -64,7 +71,9 @@ impl Redirects {
             return url;
         }
         let when = self.when(remote.id(), blob);
-        let is_theirs = blob.copy_of().is_none() && remote.config().takes_redirects(remote.registry(), when);
+        let is_theirs = blob.copy_of().is_none()
+            && !blob.is_generated()
+            && remote.config().takes_redirects(remote.registry(), when);
         let (from, blob, urls) = (remote.clone(), blob.clone(), self.urls.clone());
         let lookup = self.lookups.join(name.clone(), async move {
             let theirs = if is_theirs { from.briefly(from.signed_url(&name.1)).await } else { Ok(None) };

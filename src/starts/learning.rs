@@ -1,19 +1,23 @@
 //! Learns what a container reads when it starts, so that later nodes fetch exactly that, all at once.
 //!
-//! - `watch` gathers the reads that name their mount, and `followed` keeps them as the traces of a few starts.
-//! - `study` makes lessons of the reads that were the container's.
-//! - `teach` applies lessons and agents' reports to each layer's `profile`.
-//! - `lenders` gives a new layer the profile of an earlier one, through the `files` that both have.
-//! - `recut` has zTOCs built whose spans fit the profiles, and `prefetch` turns profiles into an index's prefetch.
+//! - `reports` applies what agents have seen to each layer's `profile`, and `packs` makes their start packs from that.
+//! - `lenders` gives a new layer the profile of an earlier one, through the `files` that both have, and `harvest` has its
+//!   pass keep the bytes for its pack.
+//! - The stock snapshotter reports nothing. So `watch` gathers its reads, `followed` keeps them as the traces of a few
+//!   starts, `study` makes lessons of those that were the container's, and `teach` applies the lessons.
+//! - `recut` has zTOCs built whose spans fit the profiles, and `prefetch` turns profiles into that client's prefetch.
 //! - `usage` tells an image's owner which files are read, and which are not.
 
 mod files;
 mod followed;
+mod harvest;
 mod lenders;
+mod packs;
 mod prefetch;
 mod profile;
 mod ranges;
 mod recut;
+mod reports;
 mod study;
 mod teach;
 mod usage;
@@ -27,12 +31,15 @@ use self::{
     files::LayerFiles,
     followed::FollowedStarts,
     lenders::Lending,
+    packs::Packs,
     profile::{Profile, Shape},
     recut::Recuts,
+    reports::Reporters,
     watch::Watches,
 };
 pub use self::{
     prefetch::Audience,
+    reports::LayerReport,
     usage::{FileUsage, PathUsage},
 };
 use crate::{
@@ -42,18 +49,18 @@ use crate::{
         lru::Lru,
         tasks::unblock,
     },
+    cache::{self, Cache},
     config::{Config, Rules},
     oci::{Digest, RepositoryId},
     soci::{FileParts, Layout},
     store::{self, Cached, Key, Store},
+    upstream::Remote,
     ztoc::{self, Built, Indexer},
 };
 
 /// After this time a profile is read from the store again, because another replica may have learnt more.
 const PROFILE_HELD_FOR: Duration = Duration::from_secs(5);
 const PROFILES_HELD: u64 = 1024;
-/// Agents ask about their starts every second, so the record is reused for that long.
-const STARTS_HELD_FOR: Duration = Duration::from_secs(1);
 /// Only a replica with other settings adds a span size that this one does not know.
 const SIZES_HELD_FOR: Duration = Duration::from_secs(600);
 /// The layouts in memory have this many spans in all, at 16 bytes each. That describes 2 TiB of files.
@@ -67,6 +74,8 @@ pub enum Error {
     Store(#[from] store::Error),
     #[error(transparent)]
     Indexer(#[from] ztoc::Error),
+    #[error(transparent)]
+    Cache(#[from] cache::Error),
 }
 
 impl Classify for Error {
@@ -74,6 +83,7 @@ impl Classify for Error {
         match self {
             Self::Store(error) => error.fault(),
             Self::Indexer(error) => error.fault(),
+            Self::Cache(error) => error.fault(),
         }
     }
 }
@@ -88,6 +98,9 @@ pub struct Learnt {
     pub settled: bool,
     /// Whether the layer's spans have been cut to fit the profile.
     pub cut: bool,
+    /// The size of the layer's start pack in bytes, if it has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pack: Option<u64>,
     /// The same ranges as parts of files. This list and the next are filled in only on request.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub files: Vec<FileParts>,
@@ -106,14 +119,16 @@ impl Learnt {
 type LayerKey = (RepositoryId, Digest);
 
 pub struct Learning {
+    cache: Arc<Cache>,
     indexer: Arc<Indexer>,
     store: Arc<Store>,
     rules: Rules,
     watches: Watches,
     lending: Lending,
     recuts: Recuts,
+    packs: Packs,
+    reporters: Reporters,
     profiles: Cached<Profile>,
-    followed: Cached<FollowedStarts>,
     layouts: Cached<Layout>,
     /// The span sizes at which a layer has been indexed.
     span_sizes: Lru<LayerKey, Arc<[u64]>>,
@@ -123,15 +138,17 @@ pub struct Learning {
 }
 
 impl Learning {
-    pub fn new(config: &Config, indexer: Arc<Indexer>, store: Arc<Store>) -> Arc<Self> {
+    pub fn new(config: &Config, cache: Arc<Cache>, indexer: Arc<Indexer>, store: Arc<Store>) -> Arc<Self> {
         Arc::new(Self {
+            cache,
             indexer,
             rules: config.rules.clone(),
             watches: Watches::default(),
             lending: Lending::new(store.clone()),
             recuts: Recuts::default(),
+            packs: Packs::new(config),
+            reporters: Reporters::default(),
             profiles: Cached::new(store.clone(), Lru::new(PROFILES_HELD).time_to_live(PROFILE_HELD_FOR)),
-            followed: Cached::new(store.clone(), Lru::new(64).time_to_live(STARTS_HELD_FOR)),
             span_sizes: Lru::new(10_000).time_to_live(SIZES_HELD_FOR),
             layouts: Cached::new(
                 store.clone(),
@@ -152,6 +169,7 @@ impl Learning {
             generation: profile.generation,
             settled: profile.is_settled(),
             cut: matches!(profile.shape, Shape::Cut(_)),
+            pack: profile.pack.as_ref().map(|pack| pack.blobs().map(|blob| blob.size).sum()),
             ..Learnt::default()
         }))
     }
@@ -159,22 +177,22 @@ impl Learning {
     /// Fills in the files of a profile that [`Learning::learnt`] has returned.
     pub async fn name_files(&self, repository: &RepositoryId, layer: Digest, learnt: &mut Learnt) -> Result<(), Error> {
         let (files, profile) = (self.files(repository, layer).await?, self.profile(repository, layer).await?);
-        (learnt.files, learnt.pages) = (files.parts_of(&learnt.hot), files.parts_of(profile.pages.iter()));
+        (learnt.files, learnt.pages) = (files.parts_of(&learnt.hot), files.parts_of(&profile.read_pages()));
         Ok(())
     }
 
     pub async fn usage(&self, repository: &RepositoryId, layer: Digest) -> Result<FileUsage, Error> {
         let (files, profile) = (self.files(repository, layer).await?, self.profile(repository, layer).await?);
         // An agent's pages are exact. The hot ranges are whole spans, and so take in the neighbours of the files that are read.
-        let read = if profile.pages.is_empty() { ranges::set_of(&profile.hot) } else { profile.pages.clone() };
+        let read = ranges::set_of(&if profile.reads.is_empty() { profile.hot.clone() } else { profile.read_pages() });
         Ok(unblock(move || FileUsage::of(&files, &read)).await)
     }
 
     /// Forgets all that is known of these layers' starts. They borrow no profile afterwards.
-    pub async fn forget(&self, repository: &RepositoryId, layers: &[Digest]) -> Result<(), Error> {
-        self.change_followed(repository, |starts| starts.forget(layers)).await?;
+    pub async fn forget(&self, remote: &Remote, layers: &[Digest]) -> Result<(), Error> {
+        self.change_followed(remote.id(), |starts| starts.forget(layers)).await?;
         for &layer in layers {
-            self.change_profile(repository, layer, |profile| *profile = Profile::given(Vec::new(), Vec::new())).await?;
+            self.change_packs(remote, layer, |profile| *profile = Profile::given(Vec::new(), Vec::new())).await?;
         }
         Ok(())
     }
@@ -202,16 +220,12 @@ impl Learning {
         Ok(changed)
     }
 
-    async fn followed(&self, repository: &RepositoryId) -> Result<Arc<FollowedStarts>, Error> {
-        Ok(self.followed.get_or_default(Key::Followed(repository.clone())).await?)
-    }
-
     async fn change_followed(
         &self,
         repository: &RepositoryId,
         change: impl FnMut(&mut FollowedStarts),
     ) -> Result<Arc<FollowedStarts>, Error> {
-        Ok(self.followed.update(Key::Followed(repository.clone()), change).await?)
+        Ok(self.store.update(&Key::Followed(repository.clone()), change).await?.into())
     }
 
     fn span_size(&self, repository: &RepositoryId) -> u64 {

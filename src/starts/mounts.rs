@@ -20,9 +20,7 @@ pub const LONGEST: u64 = 30 * 60_000;
 pub struct Mount {
     pub id: u64,
     pub began: Timestamp,
-    /// A hash of the agent's key, or else the same as `address`.
-    pub node: u64,
-    /// A hash of the client's address. A client can invent keys, but not addresses.
+    /// A hash of the client's address, which it cannot invent.
     pub address: u64,
 }
 

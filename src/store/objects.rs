@@ -1,7 +1,7 @@
 //! Stores objects, which are large and have no envelope. They are written to the folder, and copied to the bucket
 //! before they are announced.
 
-use std::{io, ops::Range};
+use std::{io, ops::Range, time::Duration};
 
 use aws_sdk_s3::primitives::ByteStream;
 use bytes::Bytes;
@@ -43,6 +43,11 @@ impl Store {
         let missing = || Error::from(io::Error::from(io::ErrorKind::NotFound));
         let bytes = bucket.open(&in_bucket(key), Some(range)).await?.ok_or_else(missing)?.take(length).await?;
         if bytes.len() == length { Ok(bytes) } else { Err(Error::Damaged) }
+    }
+
+    /// Returns a signed URL for the bucket's copy of an object.
+    pub async fn sign_object(&self, key: &Key, lasts: Duration) -> Option<String> {
+        self.bucket.as_ref()?.signed_url(&in_bucket(key), lasts).await.ok()
     }
 
     /// Removes each copy of an object that does not match its digest.

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::{Built, Error, Indexer};
 use crate::{
     base::tasks::unblock,
     oci::{Digest, RegistryName},
-    soci::{self, Encoded, IndexedLayer, StoredZtoc, tar::Entry},
+    soci::{self, BlobRef, Encoded, IndexedLayer, StoredZtoc, tar::Entry},
     store::{self, Key},
 };
 
@@ -69,16 +70,21 @@ impl Indexer {
         Ok(self.decode(registry, built.ztoc, built.ztoc_size).await?.entries)
     }
 
-    /// Reads a zTOC from the store. A damaged one is removed, so that it is made again.
-    pub(super) async fn decode(&self, registry: &RegistryName, ztoc: Digest, size: u64) -> Result<StoredZtoc, Error> {
-        let key = Key::Generated(registry.clone(), ztoc);
-        let bytes = self.store.read_object(&key, 0..size).await;
+    pub(super) async fn decode(&self, registry: &RegistryName, digest: Digest, size: u64) -> Result<StoredZtoc, Error> {
+        let bytes = self.read_generated(registry, BlobRef { digest, size }).await?;
+        Ok(unblock(move || StoredZtoc::decode(&bytes)).await.ok_or(store::Error::Damaged)?)
+    }
+
+    /// Reads a generated blob from the store. A damaged one is removed, so that it is made again.
+    pub(super) async fn read_generated(&self, registry: &RegistryName, blob: BlobRef) -> Result<Bytes, Error> {
+        let key = Key::Generated(registry.clone(), blob.digest);
+        let bytes = self.store.read_object(&key, 0..blob.size).await;
         if let Err(error @ store::Error::Bucket(_)) = bytes {
             return Err(error.into());
         }
-        match unblock(move || StoredZtoc::decode(&bytes.ok().filter(|bytes| ztoc.matches(bytes))?)).await {
-            Some(decoded) => Ok(decoded),
-            None => Err(self.store.drop_damaged(&key, ztoc).await.err().unwrap_or(store::Error::Damaged).into()),
+        match unblock(move || bytes.ok().filter(|bytes| blob.digest.matches(bytes))).await {
+            Some(bytes) => Ok(bytes),
+            None => Err(self.store.drop_damaged(&key, blob.digest).await.err().unwrap_or(store::Error::Damaged).into()),
         }
     }
 

@@ -6,6 +6,7 @@ use std::{
 };
 
 use bytes::Bytes;
+use futures_util::future::OptionFuture;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::{sync::mpsc, time::sleep};
@@ -19,7 +20,7 @@ use super::{
 };
 use crate::{
     base::tasks::in_background,
-    cache::{self, Draft, Priority, RepoBlob, Wanted},
+    cache::{self, Draft, Form, Priority, RepoBlob, Wanted},
     oci::{Digest, RegistryName},
     soci::{self, Builder, Cuts, GzipCopy, Unindexable, Ztoc},
     store::{self, Key, Work},
@@ -151,12 +152,30 @@ impl Indexer {
         let (started, layer_size) = (Instant::now(), layer.size());
         trace::describe(|| [("layer", digest.to_string()), ("size", layer_size.to_string())]);
         let built = match cuts.is_refining() {
-            true => Box::pin(self.refine(remote, digest, &layer, cuts.clone(), turn)).await?,
-            false => Box::pin(build(layer.clone(), cuts.clone(), turn, progress)).await?,
+            true => Box::pin(self.refine(remote, digest, &layer, cuts.clone(), (turn, progress))).await?,
+            false => {
+                let (tap, harvest) = self.harvests.tap(remote.registry(), digest).unzip();
+                let built = Box::pin(build(layer.clone(), Builder::new(cuts.clone(), 1).tapped(tap), turn, progress));
+                built.await?.inspect(|_| harvest.iter().for_each(|harvest| harvest.note_verified()))
+            }
         };
         let verdict = match built {
-            Ok(Ztoc { pieces, digest: ztoc, size: ztoc_size, diff_id, uses_xattrs, entries, layout, copy }) => {
-                self.cache.put_generated(remote, &ztoc, pieces).await?;
+            Ok(Ztoc {
+                pieces,
+                digest: ztoc,
+                size: ztoc_size,
+                diff_id,
+                uses_xattrs,
+                entries,
+                layout,
+                windows,
+                copy,
+            }) => {
+                let thinned = OptionFuture::from(
+                    (!windows.is_empty())
+                        .then(|| self.cache.keep_form(remote.registry(), ztoc, Form::Thinned, windows)),
+                );
+                tokio::join!(self.cache.put_generated(remote, &ztoc, pieces), thinned).0?;
                 self.store.put_best_effort(&Key::Layout(remote.registry().clone(), ztoc), store::json(&layout)).await;
                 let done = if cuts.is_uniform() { "indexed a layer" } else { "cut a layer to its profile" };
                 let seconds = format_args!("{:.1}", started.elapsed().as_secs_f32());
@@ -191,9 +210,9 @@ fn key(registry: &RegistryName, layer: Digest, cuts: &Cuts) -> Key {
     Key::verdict(registry, layer, soci::REVISION, &name)
 }
 
-async fn build(
+pub(super) async fn build(
     layer: RepoBlob,
-    cuts: Cuts,
+    builder: Builder,
     mut turn: BuildTurn,
     progress: &Tracker,
 ) -> Result<Result<Ztoc, Unindexable>, Error> {
@@ -201,7 +220,7 @@ async fn build(
     // The draft stays empty unless the layer turns out to be compressed with zstd.
     let (draft, mut is_zstd) = (Arc::new(Mutex::new(layer.draft())), false);
     let written = draft.clone();
-    let mut builder = Builder::new(cuts, 1).copying(layer.size(), move |piece| written.lock().write(&piece));
+    let mut builder = builder.copying(layer.size(), move |piece| written.lock().write(&piece));
     let outcome = in_background(move || {
         let _ = std::iter::from_fn(|| chunks.blocking_recv()).try_for_each(|(chunk, threads)| {
             builder.set_threads(threads);

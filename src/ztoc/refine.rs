@@ -5,12 +5,12 @@ use std::{ops::Range, sync::Arc};
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
-use super::{Error, Indexer, Verdict, queue::BuildTurn};
+use super::{Error, Indexer, Verdict, layer::build, progress::Tracker, queue::BuildTurn};
 use crate::{
     base::tasks,
-    cache::{Priority, RepoBlob, Wanted},
+    cache::{Form, Priority, RepoBlob, Wanted},
     oci::{Digest, Hasher},
-    soci::{Cuts, Encoded, Refinement, Unindexable, Ztoc},
+    soci::{Builder, Cuts, Encoded, Refinement, Unindexable, Ztoc},
     store,
     upstream::Remote,
 };
@@ -26,18 +26,31 @@ impl Indexer {
         digest: Digest,
         layer: &RepoBlob,
         cuts: Cuts,
-        turn: BuildTurn,
+        (mut turn, progress): (BuildTurn, &Tracker),
     ) -> Result<Result<Ztoc, Unindexable>, Error> {
         let Some(Verdict::Indexed(uniform)) = self.stored_verdict(remote, digest, &cuts.span_size.into()).await? else {
             return Err(store::Error::Damaged.into());
+        };
+        let registry = remote.registry();
+        let thinned = match self.cache.form(registry, uniform.ztoc, Form::Thinned).await? {
+            _ if !cuts.is_thin => Bytes::new(),
+            Some(list) => self.read_generated(registry, list).await?,
+            None => {
+                let pass = Box::pin(build(layer.clone(), Builder::new(cuts.span_size, 1), turn, progress));
+                let list = pass.await?.map_err(Error::Unindexable)?.windows;
+                self.cache.keep_form(registry, uniform.ztoc, Form::Thinned, list.clone()).await?;
+                turn = self.queue.turn(digest, layer.size()).await;
+                list
+            }
         };
         let layer = match uniform.copy {
             Some(copy) => &layer.copy(copy, Wanted::Size).await?,
             None => layer,
         };
-        let stored = self.decode(remote.registry(), uniform.ztoc, uniform.ztoc_size).await?;
+        let stored = self.decode(registry, uniform.ztoc, uniform.ztoc_size).await?;
         let (entries, at_once) = (stored.entries.len(), (turn.cores() + 1).min(MOST_AT_ONCE));
-        let refinement = Arc::new(Refinement::new(stored, cuts).ok_or(store::Error::Damaged)?);
+        let refinement = in_background(move || Refinement::new(stored, &thinned, cuts)).await?;
+        let refinement = Arc::new(refinement.ok_or(store::Error::Damaged)?);
 
         let split = stream::iter(refinement.to_split()).map(|(span, range)| {
             let (refinement, layer) = (refinement.clone(), layer.clone());
@@ -61,7 +74,17 @@ impl Indexer {
         let refinement = Arc::into_inner(refinement).ok_or(Error::Thread)?;
         Ok(in_background(move || refinement.finish(spans)).await?.map(|(encoded, layout)| {
             let Encoded { pieces, digest, size, uses_xattrs } = encoded;
-            Ztoc { pieces, digest, size, diff_id: uniform.diff_id, uses_xattrs, entries, layout, copy: uniform.copy }
+            Ztoc {
+                pieces,
+                digest,
+                size,
+                diff_id: uniform.diff_id,
+                uses_xattrs,
+                entries,
+                layout,
+                windows: Bytes::new(),
+                copy: uniform.copy,
+            }
         }))
     }
 }
@@ -78,6 +101,6 @@ async fn hash(layer: RepoBlob, range: Range<u64>) -> Result<Digest, Error> {
     Ok(hasher.finish())
 }
 
-async fn in_background<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, Error> {
+pub(super) async fn in_background<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, Error> {
     tasks::in_background(work).await.ok_or(Error::Thread)
 }

@@ -60,6 +60,8 @@ pub enum Key {
     Verdict(RegistryName, Digest, String),
     /// Where the spans of this zTOC lie.
     Layout(RegistryName, Digest),
+    /// Names the generated blob that is another form of this zTOC, such as its outline. The text says which form.
+    Form(RegistryName, Digest, String),
     /// A blob that the proxy has made, such as a zTOC.
     Generated(RegistryName, Digest),
     /// A path that was found in a listing and that this version does not know. A later version may have written it.
@@ -144,6 +146,7 @@ impl Key {
             | Self::Seal(..)
             | Self::Verdict(..)
             | Self::Layout(..)
+            | Self::Form(..)
             | Self::Generated(..) => RecordKind::Fact,
             Self::Unknown(path) if path.0.starts_with("_local/") => RecordKind::Local,
             Self::Unknown(_) => RecordKind::Unknown,
@@ -171,6 +174,7 @@ impl Key {
             Self::Seal(registry, digest, _)
             | Self::Verdict(registry, digest, _)
             | Self::Layout(registry, digest)
+            | Self::Form(registry, digest, _)
             | Self::Generated(registry, digest) => Some((registry.clone(), *digest)),
             _ => None,
         }
@@ -232,6 +236,7 @@ impl Key {
             }
             [registry, "layers", layer, recipe] => Self::Verdict(registry.parse().ok()?, digest(layer)?, recipe.into()),
             [registry, "layouts", ztoc] => Self::Layout(registry.parse().ok()?, digest(ztoc)?),
+            [registry, "forms", ztoc, form] => Self::Form(registry.parse().ok()?, digest(ztoc)?, form.into()),
             [registry, "generated", blob] => Self::Generated(registry.parse().ok()?, digest(blob)?),
             _ => return None,
         })
@@ -272,6 +277,7 @@ impl fmt::Display for Key {
             Self::Seal(registry, blob, size) => write!(f, "{registry}/seals/{}-{size}", blob.dashed()),
             Self::Verdict(registry, layer, recipe) => write!(f, "{registry}/layers/{}/{recipe}", layer.dashed()),
             Self::Layout(registry, ztoc) => write!(f, "{registry}/layouts/{}", ztoc.dashed()),
+            Self::Form(registry, ztoc, form) => write!(f, "{registry}/forms/{}/{form}", ztoc.dashed()),
             Self::Generated(registry, blob) => write!(f, "{registry}/generated/{}", blob.dashed()),
             Self::Unknown(path) => f.write_str(&path.0),
         }
@@ -330,6 +336,7 @@ mod tests {
             (Key::verdict(&registry, digest, 1, "4096"), "host:5000/layers/DIGEST/r1-4096"),
             (Key::gzip_copy(&registry, digest), "host:5000/layers/DIGEST/gzip1"),
             (Key::Layout(registry.clone(), digest), "host:5000/layouts/DIGEST"),
+            (Key::Form(registry.clone(), digest, "outline1".into()), "host:5000/forms/DIGEST/outline1"),
             (Key::Generated(registry.clone(), digest), "host:5000/generated/DIGEST"),
         ] {
             let path = path.replace("REPOSITORY", "host:5000/repositories/team/seals");

@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, fmt};
 
 use serde::{Deserialize, Serialize};
 
+use super::GzipCopy;
 use crate::oci::{Descriptor, Digest};
 
 /// The request header that marks a request as an agent's. It holds a random key, which stands for the node.
@@ -18,8 +19,10 @@ pub const DENIED_HEADER: &str = "soci-proxy-denied";
 /// What an agent's request is for. A request without an intent is part of an ordinary pull.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Intent<'a> {
-    /// A container waits for the bytes, or soon will. The label is the one that the [`Offer`] gave for the layer.
+    /// A container waits for the bytes. The label is the one that the [`Offer`] gave for the layer.
     Read(&'a str),
+    /// A container will soon need the bytes, which are a frame of a start pack or a span.
+    Ahead { label: &'a str, may_redirect: bool },
     /// The agent is finishing the pull. It asks for no redirect once it has found that it cannot follow them.
     Background { may_redirect: bool },
     /// `doctor` asks for an index, and will start nothing with it.
@@ -28,21 +31,31 @@ pub enum Intent<'a> {
 
 impl<'a> Intent<'a> {
     pub fn parse(text: &'a str) -> Option<Self> {
-        match text {
-            "background" => Some(Self::Background { may_redirect: true }),
-            "background direct" => Some(Self::Background { may_redirect: false }),
-            "check" => Some(Self::Check),
-            _ => text.strip_prefix("read ").map(Self::Read),
+        let (text, may_redirect) = text.strip_suffix(" direct").map_or((text, true), |text| (text, false));
+        match text.split_once(' ') {
+            Some(("read", label)) => Some(Self::Read(label)),
+            Some(("ahead", label)) => Some(Self::Ahead { label, may_redirect }),
+            None if text == "background" => Some(Self::Background { may_redirect }),
+            _ => (text == "check").then_some(Self::Check),
+        }
+    }
+
+    /// Returns `None` for an intent that has no say in redirects.
+    pub fn may_redirect(&mut self) -> Option<&mut bool> {
+        match self {
+            Self::Ahead { may_redirect, .. } | Self::Background { may_redirect } => Some(may_redirect),
+            Self::Read(_) | Self::Check => None,
         }
     }
 }
 
 impl fmt::Display for Intent<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
+        let direct = |may_redirect| if may_redirect { "" } else { " direct" };
+        match *self {
             Self::Read(label) => write!(f, "read {label}"),
-            Self::Background { may_redirect: true } => f.write_str("background"),
-            Self::Background { may_redirect: false } => f.write_str("background direct"),
+            Self::Ahead { label, may_redirect } => write!(f, "ahead {label}{}", direct(may_redirect)),
+            Self::Background { may_redirect } => write!(f, "background{}", direct(may_redirect)),
             Self::Check => f.write_str("check"),
         }
     }
@@ -57,18 +70,47 @@ pub struct Offer {
     pub index: Digest,
     /// All of the image's layers, lowest first.
     pub layers: Vec<OfferedLayer>,
+    /// Whether the proxy would like a report of the [`Pages`](super::Pages) that this start reads.
+    pub wants_pages: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct OfferedLayer {
     pub blob: Descriptor,
     pub diff_id: Digest,
-    /// The label for the reads of this mount. It is empty if the index has no zTOC for the layer.
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    pub label: String,
-    /// For the layer's blob and its gzip copy, the tickets that open them without a credential.
+    /// This is `None` if the index has no zTOC for the layer.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lazy: Option<LazyOffer>,
+    /// The tickets that open the layer's blob, and those that are made from it, without a credential.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub tickets: BTreeMap<Digest, String>,
+}
+
+/// What an agent needs in order to mount a layer lazily. It stores this with the layer.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct LazyOffer {
+    /// What tells the proxy that a read belongs to this mount.
+    pub label: String,
+    pub span_size: u64,
+    pub outline: BlobRef,
+    /// A plain archive has no windows.
+    pub windows: Option<BlobRef>,
+    /// The table of the layer's start pack.
+    pub pack: Option<BlobRef>,
+    pub copy: Option<GzipCopy>,
+}
+
+/// A blob that the proxy has generated.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BlobRef {
+    pub digest: Digest,
+    pub size: u64,
+}
+
+impl BlobRef {
+    pub fn of(bytes: &[u8]) -> Self {
+        Self { digest: Digest::of(bytes), size: bytes.len() as u64 }
+    }
 }
 
 impl Offer {

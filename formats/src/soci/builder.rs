@@ -13,7 +13,7 @@ use super::{
     plain::PlainSpans,
     pool::Promise,
     stage::Stage,
-    ztoc::{Table, Ztoc},
+    ztoc::{ArchiveTap, Table, Ztoc},
 };
 use crate::oci::{Digest, Hasher};
 
@@ -33,6 +33,7 @@ pub struct Builder {
     format: Format,
     /// The layer's size, and the receiver of its gzip copy.
     copying: Option<(u64, CopySink)>,
+    tap: Option<Box<dyn ArchiveTap>>,
 }
 
 type CopySink = Box<dyn FnMut(Bytes) + Send>;
@@ -55,6 +56,7 @@ impl Builder {
             usage: CpuUsage::default(),
             format: Format::Unknown(Vec::new()),
             copying: None,
+            tap: None,
         }
     }
 
@@ -62,6 +64,10 @@ impl Builder {
     /// its own.
     pub fn copying(self, layer_size: u64, sink: impl FnMut(Bytes) + Send + 'static) -> Self {
         Self { copying: Some((layer_size, Box::new(sink))), ..self }
+    }
+
+    pub fn tapped(self, tap: Option<Box<dyn ArchiveTap>>) -> Self {
+        Self { tap, ..self }
     }
 
     /// Changes the number of inflating threads, starting with the next push. The call itself does no work.
@@ -115,27 +121,33 @@ impl Builder {
 
     fn start(&mut self, magic: [u8; MAGIC]) -> Format {
         let (cuts, usage, time) = (self.cuts.clone(), self.usage(), self.usage.spans.clone());
+        let table = Table::new(self.tap.take());
         match magic {
             [0x1f, 0x8b, 8, _] => Format::Gzip(
                 Box::new(Parallel::new(self.sizes, self.usage())),
                 Stage::start(time, move |stretches| {
-                    index_gzip(stretches.into_iter().map(Promise::wait), GzipSpans::new(cuts), &usage)
+                    index_gzip(stretches.into_iter().map(Promise::wait), GzipSpans::new(cuts), table, &usage)
                 }),
             ),
             _ if has_zstd_magic(&magic) => match self.copying.take() {
                 Some((layer_size, sink)) => Format::Zstd(
                     Box::new(Copier::timed(layer_size, usage.helpers.clone())),
-                    Stage::start(time, move |stretches| index_copy(stretches, cuts, sink, &usage)),
+                    Stage::start(time, move |stretches| index_copy(stretches, cuts, table, sink, &usage)),
                 ),
                 None => Format::Ended(Err(Unindexable::Zstd).into()),
             },
-            _ => Format::Plain(Stage::start(time, move |pieces| index_plain(pieces, cuts.span_size, &usage))),
+            _ => Format::Plain(Stage::start(time, move |pieces| index_plain(pieces, cuts.span_size, table, &usage))),
         }
     }
 }
 
-fn index_gzip(stretches: impl Iterator<Item = Inflated>, mut spans: GzipSpans, usage: &CpuUsage) -> BuildResult {
-    let (mut table, diff_id) = (Table::new(), start_diff_id(usage));
+fn index_gzip(
+    stretches: impl Iterator<Item = Inflated>,
+    mut spans: GzipSpans,
+    mut table: Table,
+    usage: &CpuUsage,
+) -> BuildResult {
+    let diff_id = start_diff_id(usage);
     for stretch in stretches {
         let _ = diff_id.push(stretch.output.clone());
         spans.push(&stretch, &mut table)?;
@@ -143,7 +155,13 @@ fn index_gzip(stretches: impl Iterator<Item = Inflated>, mut spans: GzipSpans, u
     table.finish(spans.finish()?, diff_id.finish())
 }
 
-fn index_copy(stretches: Receiver<Inflated>, cuts: Cuts, mut sink: CopySink, usage: &CpuUsage) -> BuildResult {
+fn index_copy(
+    stretches: Receiver<Inflated>,
+    cuts: Cuts,
+    table: Table,
+    mut sink: CopySink,
+    usage: &CpuUsage,
+) -> BuildResult {
     let writer = Stage::start(usage.spans.clone(), move |pieces: Receiver<Bytes>| {
         let (mut hasher, mut size) = (Hasher::sha256(), 0);
         for piece in pieces {
@@ -154,7 +172,7 @@ fn index_copy(stretches: Receiver<Inflated>, cuts: Cuts, mut sink: CopySink, usa
         GzipCopy { digest: hasher.finish(), size }
     });
     let stretches = stretches.into_iter().inspect(|stretch| _ = writer.push(stretch.input.clone()));
-    let (ztoc, copy) = (index_gzip(stretches, GzipSpans::of_copy(cuts), usage), writer.finish());
+    let (ztoc, copy) = (index_gzip(stretches, GzipSpans::of_copy(cuts), table, usage), writer.finish());
     Ok(Ztoc { copy: Some(copy), ..ztoc? })
 }
 
@@ -164,8 +182,8 @@ fn end_copy(copied: Result<(), Halt>, stage: Stage<Inflated, BuildResult>) -> Bu
     copied.err().flatten().map_or(outcome, Err)
 }
 
-fn index_plain(pieces: Receiver<Bytes>, span_size: u64, usage: &CpuUsage) -> BuildResult {
-    let (mut spans, mut table, diff_id) = (PlainSpans::new(span_size), Table::new(), start_diff_id(usage));
+fn index_plain(pieces: Receiver<Bytes>, span_size: u64, mut table: Table, usage: &CpuUsage) -> BuildResult {
+    let (mut spans, diff_id) = (PlainSpans::new(span_size), start_diff_id(usage));
     for piece in pieces {
         let _ = diff_id.push(piece.clone());
         spans.push(&piece, &mut table)?;

@@ -3,33 +3,26 @@
 
 use std::ops::Range;
 
-use bytes::{BufMut, Bytes};
+use bytes::Bytes;
 
 use super::{StoredZtoc, decoder::Decoder, window::WINDOW, ztoc::Compression};
 
 pub const HEADER: usize = 4 + 8;
-pub const CHECKPOINT: usize = 8 + 8 + 1 + WINDOW;
+/// The length of a checkpoint without its window, as an outline has it.
+pub const PLACE: usize = 8 + 8 + 1;
+pub const CHECKPOINT: usize = PLACE + WINDOW;
 
 pub fn header(count: usize, span_size: u64) -> Bytes {
     [&(count as u32).to_le_bytes()[..], &span_size.to_le_bytes()].concat().into()
-}
-
-/// Appends a checkpoint. Its block begins in the top `bits` bits of the byte before `compressed`.
-pub fn write(to: &mut Vec<u8>, compressed: u64, uncompressed: u64, bits: u8, window: &[u8]) {
-    to.put_u64_le(compressed);
-    to.put_u64_le(uncompressed);
-    to.put_u8(bits);
-    to.put_slice(window);
 }
 
 #[derive(Clone)]
 pub struct Checkpoint(pub(super) Bytes);
 
 impl Checkpoint {
+    /// The block begins in the top `bits` bits of the byte before `compressed`.
     pub(super) fn new(compressed: u64, uncompressed: u64, bits: u8, window: &[u8]) -> Self {
-        let mut bytes = Vec::with_capacity(CHECKPOINT);
-        write(&mut bytes, compressed, uncompressed, bits, window);
-        Self(bytes.into())
+        Self([&compressed.to_le_bytes()[..], &uncompressed.to_le_bytes(), &[bits], window].concat().into())
     }
 
     fn number(&self, at: usize) -> u64 {
@@ -68,11 +61,15 @@ pub struct Checkpoints {
 
 impl Checkpoints {
     /// Returns `None` unless the layer is gzip-compressed, and has one checkpoint for each span.
-    pub fn of(StoredZtoc { spans, archive_size, .. }: &StoredZtoc) -> Option<Self> {
+    pub fn of(ztoc: &StoredZtoc) -> Option<Self> {
+        Self::of_length(ztoc, CHECKPOINT)
+    }
+
+    pub fn of_length(StoredZtoc { spans, archive_size, .. }: &StoredZtoc, length: usize) -> Option<Self> {
         let all = spans.checkpoints.first().filter(|_| spans.compression == Compression::Gzip)?;
         let count = spans.digests.len();
-        (all.len() == HEADER + count * CHECKPOINT && all[..4] == header(count, 0)[..4]).then(|| Self {
-            list: all[HEADER..].chunks_exact(CHECKPOINT).map(|own| Checkpoint(all.slice_ref(own))).collect(),
+        (all.len() == HEADER + count * length && all[..4] == header(count, 0)[..4]).then(|| Self {
+            list: all[HEADER..].chunks_exact(length).map(|own| Checkpoint(all.slice_ref(own))).collect(),
             layer_size: spans.layer_size,
             archive_size: *archive_size,
         })

@@ -16,11 +16,14 @@ pub struct Cuts {
     /// the runs are joined up to this size. Otherwise it is built in a pass of its own.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     widest: Option<u64>,
+    /// Whether the checkpoints are thinned. Only a refinement's can be.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_thin: bool,
 }
 
 impl From<u64> for Cuts {
     fn from(span_size: u64) -> Self {
-        Self { span_size, runs: Vec::new(), fine_size: span_size, widest: None }
+        Self { span_size, runs: Vec::new(), fine_size: span_size, widest: None, is_thin: false }
     }
 }
 
@@ -33,12 +36,12 @@ impl Cuts {
                 true
             }
         });
-        Self { span_size, runs: hot, fine_size, widest: None }
+        Self { span_size, runs: hot, fine_size, widest: None, is_thin: false }
     }
 
     /// `span_size` is that of the uniform zTOC.
     pub fn refining(span_size: u64, hot: Vec<Range<u64>>, fine_size: u64, widest: u64) -> Self {
-        Self { widest: Some(widest), ..Self::around(hot, fine_size, span_size) }
+        Self { widest: Some(widest), is_thin: true, ..Self::around(hot, fine_size, span_size) }
     }
 
     pub fn is_refining(&self) -> bool {
@@ -69,7 +72,7 @@ impl Cuts {
     }
 
     pub fn is_uniform(&self) -> bool {
-        self.runs.is_empty()
+        self.runs.is_empty() && !self.is_thin
     }
 
     fn run_from(&self, offset: u64) -> Option<&Range<u64>> {

@@ -103,3 +103,32 @@ impl Guess {
         evidence >= 2
     }
 }
+
+/// Says of each byte in the window whether the stream from the block at `bit` on may refer to it.
+pub fn window_in_use(input: &[u8], bit: usize) -> Vec<bool> {
+    const STORED_BLOCK: usize = 1 << 16;
+    let (mut symbols, mut codes) = (vec![0; 2 * WINDOW + STORED_BLOCK], Codes::new());
+    palette::write_placeholders(&mut symbols[..WINDOW]);
+    let (mut bits, mut at, mut has_ended) = (Bits::new(input, bit.min(8 * input.len())), WINDOW, false);
+    while at < 2 * WINDOW
+        && !has_ended
+        && let Some(header) = bits.take(3)
+    {
+        let room = &mut symbols[..2 * WINDOW + SLACK];
+        let outcome = match header & !1 {
+            STORED => block::copy(&mut bits, &mut symbols, &mut at),
+            FIXED => block::inflate(&mut bits, Codes::fixed(), room, &mut at),
+            DYNAMIC => codes.read(&mut bits).and_then(|()| block::inflate(&mut bits, &codes, room, &mut at)),
+            _ => break,
+        };
+        if outcome.is_err() {
+            break;
+        }
+        has_ended = header & 1 == 1;
+    }
+    // What lies less than a window before the end of the output may still be referred to.
+    let mut is_used = vec![false; WINDOW];
+    is_used[if has_ended { WINDOW } else { (at - WINDOW).min(WINDOW) }..].fill(true);
+    symbols[WINDOW..at].iter().filter_map(|&symbol| palette::place_of(symbol)).for_each(|place| is_used[place] = true);
+    is_used
+}

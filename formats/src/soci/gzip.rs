@@ -11,9 +11,10 @@ use bytes::Bytes;
 
 use super::{
     Cuts, Layout, Unindexable,
-    checkpoint::{self, CHECKPOINT},
+    checkpoint::{self, CHECKPOINT, Checkpoint},
     decoder::{Inflated, Landmark},
     window::Window,
+    windows::Thinner,
     ztoc::{Compression, MAX_ZTOC, Spans, Table},
 };
 use crate::oci::{Digest, Hasher};
@@ -48,6 +49,7 @@ pub struct GzipSpans {
     digests: Vec<Digest>,
     /// The encoded checkpoints. Every slab but the last is full.
     slabs: Vec<Vec<u8>>,
+    thinner: Thinner,
     layout: Layout,
 }
 
@@ -66,6 +68,7 @@ impl GzipSpans {
             span: None,
             digests: Vec::new(),
             slabs: Vec::new(),
+            thinner: Thinner::default(),
             layout: Layout::default(),
         }
     }
@@ -93,6 +96,7 @@ impl GzipSpans {
         if let Some((_, hasher)) = &mut self.span {
             hasher.update(input);
         }
+        self.thinner.push(input);
         self.last_byte = input.last().copied().unwrap_or(self.last_byte);
         self.consumed += input.len() as u64;
         self.produced += output.len() as u64;
@@ -132,8 +136,10 @@ impl GzipSpans {
         self.digests.extend(self.span.replace((self.produced, hasher)).map(|(_, closed)| closed.finish()));
         let open = self.slabs.pop_if(|last| last.len() + CHECKPOINT <= last.capacity());
         let mut slab = open.unwrap_or_else(|| Vec::with_capacity(FIRST_SLAB << self.slabs.len().min(4)));
-        checkpoint::write(&mut slab, self.consumed, self.produced, bits, self.window.bytes());
+        let checkpoint = Checkpoint::new(self.consumed, self.produced, bits, self.window.bytes());
+        slab.extend_from_slice(&checkpoint.0);
         self.slabs.push(slab);
+        self.thinner.add(checkpoint, self.last_byte);
         self.layout.push(self.consumed - u64::from(bits != 0), self.produced);
         Ok(())
     }
@@ -150,6 +156,7 @@ impl GzipSpans {
             layer_size: self.consumed,
             digests: self.digests,
             checkpoints: [header].into_iter().chain(self.slabs.into_iter().map(Bytes::from)).collect(),
+            windows: self.thinner.finish(),
             layout: self.layout,
         })
     }

@@ -19,6 +19,10 @@ impl Layout {
         self.0.len().saturating_sub(1)
     }
 
+    pub fn archive_size(&self) -> u64 {
+        self.0.last().map_or(0, |end| end.1)
+    }
+
     /// The first span of a gzip layer begins after the gzip header, whereas that of a plain archive begins at zero.
     pub fn is_gzip(&self) -> bool {
         self.spans() > 0 && self.compressed(0).start > 0

@@ -1,4 +1,4 @@
-//! Names the parts of files that a start reads. Agents report them to the proxy.
+//! Names what a start reads: as an agent reports it to the proxy, and as parts of files.
 
 use std::{collections::BTreeMap, ops::Range};
 
@@ -26,22 +26,35 @@ impl FileParts {
     }
 }
 
-/// An agent's report of the pages that its node has read from each layer.
+/// An agent's report of all that one start has read so far.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Pages {
-    pub layers: BTreeMap<Digest, Vec<FileParts>>,
+    pub layers: BTreeMap<Digest, LayerPages>,
+    /// Whether the start has ended, so that it has no need of what it has not read.
+    pub has_ended: bool,
 }
 
-/// The layers whose pages the proxy would like to be told now.
-#[derive(Default, Serialize, Deserialize)]
-pub struct PagesWanted {
-    pub layers: Vec<Digest>,
+#[derive(Serialize, Deserialize)]
+pub struct LayerPages {
+    /// The label that the layer was offered with. It shows that the node may read the layer.
+    pub label: String,
+    pub reads: Vec<PageRun>,
+}
+
+/// An offset in the layer's archive, a length, and the milliseconds since the start's first read.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PageRun(pub u64, pub u64, pub u32);
+
+impl PageRun {
+    pub fn bytes(&self) -> Range<u64> {
+        self.0..self.0.saturating_add(self.1)
+    }
 }
 
 impl Pages {
-    /// The path at which the pull listener answers a `GET` with [`PagesWanted`], and takes a report in a `PUT`.
+    /// The path at which the pull listener takes a report, in a `PUT`.
     pub const PATH: &str = "/v2/_pages";
-    /// The most files that a report lists for one layer. A large start reads a few thousand.
-    pub const MAX_FILES: usize = 50_000;
+    /// The most runs that are learnt of one layer. PyTorch's start has about 15,000.
+    pub const MAX_RUNS: usize = 200_000;
     pub const MAX_BYTES: usize = 16 << 20;
 }

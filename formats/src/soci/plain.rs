@@ -59,6 +59,7 @@ impl PlainSpans {
         starts.for_each(|start| layout.push(start, start));
         Ok(Spans {
             layout,
+            windows: Bytes::new(),
             compression: Compression::None,
             layer_size: self.size,
             digests: self.digests,

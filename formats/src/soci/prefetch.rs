@@ -1,7 +1,7 @@
-//! Writes and reads prefetch artifacts. Each lists the spans of one layer that a node fetches before they are read.
+//! Writes prefetch artifacts. Each lists the spans of one layer that a node fetches before they are read.
 
 use bytes::Bytes;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::Layout;
 
@@ -13,14 +13,14 @@ pub struct Prefetch {
 }
 
 /// The order of the fields, here and in `SpanRun`, decides the digests that have been announced.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize)]
 struct Artifact {
     prefetch_spans: Vec<SpanRun>,
     version: String,
 }
 
 /// Both ends are included.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize)]
 struct SpanRun {
     end_span: usize,
     start_span: usize,
@@ -38,12 +38,6 @@ impl Prefetch {
             compressed: spans.iter().map(|&span| layout.compressed(span)).map(|bytes| bytes.end - bytes.start).sum(),
         })
     }
-
-    /// Returns the spans that an artifact lists, of a layer that has `count` spans. A malformed artifact lists none.
-    pub fn spans_in(artifact: &[u8], count: usize) -> Vec<usize> {
-        let runs = serde_json::from_slice(artifact).into_iter().flat_map(|own: Artifact| own.prefetch_spans);
-        runs.flat_map(|run| run.start_span..run.end_span.saturating_add(1).min(count)).take(count).collect()
-    }
 }
 
 #[cfg(test)]
@@ -51,11 +45,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_artifact_has_its_released_bytes_and_lists_no_span_beyond_its_layer() {
+    fn an_artifact_has_its_released_bytes() {
         let mut layout = Layout::default();
         (0..4).for_each(|span| layout.push(span, span));
         let artifact = Prefetch::of(vec![2, 1], &layout).unwrap().artifact;
         assert_eq!(artifact, r#"{"prefetch_spans":[{"end_span":2,"start_span":1}],"version":"1.0"}"#);
-        assert_eq!([9, 2].map(|count| Prefetch::spans_in(&artifact, count)), [vec![1, 2], vec![1]]);
     }
 }

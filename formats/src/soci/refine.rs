@@ -10,6 +10,7 @@ use super::{
     checkpoint::{self, Checkpoint, Checkpoints},
     decoder::Landmark,
     window::WINDOW,
+    windows::{self, window_places},
 };
 use crate::oci::Digest;
 
@@ -31,9 +32,15 @@ pub struct Refinement {
 }
 
 impl Refinement {
-    /// Returns `None` unless the layer is gzip-compressed.
-    pub fn new(ztoc: StoredZtoc, cuts: Cuts) -> Option<Self> {
-        Some(Self { uniform: Checkpoints::of(&ztoc)?, ztoc, cuts })
+    /// Returns `None` unless the layer is gzip-compressed. `thinned` is its list of thinned checkpoints, if the cuts need it.
+    pub fn new(ztoc: StoredZtoc, thinned: &[u8], cuts: Cuts) -> Option<Self> {
+        let mut uniform = Checkpoints::of(&ztoc)?;
+        if cuts.is_thin {
+            let read = |place: Range<u64>| windows::read(&thinned[place.start as usize..place.end as usize]);
+            let list: Option<Vec<_>> = window_places(thinned).into_iter().map(read).collect();
+            uniform.list = list.filter(|list| list.len() == uniform.list.len())?;
+        }
+        Some(Self { uniform, ztoc, cuts })
     }
 
     /// Lists the uniform spans that may get new checkpoints, each with the bytes that [`Refinement::split`] needs.
@@ -48,6 +55,7 @@ impl Refinement {
     /// Returns the new checkpoints inside one uniform span. They lie around the deflate blocks that hold a run's bytes.
     pub fn split(&self, span: usize, mut input: Bytes) -> Vec<Checkpoint> {
         let (first, own) = (&self.uniform.list[span], self.uniform.uncompressed(span));
+        let (whole, offset) = (input.clone(), self.uniform.compressed(span).start);
         let (mut output, mut decoder) = (first.window().to_vec(), first.resume(&mut input));
         // Each boundary is its two offsets and its bits. Of those with the same output before them, one is kept.
         let (mut boundaries, mut consumed) = (vec![(first.compressed(), own.start, first.bits())], first.compressed());
@@ -76,7 +84,9 @@ impl Refinement {
         let (mut checkpoints, mut start) = (Vec::new(), own.start);
         for (nth, &(compressed, at, bits)) in boundaries.iter().enumerate().skip(1) {
             if is_hot(nth) != is_hot(nth - 1) || (is_hot(nth) && self.cuts.is_full(at - start)) {
-                checkpoints.push(Checkpoint::new(compressed, at, bits, &output[(at - own.start) as usize..][..WINDOW]));
+                let full = Checkpoint::new(compressed, at, bits, &output[(at - own.start) as usize..][..WINDOW]);
+                let following = &whole[(compressed - offset) as usize - usize::from(bits != 0)..];
+                checkpoints.push(if self.cuts.is_thin { windows::thin(&full, following) } else { full });
                 start = at;
             }
         }
@@ -132,23 +142,29 @@ mod tests {
 
     const SPAN: u64 = 64 << 10;
 
-    fn built(layer: &Bytes, span_size: u64) -> StoredZtoc {
+    fn built(layer: &Bytes, span_size: u64) -> (StoredZtoc, Bytes) {
         let mut builder = Builder::new(span_size, 1);
         let _ = builder.push(layer.clone());
-        StoredZtoc::decode(&builder.finish().unwrap().pieces.concat().into()).unwrap()
+        let built = builder.finish().unwrap();
+        (StoredZtoc::decode(&built.pieces.concat().into()).unwrap(), built.windows)
     }
 
     #[test]
-    fn every_checkpoint_is_one_of_a_whole_pass_and_the_runs_get_spans_of_their_own() {
+    fn every_checkpoint_inflates_as_one_of_a_whole_pass_does_and_the_runs_get_spans_of_their_own() {
         let archive = rig::archive(&[("file", &text(1, 1 << 20))]);
         let layer = Bytes::from_iter(archive.chunks(300_000).flat_map(mixed));
         let runs = vec![0..10, 100_000..101_000, 290_000..450_000, 1_040_000..2_000_000];
-        let every = Refinement::new(built(&layer, 1), SPAN.into()).unwrap().uniform.list;
+        let every = Checkpoints::of(&built(&layer, 1).0).unwrap().list;
         let every = HashMap::<_, _>::from_iter(every.into_iter().map(|own| (own.uncompressed(), own.0)));
 
-        for (fine, widest, spans) in [(SPAN, SPAN, 18..30), (SPAN, 4 * SPAN, 10..18), (SPAN / 8, SPAN, 36..56)] {
-            let cuts = Cuts::refining(SPAN, runs.clone(), fine, widest);
-            let refinement = Refinement::new(built(&layer, SPAN), cuts).unwrap();
+        let shapes = [(SPAN, SPAN, 18..30), (SPAN, 4 * SPAN, 10..18), (SPAN / 8, SPAN, 36..56)];
+        for ((fine, widest, spans), is_thin) in
+            shapes.iter().flat_map(|own| [(own.clone(), false), (own.clone(), true)])
+        {
+            let (mut cuts, (uniform, thinned)) =
+                (Cuts::refining(SPAN, runs.clone(), fine, widest), built(&layer, SPAN));
+            cuts.is_thin = is_thin;
+            let refinement = Refinement::new(uniform, &thinned, cuts).unwrap();
             let bytes = |range: &Range<u64>| layer.slice(range.start as usize..range.end as usize);
             let added =
                 refinement.to_split().into_iter().flat_map(|(span, range)| refinement.split(span, bytes(&range)));
@@ -160,10 +176,15 @@ mod tests {
             let hashed = hashed.collect();
             let (encoded, layout) = refinement.finish(hashed).unwrap();
 
-            let read =
-                Refinement::new(StoredZtoc::decode(&encoded.pieces.concat().into()).unwrap(), SPAN.into()).unwrap();
-            assert!(read.uniform.list.iter().all(|own| every.get(&own.uncompressed()) == Some(&own.0)));
-            assert!(spans.contains(&layout.spans()) && read.uniform.list.len() == layout.spans(), "{}", layout.spans());
+            let read = Checkpoints::of(&StoredZtoc::decode(&encoded.pieces.concat().into()).unwrap()).unwrap();
+            assert_eq!(read.list.iter().all(|own| every.get(&own.uncompressed()) == Some(&own.0)), !is_thin);
+            assert!(spans.contains(&layout.spans()) && read.list.len() == layout.spans(), "{}", layout.spans());
+            for (span, checkpoint) in read.list.iter().enumerate() {
+                let mut input = layer.slice(read.compressed(span).start as usize..);
+                let mut decoder = checkpoint.resume(&mut input);
+                let output = decoder.next(&mut input, u64::MAX).unwrap().output;
+                assert!(archive[checkpoint.uncompressed() as usize..].starts_with(&output));
+            }
             for run in &runs {
                 let own = layout.spans_of(run);
                 let covered = layout.uncompressed(own.start).start..layout.uncompressed(own.end - 1).end;

@@ -1,6 +1,4 @@
 //! Says which bytes of a layer hold which bytes of its archive, and inflates one span.
-//!
-//! The map leaves the checkpoints' windows in the zTOC, where they take 8 MiB for each GiB of files.
 
 use std::{iter, ops::Range};
 
@@ -8,7 +6,8 @@ use bytes::Bytes;
 
 use super::{
     StoredZtoc,
-    checkpoint::{CHECKPOINT, Checkpoint, Checkpoints},
+    checkpoint::{Checkpoints, PLACE},
+    windows,
     ztoc::Compression,
 };
 use crate::oci::Digest;
@@ -23,8 +22,8 @@ pub struct MappedSpan {
     pub uncompressed: Range<u64>,
     /// The digest of the compressed bytes.
     pub digest: Digest,
-    /// Where the span's checkpoint lies in the zTOC. It is empty for a plain archive.
-    pub checkpoint: Range<u64>,
+    /// Whether the span needs no window, because its archive is not compressed.
+    pub is_plain: bool,
 }
 
 pub struct SpanMap(Vec<MappedSpan>);
@@ -35,8 +34,8 @@ pub struct SpanMap(Vec<MappedSpan>);
 pub struct DamagedSpan;
 
 impl SpanMap {
-    /// `ztoc` was decoded from `encoded`. Returns `None` unless its spans cover the archive, in order.
-    pub fn new(ztoc: &StoredZtoc, encoded: &Bytes, span_size: u64) -> Option<Self> {
+    /// `ztoc` comes from an outline. Returns `None` unless its spans cover the archive, in order.
+    pub fn new(ztoc: &StoredZtoc, span_size: u64) -> Option<Self> {
         let (digests, layer_size) = (ztoc.spans.digests.iter().copied(), ztoc.spans.layer_size);
         let spans = if ztoc.spans.compression == Compression::None {
             if span_size == 0
@@ -47,14 +46,15 @@ impl SpanMap {
             }
             Vec::from_iter(digests.zip(0..).map(|(digest, nth): (_, u64)| {
                 let bytes = nth * span_size..(nth + 1).saturating_mul(span_size).min(layer_size);
-                MappedSpan { compressed: bytes.clone(), uncompressed: bytes, digest, checkpoint: 0..0 }
+                MappedSpan { compressed: bytes.clone(), uncompressed: bytes, digest, is_plain: true }
             }))
         } else {
-            let all = Checkpoints::of(ztoc).filter(Checkpoints::are_in_order)?;
-            Vec::from_iter(digests.enumerate().map(|(nth, digest)| {
-                let at = encoded.element_offset(&all.list[nth].0[0]).expect("it is a slice of the zTOC") as u64;
-                let checkpoint = at..at + CHECKPOINT as u64;
-                MappedSpan { compressed: all.compressed(nth), uncompressed: all.uncompressed(nth), digest, checkpoint }
+            let all = Checkpoints::of_length(ztoc, PLACE).filter(Checkpoints::are_in_order)?;
+            Vec::from_iter(digests.enumerate().map(|(nth, digest)| MappedSpan {
+                compressed: all.compressed(nth),
+                uncompressed: all.uncompressed(nth),
+                digest,
+                is_plain: false,
             }))
         };
         spans.iter().all(|span| span.compressed.end - span.compressed.start <= LARGEST_SPAN).then_some(Self(spans))
@@ -69,22 +69,19 @@ impl SpanMap {
         self.0.last().map_or(0, |span| span.compressed.end)
     }
 
-    /// The span that holds this byte of the archive.
-    pub fn span_at(&self, offset: u64) -> Option<usize> {
-        Some(self.0.partition_point(|span| span.uncompressed.end <= offset)).filter(|&span| span < self.0.len())
+    /// The spans that hold these bytes of the archive. Returns `None` if there are none, or some lie beyond its end.
+    pub fn spans_of(&self, bytes: &Range<u64>) -> Option<Range<usize>> {
+        let span_at = |offset| self.0.partition_point(|span| span.uncompressed.end <= offset);
+        let last = span_at(bytes.end.checked_sub(1)?);
+        (!bytes.is_empty() && last < self.0.len()).then(|| span_at(bytes.start)..last + 1)
     }
 }
 
 impl MappedSpan {
-    /// Returns the span's uncompressed bytes, piece by piece. The arguments hold the bytes that its ranges name.
-    pub fn inflate(
-        &self,
-        checkpoint: Bytes,
-        mut input: Bytes,
-    ) -> impl Iterator<Item = Result<Bytes, DamagedSpan>> + use<> {
-        let is_whole = checkpoint.len() == CHECKPOINT && Checkpoint(checkpoint.clone()).bits() < 8 && !input.is_empty();
-        let mut decoder = is_whole.then(|| Checkpoint(checkpoint).resume(&mut input));
-        let (mut left, is_plain) = (self.uncompressed.end - self.uncompressed.start, self.checkpoint.is_empty());
+    /// Returns the span's uncompressed bytes, piece by piece. `window` is its entry in the list of windows.
+    pub fn inflate(&self, window: &[u8], mut input: Bytes) -> impl Iterator<Item = Result<Bytes, DamagedSpan>> + use<> {
+        let mut decoder = windows::read(window).filter(|_| !input.is_empty()).map(|own| own.resume(&mut input));
+        let (mut left, is_plain) = (self.uncompressed.end - self.uncompressed.start, self.is_plain);
         iter::from_fn(move || {
             let wanted = Some(std::mem::take(&mut left)).filter(|&wanted| wanted > 0)?;
             let piece = match &mut decoder {
@@ -113,14 +110,20 @@ mod tests {
         for layer in [Bytes::from_iter(archive.chunks(300_000).flat_map(mixed)), archive.clone().into()] {
             let mut builder = Builder::new(700_000, 1);
             let _ = builder.push(layer.clone());
-            let encoded: Bytes = builder.finish().unwrap().pieces.concat().into();
-            let map = SpanMap::new(&StoredZtoc::decode(&encoded).unwrap(), &encoded, 700_000).unwrap();
+            let built = builder.finish().unwrap();
+            let outline = StoredZtoc::decode(&built.pieces.concat().into()).unwrap().into_outline().unwrap();
+            let map = SpanMap::new(&StoredZtoc::from_outline(&outline).unwrap(), 700_000).unwrap();
             let part = |all: &Bytes, range: &Range<u64>| all.slice(range.start as usize..range.end as usize);
-            let inflate = |span: &MappedSpan, input| span.inflate(part(&encoded, &span.checkpoint), input);
-            let pieces = map.spans().iter().flat_map(|span| inflate(span, part(&layer, &span.compressed)));
+            let places = windows::window_places(&built.windows);
+            let inflate = |nth: usize, input| {
+                map.spans()[nth]
+                    .inflate(&places.get(nth).map(|own| part(&built.windows, own)).unwrap_or_default(), input)
+            };
+            let pieces =
+                map.spans().iter().enumerate().flat_map(|(nth, own)| inflate(nth, part(&layer, &own.compressed)));
             assert!(Vec::from_iter(pieces.map(Result::unwrap)).concat() == archive && map.spans().len() > 2);
-            let first = &map.spans()[0];
-            assert_eq!(inflate(first, part(&layer, &first.compressed).slice(..1000)).last(), Some(Err(DamagedSpan)));
+            let short = part(&layer, &map.spans()[0].compressed).slice(..1000);
+            assert_eq!(inflate(0, short).last(), Some(Err(DamagedSpan)));
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod decode;
 mod encode;
+mod outline;
 
 use std::collections::HashSet;
 
@@ -36,6 +37,8 @@ pub struct Ztoc {
     pub uses_xattrs: bool,
     pub entries: usize,
     pub layout: Layout,
+    /// The list of its thinned checkpoints. It is empty for a plain archive, and for a zTOC that is made from another.
+    pub windows: Bytes,
     /// For a zstd layer, the copy that the spans are in.
     pub copy: Option<GzipCopy>,
 }
@@ -53,8 +56,15 @@ pub struct Spans {
     pub layer_size: u64,
     pub digests: Vec<Digest>,
     pub checkpoints: Vec<Bytes>,
+    pub windows: Bytes,
     /// The start of each span. [`Table::finish`] appends the end of the last span.
     pub layout: Layout,
+}
+
+/// Is shown a layer's archive while the layer is indexed. Each entry comes before its content.
+pub trait ArchiveTap: Send {
+    fn entry(&mut self, entry: &Entry);
+    fn bytes(&mut self, offset: u64, bytes: &[u8]);
 }
 
 /// Builds the zTOC's table of files from the uncompressed layer.
@@ -63,17 +73,21 @@ pub struct Table {
     encoder: Encoder,
     paths: HashSet<blake3::Hash>,
     end_of_last_file: u64,
+    tap: Option<Box<dyn ArchiveTap>>,
 }
 
 impl Table {
-    pub fn new() -> Self {
-        Self { parser: Parser::default(), encoder: Encoder::new(), paths: HashSet::new(), end_of_last_file: 0 }
+    pub fn new(tap: Option<Box<dyn ArchiveTap>>) -> Self {
+        Self { parser: Parser::default(), encoder: Encoder::new(), paths: HashSet::new(), end_of_last_file: 0, tap }
     }
 
-    pub fn push(&mut self, mut archive: &[u8]) -> Result<(), Unindexable> {
-        while let Some(entry) = self.parser.next(&mut archive)? {
+    pub fn push(&mut self, archive: &[u8]) -> Result<(), Unindexable> {
+        let (offset, mut rest) = (self.archive_size(), archive);
+        while let Some(entry) = self.parser.next(&mut rest)? {
             self.add(&entry)?;
+            self.tap.iter_mut().for_each(|tap| tap.entry(&entry));
         }
+        self.tap.iter_mut().for_each(|tap| tap.bytes(offset, archive));
         Ok(())
     }
 
@@ -101,10 +115,10 @@ impl Table {
         if entries == 0 {
             return Err(Unindexable::Empty);
         }
-        let mut layout = std::mem::take(&mut spans.layout);
+        let (mut layout, windows) = (std::mem::take(&mut spans.layout), spans.windows.clone());
         layout.push(spans.layer_size, archive_size);
         let Encoded { pieces, digest, size, uses_xattrs } = self.encoder.finish(spans, archive_size)?;
-        Ok(Ztoc { pieces, digest, size, diff_id, uses_xattrs, entries, layout, copy: None })
+        Ok(Ztoc { pieces, digest, size, diff_id, uses_xattrs, entries, layout, windows, copy: None })
     }
 }
 

@@ -67,7 +67,7 @@ pub async fn referrers(api: &PullApi, pull: &Pull, subject: Digest) -> Result<Re
         Referrers::Complete(manifests) => {
             if query.wants_index() && *client != Client::Ordinary && intent_of(&pull.request) != Some(Intent::Check) {
                 if let Some(index) = manifests.first().and_then(Referrer::digest).filter(|_| client.key().is_some()) {
-                    offer = Some(api.agents.offer(&api.access, pull, subject, index).await?);
+                    offer = Some(Box::pin(api.agents.offer(api, pull, subject, index)).await?);
                 }
                 let has_index = manifests.iter().any(|referrer| referrer.is_of_type(soci::INDEX_V1));
                 let waited = (!query.waited.is_zero(), query.waited_until_now());

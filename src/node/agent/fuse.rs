@@ -35,7 +35,7 @@ use self::{
     journal::ReadJournal,
     wire::{FuseRequest, PendingRead, op},
 };
-use super::{idmap::OwnerMaps, layer::Layer};
+use super::{ahead::ReadAhead, idmap::OwnerMaps, layer::Layer, pusher};
 use crate::base::tasks::{start_job, unblock};
 
 /// The kernel wants room for the longest write, although it sends none.
@@ -73,7 +73,7 @@ impl FuseServer {
         device: OwnedFd,
         layer: Arc<Layer>,
         owners: Option<OwnerMaps>,
-        journal: &Path,
+        (place, journal): (&Path, &Path),
         after_crash: bool,
     ) -> io::Result<Self> {
         fcntl_setfl(&device, OFlags::NONBLOCK)?;
@@ -84,12 +84,12 @@ impl FuseServer {
             let _ = (&session.device).write(&wire::header(0, RESEND, 0));
         }
         let (stop, runtime) = (Arc::new(File::from(eventfd(0, EventfdFlags::CLOEXEC)?)), Handle::current());
-        let stopped = stop.clone();
+        let (stopped, ahead) = (stop.clone(), ReadAhead::new(session.layer.clone(), place));
         let thread = thread::Builder::new().name("fuse".into()).spawn(move || {
             let _runtime = runtime.enter();
             // An answer to a request that has been answered, or sent again, is refused and does no harm.
             inherited.into_iter().for_each(|(slot, read)| session.answer_later(slot, read));
-            session.serve(&stopped);
+            session.serve(&stopped, ahead);
             session.is_over.send_replace(true);
         })?;
         Ok(Self { stop, thread: Some(thread) })
@@ -109,7 +109,7 @@ impl Drop for FuseServer {
 }
 
 impl FuseSession {
-    fn serve(self: &Arc<Self>, stop: &File) {
+    fn serve(self: &Arc<Self>, stop: &File, mut ahead: ReadAhead) {
         let mut room = vec![0; REQUEST_ROOM];
         loop {
             let mut watched = [PollFd::new(&self.device, PollFlags::IN), PollFd::new(stop, PollFlags::IN)];
@@ -121,7 +121,8 @@ impl FuseSession {
                 Err(cause) if matches!(Errno::from_io_error(&cause), Some(Errno::NODEV | Errno::CONNABORTED)) => return,
                 Err(_) => continue,
             };
-            let answer = catch_unwind(AssertUnwindSafe(|| self.answer(&request))).unwrap_or(Some(Err(Errno::IO)));
+            let answer =
+                catch_unwind(AssertUnwindSafe(|| self.answer(&request, &mut ahead))).unwrap_or(Some(Err(Errno::IO)));
             if let Some(answer) = answer {
                 self.reply(request.unique(), answer);
             }
@@ -129,7 +130,7 @@ impl FuseSession {
     }
 
     /// Returns `None` for a request that needs no answer, or gets it later.
-    fn answer(self: &Arc<Self>, request: &FuseRequest<'_>) -> Option<Result<Vec<u8>, Errno>> {
+    fn answer(self: &Arc<Self>, request: &FuseRequest<'_>, ahead: &mut ReadAhead) -> Option<Result<Vec<u8>, Errno>> {
         // A read goes on after a signal, as one from a disk does.
         if matches!(request.opcode(), op::FORGET | op::BATCH_FORGET | op::INTERRUPT) {
             return None;
@@ -141,23 +142,26 @@ impl FuseSession {
         else {
             return Some(Err(Errno::IO));
         };
+        if self.layer.is_unfinished() {
+            self.layer.pace.note_activity();
+        }
         if request.opcode() != op::READ {
             return Some(
                 TreeAnswers { tree, owners: self.owners.as_ref(), pulled_at: self.layer.source.pulled_at }.to(request),
             );
         }
         let (read, file) = (request.read(), request.file());
-        let bytes = read.within(tree.files()[file as usize].size);
+        let data = tree.files()[file as usize].data();
+        let bytes = read.within(data.end - data.start);
         if bytes.is_empty() {
             return Some(Ok(Vec::new()));
         }
-        self.layer.note_read(file, &bytes);
-        if let Some(spans) = self.layer.spans().filter(|_| self.layer.is_unfinished()) {
-            self.layer.pace.note_activity();
-            let mut data = vec![0; (bytes.end - bytes.start) as usize];
-            if spans.read_at_once(tree.files()[file as usize].data().start + bytes.start, &mut data) {
-                return Some(Ok(data));
-            }
+        if !pusher::is_helper(read.thread) {
+            ahead.note(file, &data, bytes.clone());
+        }
+        let mut content = vec![0; (bytes.end - bytes.start) as usize];
+        if self.layer.read_at_once((file, data.start), bytes.start, &mut content) {
+            return Some(Ok(content));
         }
         self.answer_later(self.journal.note(&read), read);
         None

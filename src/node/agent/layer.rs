@@ -16,38 +16,41 @@ use parking_lot::Mutex;
 use rustix::fs::{FileType, Mode, OFlags, ResolveFlags, fstat, openat2};
 use tokio::{
     sync::watch,
-    time::{Instant, sleep},
+    time::{Instant, sleep, timeout},
 };
 use tracing::warn;
 
 use super::{
     metrics::AGENT_METRICS,
     pace::StartPace,
+    pack::{PACK, PACK_TABLE, PackMap, PackStore},
     snapshots::FILES,
     sources::{Sources, is_barred, is_refusal},
-    spans::{LazySource, SPAN_FILES, SpanStore, ZTOC},
+    spans::{LazySource, SPAN_FILES, SpanStore, read_at_once},
+    start::{Record, Start},
+    windows::WINDOWS,
 };
 use crate::{
-    base::tasks::unblock,
+    base::{lru::Lru, tasks::unblock},
     node::{Doing, Error},
-    soci::{FileTree, SpanMap, StoredZtoc},
+    soci::{BlobRef, FileTree, SpanMap, StoredZtoc},
     telemetry::Throttle,
 };
 
 /// The folder, in a snapshot's own, of all that is kept only while the layer is lazy or mounted.
 pub const LAZY: &str = "lazy";
 pub const SOURCE: &str = "source.json";
+pub const OUTLINE: &str = "outline";
 /// The file, in a snapshot's folder, that says how the lazy layer differed from the verified one.
 pub const WRONG: &str = "wrong";
 
 /// A read fails once every source has refused it, and the whole layer too, for this long. An outage never fails it.
 const REFUSED_FOR: Duration = Duration::from_secs(60);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-/// The most reads that are remembered for the report of a start. PyTorch's start makes about 3,000.
-const MOST_READS: usize = 100_000;
-
-/// A file's number, and a range of its bytes.
-type FileRead = (u32, Range<u64>);
+/// A read waits this long for a frame of the pack, and then fetches its span.
+const PACK_PATIENCE: Duration = Duration::from_secs(2);
+/// This many of a finished layer's files are kept open for the containers that began lazily.
+const FILES_OPEN: u64 = 16;
 
 #[derive(Clone)]
 pub enum LayerStage {
@@ -68,19 +71,33 @@ pub struct Layer {
     pub is_removed: watch::Sender<bool>,
     /// The bytes of the disk that finishing the layer will still take.
     pub room_needed: AtomicU64,
-    /// What has been read, in order. It is `None` unless a report may be wanted.
-    pub reads: Mutex<Option<Vec<FileRead>>>,
+    pub start: Arc<Start>,
+    /// It is `None` unless the start is being recorded.
+    pub reads: Mutex<Option<Record>>,
+    /// Where the pull has mounted the layer.
+    pub mounted_at: watch::Sender<Option<PathBuf>>,
+    /// This stays when the pack itself is deleted, since the page cache still has the pack's pages.
+    pub pack_map: OnceLock<Arc<PackMap>>,
     pub pace: Arc<StartPace>,
     sources: Arc<Sources>,
     tree: OnceLock<FileTree>,
-    /// This is locked while the zTOC is being read.
+    /// This is locked while the outline is being read.
     spans: Mutex<Option<Arc<SpanStore>>>,
+    pack: Mutex<Option<Arc<PackStore>>>,
+    opened: Lru<u32, Arc<File>>,
     complaints: Throttle,
 }
 
 impl Layer {
     /// `folder` is that of the layer's snapshot.
-    pub fn new(id: u64, folder: PathBuf, source: LazySource, sources: Arc<Sources>, pace: Arc<StartPace>) -> Arc<Self> {
+    pub fn new(
+        id: u64,
+        folder: PathBuf,
+        source: LazySource,
+        sources: Arc<Sources>,
+        pace: Arc<StartPace>,
+        start: Arc<Start>,
+    ) -> Arc<Self> {
         let files = folder.join(FILES);
         // The link must not be followed, since it may lead to a mount that nobody serves yet.
         let stage = match fs::symlink_metadata(&files).is_ok_and(|own| own.is_dir()).then(|| File::open(&files)) {
@@ -88,7 +105,7 @@ impl Layer {
             _ if folder.join(WRONG).exists() => LayerStage::Forged,
             _ => LayerStage::Unfinished(None),
         };
-        let (is_removed, room_needed, reads, tree, spans, complaints) = Default::default();
+        let (is_removed, room_needed, mounted_at, pack_map, tree, spans, pack, complaints) = Default::default();
         let (source, began, stage) = (source.into(), Instant::now(), watch::Sender::new(stage));
         Arc::new(Self {
             id,
@@ -98,11 +115,16 @@ impl Layer {
             stage,
             is_removed,
             room_needed,
-            reads,
+            reads: start.is_reported.then(Record::default).into(),
+            start,
+            mounted_at,
+            pack_map,
             pace,
             sources,
             tree,
             spans,
+            pack,
+            opened: Lru::new(FILES_OPEN),
             complaints,
         })
     }
@@ -139,28 +161,32 @@ impl Layer {
         self.folder.join(LAZY).join(SPAN_FILES[0]).exists()
     }
 
-    /// Returns the layer's files, for which the first call reads the stored zTOC. This blocks.
+    /// Returns the layer's files, for which the first call reads the stored outline. This blocks.
     pub fn tree(&self) -> Result<&FileTree, Error> {
         if let Some(tree) = self.tree.get() {
             return Ok(tree);
         }
-        let read = || {
-            let ztoc = fs::read(self.folder.join(LAZY).join(ZTOC)).doing("cannot read a stored zTOC")?;
-            if self.source.ztoc.matches(&ztoc) { Ok(ztoc.into()) } else { Err("a stored zTOC is damaged".into()) }
+        let read = |name, blob: BlobRef| {
+            fs::read(self.folder.join(LAZY).join(name)).ok().filter(|own| blob.digest.matches(own))
         };
-        self.load(read)
+        let offer = &self.source.offer;
+        let tree =
+            self.load(|| Ok(read(OUTLINE, offer.outline).ok_or("its stored index is lost or damaged")?.into()))?;
+        if self.has_spans() {
+            offer.pack.and_then(|table| read(PACK_TABLE, table)).map(|table| self.take_pack(&table));
+        }
+        Ok(tree)
     }
 
-    /// As [`Layer::tree`], with a zTOC that has matched its digest.
-    pub fn load(&self, ztoc: impl FnOnce() -> Result<Bytes, Error>) -> Result<&FileTree, Error> {
+    /// As [`Layer::tree`], with an outline that has matched its digest.
+    pub fn load(&self, outline: impl FnOnce() -> Result<Bytes, Error>) -> Result<&FileTree, Error> {
         let spans = &mut *self.spans.lock();
         if let Some(tree) = self.tree.get() {
             return Ok(tree);
         }
-        let (encoded, source) = (ztoc()?, &self.source);
-        let decoded = StoredZtoc::decode(&encoded).ok_or("its zTOC cannot be decoded")?;
-        let map =
-            SpanMap::new(&decoded, &encoded, source.span_size).filter(|map| map.layer_size() == source.spanned().1);
+        let (decoded, source) =
+            (StoredZtoc::from_outline(&outline()?).ok_or("its zTOC cannot be decoded")?, &self.source);
+        let map = SpanMap::new(&decoded, source.offer.span_size).filter(|map| map.layer_size() == source.spanned().1);
         let map = map.ok_or("its zTOC's spans do not cover it, or one is over 256 MiB")?;
         let tree = FileTree::new(&decoded, source.is_lowest).doing("its zTOC cannot be mounted")?;
         if !self.is_finished() || self.has_spans() {
@@ -173,17 +199,57 @@ impl Layer {
         self.spans.lock().clone()
     }
 
-    /// Deletes the spans. A read that is under way still has them.
-    pub fn drop_spans(&self) {
-        let _spans = self.spans.lock().take();
-        SPAN_FILES.iter().for_each(|name| drop(fs::remove_file(self.folder.join(LAZY).join(name))));
+    pub fn pack(&self) -> Option<Arc<PackStore>> {
+        self.pack.lock().clone()
     }
 
-    pub fn note_read(&self, file: u32, bytes: &Range<u64>) {
-        if let Some(reads) = self.reads.lock().as_mut().filter(|reads| reads.len() < MOST_READS) {
-            let earlier = reads.pop_if(|(own, earlier)| *own == file && earlier.end == bytes.start);
-            reads.push((file, earlier.map_or(bytes.start, |(_, earlier)| earlier.start)..bytes.end));
+    /// Takes the table of the layer's pack, which has matched its digest. This blocks.
+    pub fn take_pack(&self, table: &[u8]) -> Result<(), Error> {
+        let (map, pack) = (PackMap::new(table).ok_or("its table is malformed")?, &mut *self.pack.lock());
+        if self.pack_map.set(map.clone()).is_ok() {
+            *pack = Some(PackStore::open(&self.folder.join(LAZY), map, self.source.clone(), self.sources.clone())?);
         }
+        Ok(())
+    }
+
+    /// Deletes the spans and the pack. A read that is under way still has them.
+    pub fn drop_spans(&self) {
+        let _held = (self.spans.lock().take(), self.pack.lock().take());
+        for name in [PACK_TABLE, PACK, WINDOWS].iter().chain(&SPAN_FILES) {
+            let _ = fs::remove_file(self.folder.join(LAZY).join(name));
+        }
+    }
+
+    /// The path of a file in the mount at `place`.
+    pub fn path_at(&self, place: &Path, file: u32) -> Option<PathBuf> {
+        Some(place.join(OsStr::from_bytes(&self.loaded_tree()?.path(file))))
+    }
+
+    pub fn is_recording(&self) -> bool {
+        self.reads.lock().is_some()
+    }
+
+    /// As [`Start::note`].
+    pub fn record(&self, bytes: Range<u64>, is_news: bool) {
+        if let Some(record) = &mut *self.reads.lock() {
+            self.start.note(record, bytes, is_news);
+        }
+    }
+
+    /// The bytes of the archive that cost no further fetch once this one has been read.
+    pub fn at_hand(&self, offset: u64) -> Range<u64> {
+        let Some(spans) = self.spans().filter(|_| self.is_unfinished()) else { return 0..u64::MAX };
+        let own = spans.map.spans_of(&(offset..offset + 1));
+        own.map_or(offset..offset, |own| spans.map.spans()[own.start].uncompressed.clone())
+    }
+
+    /// Fills `buffer` from this offset in a file, whose `data` begins there in the archive, if that needs no waiting.
+    pub fn read_at_once(&self, (file, data): (u32, u64), offset: u64, buffer: &mut [u8]) -> bool {
+        if !self.is_unfinished() {
+            return self.opened.get(&file).is_some_and(|opened| read_at_once(&opened, offset, buffer));
+        }
+        self.pack().is_some_and(|pack| pack.read_at_once(data + offset, buffer))
+            || self.spans().is_some_and(|spans| spans.read_at_once(data + offset, buffer))
     }
 
     /// Reads a range of a file, which must lie within it. It keeps trying for as long as any source may yet deliver.
@@ -214,19 +280,27 @@ impl Layer {
                 LayerStage::Unfinished(trouble) => trouble,
                 LayerStage::Forged => return Err("the layer does not have the diff ID that it was mounted with".into()),
                 LayerStage::Finished(folder, _) => {
-                    let (path, mut read) = (self.tree()?.path(file), vec![0; (bytes.end - bytes.start) as usize]);
-                    let fill =
-                        move || open_beneath(&folder, &path)?.read_exact_at(&mut read, bytes.start).map(|()| read);
+                    let (path, opened) = (self.tree()?.path(file), self.opened.clone());
+                    let fill = move || {
+                        let own = opened.get(&file).map_or_else(|| open_beneath(&folder, &path).map(Arc::new), Ok)?;
+                        let mut read = vec![0; (bytes.end - bytes.start) as usize];
+                        opened.get_with(file, || own).read_exact_at(&mut read, bytes.start).map(|()| read)
+                    };
                     return unblock(fill).await.doing("cannot read an unpacked file");
                 }
             };
             // There are none only if the layer has just been finished.
             let Some(spans) = spans else { continue };
             let attempt = async {
+                let wanted = start + bytes.start..start + bytes.end;
                 if round > 0 {
                     sleep(LONGEST_PAUSE.min(Duration::from_millis(100) * round)).await;
+                } else if let Some(pack) = self.pack()
+                    && let Ok(Some(read)) = timeout(PACK_PATIENCE, pack.read(wanted.clone())).await
+                {
+                    return Ok(read);
                 }
-                spans.read(start + bytes.start..start + bytes.end, round).await
+                spans.read(wanted, round).await
             };
             let is_over = stages.wait_for(|stage| !matches!(stage, LayerStage::Unfinished(_)));
             let error = tokio::select! {

@@ -1,9 +1,10 @@
 //! Keeps the lazy layers, and a FUSE mount of each for as long as something may read through it. Every call here blocks.
 //!
-//! A layer is mounted when it is first needed. Once it is finished its mount is detached, and lives on only in the overlays
-//! that were built on it. Nothing here is on the disk, so a reboot leaves only the layers themselves.
+//! A layer is mounted when it is first needed. Once it is finished, its mount stays for the containers that began on it,
+//! whose read-ahead goes through it. Nothing here is on the disk, so a reboot leaves only the layers themselves.
 
 use std::{
+    cell::LazyCell,
     collections::{BTreeMap, HashSet},
     fs::{self, File},
     path::{Path, PathBuf},
@@ -27,6 +28,7 @@ use super::{
     pace::StartPace,
     snapshots::{FILES, SnapshotRecord, SnapshotRecords, numbered},
     sources::Sources,
+    start::Start,
 };
 use crate::{
     node::{
@@ -108,9 +110,11 @@ impl LazyMounts {
         for (id, folder) in all.iter().map(|record| (record.id, records.folder(record.id))) {
             let Ok(source) = fs::read(folder.join(LAZY).join(SOURCE)) else { continue };
             match serde_json::from_slice(&source) {
-                Ok(source) => {
-                    drop(state.layers.insert(id, Layer::new(id, folder, source, sources.clone(), pace.clone())))
-                }
+                Ok(source) => drop(
+                    state
+                        .layers
+                        .insert(id, Layer::new(id, folder, source, sources.clone(), pace.clone(), Start::new(false))),
+                ),
                 Err(error) => error!(folder = %folder.display(), %error, "a lazy layer's source is damaged"),
             }
         }
@@ -121,8 +125,13 @@ impl LazyMounts {
             for layer in state.layers.values() {
                 let name = (layer.id, container);
                 if let Some(device) = inherited.remove(&title(name)) {
-                    let server =
-                        FuseServer::start(device, layer.clone(), owners.clone(), &this.journal(name), after_crash);
+                    let server = FuseServer::start(
+                        device,
+                        layer.clone(),
+                        owners.clone(),
+                        (&this.place(name), &this.journal(name)),
+                        after_crash,
+                    );
                     state.served.insert(name, server.doing("cannot take a mount over")?);
                 } else if fs::remove_file(this.journal(name)).is_ok() {
                     detach(&this.place(name));
@@ -163,6 +172,7 @@ impl LazyMounts {
             .doing("cannot link to a lazy layer's mount")?;
         record()?;
         state.layers.insert(layer.id, layer.clone());
+        layer.mounted_at.send_replace(Some(self.place(name)));
         Ok(())
     }
 
@@ -184,7 +194,7 @@ impl LazyMounts {
         let _ = fs::remove_file(self.journal(name));
         let server = mount_on(&place).and_then(|device| {
             keep(&title(name), &device);
-            FuseServer::start(device, layer.clone(), owners.cloned(), &self.journal(name), false)
+            FuseServer::start(device, layer.clone(), owners.cloned(), (&place, &self.journal(name)), false)
         });
         let server = server.inspect_err(|_| detach(&place)).doing("cannot mount a lazy layer with FUSE")?;
         state.served.insert(name, server);
@@ -260,8 +270,12 @@ impl LazyMounts {
     pub fn tidy(&self) -> HashSet<RepositoryId> {
         let MountsState { layers, served, .. } = &mut *self.state.lock();
         let recorded = self.records.ids();
+        let under_lazy_containers = LazyCell::new(|| {
+            let lazy = self.records.all().into_iter().filter(|own| own.began_lazily && own.info.kind != COMMITTED);
+            HashSet::<u64>::from_iter(lazy.flat_map(|own| self.records.chain(&own.info.parent)))
+        });
         let is_wanted = |layer: &Arc<Layer>| match &*layer.stage.borrow() {
-            LayerStage::Finished(_, at) => at.elapsed() < LINGER,
+            LayerStage::Finished(_, at) => at.elapsed() < LINGER || under_lazy_containers.contains(&layer.id),
             _ => recorded.contains(&layer.id),
         };
         for (_, place) in numbered(&self.run.join(LAYERS)).filter(|(id, _)| !layers.get(id).is_some_and(is_wanted)) {

@@ -6,40 +6,43 @@
 
 use std::{
     collections::HashMap,
-    fs::File,
+    fs::{self, File},
     io::Write,
     sync::{
-        Arc, LazyLock, Weak,
+        Arc, LazyLock,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::Duration,
 };
 
 use futures_util::{
-    FutureExt, StreamExt,
-    future::{BoxFuture, Shared},
-    stream,
+    FutureExt,
+    future::{BoxFuture, Shared, join_all},
 };
 use parking_lot::Mutex;
 use tokio::{
     sync::Semaphore,
     time::{Instant, sleep, timeout},
 };
-use tracing::info;
+use tracing::{info, warn};
 
 use super::{
+    ahead::CORES,
     finish::{Finisher, check_room},
-    layer::{LAZY, Layer, SOURCE},
+    layer::{LAZY, Layer, OUTLINE, SOURCE},
     lock,
     logins::LONGEST_WAIT,
     metrics::AGENT_METRICS,
     mounts::LazyMounts,
     overlay,
     pace::StartPace,
+    pack::PACK_TABLE,
     pages,
     snapshots::{FILES, SnapshotDraft, SnapshotRecord, SnapshotRecords, disk_usage, make_folder, write_durably},
-    sources::{Provenance, RangeWanted, SourceOrder, Sources},
-    spans::{LazySource, ZTOC},
+    sources::{Provenance, SourceOrder, Sources},
+    spans::LazySource,
+    start::Start,
+    stream::stream_packs,
     unpack::Unpacking,
 };
 use crate::{
@@ -56,23 +59,21 @@ use crate::{
             snapshots::{CHAIN_LABEL, IMAGE_LABEL},
         },
     },
-    oci::{Descriptor, Digest, Image, ImageName, Reference, RepositoryId},
-    soci::{self, IndexedLayer, Offer, OfferedLayer, Prefetch},
+    oci::{Digest, ImageName, RepositoryId},
+    soci::{self, Offer, OfferedLayer},
     starts::Mount,
     store,
 };
 
 const MANIFEST_LABEL: &str = "containerd.io/snapshot/cri.manifest-digest";
-/// A zTOC is held in memory while it is read. That of a layer of 100 GB takes 800 MiB.
-const LARGEST_ARTIFACT: u64 = 2 << 30;
 /// A plan is forgotten when containerd has asked for none of its layers for this long.
 const PLAN_IDLE: Duration = Duration::from_secs(120);
 
-static CORES: LazyLock<usize> = LazyLock::new(|| std::thread::available_parallelism().map_or(2, usize::from));
-/// These bound the zTOCs that are in memory, the small layers that are being downloaded, and the spans of prefetches.
-static ZTOCS: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(CORES.clamp(2, 8)));
+/// These bound the outlines that are being decoded, and the small layers that are being downloaded.
+static OUTLINES: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(CORES.clamp(2, 8)));
 static DOWNLOADS: Semaphore = Semaphore::const_new(8);
-static PREFETCHES: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(2 * CORES.min(16)));
+/// The stream of an image's packs waits this long for a layer's table, and then goes on without it.
+const TABLE_PATIENCE: Duration = Duration::from_secs(5);
 
 /// containerd's namespace, the repository and the image's manifest.
 type PlanName = (String, RepositoryId, Digest);
@@ -175,14 +176,6 @@ impl LazyPulls {
         };
         if planned.is_last {
             self.end_plan(name);
-            let layers = plan.values().filter_map(|own| match own.readied.peek()?.as_ref().ok()? {
-                Readied(_, LayerSupply::Lazy(layer)) => Some(Arc::downgrade(layer)),
-                _ => None,
-            });
-            start_job(
-                "the report of a start",
-                pages::follow(self.sources.clone(), request.labels[IMAGE_LABEL].clone(), layers.collect()),
-            );
         }
         committed.map(|()| true)
     }
@@ -246,24 +239,24 @@ impl LazyPulls {
             let sources = self.sources.clone();
             async move {
                 let (remote, mut next) = (sources.at_proxy(id, login.as_ref(), None, None).await?, None);
-                let offer = loop {
+                loop {
                     let page = remote.index_page(&manifest, next).await?;
                     match (page.offer, page.next) {
-                        (Some(offer), _) => break offer,
-                        (None, None) => return Ok(None),
-                        // The proxy holds each request for a while, and this pause only bounds the rate.
-                        (None, more) => next = sleep(Duration::from_millis(10)).map(|()| more).await,
+                        (None, more @ Some(_)) => {
+                            // The proxy holds each request for a while, and this pause only bounds the rate.
+                            next = sleep(Duration::from_millis(10)).map(|()| more).await;
+                        }
+                        (offer, _) => return Ok(offer),
                     }
-                };
-                Ok(remote.manifest(&Reference::Digest(offer.index)).await?.image().map(|index| (offer, index)))
+                }
             }
         });
         let found = timeout(LONGEST_WAIT, Box::pin(self.sources.while_proxy_lives(asked)))
             .await
             .doing("the index has not come");
-        let plan = found.flatten().map(|found| {
-            found.map(|(offer, index)| self.lay_out(&name, &image, &first, &offer, &index)).unwrap_or_default()
-        });
+        let plan = found
+            .flatten()
+            .map(|found| found.map(|offer| self.lay_out(&name, &image, &first, &offer)).unwrap_or_default());
         if !plan.as_ref().is_err_and(super::sources::is_barred) {
             self.plans.lock().insert(name, (plan.clone().unwrap_or_default(), Instant::now()));
         }
@@ -276,18 +269,14 @@ impl LazyPulls {
         image: &ImageName,
         first: &str,
         offer: &Offer,
-        index: &Image,
     ) -> PullPlan {
-        let (chains, indexed) =
-            (Vec::from_iter(offer.chains().map(|chain| chain.to_string())), soci::indexed_layers(index));
-        let entry = |layer: &OfferedLayer| {
-            indexed.iter().find(|own| own.layer.digest == layer.blob.digest && !layer.label.is_empty())
-        };
+        let (chains, mut lazy) = (Vec::from_iter(offer.chains().map(|chain| chain.to_string())), Vec::new());
+        let shared = Start::new(offer.wants_pages);
         let is_plain =
             |layer: &&OfferedLayer| soci::is_indexable(&layer.blob.media_type) || soci::is_zstd(&layer.blob.media_type);
         let start = chains.iter().position(|chain| chain == first).unwrap_or(chains.len());
         let mut wanted = Vec::from_iter(offer.layers[start..].iter().take_while(is_plain));
-        while wanted.pop_if(|layer| entry(layer).is_none()).is_some() {}
+        while wanted.pop_if(|layer| layer.lazy.is_none()).is_some() {}
         let planned = wanted.iter().zip(start..).map(|(&layer, nth)| {
             let from = Provenance {
                 registry: image.registry.clone(),
@@ -295,29 +284,18 @@ impl LazyPulls {
                 tickets: layer.tickets.clone(),
             };
             let (this, draft, namespace) = (self.clone(), self.records.draft().map(Arc::new), namespace.clone());
-            let OfferedLayer { blob, diff_id, label, .. } = layer.clone();
-            let work = match entry(layer) {
-                Some(own @ &IndexedLayer { ztoc, ztoc_size, span_size, copy, .. }) => {
-                    let is_own = |entry: &&Descriptor| {
-                        soci::is_prefetch(entry)
-                            && [blob.digest, own.name(true)].map(Some).contains(&soci::layer_of(entry))
-                    };
-                    let (prefetch, image, is_lowest, pulled_at) =
-                        (index.layers.iter().find(is_own).cloned(), image.to_string(), nth == 0, Timestamp::now());
-                    let source = LazySource {
-                        image,
-                        namespace,
-                        from,
-                        blob,
-                        diff_id,
-                        is_lowest,
-                        ztoc,
-                        span_size,
-                        copy,
-                        label,
-                        pulled_at,
-                    };
-                    async move { this.ready_lazy(draft?, source, ztoc_size, prefetch).await }.boxed()
+            let OfferedLayer { blob, diff_id, lazy: offer, .. } = layer.clone();
+            let work = match offer {
+                Some(offer) => {
+                    let (image, is_lowest, pulled_at) = (image.to_string(), nth == 0, Timestamp::now());
+                    let source = LazySource { image, namespace, from, blob, diff_id, is_lowest, offer, pulled_at };
+                    let made = draft.and_then(|draft| {
+                        make_folder(&draft.folder.join(LAZY), 0o700)?;
+                        let (sources, pace, folder) = (self.sources.clone(), self.pace.clone(), draft.folder.clone());
+                        Ok((Layer::new(draft.id, folder, source, sources, pace, shared.clone()), draft))
+                    });
+                    lazy.extend(made.iter().map(|(layer, _)| layer.clone()));
+                    async move { this.ready_lazy(made?).await }.boxed()
                 }
                 None => async move {
                     let (draft, sources, _turn) = (draft?, this.sources.clone(), DOWNLOADS.acquire().await);
@@ -341,76 +319,59 @@ impl LazyPulls {
                 },
             )
         });
-        Arc::new(planned.collect())
+        let plan = Arc::new(planned.collect());
+        if shared.is_reported {
+            let layers = lazy.iter().map(Arc::downgrade).collect();
+            start_job(
+                "the report of a start",
+                pages::report(self.sources.clone(), image.to_string(), shared.clone(), layers),
+            );
+        }
+        let sources = self.sources.clone();
+        start_job("the stream of start packs", async move {
+            join_all(lazy.iter().map(|layer| timeout(TABLE_PATIENCE, fetch_pack_table(&sources, layer)))).await;
+            stream_packs(shared, lazy).await;
+        });
+        plan
     }
 
-    async fn ready_lazy(
-        &self,
-        draft: Arc<SnapshotDraft>,
-        source: LazySource,
-        ztoc_size: u64,
-        prefetch: Option<Descriptor>,
-    ) -> Result<Readied, Error> {
-        let layer = Layer::new(draft.id, draft.folder.clone(), source, self.sources.clone(), self.pace.clone());
-        *layer.reads.lock() = Some(Vec::new());
-        // This read tells the proxy of the mount, so that it knows which layers a start has not read.
-        let (sources, source) = (self.sources.clone(), layer.source.clone());
-        start_job(
-            "the notice of a mount",
-            async move { sources.fetch(&source.wanted(Mount::FIRST_RANGE, None, 0)).await },
-        );
-
-        let turn = ZTOCS.acquire().await;
-        let (ztoc, own) =
-            (artifact(&self.sources, &layer.source.from, layer.source.ztoc, ztoc_size).await?, layer.clone());
-        let folder = draft.folder.join(LAZY);
+    async fn ready_lazy(&self, (layer, draft): (Arc<Layer>, Arc<SnapshotDraft>)) -> Result<Readied, Error> {
+        let (outline, own) =
+            (self.sources.fetch_generated(&layer.source.from, layer.source.offer.outline).await?, layer.clone());
+        let (folder, turn) = (draft.folder.join(LAZY), OUTLINES.acquire().await);
         let load = move || {
-            make_folder(&folder, 0o700)?;
-            let file = File::create(folder.join(ZTOC))
-                .and_then(|mut file| file.write_all(&ztoc).map(|()| file))
-                .doing("cannot store a zTOC")?;
-            own.load(|| Ok(ztoc)).map(|_| (folder, file))
+            let file = File::create(folder.join(OUTLINE))
+                .and_then(|mut file| file.write_all(&outline).map(|()| file))
+                .doing("cannot store an outline")?;
+            own.load(|| Ok(outline)).map(|_| (folder, file))
         };
-        let (folder, ztoc) = unblock(load).await?;
+        let (folder, outline) = unblock(load).await?;
         drop(turn);
-        prefetch.map(|own| start_job("a prefetch", fetch_ahead(self.sources.clone(), Arc::downgrade(&layer), own)));
         let source = store::json(&layer.source);
         unblock(move || write_durably(&folder.join(SOURCE), &source)).await?;
-        // If the power fails before this, the layer is finished before it is used again.
-        start_job("the sync of a zTOC", unblock(move || ztoc.sync_data()));
+        let (sources, source, spans) = (self.sources.clone(), layer.source.clone(), layer.spans());
+        start_job("the rest of a mount", async move {
+            // The read tells the proxy that this node has mounted the layer. Without the windows, it could not turn to the
+            // registry. If the power fails before the outline is synced, the layer is finished before it is used again.
+            let (notice, spans) = (source.wanted(Mount::FIRST_RANGE, None, 0, false), spans?);
+            Some(tokio::join!(sources.fetch(&notice), spans.load_windows(), unblock(move || outline.sync_data())))
+        });
         Ok(Readied(draft, LayerSupply::Lazy(layer)))
     }
 }
 
-async fn artifact(sources: &Arc<Sources>, from: &Provenance, blob: Digest, size: u64) -> Result<bytes::Bytes, Error> {
-    if size > LARGEST_ARTIFACT {
-        return Err("a part of its index is over 2 GiB".into());
-    }
-    let route = SourceOrder::ProxyOnly;
-    sources
-        .fetch(&RangeWanted { from, blob, size, range: 0..size, digest: Some(blob), intent: None, route, round: 0 })
+/// No mount waits for this, and a failure costs only speed.
+async fn fetch_pack_table(sources: &Arc<Sources>, layer: &Arc<Layer>) {
+    let (Some(blob), own) = (layer.source.offer.pack, layer.clone()) else { return };
+    let fetch = async {
+        let (table, folder) = (sources.fetch_generated(&layer.source.from, blob).await?, layer.folder.join(LAZY));
+        unblock(move || {
+            fs::write(folder.join(PACK_TABLE), &table).doing("cannot store its table")?;
+            own.take_pack(&table)
+        })
         .await
-}
-
-/// Fetches the spans that starts of this image have read. The container does not wait for that, and a failure costs only speed.
-async fn fetch_ahead(sources: Arc<Sources>, layer: Weak<Layer>, prefetch: Descriptor) -> Option<()> {
-    let (source, count) =
-        layer.upgrade().and_then(|layer| Some((layer.source.clone(), layer.spans()?.map.spans().len())))?;
-    let listed =
-        Prefetch::spans_in(&artifact(&sources, &source.from, prefetch.digest, prefetch.size).await.ok()?, count);
-    let fetch = |span| {
-        let layer = layer.clone();
-        async move {
-            let _turn = PREFETCHES.acquire().await;
-            let layer = layer.upgrade().filter(|layer| layer.is_unfinished())?;
-            layer.pace.note_activity();
-            layer.spans()?.store(span, u64::MAX, 0).await.ok().filter(|&is_stored| is_stored)
-        }
     };
-    stream::iter(listed)
-        .map(fetch)
-        .buffer_unordered(2 * *CORES)
-        .all(|stored| async move { stored.is_some() })
-        .await
-        .then_some(())
+    if let Err(error) = Box::pin(fetch).await {
+        warn!(image = layer.source.image, layer = %layer.source.blob.digest, %error, "a start goes on without its pack");
+    }
 }

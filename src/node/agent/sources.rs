@@ -27,7 +27,7 @@ use crate::{
         host::{Host, files::Files, way::Way},
     },
     oci::{Digest, RegistryName, Repository, RepositoryId},
-    soci::{INTENT_HEADER, Intent, NODE_HEADER, NodeStatus, TICKET_HEADER},
+    soci::{BlobRef, INTENT_HEADER, Intent, NODE_HEADER, NodeStatus, TICKET_HEADER},
     store,
     upstream::{self, Credential, Remote, Upstream, Urgency},
 };
@@ -41,6 +41,8 @@ const SECOND_CHANCE: Duration = Duration::from_millis(300);
 const PROBE_EVERY: Duration = Duration::from_secs(1);
 /// A registry's client is made again after this time without use, and so reads the host's settings again.
 const CLIENT_IDLE: Duration = Duration::from_secs(60);
+/// An outline and a list of windows are held in memory while they are read. For a layer of 100 GB, they take up to 300 MiB.
+const LARGEST_GENERATED: u64 = 1 << 30;
 const NO_REDIRECTS_FOR: Duration = Duration::from_secs(600);
 
 /// Where a layer comes from. It is stored with the layer, so it holds no credential.
@@ -68,6 +70,14 @@ pub struct RangeWanted<'a> {
     pub route: SourceOrder,
     /// How often this has been tried in vain.
     pub round: u32,
+}
+
+impl<'a> RangeWanted<'a> {
+    /// All of a blob that the proxy has generated.
+    pub fn whole(from: &'a Provenance, BlobRef { digest, size }: BlobRef) -> Self {
+        let route = SourceOrder::ProxyOnly;
+        Self { from, blob: digest, size, range: 0..size, digest: Some(digest), intent: None, route, round: 0 }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -184,17 +194,23 @@ impl Sources {
         Err(failure.expect("there is a source"))
     }
 
+    pub async fn fetch_generated(self: &Arc<Self>, from: &Provenance, blob: BlobRef) -> Result<Bytes, Error> {
+        if blob.size > LARGEST_GENERATED {
+            return Err("a part of its index is over 1 GiB".into());
+        }
+        self.fetch(&RangeWanted::whole(from, blob)).await
+    }
+
     async fn fetch_at_proxy(&self, wanted: &RangeWanted<'_>, is_again: bool) -> Result<Bytes, Error> {
         let id = wanted.from.id();
-        let is_background = matches!(wanted.intent, Some(Intent::Background { .. }));
-        let may_redirect = !is_again && !self.no_redirects.contains_key(&id.registry);
-        let intent = if is_background { Some(Intent::Background { may_redirect }) } else { wanted.intent };
+        let (mut intent, may_redirect) = (wanted.intent, !is_again && !self.no_redirects.contains_key(&id.registry));
+        let has_a_say = intent.as_mut().and_then(Intent::may_redirect).map(|own| *own = may_redirect).is_some();
         let fetched = self.with_each_login(&id, |login| async move {
             let ticket = wanted.from.tickets.get(&wanted.blob).filter(|_| login.is_none());
             read(&self.at_proxy(&wanted.from.id(), login.as_ref(), intent, ticket).await?, wanted).await
         });
         let bytes = fetched.await?;
-        if is_background && is_again {
+        if has_a_say && is_again {
             self.no_redirects.insert(id.registry, ());
         }
         Ok(bytes)
@@ -295,7 +311,7 @@ pub fn is_barred(error: &Error) -> bool {
 
 async fn read(remote: &Remote, wanted: &RangeWanted<'_>) -> Result<Bytes, Error> {
     let RangeWanted { blob, size, range, digest, intent, round, .. } = wanted;
-    let doublings = if matches!(intent, Some(Intent::Read(_))) { *round } else { round + 2 };
+    let doublings = if matches!(intent, Some(Intent::Read(_) | Intent::Ahead { .. })) { *round } else { round + 2 };
     let patience = SILENCE * (1 << doublings.min(MOST_DOUBLINGS));
     let (mut bytes, mut hasher) =
         (BytesMut::with_capacity((range.end - range.start) as usize), digest.map(|own| own.hasher()));

@@ -20,7 +20,10 @@ use rustix::io::{ReadWriteFlags, preadv2};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Semaphore, SemaphorePermit, watch};
 
-use super::sources::{Provenance, RangeWanted, SourceOrder, Sources};
+use super::{
+    sources::{Provenance, RangeWanted, SourceOrder, Sources},
+    windows::{WINDOWS, WindowList},
+};
 use crate::{
     base::{
         clock::Timestamp,
@@ -29,20 +32,19 @@ use crate::{
     },
     node::{Doing, Error},
     oci::{Descriptor, Digest},
-    soci::{DamagedSpan, GzipCopy, Intent, MappedSpan, SpanMap},
+    soci::{DamagedSpan, Intent, LazyOffer, MappedSpan, SpanMap},
 };
 
-pub const ZTOC: &str = "ztoc";
 /// The files that hold the spans and their marks.
 pub const SPAN_FILES: [&str; 2] = ["spans", "marks"];
 const MARK: usize = size_of::<u64>();
 
 /// The compressed spans that are in memory take at most this many KiB, which is the size of the largest.
 static IN_MEMORY: Semaphore = Semaphore::const_new(256 << 10);
-/// While the disk is full, reads are served from a few windows of this size in memory.
-const WINDOW: u64 = 4 << 20;
-/// A window is known by the digest of its zTOC, and by its offset in the archive.
-static WINDOWS: LazyLock<Lru<(Digest, u64), Bytes>> = LazyLock::new(|| Lru::new(8));
+/// While the disk is full, reads are served from a few excerpts of this size in memory.
+const EXCERPT: u64 = 4 << 20;
+/// An excerpt is known by the digest of its outline, and by its offset in the archive.
+static EXCERPTS: LazyLock<Lru<(Digest, u64), Bytes>> = LazyLock::new(|| Lru::new(8));
 
 /// All that is needed to read a lazy layer and to finish it. It is stored with the layer, as a released format.
 #[derive(Serialize, Deserialize)]
@@ -55,11 +57,7 @@ pub struct LazySource {
     pub blob: Descriptor,
     pub diff_id: Digest,
     pub is_lowest: bool,
-    pub ztoc: Digest,
-    pub span_size: u64,
-    pub copy: Option<GzipCopy>,
-    /// What tells the proxy that a read belongs to this mount.
-    pub label: String,
+    pub offer: LazyOffer,
     /// The time of the files for which the layer gives none.
     pub pulled_at: Timestamp,
 }
@@ -67,14 +65,27 @@ pub struct LazySource {
 impl LazySource {
     /// The digest and the size of the blob that the spans are in.
     pub fn spanned(&self) -> (Digest, u64) {
-        self.copy.map_or((self.blob.digest, self.blob.size), |copy| (copy.digest, copy.size))
+        self.offer.copy.map_or((self.blob.digest, self.blob.size), |copy| (copy.digest, copy.size))
     }
 
-    pub fn wanted(&self, range: Range<u64>, digest: Option<Digest>, round: u32) -> RangeWanted<'_> {
-        let ((blob, size), intent) = (self.spanned(), Some(Intent::Read(&self.label)));
-        let route = if self.copy.is_some() { SourceOrder::ProxyOnly } else { SourceOrder::ProxyFirst };
+    /// `is_ahead` says that no container waits for the bytes yet.
+    pub fn wanted(&self, range: Range<u64>, digest: Option<Digest>, round: u32, is_ahead: bool) -> RangeWanted<'_> {
+        let ((blob, size), label) = (self.spanned(), &self.offer.label);
+        let intent = Some(if is_ahead { Intent::Ahead { label, may_redirect: true } } else { Intent::Read(label) });
+        let route = if self.offer.copy.is_some() { SourceOrder::ProxyOnly } else { SourceOrder::ProxyFirst };
         RangeWanted { from: &self.from, blob, size, range, digest, intent, route, round }
     }
+}
+
+/// A file with bytes that containers may have read. Each run is a range of the archive and its offset in the file, in order.
+pub struct Served<'a> {
+    pub file: &'a File,
+    pub runs: Vec<(Range<u64>, u64)>,
+}
+
+/// Fills `buffer` from a file, if that does not need the disk.
+pub fn read_at_once(file: &File, offset: u64, buffer: &mut [u8]) -> bool {
+    preadv2(file, &mut [IoSliceMut::new(buffer)], offset, ReadWriteFlags::NOWAIT) == Ok(buffer.len())
 }
 
 /// The offset in the archive up to which a span is in the file. `Ok(None)` means that the disk does not take it.
@@ -92,8 +103,8 @@ pub struct SpanStore {
     pub map: SpanMap,
     source: Arc<LazySource>,
     sources: Arc<Sources>,
-    ztoc: File,
-    pub archive: File,
+    windows: WindowList,
+    archive: File,
     marks: File,
     slots: Mutex<Vec<SpanSlot>>,
 }
@@ -107,27 +118,39 @@ impl SpanStore {
     ) -> Result<Arc<Self>, Error> {
         let open = |name| File::options().read(true).write(true).create(true).truncate(false).open(folder.join(name));
         let files = (|| {
-            io::Result::Ok((
-                open(ZTOC)?,
-                open(SPAN_FILES[0])?,
-                open(SPAN_FILES[1])?,
-                std::fs::read(folder.join(SPAN_FILES[1]))?,
-            ))
+            io::Result::Ok((open(SPAN_FILES[0])?, open(SPAN_FILES[1])?, std::fs::read(folder.join(SPAN_FILES[1]))?))
         })();
-        let (ztoc, archive, marks, marked) =
-            files.doing(format_args!("cannot open the files in {}", folder.display()))?;
+        let (archive, marks, marked) = files.doing(format_args!("cannot open the files in {}", folder.display()))?;
         let slot = |span: usize| match marked.as_chunks().0.get(span).copied().map(u64::from_le_bytes) {
             None | Some(0) => SpanSlot::Absent,
             Some(mark) => SpanSlot::Marked(mark),
         };
         let slots = Mutex::new((0..map.spans().len()).map(slot).collect());
-        Ok(Arc::new(Self { map, source, sources, ztoc, archive, marks, slots }))
+        let windows = WindowList::new(folder.join(WINDOWS), source.offer.windows);
+        Ok(Arc::new(Self { map, source, sources, windows, archive, marks, slots }))
     }
 
     /// The spans that hold these bytes of the archive, which must not be empty.
     fn spans_of(&self, bytes: &Range<u64>) -> Result<Range<usize>, Error> {
-        let ends = self.map.span_at(bytes.start).zip(self.map.span_at(bytes.end - 1));
-        ends.map(|(first, last)| first..last + 1).ok_or_else(|| "a file lies beyond its layer's spans".into())
+        self.map.spans_of(bytes).ok_or_else(|| "a file lies beyond its layer's spans".into())
+    }
+
+    /// Whether nobody has asked yet for the span that holds this byte.
+    pub fn lacks(&self, offset: u64) -> bool {
+        self.spans_of(&(offset..offset + 1)).is_ok_and(|own| matches!(self.slots.lock()[own.start], SpanSlot::Absent))
+    }
+
+    pub async fn load_windows(&self) -> Result<(), Error> {
+        self.windows.load(&self.sources, &self.source.from).await
+    }
+
+    /// Fetches the spans that hold these bytes, all at once. A failure is left to the read that needs them.
+    pub async fn fetch_ahead(self: &Arc<Self>, bytes: Range<u64>) {
+        let coming =
+            Vec::from_iter(self.spans_of(&bytes).into_iter().flatten().filter_map(|span| self.fill(span, 0, true)));
+        for mut progress in coming {
+            let _ = progress.wait_for(|filled| !matches!(filled, Ok(Some(at)) if *at < u64::MAX)).await;
+        }
     }
 
     /// Fills `buffer` with the archive's bytes from `start` on, if that needs neither the network nor the disk.
@@ -135,22 +158,22 @@ impl SpanStore {
         let is_stored =
             |spans: Range<usize>| self.slots.lock()[spans].iter().all(|slot| matches!(slot, SpanSlot::Stored));
         self.spans_of(&(start..start + buffer.len() as u64)).is_ok_and(is_stored)
-            && preadv2(&self.archive, &mut [IoSliceMut::new(buffer)], start, ReadWriteFlags::NOWAIT) == Ok(buffer.len())
+            && read_at_once(&self.archive, start, buffer)
     }
 
     /// Reads bytes of the archive, and tries each source once for those that are missing.
     pub async fn read(self: &Arc<Self>, bytes: Range<u64>, round: u32) -> Result<Vec<u8>, Error> {
         let (spans, mut read) = (self.spans_of(&bytes)?, Vec::with_capacity((bytes.end - bytes.start) as usize));
-        spans.clone().skip(1).for_each(|span| drop(self.fill(span, round)));
+        spans.clone().skip(1).for_each(|span| drop(self.fill(span, round, false)));
         for span in spans {
             let own = &self.map.spans()[span].uncompressed;
             let end = own.end.min(bytes.end);
             while let at = bytes.start + read.len() as u64
                 && at < end
             {
-                let start = own.start + (at - own.start) / WINDOW * WINDOW;
-                let window = match WINDOWS.get(&(self.source.ztoc, start)) {
-                    Some(window) => window,
+                let start = own.start + (at - own.start) / EXCERPT * EXCERPT;
+                let excerpt = match EXCERPTS.get(&(self.source.offer.outline.digest, start)) {
+                    Some(excerpt) => excerpt,
                     None if self.store(span, end, round).await? => {
                         let (this, length) = (self.clone(), read.len());
                         read.resize((end - bytes.start) as usize, 0);
@@ -158,23 +181,23 @@ impl SpanStore {
                         read = unblock(fill).await.doing("cannot read a stored span")?;
                         break;
                     }
-                    None => self.window(span, start..own.end.min(start + WINDOW), round).await?,
+                    None => self.excerpt(span, start..own.end.min(start + EXCERPT), round).await?,
                 };
-                read.extend_from_slice(&window[(at - start) as usize..window.len().min((end - start) as usize)]);
+                read.extend_from_slice(&excerpt[(at - start) as usize..excerpt.len().min((end - start) as usize)]);
             }
         }
         Ok(read)
     }
 
     /// Returns true once the span is in the file up to the offset `until`, and false if the disk does not take it.
-    pub async fn store(self: &Arc<Self>, span: usize, until: u64, round: u32) -> Result<bool, Error> {
-        let Some(mut progress) = self.fill(span, round) else { return Ok(true) };
+    async fn store(self: &Arc<Self>, span: usize, until: u64, round: u32) -> Result<bool, Error> {
+        let Some(mut progress) = self.fill(span, round, false) else { return Ok(true) };
         let filled = progress.wait_for(|filled| !matches!(filled, Ok(Some(at)) if *at < until)).await;
         filled.doing("the fetch of a span has ended early")?.clone().map(|at| at.is_some())
     }
 
     /// Starts to store a span unless that is under way. Returns `None` if it is stored already.
-    fn fill(self: &Arc<Self>, span: usize, round: u32) -> Option<watch::Receiver<Filled>> {
+    fn fill(self: &Arc<Self>, span: usize, round: u32, is_ahead: bool) -> Option<watch::Receiver<Filled>> {
         let slot = &mut self.slots.lock()[span];
         match slot {
             SpanSlot::Stored => return None,
@@ -190,7 +213,7 @@ impl SpanStore {
                 if matches!(before, SpanSlot::Marked(mark) if unblock(move || checked.has_survived(span, mark)).await) {
                     return Ok(true);
                 }
-                let (input, _room) = store.fetch(span, round).await?;
+                let (input, _room) = store.fetch(span, round, is_ahead).await?;
                 unblock(move || store.inflate(span, input, &own)).await
             };
             let is_stored = is_stored.await;
@@ -200,10 +223,11 @@ impl SpanStore {
         Some(progress)
     }
 
-    async fn fetch(&self, span: usize, round: u32) -> Result<(Bytes, SemaphorePermit<'static>), Error> {
+    async fn fetch(&self, span: usize, round: u32, is_ahead: bool) -> Result<(Bytes, SemaphorePermit<'static>), Error> {
         let MappedSpan { compressed, digest, .. } = &self.map.spans()[span];
         let room = IN_MEMORY.acquire_many(((compressed.end - compressed.start) >> 10) as u32).await;
-        let bytes = self.sources.fetch(&self.source.wanted(compressed.clone(), Some(*digest), round)).await?;
+        let wanted = self.source.wanted(compressed.clone(), Some(*digest), round, is_ahead);
+        let (bytes, ()) = tokio::try_join!(self.sources.fetch(&wanted), self.load_windows())?;
         Ok((bytes, room.expect("it is never closed")))
     }
 
@@ -212,10 +236,7 @@ impl SpanStore {
         span: usize,
         input: Bytes,
     ) -> Result<impl Iterator<Item = Result<Bytes, DamagedSpan>> + use<>, Error> {
-        let span = &self.map.spans()[span];
-        let mut checkpoint = vec![0; (span.checkpoint.end - span.checkpoint.start) as usize];
-        self.ztoc.read_exact_at(&mut checkpoint, span.checkpoint.start).doing("cannot read a stored zTOC")?;
-        Ok(span.inflate(checkpoint.into(), input))
+        Ok(self.map.spans()[span].inflate(&self.windows.of(span)?, input))
     }
 
     fn inflate(&self, span: usize, input: Bytes, report: &watch::Sender<Filled>) -> Result<bool, Error> {
@@ -245,26 +266,26 @@ impl SpanStore {
     }
 
     /// Fetches a span, and keeps only these bytes of it, in memory.
-    async fn window(self: &Arc<Self>, span: usize, wanted: Range<u64>, round: u32) -> Result<Bytes, Error> {
+    async fn excerpt(self: &Arc<Self>, span: usize, wanted: Range<u64>, round: u32) -> Result<Bytes, Error> {
         let (this, name, (input, _room)) =
-            (self.clone(), (self.source.ztoc, wanted.start), self.fetch(span, round).await?);
+            (self.clone(), (self.source.offer.outline.digest, wanted.start), self.fetch(span, round, false).await?);
         let cut = move || {
-            let (mut at, mut window) = (this.map.spans()[span].uncompressed.start, Vec::new());
+            let (mut at, mut excerpt) = (this.map.spans()[span].uncompressed.start, Vec::new());
             let mut pieces = this.pieces(span, input)?;
             while at < wanted.end {
                 let piece = pieces.next().unwrap_or(Err(DamagedSpan)).doing("cannot read a lazy layer")?;
                 let [from, to] =
                     [wanted.start, wanted.end].map(|edge| edge.saturating_sub(at).min(piece.len() as u64) as usize);
-                window.extend_from_slice(&piece[from..to]);
+                excerpt.extend_from_slice(&piece[from..to]);
                 at += piece.len() as u64;
             }
-            Ok(Bytes::from(window))
+            Ok(Bytes::from(excerpt))
         };
-        unblock(cut).await.inspect(|window| WINDOWS.insert(name, window.clone()))
+        unblock(cut).await.inspect(|excerpt| EXCERPTS.insert(name, excerpt.clone()))
     }
 
-    /// The ranges of the archive that are in the file, in order. Containers may have read any of them. This blocks.
-    pub fn stored(&self) -> Vec<Range<u64>> {
+    /// This blocks.
+    pub fn served(&self) -> Served<'_> {
         let stored = self.map.spans().iter().enumerate().filter_map(|(nth, span)| {
             let (mark, end) = match &self.slots.lock()[nth] {
                 SpanSlot::Absent => return None,
@@ -275,6 +296,6 @@ impl SpanStore {
             let bytes = span.uncompressed.start..span.uncompressed.end.min(end);
             (!bytes.is_empty() && mark.is_none_or(|mark| self.has_survived(nth, mark))).then_some(bytes)
         });
-        stored.collect()
+        Served { file: &self.archive, runs: stored.map(|bytes| (bytes.clone(), bytes.start)).collect() }
     }
 }

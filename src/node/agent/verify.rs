@@ -13,7 +13,7 @@ use super::{
     fuse::type_of,
     layer::{Layer, WRONG, open_beneath},
     metrics::AGENT_METRICS,
-    spans::SpanStore,
+    spans::Served,
 };
 use crate::soci::{FileTree, tar::Kind};
 
@@ -23,10 +23,10 @@ const STEP: u64 = 256 << 10;
 pub fn verify(layer: &Layer, files: &File) {
     // A layer whose zTOC cannot be read has served nothing since the agent started.
     if let (Ok(tree), Some(spans)) = (layer.tree(), layer.spans()) {
-        let stored = spans.stored();
+        let pack = layer.pack();
+        let served = Vec::from_iter(pack.iter().map(|pack| pack.served()).chain([spans.served()]));
         // A folder comes before its files, so no path leads through anything that has not been found to be a folder.
-        let differs =
-            |file| compare(tree, file, files, (&spans, &stored)).unwrap_or(Some("it cannot be found or read"));
+        let differs = |file| compare(tree, file, files, &served).unwrap_or(Some("it cannot be found or read"));
         if let Some((file, how)) = (0..tree.files().len() as u32).find_map(|file| Some((file, differs(file)?))) {
             report(
                 layer,
@@ -45,12 +45,7 @@ pub fn report(layer: &Layer, fault: &str) {
     let _ = fs::write(layer.folder.join(WRONG), format!("In the layer {digest} of {image}, {fault}."));
 }
 
-fn compare(
-    tree: &FileTree,
-    number: u32,
-    root: &File,
-    (spans, stored): (&SpanStore, &[std::ops::Range<u64>]),
-) -> io::Result<Option<&'static str>> {
+fn compare(tree: &FileTree, number: u32, root: &File, served: &[Served<'_>]) -> io::Result<Option<&'static str>> {
     let (file, path) = (&tree.files()[number as usize], if number == 0 { b".".into() } else { tree.path(number) });
     let real = statat(root, &path[..], AtFlags::SYMLINK_NOFOLLOW)?;
     let count = || {
@@ -70,16 +65,16 @@ fn compare(
         _ => None,
     };
     let (data, mut opened) = (file.data(), None);
-    let overlapping =
-        stored[stored.partition_point(|span| span.end <= data.start)..].iter().take_while(|span| span.start < data.end);
-    for span in overlapping.filter(|_| fault.is_none()) {
-        let (real, end) = (opened.take().map_or_else(|| open_beneath(root, &path), Ok)?, span.end.min(data.end));
-        for at in (span.start.max(data.start)..end).step_by(STEP as usize) {
+    let overlapping = served.iter().flat_map(|Served { file, runs }| {
+        let own = runs[runs.partition_point(|(run, _)| run.end <= data.start)..].iter();
+        own.take_while(|(run, _)| run.start < data.end).map(move |(run, offset)| (file, run, offset))
+    });
+    for (stored, run, offset) in overlapping.filter(|_| fault.is_none()) {
+        let (real, end) = (opened.take().map_or_else(|| open_beneath(root, &path), Ok)?, run.end.min(data.end));
+        for at in (run.start.max(data.start)..end).step_by(STEP as usize) {
             let [mut served, mut verified] = [(); 2].map(|()| vec![0; (end - at).min(STEP) as usize]);
-            spans
-                .archive
-                .read_exact_at(&mut served, at)
-                .and_then(|()| real.read_exact_at(&mut verified, at - data.start))?;
+            stored.read_exact_at(&mut served, offset + (at - run.start))?;
+            real.read_exact_at(&mut verified, at - data.start)?;
             if served != verified {
                 return Ok(Some("it has other bytes"));
             }

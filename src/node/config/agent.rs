@@ -61,6 +61,7 @@ pub fn configure(plan: &Plan, own: &AgentPlan, files: &mut Files, notes: &mut No
     let unit = format!(
         "[Unit]\nDescription=soci-proxy's agent, which is containerd's snapshotter\n{disk}StartLimitIntervalSec=0\n\n\
          [Service]\nType=notify\n{fetch}ExecStart={program} agent\nRestart=always\nRestartSec=100ms\n\
+         # The agent's helper ends by itself, but may first need an answer from the next agent.\nKillMode=process\n\
          # systemd holds the agent's sockets and mounts, so that calls and reads wait while it restarts.\n\
          FileDescriptorStoreMax=16384\nFileDescriptorStorePreserve=yes\nLimitNOFILE=65536\nOOMScoreAdjust=-999\n\
          Environment=HOME=/root\n# Huge pages would treble its memory.\nEnvironment=MIMALLOC_ALLOW_THP=0\n"

@@ -4,12 +4,14 @@ use std::{collections::HashMap, ops::Range};
 
 use super::ranges::{Ranges, length};
 use crate::soci::{
-    FileParts, Pages,
+    FileParts, PageRun,
     tar::{Entry, Kind, components},
 };
 
 /// A layer with more files than this is learnt by its spans alone.
 pub const MAX_FILES: usize = 500_000;
+/// The most files that are named for one layer. A large start reads a few thousand.
+const MAX_NAMED: usize = 50_000;
 const TAR_BLOCK: u64 = 512;
 
 pub struct File {
@@ -33,11 +35,26 @@ pub fn is_read_whole(file: &FileParts) -> bool {
     file.bytes() >= file.size - file.size / 10
 }
 
+pub fn path_of(entry: &Entry) -> Option<String> {
+    String::from_utf8(components(&entry.name).join(&b'/')).ok()
+}
+
+/// Returns the bytes of an archive that stand for the parts of `file`, if the file at `path` is taken to be the same.
+///
+/// A file that is read whole matches at any size under its own path, as a changed module or new weights do. Any other
+/// file of a new size has moved its content, and does not match.
+pub fn parts_in(file: &FileParts, path: &str, data: &Range<u64>) -> Vec<Range<u64>> {
+    match length(data) == file.size {
+        true => file.ranges().map(|part| data.start + part.start..data.start + part.end).collect(),
+        false => Vec::from_iter((path == file.path && is_read_whole(file)).then(|| data.clone())),
+    }
+}
+
 impl LayerFiles {
     pub fn of(entries: &[Entry]) -> Self {
         let ends = entries.iter().map(|entry| (entry.offset + entry.size).next_multiple_of(TAR_BLOCK));
         let file = |(entry, header): (&Entry, u64)| {
-            let path = String::from_utf8(components(&entry.name).join(&b'/')).ok()?.into();
+            let path = path_of(entry)?.into();
             let data = entry.offset..entry.offset + entry.size;
             (entry.kind == Kind::File && header < data.start && !data.is_empty()).then_some(File { path, header, data })
         };
@@ -75,14 +92,11 @@ impl LayerFiles {
             size: length(&self.0[nth].data),
             parts: parts[&nth].iter().map(|part| (part.start, part.end)).collect(),
         };
-        order.into_iter().take(Pages::MAX_FILES).map(named).collect()
+        order.into_iter().take(MAX_NAMED).map(named).collect()
     }
 
-    /// Finds parts of files in this layer, and returns their ranges with the files' headers, in their order.
-    ///
-    /// A file matches by its path and size, or by its [`tail`] and size. One that is read whole matches at any size,
-    /// as a changed module or new weights do. Any other file of a new size has moved its content, and does not match.
-    pub fn place(&self, wanted: &[FileParts]) -> Vec<Range<u64>> {
+    /// Finds each of these files in this layer: by its path, or else by its [`tail`] and size.
+    fn find<'a>(&'a self, wanted: &'a [FileParts]) -> impl Iterator<Item = (&'a FileParts, &'a File)> {
         let mut by_tail = HashMap::<_, Vec<&File>>::from_iter(wanted.iter().map(|file| (tail(&file.path), Vec::new())));
         for file in self.0.iter().rev() {
             by_tail
@@ -91,21 +105,35 @@ impl LayerFiles {
                 .into_iter()
                 .for_each(|alike| alike.push(file));
         }
-        let mut ranges = Vec::new();
-        for file in wanted.iter().filter(|file| file.bytes() > 0) {
-            let (alike, has_size) = (&by_tail[tail(&file.path)], |own: &File| length(&own.data) == file.size);
-            let found =
-                alike.iter().find(|own| *own.path == file.path).or_else(|| alike.iter().find(|own| has_size(own)));
-            match found {
-                Some(own) if has_size(own) => {
-                    let parts = file.ranges().map(|part| own.data.start + part.start..own.data.start + part.end);
-                    ranges.extend(std::iter::once(own.header..own.data.start).chain(parts));
-                }
-                Some(own) if is_read_whole(file) => ranges.push(own.header..own.data.end),
-                _ => {}
-            }
-        }
-        ranges
+        wanted.iter().filter_map(move |file| {
+            let (alike, has_size) = (&by_tail[tail(&file.path)], |own: &&&File| length(&own.data) == file.size);
+            Some((file, *alike.iter().find(|own| *own.path == file.path).or_else(|| alike.iter().find(has_size))?))
+        })
+    }
+
+    /// Finds parts of files in this layer, and returns their ranges with the files' headers, in their order.
+    pub fn place(&self, wanted: &[FileParts]) -> Vec<Range<u64>> {
+        let placed = self.find(wanted).flat_map(|(file, own)| {
+            let parts = parts_in(file, &own.path, &own.data);
+            (!parts.is_empty()).then_some(own.header..own.data.start).into_iter().chain(parts)
+        });
+        placed.collect()
+    }
+
+    /// Moves the runs of another layer, which has the files `theirs`, to the same files in this one.
+    pub fn carry(&self, theirs: &Self, runs: &[PageRun]) -> Vec<PageRun> {
+        let read = theirs.parts_of(&Vec::from_iter(runs.iter().map(PageRun::bytes)));
+        let matching = self.find(&read).filter(|(file, own)| !parts_in(file, &own.path, &own.data).is_empty());
+        let places = HashMap::<_, _>::from_iter(matching.map(|(file, own)| (&*file.path, &own.data)));
+        let pieces = runs.iter().flat_map(|run| theirs.overlapping(&run.bytes()).map(move |nth| (run, &theirs.0[nth])));
+        let carried = pieces.filter_map(|(run, File { path, data, .. })| {
+            let (own, part) = (places.get(&**path)?, run.0.max(data.start)..run.bytes().end.min(data.end));
+            Some(match length(own) == length(data) {
+                true => PageRun(own.start + (part.start - data.start), length(&part), run.2),
+                false => PageRun(own.start, length(own), run.2),
+            })
+        });
+        carried.collect()
     }
 }
 
@@ -143,6 +171,8 @@ pub mod tests {
             named(&new.parts_of(&new.place(&read))),
             ["a/lib/same.so [(1000, 2000)]", "a/lib/x.py [(0, 120)]", "new/p/moved.so [(0, 8)]"]
         );
+        let carried = new.carry(&old, &[PageRun(19_968, 50, 1), PageRun(10_300, 100, 2), PageRun(1512, 1000, 3)]);
+        assert_eq!(carried, [PageRun(7680, 120, 1), PageRun(19_432, 1000, 3)]);
         let forged = FileParts { path: "extra".into(), size: 700, parts: vec![(600, u64::MAX), (9, 3)] };
         assert_eq!(new.place(&[forged]), [0..512, 1112..1212]);
     }

@@ -42,10 +42,6 @@ pub struct StudyProgress {
     /// How many of the container's reads have been learnt from.
     pub taught: usize,
     pub is_judged: bool,
-    /// How often the node's agent has been asked for its pages, and which of those requests it last answered.
-    pub asked: u32,
-    pub answered: u32,
-    pub closed_at: Option<Timestamp>,
 }
 
 /// One node's mounts of an image's layers.
@@ -53,21 +49,9 @@ pub struct StudyProgress {
 pub struct FollowedStart {
     pub id: u64,
     pub began: Timestamp,
-    node: u64,
     pub address: u64,
     pub traces: BTreeMap<Digest, Trace>,
     pub progress: StudyProgress,
-}
-
-impl FollowedStart {
-    /// Only an agent has a key.
-    pub fn has_agent(&self) -> bool {
-        self.node != self.address
-    }
-
-    pub fn wants_pages(&self) -> bool {
-        self.progress.asked > self.progress.answered
-    }
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -79,10 +63,6 @@ impl FollowedStarts {
         self.0.iter().flat_map(|start| start.traces.values()).map(|trace| trace.mount)
     }
 
-    pub fn of_node(&self, node: u64) -> impl Iterator<Item = &FollowedStart> {
-        self.0.iter().filter(move |start| start.has_agent() && start.node == node)
-    }
-
     /// Begins to follow a mount, as a part of its node's start. A new start is opened only if `may_open` is set and
     /// there is room.
     pub fn take_up(&mut self, layer: Digest, mount: &Mount, told: &Told, may_open: bool) {
@@ -91,7 +71,7 @@ impl FollowedStarts {
         }
         let trace = || Trace { mount: mount.id, told: told.clone(), reads: Vec::new() };
         let is_own = |start: &&mut FollowedStart| {
-            start.node == mount.node
+            start.address == mount.address
                 && start.began.0.abs_diff(mount.began.0) <= TOGETHER
                 && !start.progress.is_judged
                 && !start.traces.contains_key(&layer)
@@ -99,9 +79,9 @@ impl FollowedStarts {
         if let Some(start) = self.0.iter_mut().find(is_own) {
             start.traces.insert(layer, trace());
         } else if may_open && self.has_room(layer, mount.address) {
-            let Mount { id, began, node, address } = *mount;
+            let Mount { id, began, address } = *mount;
             let (traces, progress) = ([(layer, trace())].into(), StudyProgress::default());
-            self.0.push(FollowedStart { id, began, node, address, traces, progress });
+            self.0.push(FollowedStart { id, began, address, traces, progress });
         }
     }
 
@@ -115,7 +95,7 @@ impl FollowedStarts {
     }
 
     pub fn add(&mut self, mount: &Mount, reads: &[(Range<u64>, Timestamp)]) {
-        for start in self.0.iter_mut().filter(|start| start.progress.closed_at.is_none()) {
+        for start in &mut self.0 {
             let room = MAX_READS.saturating_sub(start.traces.values().map(|trace| trace.reads.len()).sum());
             for trace in start.traces.values_mut().filter(|trace| trace.mount == mount.id) {
                 let read = |(bytes, at): &(Range<u64>, Timestamp)| {
@@ -144,16 +124,16 @@ mod tests {
     fn a_few_nodes_of_a_gang_are_followed_whole_and_one_address_cannot_shut_out_the_others() {
         let (mut starts, mut id, [a, b, c]) =
             (FollowedStarts::default(), 0, [b"a", b"b", b"c"].map(|name| Digest::of(name)));
-        let mut mount = |node, address, layers: &[Digest]| {
+        let mut mount = |address, layers: &[Digest]| {
             for &layer in layers {
                 id += 1;
-                starts.take_up(layer, &Mount { id, began: Timestamp(id), node, address }, &Told::default(), true);
+                starts.take_up(layer, &Mount { id, began: Timestamp(id), address }, &Told::default(), true);
             }
         };
-        (10..20).for_each(|node| mount(node, 1, &[a, b]));
-        (20..70).for_each(|node| mount(node, node + 100, &[a, b]));
-        mount(70, 170, &[c, a]);
-        let followed = Vec::from_iter(starts.0.iter().map(|start| (start.node, start.traces.len())));
-        assert_eq!(followed, [(10, 2), (11, 2), (20, 2), (70, 2)]);
+        (0..10).for_each(|_| mount(1, &[a, b]));
+        (120..170).for_each(|address| mount(address, &[a, b]));
+        mount(170, &[c, a]);
+        let followed = Vec::from_iter(starts.0.iter().map(|start| (start.address, start.traces.len())));
+        assert_eq!(followed, [(1, 2), (1, 2), (120, 2), (170, 2)]);
     }
 }

@@ -6,7 +6,6 @@
 use std::{
     cmp::Reverse,
     collections::{HashMap, HashSet},
-    ops::Range,
     sync::Arc,
     time::Duration,
 };
@@ -16,10 +15,10 @@ use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 
 use super::{
-    Audience, Error, LayerKey, Learning, Learnt,
+    Error, LayerKey, Learning, Learnt,
     files::{LayerFiles, is_read_whole, tail},
-    profile::Profile,
-    ranges::{Ranges, inside, length, needed_for, outside, set_of, total},
+    profile::{Profile, Reads},
+    ranges::{in_order_of, inside, length, needed_for, set_of, total},
 };
 use crate::{
     base::{clock::Timestamp, lru::Lru},
@@ -35,6 +34,8 @@ const SKETCH: usize = 16;
 const MAX_LENDERS: usize = 1024;
 /// A layer borrows from this many lenders at most. It needs several if its files used to be in several layers.
 const MOST_BORROWED: usize = 3;
+/// Before a layer's files are known, this many lenders are taken to be likely.
+const MOST_LIKELY: usize = 3;
 /// Another repository lends up to this many spans on the word of one address. Prefetching them takes about 2 s.
 const UNPROVEN_LOAN: u64 = 128;
 /// An unchanged entry is written again after this time, which keeps it from expiring.
@@ -45,6 +46,9 @@ struct Lender {
     repository: Repository,
     layer: Digest,
     is_proven: bool,
+    /// The layer's size, by which its successor is recognised before its files are known.
+    #[serde(default)]
+    size: u64,
     /// For each of the hottest files, its [`mark`] and its hot bytes.
     sketch: Vec<(u64, u64)>,
     at: Timestamp,
@@ -100,14 +104,9 @@ fn choose<'a>(lenders: &'a [Lender], own: &Repository, files: &LayerFiles) -> Ve
 
 /// Makes the profile of a layer with these files from parts of files in other layers.
 fn placed(files: &LayerFiles, [hot, pages, coarse]: [&[FileParts]; 3], span_size: u64) -> Profile {
-    let (read, mut hot) = (files.place(hot), Vec::<Range<u64>>::new());
-    let (needed, mut listed) = (needed_for(&read, span_size), Ranges::new());
-    // Each run takes the place of its first read, so that the order survives.
-    for run in read.iter().filter_map(|range| needed.get(&range.start)) {
-        hot.extend(outside([run], &listed));
-        listed.insert(run.clone());
-    }
-    let mut profile = Profile::given(hot, inside(&files.place(pages), &needed));
+    let read = files.place(hot);
+    let needed = needed_for(&read, span_size);
+    let mut profile = Profile::given(in_order_of(&read, &needed), inside(&files.place(pages), &needed));
     profile.coarse = set_of(&files.place(coarse));
     profile
 }
@@ -132,13 +131,15 @@ impl Learning {
             let profile = self.profile(remote.id(), layer).await?;
             let sketch = sketch(self.files(remote.id(), layer).await?.parts_of(&profile.hot));
             let (repository, is_proven) = (remote.repository().clone(), profile.is_proven());
-            offers.push(Lender { repository, layer, is_proven, sketch, at: Timestamp::now() });
+            let size = self.uniform(remote.id(), layer).await.map_or(0, |(_, built)| built.layer_size);
+            offers.push(Lender { repository, layer, is_proven, size, sketch, at: Timestamp::now() });
         }
         let change = |lenders: &mut Vec<Lender>| {
             for offer in &offers {
                 let is_same = |own: &Lender| (&own.repository, own.layer) == (&offer.repository, offer.layer);
                 let is_current = |own: &Lender| {
-                    (own.is_proven, &own.sketch) == (offer.is_proven, &offer.sketch) && own.at.age() < RENEW_AFTER
+                    (own.is_proven, own.size, &own.sketch) == (offer.is_proven, offer.size, &offer.sketch)
+                        && own.at.age() < RENEW_AFTER
                 };
                 if !lenders.iter().any(|own| is_same(own) && is_current(own)) {
                     lenders.retain(|own| !is_same(own));
@@ -155,10 +156,27 @@ impl Learning {
         Ok(())
     }
 
+    /// Returns the lenders that are within a factor of two of this size: the own repository's first, and then the closest.
+    pub(super) async fn likely_lenders(&self, remote: &Remote, size: u64) -> Result<Vec<LayerKey>, Error> {
+        let lenders = self.lending.lists.get_or_default(self.lenders_key(remote)).await?;
+        let mut close = Vec::from_iter(lenders.iter().filter(|own| own.size.abs_diff(size) <= own.size.min(size)));
+        close.sort_by_key(|own| (own.repository != *remote.repository(), own.size.abs_diff(size), Reverse(own.at)));
+        let key = |own: &Lender| (RepositoryId::new(remote.registry(), &own.repository), own.layer);
+        Ok(close.into_iter().take(MOST_LIKELY).map(key).collect())
+    }
+
+    /// Lets each layer of a new image borrow a profile, and returns when they have their packs.
+    pub async fn borrow_and_pack(self: &Arc<Self>, remote: &Remote, layers: &[IndexedLayer]) {
+        // The cuts are only for the stock snapshotter, and must not slow down the node that is waiting.
+        self.recuts.note_start();
+        self.borrow(remote, layers, None).await;
+        join_all(layers.iter().map(|layer| self.pack_now(remote, layer.layer.digest))).await;
+    }
+
     /// Lets each layer borrow a profile, if it has none. Their spans are then cut: before this returns if `image` is
     /// given, for which nodes wait, and otherwise later. A failure costs only speed.
     pub async fn borrow(self: &Arc<Self>, remote: &Remote, layers: &[IndexedLayer], image: Option<Digest>) {
-        if self.budget(remote.id(), Audience::Lasting) == 0 {
+        if self.budget(remote.id()) == 0 {
             return;
         }
         let _ranked = image.map(|image| self.indexer.rank_as(image, layers));
@@ -188,6 +206,7 @@ impl Learning {
             return Ok(false);
         };
         let (files, mut lent, mut profiles) = (self.files(id, layer).await?, [const { Vec::new() }; 3], Vec::new());
+        let mut runs = Vec::new();
         for lender in choose(&lenders, remote.repository(), &files) {
             let from = RepositoryId::new(remote.registry(), &lender.repository);
             let profile = self.profile(&from, lender.layer).await?;
@@ -196,10 +215,12 @@ impl Learning {
                 lent[0].extend(theirs.parts_of(&profile.hot));
                 lent[1].extend(theirs.parts_of(profile.pages.iter()));
                 lent[2].extend(theirs.parts_of(profile.coarse.iter()));
+                runs.extend(files.carry(&theirs, &profile.reads.packed()));
                 profiles.push(profile);
             }
         }
-        let guess = placed(&files, lent.each_ref().map(Vec::as_slice), span_size);
+        let mut guess = placed(&files, lent.each_ref().map(Vec::as_slice), span_size);
+        guess.reads = Reads::borrowed(&runs);
         if guess.hot.is_empty() {
             self.lending.searched.insert(name, newest);
             return Ok(false);
@@ -227,7 +248,7 @@ impl Learning {
                 Some(own) => Profile::given(own.hot.clone(), files.place(&own.pages)),
                 None => placed(&files, [&hot, &pages, &[]], self.span_size(remote.id())),
             };
-            self.change_profile(remote.id(), layer, |profile| *profile = given.clone()).await?;
+            self.change_packs(remote, layer, |profile| *profile = given.clone()).await?;
             self.cut_now(remote, layer).await
         };
         try_join_all(layers.iter().map(|&layer| Box::pin(one(layer)))).await.map(drop)

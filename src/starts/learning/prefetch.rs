@@ -13,17 +13,14 @@ use crate::{
 /// Unless `prefetch_size` is set, the stock snapshotter is given this many bytes, uncompressed. It gives up on a mount
 /// after 30 s by default, and two cores fetch and inflate that much in under 10 s.
 const STOCK_PREFETCH: u64 = 3 << 29;
-/// An agent fetches while the container runs, so this only has to hold a large model's weights.
-const AGENT_PREFETCH: u64 = 30 << 30;
 
 /// Who an index is made for.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Audience {
     /// A variant or a published index lasts, so it has no trial.
     Lasting,
-    /// A v1 index is for the next nodes, which run the stock snapshotter or our agent.
+    /// A v1 index is for the next nodes, which run the stock snapshotter.
     Stock,
-    Agents,
 }
 
 /// Returns as many of the first `spans` as fit in `budget`, which counts uncompressed bytes.
@@ -52,9 +49,9 @@ struct Hot {
 }
 
 impl Learning {
-    pub(super) fn budget(&self, repository: &RepositoryId, audience: Audience) -> u64 {
-        let usual = if audience == Audience::Agents { AGENT_PREFETCH } else { STOCK_PREFETCH };
-        self.rules.of(repository).prefetch_size.unwrap_or(usual)
+    /// If this is zero, nothing is learnt.
+    pub(super) fn budget(&self, repository: &RepositoryId) -> u64 {
+        self.rules.of(repository).prefetch_size.unwrap_or(STOCK_PREFETCH)
     }
 
     /// Gives each layer a prefetch of its hot spans, and the zTOC that is cut to fit them if there is one. If the
@@ -67,10 +64,14 @@ impl Learning {
     ) -> Result<(), Error> {
         let hot = try_join_all(layers.iter().map(|layer| self.hot(repository, layer, audience))).await?;
         let size = |hot: &Hot| hot.spans.iter().map(|&span| length(&hot.layout.uncompressed(span))).sum();
-        let share = fair_share(self.budget(repository, audience), hot.iter().map(size).collect());
-        for (layer, Hot { profile, layout, spans }) in layers.iter_mut().zip(hot) {
-            layer.prefetch = Prefetch::of(within(share, spans, &layout), &layout);
-            if let Some(cut) = profile.cut().filter(|_| layer.prefetch.is_some()) {
+        let share = fair_share(self.budget(repository), hot.iter().map(size).collect());
+        for (layer, Hot { layout, spans, .. }) in layers.iter_mut().zip(&hot) {
+            layer.prefetch = Prefetch::of(within(share, spans.clone(), layout), layout);
+        }
+        // An index with no prefetch at all is the plain one.
+        let is_plain = layers.iter().all(|layer| layer.prefetch.is_none());
+        for (layer, Hot { profile, .. }) in layers.iter_mut().zip(hot) {
+            if let Some(cut) = profile.cut().filter(|_| !is_plain) {
                 self.indexer.use_spans(&repository.registry, layer, (cut.ztoc, cut.size)).await?;
             }
         }

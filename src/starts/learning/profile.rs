@@ -1,6 +1,7 @@
 //! What is known of the starts of one layer, and the rules by which that changes. This module does no I/O and never
 //! reads the clock. Any replica may apply the same lesson again, which changes nothing.
 
+mod reads;
 mod shape;
 mod trial;
 
@@ -8,15 +9,24 @@ use std::{collections::BTreeSet, ops::Range};
 
 use serde::{Deserialize, Serialize};
 
+use self::reads::StartReads;
 pub use self::{
+    reads::Reads,
     shape::{Recut, Shape},
     trial::Trial,
 };
 use super::{
-    ranges::{Ranges, inside, needed_for, outside, set_of, total},
+    files::LayerFiles,
+    packs::MadePack,
+    ranges::{Ranges, in_order_of, inside, length, needed_for, outside, set_of, total},
     study::HARMLESS,
 };
-use crate::{base::clock::Timestamp, oci::Digest, soci::Layout};
+use crate::{
+    base::clock::Timestamp,
+    oci::Digest,
+    soci::{Layout, PageRun},
+    starts::Mount,
+};
 
 /// After this many starts, a profile is settled, and only one start in `SETTLED_PAUSE` milliseconds is followed.
 const SETTLED_AFTER: u32 = 20;
@@ -38,7 +48,11 @@ pub struct Profile {
     pub starts: u32,
     /// It is false in the oldest records, which have none of the fields below.
     is_traced: bool,
-    /// The hot bytes that agents have seen a container read, with their files' headers.
+    pub reads: Reads,
+    /// The start pack, and the one before it.
+    pub pack: Option<MadePack>,
+    pub earlier_pack: Option<MadePack>,
+    /// The hot bytes that come from `reads`, with their files' headers.
     pub pages: Ranges,
     /// The hot bytes that are known only as whole spans, of which a start may need little.
     pub coarse: Ranges,
@@ -116,17 +130,32 @@ impl Profile {
         self.hot.is_empty() && self.starts == 0 && !self.was_given
     }
 
-    pub fn needs_upgrade(&self) -> bool {
-        !self.is_traced && !self.hot.is_empty()
+    /// Whether nothing is known of the layer's starts.
+    pub fn is_blank(&self) -> bool {
+        self.hot.is_empty() && self.starts == 0
     }
 
-    /// Brings a record that has only its first four fields up to date. Its hot bytes are whole spans, unless it is cut.
+    pub fn needs_upgrade(&self) -> bool {
+        (!self.is_traced && !self.hot.is_empty()) || (self.reads.is_empty() && !self.pages.is_empty())
+    }
+
+    /// Brings an older record up to date. If it has only its first four fields, its hot bytes are whole spans, unless it is
+    /// cut. If it has pages but not their order, that of its hot bytes stands in.
     pub fn upgrade(&mut self) {
-        if self.needs_upgrade() {
+        if !self.is_traced && !self.hot.is_empty() {
             self.starts = self.starts.max(1);
             self.coarse = if self.cut().is_some() { Ranges::new() } else { set_of(&self.hot) };
         }
+        if self.reads.is_empty() && !self.pages.is_empty() {
+            let runs = inside(&self.hot, &self.pages).into_iter().map(|own| PageRun(own.start, length(&own), 0));
+            self.reads = Reads::borrowed(&Vec::from_iter(runs));
+        }
         self.is_traced = true;
+    }
+
+    /// The bytes that agents have seen starts read, in their order.
+    pub fn read_pages(&self) -> Vec<Range<u64>> {
+        self.reads.packed().iter().map(PageRun::bytes).collect()
     }
 
     pub fn is_settled(&self) -> bool {
@@ -135,6 +164,12 @@ impl Profile {
 
     pub fn wants_a_start(&self, now: Timestamp) -> bool {
         !self.is_settled() || now.0 > self.counted_at.0 + SETTLED_PAUSE
+    }
+
+    /// A start that has been counted may go on reporting.
+    pub fn wants_a_report(&self, start: Option<u64>, now: Timestamp) -> bool {
+        let is_untaught = self.reads.is_empty() && !self.hot.is_empty();
+        self.wants_a_start(now) || is_untaught || start.is_some_and(|start| self.counted_starts.contains(&start))
     }
 
     /// Whether starts from two addresses agree on nearly all of it.
@@ -170,22 +205,63 @@ impl Profile {
         }
     }
 
-    /// Takes the exact pages that a start has read. A coarse span without any of them stays, because the node may have
-    /// dropped its pages from memory, or another workload may need it.
-    pub fn refine(&mut self, pages: &[Range<u64>], start: u64, address: u64, span_size: u64) {
-        let (needed, before) = (needed_for(pages, span_size), total(&self.hot));
+    /// Takes an agent's report: the mount of its start, what that has read so far, and whether it has ended.
+    pub fn take_report(
+        &mut self,
+        (mount, runs, has_ended): (&Mount, &[PageRun], bool),
+        files: &LayerFiles,
+        span_size: u64,
+        now: Timestamp,
+    ) {
+        if !self.wants_a_report(Some(mount.id), now) {
+            return;
+        }
+        self.count(mount.id, now);
+        let is_judged = has_ended && remember(&mut self.judged_starts, mount.id);
+        self.reads.take(StartReads { start: mount.id, runs, is_judged, is_established: self.starts > 2 }, now);
+        if !self.vouched_by.contains(&mount.address) {
+            let read = Ranges::from_iter(runs.iter().map(PageRun::bytes));
+            remove(&mut self.unproven, needed_for(&files.place(&files.parts_of(read.iter())), span_size).iter());
+        }
+        self.follow_reads(mount, files, span_size);
+    }
+
+    /// Forgets what only this start has read, because it has turned out to be a scan.
+    pub fn withdraw(&mut self, mount: &Mount, files: &LayerFiles, span_size: u64, now: Timestamp) {
+        self.reads.withdraw(mount.id, now);
+        self.follow_reads(mount, files, span_size);
+    }
+
+    /// Makes the hot bytes, which are for the stock snapshotter, agree with `reads`. A coarse span without any of their
+    /// pages stays, because another workload may need it.
+    fn follow_reads(&mut self, mount: &Mount, files: &LayerFiles, span_size: u64) {
+        let pages = files.place(&files.parts_of(&self.read_pages()));
+        let (now, needed, before) = (set_of(&pages), needed_for(&pages, span_size), set_of(&self.hot));
+        let changed = total(&outside(now.iter(), &self.pages)) + total(&outside(self.pages.iter(), &now));
+        if changed <= total(self.pages.iter()) / NEGLIGIBLE {
+            return;
+        }
         let is_narrowed = |span: &&Range<u64>| self.coarse.overlaps(span) && needed.overlaps(span);
         let narrowed = &set_of(self.hot.iter().filter(|span| !span.is_empty()).filter(is_narrowed)) & &self.coarse;
-        self.drop_ranges(&outside(narrowed.iter(), &needed));
+        let earlier = &narrowed | &needed_for(&Vec::from_iter(self.pages.iter().cloned()), span_size);
+        self.drop_ranges(&outside(earlier.iter(), &needed));
         remove(&mut self.coarse, narrowed.iter());
-        self.generation += u32::from(total(&self.hot) < before);
-        self.add(outside(needed.iter(), &set_of(&self.hot)), start, address, span_size);
 
-        let known = inside(pages, &set_of(&self.hot));
-        if total(&outside(&known, &self.pages)) > total(self.pages.iter()) / NEGLIGIBLE {
-            self.pages.extend(known);
-            self.narrowing_trials = 0;
+        let added = outside(&in_order_of(&pages, &needed), &set_of(&self.hot));
+        self.make_hot(&added, mount.address);
+        self.generation += u32::from(set_of(&self.hot) != before);
+        (self.pages, self.narrowing_trials) = (now, 0);
+    }
+
+    fn make_hot(&mut self, new: &[Range<u64>], address: u64) {
+        if self.unproven.is_empty() {
+            self.vouched_by.clear();
         }
+        if !new.is_empty() {
+            remember(&mut self.vouched_by, address);
+        }
+        self.unproven.extend(new.iter().cloned());
+        self.hot.extend(new.iter().cloned());
     }
 
     /// Makes ranges hot, unless they are negligible or need a second start, and returns those that it has added.
@@ -199,12 +275,7 @@ impl Profile {
         if total(&new) <= hot / NEGLIGIBLE {
             return Vec::new();
         }
-        if self.unproven.is_empty() {
-            self.vouched_by.clear();
-        }
-        remember(&mut self.vouched_by, address);
-        self.unproven.extend(new.iter().cloned());
-        self.hot.extend(new.iter().cloned());
+        self.make_hot(&new, address);
         self.generation += 1;
         new
     }

@@ -44,3 +44,9 @@ pub fn bridged(set: &Ranges, span_size: u64) -> Ranges {
 pub fn needed_for(read: &[Range<u64>], span_size: u64) -> Ranges {
     bridged(&read.iter().map(|range| range.start..range.end + 1).collect(), span_size)
 }
+
+/// Returns the runs of `needed`, each in the place of the first of `read` that lies in it.
+pub fn in_order_of(read: &[Range<u64>], needed: &Ranges) -> Vec<Range<u64>> {
+    let mut listed = std::collections::HashSet::new();
+    read.iter().filter_map(|range| needed.get(&range.start)).filter(|run| listed.insert(run.start)).cloned().collect()
+}

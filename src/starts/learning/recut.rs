@@ -47,6 +47,11 @@ impl Recuts {
         self.last_mount.fetch_max(began.0, Relaxed);
     }
 
+    /// Notes that an agent's start has begun, or is still reading.
+    pub fn note_start(&self) {
+        self.note_mount(Timestamp::now());
+    }
+
     async fn yield_to_starts(&self) {
         let deadline = Instant::now() + LONGEST_YIELD;
         while let Some(left) = Timestamp(self.last_mount.load(Relaxed)).after(CALM).left()
@@ -98,7 +103,7 @@ impl Learning {
 
     async fn cuts_due(&self, remote: &Remote, layer: Digest) -> Result<Option<Cuts>, Error> {
         let (profile, rule) = (self.profile(remote.id(), layer).await?, self.rules.of(remote.id()));
-        if profile.hot.is_empty() || !rule.index {
+        if profile.is_blank() || !rule.index {
             return Ok(None);
         }
         let Some((span_size, uniform)) = self.uniform(remote.id(), layer).await else { return Ok(None) };
@@ -106,7 +111,7 @@ impl Learning {
         Ok(layout.and_then(|layout| profile.cuts_due(&layout, span_size)))
     }
 
-    pub(super) async fn cut_now(&self, remote: &Remote, layer: Digest) -> Result<(), Error> {
+    pub async fn cut_now(&self, remote: &Remote, layer: Digest) -> Result<(), Error> {
         let Some(cuts) = self.cuts_due(remote, layer).await? else { return Ok(()) };
         let built = match self.indexer.verdict(remote, layer, cuts.clone()).await? {
             Verdict::Indexed(built) => {
@@ -117,7 +122,7 @@ impl Learning {
         };
         // A profile that has been reset meanwhile keeps its uniform spans.
         let take = |profile: &mut Profile| {
-            if !profile.hot.is_empty() {
+            if !profile.is_blank() {
                 profile.take_shape(built.clone());
             }
         };

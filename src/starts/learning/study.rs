@@ -34,9 +34,9 @@ pub struct Reading<'a> {
 
 impl<'a> Reading<'a> {
     /// `layouts` are those of the trace's zTOCs. Returns `None` if the reads fit none of them.
-    pub fn of(layer: Digest, trace: &'a Trace, layouts: Vec<Option<Arc<Layout>>>, has_agent: bool) -> Option<Self> {
+    pub fn of(layer: Digest, trace: &'a Trace, layouts: Vec<Option<Arc<Layout>>>) -> Option<Self> {
         let (has_trial, layout, times) = layouts.into_iter().enumerate().find_map(|(nth, layout)| {
-            let times = times_in(layout.as_ref()?, trace, has_agent)?;
+            let times = times_in(layout.as_ref()?, trace)?;
             Some((nth == 0, layout?, times))
         })?;
         let mut given = BTreeSet::from_iter(trace.told.hot.iter().flat_map(|bytes| layout.spans_of(bytes)));
@@ -78,10 +78,10 @@ impl<'a> Reading<'a> {
 }
 
 /// Returns `None` unless nearly all of the reads are spans of this layout.
-fn times_in(layout: &Layout, trace: &Trace, has_agent: bool) -> Option<Times> {
+fn times_in(layout: &Layout, trace: &Trace) -> Option<Times> {
     // The stock snapshotter reads the gzip header. A URL without that read was renewed later.
     let is_gzip = layout.is_gzip();
-    if is_gzip && !has_agent && trace.reads.iter().all(|&(start, ..)| start > 0) {
+    if is_gzip && trace.reads.iter().all(|&(start, ..)| start > 0) {
         return None;
     }
     let (mut times, mut strays) = (Times::new(), 0);
@@ -102,11 +102,7 @@ pub struct Study<'a> {
 impl<'a> Study<'a> {
     pub fn of(start: &'a FollowedStart, mut readings: Vec<Reading<'a>>) -> Self {
         let fetched = Vec::from_iter(readings.iter().map(|reading| &reading.fetched));
-        // An agent says which of its reads are in the background, so its traces have none of those.
-        let demanded = match start.has_agent() {
-            true => fetched.iter().map(|layer| layer.own().collect()).collect(),
-            false => hindsight::demanded(&fetched),
-        };
+        let demanded = hindsight::demanded(&fetched);
         readings.iter_mut().zip(demanded).for_each(|(reading, demanded)| reading.demanded = demanded);
         Self { start, readings }
     }

@@ -16,7 +16,6 @@ use tokio::time::sleep;
 use super::{
     Error, LayerKey, Learning,
     followed::{FollowedStarts, Told},
-    prefetch::Audience,
     profile::Profile,
     ranges::set_of,
 };
@@ -89,7 +88,7 @@ impl Watch {
 }
 
 impl Learning {
-    /// Notes a snapshotter's request for one range of a layer. `mount` is that of the request's URL, if it is valid.
+    /// Notes a request for one range of a lazy layer. `mount` is that of the stock snapshotter's URL, if that is valid.
     pub fn observe(self: &Arc<Self>, remote: &Remote, blob: &RepoBlob, mount: Option<Mount>, range: Range<u64>) {
         let layer = blob.layer();
         if self.watches.marked.add((remote.id().clone(), layer)) {
@@ -119,7 +118,7 @@ impl Learning {
 
     /// Has the cache load the chunks that a prefetch will ask for, and keep them longer.
     async fn mark_hot(&self, repository: &RepositoryId, layer: Digest, blob: &RepoBlob) -> Result<(), Error> {
-        let (profile, budget) = (self.profile(repository, layer).await?, self.budget(repository, Audience::Lasting));
+        let (profile, budget) = (self.profile(repository, layer).await?, self.budget(repository));
         if let Some((_, layout)) = self.current_layout(repository, layer, &profile).await? {
             let spans = profile.spans(&layout);
             blob.set_start_reads(spans.iter().map(|&span| layout.compressed(span)));
@@ -165,7 +164,7 @@ impl Learning {
 
     /// Takes up the batch's young mounts, and stores the reads of all that are followed.
     async fn record(&self, repository: &RepositoryId, batch: &GatheredMounts) -> Result<Arc<FollowedStarts>, Error> {
-        if self.budget(repository, Audience::Lasting) == 0 {
+        if self.budget(repository) == 0 {
             return Ok(Arc::default());
         }
         let (now, mut layers) = (Timestamp::now(), HashMap::new());

@@ -84,20 +84,22 @@ pub fn ztoc(input: &[u8]) {
     let (layer, edits) = at.map_or((input, &[][..]), |at| (&input[..at], &input[at + 5..]));
     let (layer, mut builder) = (Bytes::copy_from_slice(layer), Builder::new(4000, 1));
     let _ = builder.push(layer.clone());
-    let mut encoded = builder.finish().map_or(input.into(), |ztoc| ztoc.pieces.concat());
+    let (mut encoded, windows) =
+        builder.finish().map_or((input.into(), Bytes::new()), |own| (own.pieces.concat(), own.windows));
     for &[low, high, is_from_end, byte] in edits.as_chunks().0 {
         let at = usize::from(u16::from_le_bytes([low, high])) % encoded.len();
         let at = if is_from_end & 1 == 1 { encoded.len() - 1 - at } else { at };
         encoded[at] = byte;
     }
-    let encoded = Bytes::from(encoded);
-    let Some(ztoc) = StoredZtoc::decode(&encoded) else { return };
-    for span in SpanMap::new(&ztoc, &encoded, 4000).iter().flat_map(SpanMap::spans) {
+    let outline = StoredZtoc::decode(&encoded.into()).and_then(|ztoc| ztoc.into_outline().ok());
+    let Some(ztoc) = StoredZtoc::from_outline(outline.as_deref().unwrap_or(input)) else { return };
+    let places = soci::window_places(&windows);
+    for (nth, span) in SpanMap::new(&ztoc, 4000).iter().flat_map(SpanMap::spans).enumerate() {
         let part = |all: &Bytes, range: &std::ops::Range<u64>| {
             all.get(range.start as usize..range.end as usize).map(|part| all.slice_ref(part))
         };
         let Some(input) = part(&layer, &span.compressed) else { continue };
-        let pieces = span.inflate(part(&encoded, &span.checkpoint).expect("it lies in the zTOC"), input);
+        let pieces = span.inflate(&places.get(nth).and_then(|own| part(&windows, own)).unwrap_or_default(), input);
         let size = pieces.map(|piece| piece.map(|piece| piece.len() as u64)).sum::<Result<u64, _>>();
         assert!(size.is_err() || size == Ok(span.uncompressed.end - span.uncompressed.start));
     }

@@ -94,11 +94,7 @@ impl Lazy {
     pub fn mount_blob(&self, digest: &str) -> Mount {
         let folder = format!("/v2/{}/blobs/", self.repository);
         if self.is_agent {
-            let offer = self.offer.lock();
-            let layer =
-                offer["layers"].as_array().into_iter().flatten().find(|layer| layer["blob"]["digest"] == digest);
-            let label =
-                layer.and_then(|layer| layer["label"].as_str()).expect("an agent asks for the index before it mounts");
+            let label = self.label(digest);
             return Mount {
                 client: self.client.with("soci-proxy-intent", &format!("read {label}")),
                 url: folder + digest,
@@ -113,19 +109,50 @@ impl Lazy {
         Mount { client: self.client.clone(), url: url.into() }
     }
 
+    /// What the last offer says of a lazy layer.
+    pub fn offered(&self, digest: &str) -> Value {
+        let offer = self.offer.lock();
+        let layer = offer["layers"].as_array().into_iter().flatten().find(|layer| layer["blob"]["digest"] == digest);
+        layer.expect("an agent asks for the index before it mounts")["lazy"].clone()
+    }
+
+    fn label(&self, digest: &str) -> String {
+        self.offered(digest)["label"].as_str().expect("a label").into()
+    }
+
+    pub fn path_of(&self, blob: &Value) -> String {
+        format!("/v2/{}/blobs/{}", self.repository, blob["digest"].as_str().expect("a digest"))
+    }
+
+    /// The table of the pack that the last offer has for a layer, or null.
+    pub fn pack_table(&self, layer: &Layer) -> Value {
+        let blob = &self.offered(&layer.digest)["pack"];
+        let table = (!blob.is_null()).then(|| self.client.get(&self.path_of(blob)).expect(200).body);
+        let table = table.map(|table| zstd::decode_all(&table[..]).expect("zstd"));
+        table.map(|table| serde_json::from_slice(&table).expect("JSON")).unwrap_or_default()
+    }
+
+    /// Asks for a new offer, and returns the runs of the archive that the layer's pack lists, frame after frame.
+    pub fn packed(&self, image: &Image, layer: &Layer) -> Vec<Range<usize>> {
+        self.offer(image);
+        let frames = self.pack_table(layer)["frames"].as_array().cloned().unwrap_or_default();
+        let runs =
+            |mut frame: Value| serde_json::from_value::<Vec<(usize, usize)>>(frame["runs"].take()).expect("pairs");
+        frames.into_iter().flat_map(runs).map(|(start, end)| start..end).collect()
+    }
+
     pub fn pages_path(&self) -> String {
         format!("/v2/_pages?image=origin.test/{}:v1", self.repository)
     }
 
-    pub fn are_pages_wanted(&self) -> bool {
-        let answer = self.client.get(&self.pages_path());
-        answer.status == 200 && answer.json()["layers"] != json!([])
+    /// Reports these runs of the layer's archive, with the label of the last offer. It returns the answer's status.
+    pub fn report_pages(&self, layer: &Layer, runs: &[Range<usize>], has_ended: bool) -> u16 {
+        let reads = Vec::from_iter(runs.iter().enumerate().map(|(at, run)| [run.start, run.len(), at]));
+        let own = json!({ "label": self.label(&layer.digest), "reads": reads });
+        self.report(&json!({ "layers": { &layer.digest: own }, "has_ended": has_ended }))
     }
 
-    /// Each file is its path, its size and the parts that were read. It returns the answer's status.
-    pub fn report_pages(&self, layer: &Layer, files: &[(&str, usize, Vec<Range<usize>>)]) -> u16 {
-        let file = |(path, size, parts): &(&str, usize, Vec<Range<usize>>)| json!({ "path": path, "size": size, "parts": Vec::from_iter(parts.iter().map(|part| [part.start, part.end])) });
-        let report = json!({ "layers": { &layer.digest: Vec::from_iter(files.iter().map(file)) } });
+    pub fn report(&self, report: &Value) -> u16 {
         Answer::to(self.client.request(Method::PUT, &self.pages_path()).body(report.to_string())).status
     }
 }

@@ -12,6 +12,11 @@ pub fn write_placeholders(window: &mut [u16]) {
     window.iter_mut().zip(FIRST..).for_each(|(symbol, placeholder)| *symbol = placeholder as u16);
 }
 
+/// The place in the window for which a symbol stands, unless it is a byte.
+pub fn place_of(symbol: u16) -> Option<usize> {
+    usize::from(symbol).checked_sub(FIRST)
+}
+
 /// A look-up table from each symbol to its byte.
 pub struct Palette(Box<[u8; SYMBOLS]>);
 

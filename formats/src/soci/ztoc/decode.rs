@@ -11,7 +11,7 @@ use super::{
     encode::{Encoded, Encoder, slot, type_name},
 };
 use crate::soci::{
-    Layout, Unindexable,
+    Unindexable,
     tar::{Entry, Kind},
 };
 
@@ -36,7 +36,7 @@ impl StoredZtoc {
             layer_size: u64::from_le_bytes(root.number(2)),
             digests: compression.list(2, digest)?,
             checkpoints: vec![bytes.slice_ref(compression.string(3)?)],
-            layout: Layout::default(),
+            ..Spans::default()
         };
         if u32::from_le_bytes(compression.number(1)) as usize + 1 != spans.digests.len() {
             return None;

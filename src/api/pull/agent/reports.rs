@@ -1,14 +1,13 @@
 //! Hears the agents: how their nodes are, and which pages their starts have read.
 //!
-//! A report needs no login. An agent gets an answer only about a start that was made with its key, whose reads were
-//! checked as usual.
+//! A report needs no login. Each layer in a report of pages has a label instead, which only a client that may read the
+//! layer's repository has been given.
 
 use std::sync::LazyLock;
 
 use axum::{
-    Json,
     body::{Body, to_bytes},
-    http::{Method, StatusCode},
+    http::StatusCode,
     response::{IntoResponse, Response},
 };
 use oci_spec::distribution::ErrorCode;
@@ -17,11 +16,14 @@ use tokio::sync::Semaphore;
 
 use super::Agents;
 use crate::{
-    api::{listener::Call, pull::route::parameter, refusal::Refusal},
+    api::{
+        listener::Call,
+        pull::{PullApi, label, route::parameter},
+        refusal::Refusal,
+    },
     base::turns::Turns,
-    soci::{NodeStatus, Pages, PagesWanted},
-    starts::NodeId,
-    upstream::Upstreams,
+    soci::{NodeStatus, Pages},
+    starts::{NodeId, learning::LayerReport},
 };
 
 /// This is room for a status whose every text has the greatest length, and is escaped.
@@ -51,30 +53,26 @@ impl Agents {
         }
     }
 
-    /// Tells an agent when its node's pages are wanted, and receives them.
-    pub(super) async fn hear_pages(
-        &self,
-        upstreams: &Upstreams,
-        node: NodeId,
-        call: Call,
-    ) -> Result<Response, Refusal> {
-        let (Call { peer, request, body, .. }, node) = (call, node.short());
-        let unavailable = |_| Refusal::overloaded("the store cannot be used just now");
+    pub(super) async fn hear_pages(&self, api: &PullApi, call: Call) -> Result<Response, Refusal> {
+        let Call { peer, request, body, .. } = call;
         let image = parameter(&request.uri, "image").ok_or_else(|| invalid("this route needs the parameter image"))?;
-        let unknown =
-            || Refusal::new(StatusCode::NOT_FOUND, ErrorCode::NameUnknown, "no start of this node is being followed");
-        let (remote, _) = upstreams.locate(&image).map_err(|_| unknown())?;
-        let layers = self.learning.pages_wanted(remote.id(), node).await.map_err(unavailable)?.ok_or_else(unknown)?;
-        if request.method != Method::PUT {
-            return Ok(Json(PagesWanted { layers }).into_response());
+        let unknown = || {
+            Refusal::new(StatusCode::NOT_FOUND, ErrorCode::NameUnknown, "the report has no valid label for this image")
+        };
+        let (remote, _) = api.upstreams.locate(&image).map_err(|_| unknown())?;
+        let _turns = (OF_AN_ADDRESS.wait(peer.address).await, PAGES_AT_ONCE.acquire().await);
+        let Pages { layers, has_ended } = read(Body::new(body), Pages::MAX_BYTES)
+            .await
+            .ok_or_else(|| invalid("a report is a JSON object of layers and their reads, of at most 16 MiB"))?;
+        let reports = Vec::from_iter(layers.into_iter().filter_map(|(layer, own)| {
+            let mount = label::mount_of(&api.access, remote.id(), &own.label, layer)?;
+            Some(LayerReport { layer, mount, runs: own.reads })
+        }));
+        if reports.is_empty() {
+            return Err(unknown());
         }
-        if !layers.is_empty() {
-            let _turns = (OF_AN_ADDRESS.wait(peer.address).await, PAGES_AT_ONCE.acquire().await);
-            let pages = read(Body::new(body), Pages::MAX_BYTES).await;
-            let pages = pages
-                .ok_or_else(|| invalid("a report is a JSON object of layers and their files, of at most 16 MiB"))?;
-            self.learning.take_pages(&remote, node, pages).await.map_err(unavailable)?;
-        }
+        let taken = Box::pin(self.learning.take_pages(&remote, reports, has_ended)).await;
+        taken.map_err(|_| Refusal::overloaded("the store cannot be used just now"))?;
         Ok(StatusCode::NO_CONTENT.into_response())
     }
 }

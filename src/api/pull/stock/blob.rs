@@ -1,14 +1,18 @@
 //! Answers a snapshotter's request for a blob.
 
-use std::ops::{ControlFlow::*, Range};
+use std::{
+    ops::{ControlFlow::*, Range},
+    time::Duration,
+};
 
 use axum::{
     http::{
         StatusCode,
-        header::{CACHE_CONTROL, LOCATION},
+        header::{ACCEPT_ENCODING, CACHE_CONTROL, CONTENT_ENCODING, LOCATION, RANGE, VARY},
     },
     response::{IntoResponse, Response},
 };
+use tokio::time::timeout;
 
 use super::{
     Stock, copy,
@@ -16,13 +20,16 @@ use super::{
 };
 use crate::{
     api::{
-        pull::{blob::BlobRead, label},
+        pull::{CONTENT_DIGEST, blob::BlobRead, label},
         refusal::Refusal,
         text,
     },
     cache::RepoBlob,
     starts::{Mount, Purpose},
 };
+
+/// The snapshotter waits 3 s for an answer. If a zTOC's gzip form takes longer than this to make, it is sent as it is.
+const GZIP_PATIENCE: Duration = Duration::from_secs(1);
 
 impl Stock {
     pub async fn blob(&self, read: &BlobRead<'_>) -> Result<Response, Refusal> {
@@ -34,6 +41,11 @@ impl Stock {
                 Break(response) => return Ok(response),
             },
         };
+        if blob.is_generated()
+            && let Some(response) = Box::pin(gzipped(read, &blob)).await
+        {
+            return Ok(response);
+        }
         let extent = read.extent_of(&blob)?;
         let Some(range) = extent.only().filter(|range| !range.is_empty()) else {
             return read.send(blob, extent, None).await;
@@ -48,7 +60,7 @@ impl Stock {
                 (read.note(&blob, range, unlabelled(read, &blob, range)), read.redirect(&blob, range, false).await)
             }
             Errand::MountRead { label, may_redirect } => {
-                let mount = label::mount_of(&read.api.access, read.pull, &label, blob.layer());
+                let mount = label::mount_of(&read.api.access, read.pull.pass.remote.id(), &label, blob.layer());
                 let judged = self.background.judge(&label, mount, &blob, range);
                 let tally = read.note(&blob, range, Purpose::LazyRead { mount, is_background: judged.step.is_some() });
                 let is_first = *range == Mount::FIRST_RANGE;
@@ -83,6 +95,20 @@ impl Stock {
         let headers = [(LOCATION, text(location)), (CACHE_CONTROL, text("no-store"))];
         Ok((StatusCode::TEMPORARY_REDIRECT, headers).into_response())
     }
+}
+
+/// Sends a zTOC with gzip, which the snapshotter undoes before it checks the digest. A range is never encoded.
+async fn gzipped(read: &BlobRead<'_>, ztoc: &RepoBlob) -> Option<Response> {
+    let headers = &read.pull.request.headers;
+    headers
+        .get(ACCEPT_ENCODING)
+        .filter(|accepted| *accepted == "gzip" && !headers.contains_key(RANGE) && !read.is_head())?;
+    let form = timeout(GZIP_PATIENCE, ztoc.gzipped()).await.ok()??;
+    let (tally, extent) = (read.note(&form, &(0..form.size()), Purpose::Index), read.extent_of(&form).ok()?);
+    let mut response = read.send(form, extent, tally).await.ok()?;
+    let said = [(CONTENT_ENCODING, text("gzip")), (VARY, text(ACCEPT_ENCODING)), (CONTENT_DIGEST, text(ztoc.digest()))];
+    said.into_iter().for_each(|(name, value)| drop(response.headers_mut().insert(name, value)));
+    Some(response)
 }
 
 /// A request for a layer that names no mount is a lazy read too, unless it looks like a download.

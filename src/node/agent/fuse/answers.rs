@@ -17,7 +17,7 @@ const FEATURES: u32 = 1 | 1 << 15 | 1 << 13 | 1 << 18 | 1 << 22 | 1 << 23;
 /// This feature costs a request for each file that is opened, so only a layer with access control lists asks for it.
 const ACLS: u32 = 1 << 20;
 const ACL_PREFIX: &[u8] = b"system.posix_acl_";
-/// This many reads of one layer may be under way for the kernel's read-ahead.
+/// This many reads of one layer may be under way at once.
 const READS_AHEAD: u16 = 256;
 const PAGES_IN_A_READ: u16 = 256;
 
@@ -48,7 +48,8 @@ impl TreeAnswers<'_> {
                     .flat_map(|own| tree.xattrs(own))
                     .any(|(key, _)| key.starts_with(ACL_PREFIX));
                 let features = request.argument(12) & (FEATURES | if has_acls { ACLS } else { 0 });
-                put(&mut answer, &[], &[7, 31, request.argument(8), features]);
+                // The third field turns the kernel's read-ahead off.
+                put(&mut answer, &[], &[7, 31, 0, features]);
                 answer.extend([READS_AHEAD; 2].map(u16::to_ne_bytes).concat());
                 put(&mut answer, &[], &[4096, 1]);
                 answer.extend(PAGES_IN_A_READ.to_ne_bytes());

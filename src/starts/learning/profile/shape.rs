@@ -13,6 +13,8 @@ use crate::{
 const PIECES: u64 = 8;
 /// Smaller spans than this are only a few deflate blocks long, and are not cut.
 const SMALLEST_SPAN: u64 = 256 << 10;
+/// A layer with this many spans is cut for the sake of thinned checkpoints alone.
+const WORTH_THINNING: usize = 8;
 /// Each cut is one more zTOC to keep.
 const MAX_RECUTS: u32 = 8;
 
@@ -60,7 +62,9 @@ impl Profile {
         let (hot, slack) = (total(runs.iter()), runs.len() as u64 * (span_size / 16));
         let is_wasteful = fetched.saturating_sub(hot + slack) > (hot / 16).max(2 * span_size);
         let cuts = Cuts::refining(span_size, runs.into_iter().collect(), span_size, span_size);
-        (hot > 0 && (is_wasteful || has_pieces) && self.cut().is_none_or(|cut| cut.cuts != cuts)).then_some(cuts)
+        let is_thick = layout.spans() >= WORTH_THINNING && !self.cut().is_some_and(|cut| cut.cuts.is_thin);
+        ((is_thick || (hot > 0 && (is_wasteful || has_pieces))) && self.cut().is_none_or(|cut| cut.cuts != cuts))
+            .then_some(cuts)
     }
 
     /// Moves to the zTOC that was built. `built` is `None` if the layer could not be indexed with those cuts.
