@@ -6,8 +6,9 @@
 //!   and `stream` brings in the packs of earlier starts.
 //! - `finish` has containerd `unpack` a lazy layer, at the right `pace`, and `verify` compares the result.
 //! - `mounts` keeps each lazy `layer` mounted through `fuse`, and `idmap` shifts owners for user namespaces.
-//! - `ahead` records each read for its `start`, and reads ahead of it through the `pusher`.
-//! - `pack`, `spans` and `windows` hold what has been fetched of a layer, from its `sources`, with the pulls' `logins`.
+//! - `ahead` records each read for its `start`, and reads ahead of it, by a `guess` and through the `pusher`.
+//! - `pack`, `pack_map`, `spans` and `windows` hold what has been fetched of a layer, from its `sources`, with the pulls'
+//!   `logins`.
 //! - `overlay` lays a snapshot out, `snapshots` keeps the records, and `keeper` has systemd hold the descriptors that must
 //!   outlive this process.
 
@@ -39,6 +40,8 @@ mod idmap;
 
 mod ahead;
 
+mod guess;
+
 mod pusher;
 
 mod layer;
@@ -46,6 +49,8 @@ mod layer;
 mod start;
 
 mod pack;
+
+mod pack_map;
 
 mod spans;
 

@@ -8,14 +8,17 @@ use std::{
     collections::VecDeque,
     ops::Range,
     path::{Path, PathBuf},
-    sync::{Arc, LazyLock, atomic::Ordering::Relaxed},
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
-use super::{layer::Layer, pack::PackMap, pusher};
+use super::{
+    guess::{CORES, Guesser},
+    layer::Layer,
+    pack_map::PackMap,
+    pusher,
+};
 use crate::base::tasks::start_job;
-
-pub static CORES: LazyLock<usize> = LazyLock::new(|| std::thread::available_parallelism().map_or(2, usize::from));
 
 /// This many readers of one mount are followed at once.
 const MOST_RUNS: usize = 64;
@@ -47,6 +50,7 @@ struct Run {
 pub struct ReadAhead {
     layer: Arc<Layer>,
     place: PathBuf,
+    guesser: Guesser,
     runs: VecDeque<Run>,
     /// The piece that was last pushed, and when.
     pushed: Option<((usize, u32), Instant)>,
@@ -64,25 +68,30 @@ pub fn pages_in(runs: &[Range<u64>], data: &Range<u64>) -> Vec<Range<u64>> {
 
 impl ReadAhead {
     pub fn new(layer: Arc<Layer>, place: &Path) -> Self {
-        Self { layer, place: place.into(), runs: VecDeque::new(), pushed: None }
+        Self { layer, place: place.into(), guesser: Guesser::default(), runs: VecDeque::new(), pushed: None }
     }
 
     /// `data` is the file's place in the archive, and `bytes` are offsets in the file.
     pub fn note(&mut self, file: u32, data: &Range<u64>, bytes: Range<u64>) {
         let (layer, read) = (self.layer.clone(), data.start + bytes.start..data.start + bytes.end);
         let listed = layer.pack_map.get().and_then(|map| Some((map, map.frame_at(read.start)?)));
-        if let Some((map, frame)) = listed.filter(|(map, frame)| map.pack.frames[*frame].stored.is_some())
-            && !layer.pack().is_some_and(|pack| pack.has_failed(frame))
+        if let Some((map, frame)) = listed.filter(|(map, frame)| map.frame(*frame).stored.is_some())
+            && !layer.pack().is_some_and(|pack| pack.is_lost())
         {
             self.note_piece(map, (frame, file), data);
             return layer.record(read, false);
         }
-        let until = self.follow(file, data, bytes);
-        layer.record(read.start..data.start + until, listed.is_none());
+        let is_miss = listed.is_none() && layer.spans().is_some_and(|spans| spans.lacks(read.start));
+        let until = data.start + self.follow(file, data, bytes);
+        layer.record(read.start..until, listed.is_none());
         match listed {
-            Some(_) => layer.start.note_hit(data.start + until - read.start),
-            None if layer.spans().is_some_and(|spans| spans.lacks(read.start)) => layer.start.note_miss(),
+            Some(_) => layer.start.note_hit(until - read.start),
+            None if is_miss => layer.start.note_miss(),
             None => {}
+        }
+        // Beside a pack that is mostly right, the neighbours of a missing page are already here.
+        if !layer.start.is_foreseen() {
+            self.guesser.note(&layer, file, data, read.start);
         }
     }
 

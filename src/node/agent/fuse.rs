@@ -17,11 +17,12 @@ use std::{
     path::Path,
     sync::Arc,
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
+use bytes::Bytes;
 use rustix::{
-    event::{EventfdFlags, PollFd, PollFlags, eventfd, poll},
+    event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll},
     fs::{OFlags, fcntl_setfl},
     io::Errno,
     mount::{MountFlags, mount},
@@ -42,6 +43,10 @@ use crate::base::tasks::{start_job, unblock};
 const REQUEST_ROOM: usize = 16 << 10;
 /// This notice has the kernel send again the requests that a killed agent had taken. Linux before 6.9 refuses it.
 const RESEND: i32 = 7;
+const NICENESS: i32 = -10;
+/// A container's requests come in runs, and waking this thread takes longer than answering. So it waits for the next one
+/// without sleeping, for this long.
+const AWAKE_FOR: Duration = Duration::from_micros(80);
 
 /// Dropping this stops the thread, and leaves the mount to whoever else holds the descriptor.
 pub struct FuseServer {
@@ -110,11 +115,19 @@ impl Drop for FuseServer {
 
 impl FuseSession {
     fn serve(self: &Arc<Self>, stop: &File, mut ahead: ReadAhead) {
-        let mut room = vec![0; REQUEST_ROOM];
+        // A container waits for this thread, which must not wait for those that decode and inflate.
+        let _ = rustix::process::nice(NICENESS);
+        let (mut room, mut awake_until) = (vec![0; REQUEST_ROOM], Instant::now());
         loop {
             let mut watched = [PollFd::new(&self.device, PollFlags::IN), PollFd::new(stop, PollFlags::IN)];
-            if poll(&mut watched, None).is_ok() && !watched[1].revents().is_empty() {
-                return;
+            let is_awake = Instant::now() < awake_until;
+            match poll(&mut watched, is_awake.then_some(&Timespec::default())) {
+                Ok(0) => {
+                    thread::yield_now();
+                    continue;
+                }
+                Ok(_) if !watched[1].revents().is_empty() => return,
+                _ => {}
             }
             let request = match (&self.device).read(&mut room) {
                 Ok(length) => FuseRequest(&room[..length]),
@@ -125,12 +138,15 @@ impl FuseSession {
                 catch_unwind(AssertUnwindSafe(|| self.answer(&request, &mut ahead))).unwrap_or(Some(Err(Errno::IO)));
             if let Some(answer) = answer {
                 self.reply(request.unique(), answer);
+                if !pusher::is_helper(request.read().thread) {
+                    awake_until = Instant::now() + AWAKE_FOR;
+                }
             }
         }
     }
 
     /// Returns `None` for a request that needs no answer, or gets it later.
-    fn answer(self: &Arc<Self>, request: &FuseRequest<'_>, ahead: &mut ReadAhead) -> Option<Result<Vec<u8>, Errno>> {
+    fn answer(self: &Arc<Self>, request: &FuseRequest<'_>, ahead: &mut ReadAhead) -> Option<Result<Bytes, Errno>> {
         // A read goes on after a signal, as one from a disk does.
         if matches!(request.opcode(), op::FORGET | op::BATCH_FORGET | op::INTERRUPT) {
             return None;
@@ -147,20 +163,21 @@ impl FuseSession {
         }
         if request.opcode() != op::READ {
             return Some(
-                TreeAnswers { tree, owners: self.owners.as_ref(), pulled_at: self.layer.source.pulled_at }.to(request),
+                TreeAnswers { tree, owners: self.owners.as_ref(), pulled_at: self.layer.source.pulled_at }
+                    .to(request)
+                    .map(Bytes::from),
             );
         }
         let (read, file) = (request.read(), request.file());
         let data = tree.files()[file as usize].data();
         let bytes = read.within(data.end - data.start);
         if bytes.is_empty() {
-            return Some(Ok(Vec::new()));
+            return Some(Ok(Bytes::new()));
         }
         if !pusher::is_helper(read.thread) {
             ahead.note(file, &data, bytes.clone());
         }
-        let mut content = vec![0; (bytes.end - bytes.start) as usize];
-        if self.layer.read_at_once((file, data.start), bytes.start, &mut content) {
+        if let Some(content) = self.layer.read_at_once((file, data.start), &bytes) {
             return Some(Ok(content));
         }
         self.answer_later(self.journal.note(&read), read);
@@ -179,7 +196,7 @@ impl FuseSession {
                         unblock(move || layer.tree().ok()?.files().get(read.file as usize).map(|file| file.size)).await
                     }
                 };
-                layer.read(read.file, read.within(size.ok_or(Errno::IO)?)).await.map_err(|_| Errno::IO)
+                layer.read(read.file, read.within(size.ok_or(Errno::IO)?)).await.map(Bytes::from).map_err(|_| Errno::IO)
             };
             let answer = tokio::select! {
                 answer = Box::pin(fetch) => answer,
@@ -192,8 +209,8 @@ impl FuseSession {
         });
     }
 
-    fn reply(&self, unique: u64, answer: Result<Vec<u8>, Errno>) {
-        let (code, body) = answer.map_or_else(|errno| (-errno.raw_os_error(), Vec::new()), |body| (0, body));
+    fn reply(&self, unique: u64, answer: Result<Bytes, Errno>) {
+        let (code, body) = answer.map_or_else(|errno| (-errno.raw_os_error(), Bytes::new()), |body| (0, body));
         // This fails only if nobody waits for the answer any more.
         let _ = (&self.device)
             .write_vectored(&[IoSlice::new(&wire::header(body.len(), code, unique)), IoSlice::new(&body)]);

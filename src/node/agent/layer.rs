@@ -23,7 +23,8 @@ use tracing::warn;
 use super::{
     metrics::AGENT_METRICS,
     pace::StartPace,
-    pack::{PACK, PACK_TABLE, PackMap, PackStore},
+    pack::{PACK, PACK_TABLE, PackStore},
+    pack_map::PackMap,
     snapshots::FILES,
     sources::{Sources, is_barred, is_refusal},
     spans::{LazySource, SPAN_FILES, SpanStore, read_at_once},
@@ -203,11 +204,12 @@ impl Layer {
         self.pack.lock().clone()
     }
 
-    /// Takes the table of the layer's pack, which has matched its digest. This blocks.
+    /// Takes the table of the layer's pack, which has matched its digest, once the outline has been loaded. This blocks.
     pub fn take_pack(&self, table: &[u8]) -> Result<(), Error> {
-        let (map, pack) = (PackMap::new(table).ok_or("its table is malformed")?, &mut *self.pack.lock());
+        let map = self.loaded_tree().and_then(|tree| PackMap::new(table, tree)).ok_or("its table is malformed")?;
+        let (pack, folder) = (&mut *self.pack.lock(), self.folder.join(LAZY));
         if self.pack_map.set(map.clone()).is_ok() {
-            *pack = Some(PackStore::open(&self.folder.join(LAZY), map, self.source.clone(), self.sources.clone())?);
+            *pack = Some(PackStore::open((self.id, &folder), map, self.source.clone(), self.sources.clone())?);
         }
         Ok(())
     }
@@ -243,13 +245,16 @@ impl Layer {
         own.map_or(offset..offset, |own| spans.map.spans()[own.start].uncompressed.clone())
     }
 
-    /// Fills `buffer` from this offset in a file, whose `data` begins there in the archive, if that needs no waiting.
-    pub fn read_at_once(&self, (file, data): (u32, u64), offset: u64, buffer: &mut [u8]) -> bool {
-        if !self.is_unfinished() {
-            return self.opened.get(&file).is_some_and(|opened| read_at_once(&opened, offset, buffer));
+    /// Returns a range of a file, which begins at `start` in the archive, if that needs no waiting.
+    pub fn read_at_once(&self, (file, start): (u32, u64), bytes: &Range<u64>) -> Option<Bytes> {
+        let in_archive = start + bytes.start..start + bytes.end;
+        match self.is_unfinished() {
+            true => self
+                .pack()
+                .and_then(|pack| pack.read_at_once(&in_archive))
+                .or_else(|| self.spans()?.read_at_once(&in_archive)),
+            false => read_at_once(&*self.opened.get(&file)?, bytes),
         }
-        self.pack().is_some_and(|pack| pack.read_at_once(data + offset, buffer))
-            || self.spans().is_some_and(|spans| spans.read_at_once(data + offset, buffer))
     }
 
     /// Reads a range of a file, which must lie within it. It keeps trying for as long as any source may yet deliver.

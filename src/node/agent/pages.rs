@@ -22,10 +22,10 @@ use crate::{
     store,
 };
 
-const LOOK_EVERY: Duration = Duration::from_millis(50);
-const PAUSE: Duration = Duration::from_millis(120);
-/// The time between two reports grows with the start's age, within these bounds.
-const GAPS: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(5));
+const LOOK_EVERY: Duration = Duration::from_millis(20);
+const PAUSE: Duration = Duration::from_millis(40);
+/// The time between two reports grows with the start's age, within these bounds. After a pause it is a quarter.
+const GAPS: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(5));
 /// A start has ended when it has read nothing for this long, and has lasted as long as earlier ones.
 const ENDED: Duration = Duration::from_secs(5);
 /// The recording stops when nothing has been read for this long, or when the proxy would no longer take the labels.
@@ -47,8 +47,8 @@ pub async fn report(sources: Arc<Sources>, image: String, start: Arc<Start>, lay
             continue;
         };
         let has_ended = quiet >= OVER || (quiet >= ENDED && age >= progress.expected * 5 / 4 + ENDED);
-        let (now, gap) = ((progress.news, has_ended || told.1), (age / 2).clamp(GAPS.0, GAPS.1));
-        let is_due = sent_at.map_or(age, |at| at.elapsed()) >= if quiet >= PAUSE { gap / 8 } else { gap };
+        let (now, gap) = ((progress.news, has_ended || told.1), (age / 8).clamp(GAPS.0, GAPS.1));
+        let is_due = sent_at.map_or(age, |at| at.elapsed()) >= if quiet >= PAUSE { gap / 4 } else { gap };
         if now != told && is_due {
             match send(&sources, &image, &layers, has_ended).await {
                 Ok(()) => told = now,

@@ -21,14 +21,14 @@ use futures_util::{
 };
 use parking_lot::Mutex;
 use tokio::{
-    sync::Semaphore,
+    sync::{Semaphore, oneshot},
     time::{Instant, sleep, timeout},
 };
 use tracing::{info, warn};
 
 use super::{
-    ahead::CORES,
     finish::{Finisher, check_room},
+    guess::CORES,
     layer::{LAZY, Layer, OUTLINE, SOURCE},
     lock,
     logins::LONGEST_WAIT,
@@ -72,6 +72,9 @@ const PLAN_IDLE: Duration = Duration::from_secs(120);
 /// These bound the outlines that are being decoded, and the small layers that are being downloaded.
 static OUTLINES: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(CORES.clamp(2, 8)));
 static DOWNLOADS: Semaphore = Semaphore::const_new(8);
+/// What a mount does not need is done for this many layers at once, and after this time for one whose pack is streaming.
+static AFTER_MOUNTS: Semaphore = Semaphore::const_new(4);
+const PACK_FIRST: Duration = Duration::from_secs(1);
 /// The stream of an image's packs waits this long for a layer's table, and then goes on without it.
 const TABLE_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -294,8 +297,9 @@ impl LazyPulls {
                         let (sources, pace, folder) = (self.sources.clone(), self.pace.clone(), draft.folder.clone());
                         Ok((Layer::new(draft.id, folder, source, sources, pace, shared.clone()), draft))
                     });
-                    lazy.extend(made.iter().map(|(layer, _)| layer.clone()));
-                    async move { this.ready_lazy(made?).await }.boxed()
+                    let (loaded, is_loaded) = oneshot::channel();
+                    lazy.extend(made.as_ref().ok().map(|(layer, _)| (layer.clone(), is_loaded)));
+                    async move { this.ready_lazy(made?, loaded).await }.boxed()
                 }
                 None => async move {
                     let (draft, sources, _turn) = (draft?, this.sources.clone(), DOWNLOADS.acquire().await);
@@ -321,7 +325,7 @@ impl LazyPulls {
         });
         let plan = Arc::new(planned.collect());
         if shared.is_reported {
-            let layers = lazy.iter().map(Arc::downgrade).collect();
+            let layers = lazy.iter().map(|(layer, _)| Arc::downgrade(layer)).collect();
             start_job(
                 "the report of a start",
                 pages::report(self.sources.clone(), image.to_string(), shared.clone(), layers),
@@ -329,13 +333,20 @@ impl LazyPulls {
         }
         let sources = self.sources.clone();
         start_job("the stream of start packs", async move {
-            join_all(lazy.iter().map(|layer| timeout(TABLE_PATIENCE, fetch_pack_table(&sources, layer)))).await;
-            stream_packs(shared, lazy).await;
+            let tables = lazy
+                .into_iter()
+                .map(|(layer, is_loaded)| timeout(TABLE_PATIENCE, with_pack(&sources, layer, is_loaded)));
+            stream_packs(shared, join_all(tables).await.into_iter().flatten().flatten().collect()).await;
         });
         plan
     }
 
-    async fn ready_lazy(&self, (layer, draft): (Arc<Layer>, Arc<SnapshotDraft>)) -> Result<Readied, Error> {
+    /// `loaded` is told when the layer's files are known.
+    async fn ready_lazy(
+        &self,
+        (layer, draft): (Arc<Layer>, Arc<SnapshotDraft>),
+        loaded: oneshot::Sender<()>,
+    ) -> Result<Readied, Error> {
         let (outline, own) =
             (self.sources.fetch_generated(&layer.source.from, layer.source.offer.outline).await?, layer.clone());
         let (folder, turn) = (draft.folder.join(LAZY), OUTLINES.acquire().await);
@@ -347,31 +358,36 @@ impl LazyPulls {
         };
         let (folder, outline) = unblock(load).await?;
         drop(turn);
+        let _ = loaded.send(());
         let source = store::json(&layer.source);
         unblock(move || write_durably(&folder.join(SOURCE), &source)).await?;
-        let (sources, source, spans) = (self.sources.clone(), layer.source.clone(), layer.spans());
+        let (sources, own) = (self.sources.clone(), Arc::downgrade(&layer));
         start_job("the rest of a mount", async move {
+            sleep(if own.upgrade()?.source.offer.pack.is_some() { PACK_FIRST } else { Duration::ZERO }).await;
+            let (_turn, layer) = (AFTER_MOUNTS.acquire().await, own.upgrade()?);
             // The read tells the proxy that this node has mounted the layer. Without the windows, it could not turn to the
             // registry. If the power fails before the outline is synced, the layer is finished before it is used again.
-            let (notice, spans) = (source.wanted(Mount::FIRST_RANGE, None, 0, false), spans?);
+            let (notice, spans) = (layer.source.wanted(Mount::FIRST_RANGE, None, 0, false), layer.spans()?);
             Some(tokio::join!(sources.fetch(&notice), spans.load_windows(), unblock(move || outline.sync_data())))
         });
         Ok(Readied(draft, LayerSupply::Lazy(layer)))
     }
 }
 
-/// No mount waits for this, and a failure costs only speed.
-async fn fetch_pack_table(sources: &Arc<Sources>, layer: &Arc<Layer>) {
-    let (Some(blob), own) = (layer.source.offer.pack, layer.clone()) else { return };
-    let fetch = async {
-        let (table, folder) = (sources.fetch_generated(&layer.source.from, blob).await?, layer.folder.join(LAZY));
-        unblock(move || {
-            fs::write(folder.join(PACK_TABLE), &table).doing("cannot store its table")?;
-            own.take_pack(&table)
-        })
-        .await
+/// Returns the layer once it has the table of its pack. No mount waits for this, and a failure costs only speed.
+async fn with_pack(sources: &Arc<Sources>, layer: Arc<Layer>, is_loaded: oneshot::Receiver<()>) -> Option<Arc<Layer>> {
+    let (table, own) =
+        (Box::pin(sources.fetch_generated(&layer.source.from, layer.source.offer.pack?)).await, layer.clone());
+    is_loaded.await.ok()?;
+    let take = move || {
+        let table = table?;
+        fs::write(own.folder.join(LAZY).join(PACK_TABLE), &table).doing("cannot store its table")?;
+        own.take_pack(&table)
     };
-    if let Err(error) = Box::pin(fetch).await {
-        warn!(image = layer.source.image, layer = %layer.source.blob.digest, %error, "a start goes on without its pack");
-    }
+    let (image, digest) = (&layer.source.image, layer.source.blob.digest);
+    unblock(take)
+        .await
+        .inspect_err(|error| warn!(image, layer = %digest, %error, "a start goes on without its pack"))
+        .ok()?;
+    Some(layer)
 }

@@ -10,7 +10,7 @@ use reqwest::{
 };
 use serde::{Deserialize, Serialize};
 use tokio::{
-    sync::watch,
+    sync::{Semaphore, watch},
     time::{sleep, timeout},
 };
 use tracing::{info, warn};
@@ -43,6 +43,8 @@ const PROBE_EVERY: Duration = Duration::from_secs(1);
 const CLIENT_IDLE: Duration = Duration::from_secs(60);
 /// An outline and a list of windows are held in memory while they are read. For a layer of 100 GB, they take up to 300 MiB.
 const LARGEST_GENERATED: u64 = 1 << 30;
+/// An image of many layers would otherwise open a connection for each, and the handshakes would take longer than the blobs.
+const GENERATED_AT_ONCE: usize = 8;
 const NO_REDIRECTS_FOR: Duration = Duration::from_secs(600);
 
 /// Where a layer comes from. It is stored with the layer, so it holds no credential.
@@ -99,6 +101,7 @@ pub struct Sources {
     direct: Lru<RegistryName, Vec<Arc<Upstream>>>,
     is_down: watch::Sender<bool>,
     probes: Flights<(), bool>,
+    generated: Semaphore,
     /// The registries whose redirects this node has been unable to follow.
     no_redirects: Lru<RegistryName, ()>,
 }
@@ -113,6 +116,7 @@ impl Sources {
             direct: Lru::new(1024).time_to_idle(CLIENT_IDLE),
             is_down: watch::Sender::new(false),
             probes: Flights::default(),
+            generated: Semaphore::new(GENERATED_AT_ONCE),
             no_redirects: Lru::new(1024).time_to_live(NO_REDIRECTS_FOR),
         })
     }
@@ -198,6 +202,7 @@ impl Sources {
         if blob.size > LARGEST_GENERATED {
             return Err("a part of its index is over 1 GiB".into());
         }
+        let _turn = self.generated.acquire().await;
         self.fetch(&RangeWanted::whole(from, blob)).await
     }
 

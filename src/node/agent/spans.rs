@@ -28,7 +28,7 @@ use crate::{
     base::{
         clock::Timestamp,
         lru::Lru,
-        tasks::{start_job, unblock},
+        tasks::{in_background, start_job, unblock},
     },
     node::{Doing, Error},
     oci::{Descriptor, Digest},
@@ -77,15 +77,11 @@ impl LazySource {
     }
 }
 
-/// A file with bytes that containers may have read. Each run is a range of the archive and its offset in the file, in order.
-pub struct Served<'a> {
-    pub file: &'a File,
-    pub runs: Vec<(Range<u64>, u64)>,
-}
-
-/// Fills `buffer` from a file, if that does not need the disk.
-pub fn read_at_once(file: &File, offset: u64, buffer: &mut [u8]) -> bool {
-    preadv2(file, &mut [IoSliceMut::new(buffer)], offset, ReadWriteFlags::NOWAIT) == Ok(buffer.len())
+/// Returns a range of a file, if that does not need the disk.
+pub fn read_at_once(file: &File, bytes: &Range<u64>) -> Option<Bytes> {
+    let mut read = vec![0; (bytes.end - bytes.start) as usize];
+    let length = preadv2(file, &mut [IoSliceMut::new(&mut read)], bytes.start, ReadWriteFlags::NOWAIT);
+    (length == Ok(read.len())).then(|| read.into())
 }
 
 /// The offset in the archive up to which a span is in the file. `Ok(None)` means that the disk does not take it.
@@ -104,7 +100,7 @@ pub struct SpanStore {
     source: Arc<LazySource>,
     sources: Arc<Sources>,
     windows: WindowList,
-    archive: File,
+    pub archive: File,
     marks: File,
     slots: Mutex<Vec<SpanSlot>>,
 }
@@ -153,12 +149,14 @@ impl SpanStore {
         }
     }
 
-    /// Fills `buffer` with the archive's bytes from `start` on, if that needs neither the network nor the disk.
-    pub fn read_at_once(&self, start: u64, buffer: &mut [u8]) -> bool {
-        let is_stored =
-            |spans: Range<usize>| self.slots.lock()[spans].iter().all(|slot| matches!(slot, SpanSlot::Stored));
-        self.spans_of(&(start..start + buffer.len() as u64)).is_ok_and(is_stored)
-            && read_at_once(&self.archive, start, buffer)
+    /// Returns these bytes of the archive, if that needs neither the network nor the disk.
+    pub fn read_at_once(&self, bytes: &Range<u64>) -> Option<Bytes> {
+        let is_stored = |slot: &SpanSlot| match slot {
+            SpanSlot::Coming(progress) => matches!(*progress.borrow(), Ok(Some(at)) if at >= bytes.end),
+            slot => matches!(slot, SpanSlot::Stored),
+        };
+        let is_stored = self.slots.lock()[self.map.spans_of(bytes)?].iter().all(is_stored);
+        read_at_once(is_stored.then_some(&self.archive)?, bytes)
     }
 
     /// Reads bytes of the archive, and tries each source once for those that are missing.
@@ -214,7 +212,13 @@ impl SpanStore {
                     return Ok(true);
                 }
                 let (input, _room) = store.fetch(span, round, is_ahead).await?;
-                unblock(move || store.inflate(span, input, &own)).await
+                let inflate = move || store.inflate(span, input, &own);
+                // What no container waits for yet must not take a core from one.
+                if is_ahead {
+                    in_background(inflate).await.ok_or("a thread cannot be started")?
+                } else {
+                    unblock(inflate).await
+                }
             };
             let is_stored = is_stored.await;
             this.slots.lock()[span] = if matches!(is_stored, Ok(true)) { SpanSlot::Stored } else { SpanSlot::Absent };
@@ -284,8 +288,8 @@ impl SpanStore {
         unblock(cut).await.inspect(|excerpt| EXCERPTS.insert(name, excerpt.clone()))
     }
 
-    /// This blocks.
-    pub fn served(&self) -> Served<'_> {
+    /// The ranges of the archive that are in the file, in order. Containers may have read any of them. This blocks.
+    pub fn stored(&self) -> Vec<Range<u64>> {
         let stored = self.map.spans().iter().enumerate().filter_map(|(nth, span)| {
             let (mark, end) = match &self.slots.lock()[nth] {
                 SpanSlot::Absent => return None,
@@ -296,6 +300,6 @@ impl SpanStore {
             let bytes = span.uncompressed.start..span.uncompressed.end.min(end);
             (!bytes.is_empty() && mark.is_none_or(|mark| self.has_survived(nth, mark))).then_some(bytes)
         });
-        Served { file: &self.archive, runs: stored.map(|bytes| (bytes.clone(), bytes.start)).collect() }
+        stored.collect()
     }
 }

@@ -13,6 +13,8 @@ use crate::soci::{PageRun, Pages};
 const FIRST_CREDIT: i64 = 64 << 20;
 const GAIN: i64 = 12;
 const MISS: i64 = 4 << 20;
+/// A start is foreseen while it has this many hits for each miss.
+const FORESEEN: u64 = 8;
 
 pub struct Start {
     /// Whether the proxy wants to be told what the start reads.
@@ -29,6 +31,8 @@ pub struct StartProgress {
     pub news: u64,
     /// When earlier starts have made their last read, since their first.
     pub expected: Duration,
+    hits: u64,
+    misses: u64,
 }
 
 /// What a start has read of one layer, in order.
@@ -70,11 +74,19 @@ impl Start {
 
     /// Notes that the container has read this many of the bytes that its packs list.
     pub fn note_hit(&self, bytes: u64) {
+        self.progress.lock().hits += 1;
         self.credit.send_modify(|credit| *credit += GAIN * bytes as i64);
     }
 
     pub fn note_miss(&self) {
+        self.progress.lock().misses += 1;
         self.credit.send_modify(|credit| *credit = (*credit - MISS).max(-FIRST_CREDIT));
+    }
+
+    /// Whether the packs have been right far more often than not.
+    pub fn is_foreseen(&self) -> bool {
+        let StartProgress { hits, misses, .. } = self.progress();
+        hits > FORESEEN * misses
     }
 
     /// Returns once this many more bytes of the packs may be fetched.

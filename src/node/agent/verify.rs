@@ -13,7 +13,8 @@ use super::{
     fuse::type_of,
     layer::{Layer, WRONG, open_beneath},
     metrics::AGENT_METRICS,
-    spans::Served,
+    pack::PackStore,
+    spans::SpanStore,
 };
 use crate::soci::{FileTree, tar::Kind};
 
@@ -23,11 +24,12 @@ const STEP: u64 = 256 << 10;
 pub fn verify(layer: &Layer, files: &File) {
     // A layer whose zTOC cannot be read has served nothing since the agent started.
     if let (Ok(tree), Some(spans)) = (layer.tree(), layer.spans()) {
-        let pack = layer.pack();
-        let served = Vec::from_iter(pack.iter().map(|pack| pack.served()).chain([spans.served()]));
+        let stored = spans.stored();
         // A folder comes before its files, so no path leads through anything that has not been found to be a folder.
-        let differs = |file| compare(tree, file, files, &served).unwrap_or(Some("it cannot be found or read"));
-        if let Some((file, how)) = (0..tree.files().len() as u32).find_map(|file| Some((file, differs(file)?))) {
+        let differs =
+            |file| compare(tree, file, files, (&spans, &stored)).unwrap_or(Some("it cannot be found or read"));
+        let in_spans = (0..tree.files().len() as u32).find_map(|file| Some((file, differs(file)?)));
+        if let Some((file, how)) = in_spans.or_else(|| wrong_frame(tree, &*layer.pack()?, files)) {
             report(
                 layer,
                 &format!("{:?} was not as in the verified layer: {how}", String::from_utf8_lossy(&tree.path(file))),
@@ -45,7 +47,31 @@ pub fn report(layer: &Layer, fault: &str) {
     let _ = fs::write(layer.folder.join(WRONG), format!("In the layer {digest} of {image}, {fault}."));
 }
 
-fn compare(tree: &FileTree, number: u32, root: &File, served: &[Served<'_>]) -> io::Result<Option<&'static str>> {
+/// Makes each frame that was served again from the verified files, and returns the first file of one that then has another hash.
+fn wrong_frame(tree: &FileTree, pack: &PackStore, root: &File) -> Option<(u32, &'static str)> {
+    let is_right = |frame: usize| {
+        let mut content = Vec::new();
+        for &file in pack.map.files_in(frame) {
+            let (real, data) = (open_beneath(root, &tree.path(file))?, tree.files()[file as usize].data());
+            for run in pack.map.piece(frame, &data) {
+                let length = content.len();
+                content.resize(length + (run.end - run.start) as usize, 0);
+                real.read_exact_at(&mut content[length..], run.start - data.start)?;
+            }
+        }
+        io::Result::Ok(pack.map.frame(frame).matches(&content))
+    };
+    let wrong =
+        (0..pack.map.pack.frames.len()).find(|&frame| pack.was_opened(frame) && !is_right(frame).unwrap_or(false))?;
+    Some((*pack.map.files_in(wrong).first()?, "it, or a file beside it in the start pack, has other bytes"))
+}
+
+fn compare(
+    tree: &FileTree,
+    number: u32,
+    root: &File,
+    (spans, stored): (&SpanStore, &[std::ops::Range<u64>]),
+) -> io::Result<Option<&'static str>> {
     let (file, path) = (&tree.files()[number as usize], if number == 0 { b".".into() } else { tree.path(number) });
     let real = statat(root, &path[..], AtFlags::SYMLINK_NOFOLLOW)?;
     let count = || {
@@ -65,16 +91,16 @@ fn compare(tree: &FileTree, number: u32, root: &File, served: &[Served<'_>]) -> 
         _ => None,
     };
     let (data, mut opened) = (file.data(), None);
-    let overlapping = served.iter().flat_map(|Served { file, runs }| {
-        let own = runs[runs.partition_point(|(run, _)| run.end <= data.start)..].iter();
-        own.take_while(|(run, _)| run.start < data.end).map(move |(run, offset)| (file, run, offset))
-    });
-    for (stored, run, offset) in overlapping.filter(|_| fault.is_none()) {
-        let (real, end) = (opened.take().map_or_else(|| open_beneath(root, &path), Ok)?, run.end.min(data.end));
-        for at in (run.start.max(data.start)..end).step_by(STEP as usize) {
+    let overlapping =
+        stored[stored.partition_point(|span| span.end <= data.start)..].iter().take_while(|span| span.start < data.end);
+    for span in overlapping.filter(|_| fault.is_none()) {
+        let (real, end) = (opened.take().map_or_else(|| open_beneath(root, &path), Ok)?, span.end.min(data.end));
+        for at in (span.start.max(data.start)..end).step_by(STEP as usize) {
             let [mut served, mut verified] = [(); 2].map(|()| vec![0; (end - at).min(STEP) as usize]);
-            stored.read_exact_at(&mut served, offset + (at - run.start))?;
-            real.read_exact_at(&mut verified, at - data.start)?;
+            spans
+                .archive
+                .read_exact_at(&mut served, at)
+                .and_then(|()| real.read_exact_at(&mut verified, at - data.start))?;
             if served != verified {
                 return Ok(Some("it has other bytes"));
             }

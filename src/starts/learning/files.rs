@@ -1,6 +1,9 @@
 //! Translates between offsets in one layer and parts of files, which is how a profile moves to another layer.
 
-use std::{collections::HashMap, ops::Range};
+use std::{
+    collections::{HashMap, HashSet},
+    ops::Range,
+};
 
 use super::ranges::{Ranges, length};
 use crate::soci::{
@@ -97,17 +100,22 @@ impl LayerFiles {
 
     /// Finds each of these files in this layer: by its path, or else by its [`tail`] and size.
     fn find<'a>(&'a self, wanted: &'a [FileParts]) -> impl Iterator<Item = (&'a FileParts, &'a File)> {
-        let mut by_tail = HashMap::<_, Vec<&File>>::from_iter(wanted.iter().map(|file| (tail(&file.path), Vec::new())));
-        for file in self.0.iter().rev() {
-            by_tail
-                .get_mut(tail(&file.path))
-                .filter(|alike| alike.len() < 256)
-                .into_iter()
-                .for_each(|alike| alike.push(file));
-        }
+        let tails = HashSet::<_>::from_iter(wanted.iter().map(|file| tail(&file.path)));
+        let alike = Vec::from_iter(self.0.iter().filter(|own| tails.contains(tail(&own.path))));
+        let by_path = HashMap::<_, _>::from_iter(alike.iter().map(|&own| (&*own.path, own)));
+        let by_size = HashMap::<_, _>::from_iter(alike.iter().map(|&own| ((tail(&own.path), length(&own.data)), own)));
         wanted.iter().filter_map(move |file| {
-            let (alike, has_size) = (&by_tail[tail(&file.path)], |own: &&&File| length(&own.data) == file.size);
-            Some((file, *alike.iter().find(|own| *own.path == file.path).or_else(|| alike.iter().find(has_size))?))
+            Some((file, *by_path.get(&*file.path).or_else(|| by_size.get(&(tail(&file.path), file.size)))?))
+        })
+    }
+
+    /// Divides runs among the files, and leaves out their bytes that are in none.
+    pub fn divide<'a>(&'a self, runs: &'a [PageRun]) -> impl Iterator<Item = (&'a File, PageRun)> {
+        runs.iter().flat_map(|run| {
+            self.0[self.overlapping(&run.bytes())].iter().map(|file| {
+                let part = run.0.max(file.data.start)..run.bytes().end.min(file.data.end);
+                (file, PageRun(part.start, length(&part), run.2))
+            })
         })
     }
 
@@ -125,12 +133,11 @@ impl LayerFiles {
         let read = theirs.parts_of(&Vec::from_iter(runs.iter().map(PageRun::bytes)));
         let matching = self.find(&read).filter(|(file, own)| !parts_in(file, &own.path, &own.data).is_empty());
         let places = HashMap::<_, _>::from_iter(matching.map(|(file, own)| (&*file.path, &own.data)));
-        let pieces = runs.iter().flat_map(|run| theirs.overlapping(&run.bytes()).map(move |nth| (run, &theirs.0[nth])));
-        let carried = pieces.filter_map(|(run, File { path, data, .. })| {
-            let (own, part) = (places.get(&**path)?, run.0.max(data.start)..run.bytes().end.min(data.end));
+        let carried = theirs.divide(runs).filter_map(|(File { path, data, .. }, PageRun(start, size, at))| {
+            let own = places.get(&**path)?;
             Some(match length(own) == length(data) {
-                true => PageRun(own.start + (part.start - data.start), length(&part), run.2),
-                false => PageRun(own.start, length(own), run.2),
+                true => PageRun(own.start + (start - data.start), size, at),
+                false => PageRun(own.start, length(own), at),
             })
         });
         carried.collect()

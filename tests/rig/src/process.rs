@@ -72,7 +72,8 @@ pub struct Daemon {
 impl Daemon {
     /// The program gets no settings or credentials from the environment, and dies with the thread that starts it.
     pub fn command(program: impl AsRef<OsStr>) -> Command {
-        let mut command = Command::new("setpriv");
+        // Without the whole path, this process would be forked, which takes tenths of a second once it holds a large image.
+        let mut command = Command::new("/usr/bin/setpriv");
         command.args(["--pdeathsig", "KILL"]).arg(program).env_clear().env("AWS_EC2_METADATA_DISABLED", "true");
         command.envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
         command

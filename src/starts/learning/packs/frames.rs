@@ -15,7 +15,8 @@ const PAGE: u64 = 4096;
 /// Returns the frames for the first `most` bytes of `runs`. Up to `most_stored` bytes are in frames that are to be stored.
 /// The files of which the least is read get that room first, so a large model leaves it to the libraries.
 pub fn frames_of(runs: &[PageRun], files: &LayerFiles, most: u64, most_stored: u64) -> Vec<Frame> {
-    // A run that lies in no known file counts as a file of its own.
+    // An agent takes no frame with bytes that are in no file. Where the files are not known, each run counts as one.
+    let runs = if files.count() == 0 { runs } else { &Vec::from_iter(files.divide(runs).map(|(_, run)| run)) };
     let file_of = |run: &PageRun| files.overlapping(&run.bytes()).next().ok_or(run.0);
     let mut read = HashMap::<_, u64>::new();
     runs.iter().for_each(|run| *read.entry(file_of(run)).or_default() += run.1);
@@ -59,7 +60,7 @@ mod tests {
     #[test]
     fn a_model_of_30_gb_leaves_the_room_to_the_libraries_and_is_listed_in_its_place() {
         let files = files([("lib", 1 << 20), ("model", 30 << 30)]);
-        let runs = [PageRun(8704, 4096, 0), PageRun(2 << 20, 29 << 30, 5), PageRun(512, 4096, 9)];
+        let runs = [PageRun(8704, 4096, 0), PageRun(2 << 20, 29 << 30, 5), PageRun(0, 4608, 9)];
         let frames = frames_of(&runs, &files, u64::MAX, 1 << 30);
         assert!(frames[0].runs == [(512, 4608), (8704, 12_800)] && frames[0].stored.is_some());
         assert!(frames[1..].iter().all(|own| own.stored.is_none() && own.at == 5 && own.size() <= Frame::LARGEST));
