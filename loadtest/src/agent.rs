@@ -36,7 +36,7 @@ pub fn measure(bench: &Bench, report: &mut Report) {
     site.warm(workload);
     let [first, first_stock] = bench.medians(|| {
         [&[], STOCK].map(|arguments| {
-            // A restart forgets the start that is being followed, and the reset forgets what it has taught.
+            // A restart forgets the stock start that is being followed, and the reset forgets what it has taught.
             site.proxy.restart(&[]);
             site.proxy.order("reset", image);
             site.start_on(&site.node(arguments), workload).total

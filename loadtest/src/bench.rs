@@ -31,6 +31,7 @@ impl Bench {
         prepare(&["bash", "loadtest/pytorch-layers.sh"]);
         prepare(&["bash", "loadtest/gpt2-layer.sh"]);
         prepare(&["bash", "loadtest/rapidgzip.sh"]);
+        prepare(&["bash", "loadtest/stargz.sh"]);
         more_layers.iter().for_each(|kind| prepare(&["bash", "loadtest/more-layers.sh", kind]));
         prepare(&[env!("CARGO"), "build", "--release", "--package", "soci-proxy"]);
         let binary = std::env::current_exe().expect("this program's path").with_file_name("../release/soci-proxy");

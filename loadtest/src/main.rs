@@ -23,6 +23,7 @@ mod rush;
 mod scale;
 mod search;
 mod site;
+mod stargz;
 mod start;
 mod telemetry;
 mod tls;
@@ -43,6 +44,8 @@ enum Measure {
     Start,
     /// The first node of a rebuild of that image, warmed and not
     Rebuild,
+    /// Its learned start with the stock snapshotter, against the release that `--earlier` names
+    Stock,
     /// That image with zstd layers
     Zstd,
     /// The memory that the gzip copies of large layers take
@@ -79,8 +82,10 @@ enum Measure {
     Tls,
     /// What the proxy sends to a learned node when its background fetch is redirected
     Background,
-    /// A thousand simulated nodes on three replicas whose networks are the limit
+    /// A thousand simulated agents on three replicas whose networks are the limit, against as many stock snapshotters
     Rush,
+    /// Those snapshotters with redirects, and without
+    RushRedirected,
     /// Warm ranges while layers are being indexed
     Busy,
     /// The first byte of a cold range
@@ -140,7 +145,7 @@ struct Arguments {
     /// Of the faults, and of the stacks of layers
     #[arg(long, default_value_t = 2)]
     seed: u64,
-    /// The binary of an earlier release, as a peer for `warm` and `requests`
+    /// The binary of an earlier release, as a peer for `warm`, `requests` and `stock`
     #[arg(long, value_name = "FILE")]
     earlier: Option<PathBuf>,
     /// Measure only the starts of this image: a folder made by `skopeo copy docker://IMAGE oci:FOLDER`
@@ -166,8 +171,9 @@ fn main() {
     }
     for measure in measures {
         match measure {
-            Measure::Start => start::measure(&bench, &bench.pytorch, &mut report),
+            Measure::Start => start::pytorch(&bench, &mut report),
             Measure::Rebuild => start::rebuild(&bench, &mut report),
+            Measure::Stock => start::stock(&bench, earlier.as_deref(), &mut report),
             Measure::Zstd => zstd::measure(&bench, &mut report),
             Measure::ZstdMemory => zstd::memory(&bench, &mut report),
             Measure::Serving => start::measure(&bench, &Workload::serving(&bench.pytorch), &mut report),
@@ -189,6 +195,7 @@ fn main() {
             Measure::Tls => tls::measure(&bench, &mut report),
             Measure::Background => background::measure(&bench, &mut report),
             Measure::Rush => rush::measure(&bench, &mut report),
+            Measure::RushRedirected => rush::redirected(&bench, &mut report),
             Measure::SlowBucket => region::slow_bucket(&bench, &mut report),
             Measure::Requests => region::requests(&bench, earlier.as_deref(), &mut report),
             Measure::Crowd => cold::crowd(&bench, &mut report),

@@ -21,13 +21,23 @@ const SPAN: usize = 256 << 10;
 const SPANS: usize = 119;
 const HOT: [usize; 7] = [100, 30, 71, 45, 112, 58, 86];
 const EMPTY_FILES: usize = 5700;
+/// Its packs have 65 MB, so a start reads this much of each hot span, and that does not compress.
+const PACKED: usize = 92 << 10;
 /// The background fetch rests after the mount, and then takes a hundredth of 20 MB/s.
 const RESTS: Duration = Duration::from_secs(30);
 const STEP: Duration = Duration::from_millis(1300);
 /// The peer's run ends once it has taken this many times as long as ours.
 const LONGEST_RATIO: f64 = 3.3;
 
-pub fn measure(bench: &Bench, report: &mut Report) {
+#[derive(Clone, Copy, PartialEq)]
+enum Fleet {
+    Agents,
+    /// These stock snapshotters get their zTOCs with gzip, as they do once an image has been cut.
+    Stock,
+    StockWithWholeZtocs,
+}
+
+fn site() -> (Origin, Image) {
     let names = Vec::from_iter((0..EMPTY_FILES).map(|nth| format!("lib/{nth}")));
     let weights = rig::noise(1, SPANS * SPAN - 512 * (EMPTY_FILES + 4));
     let files = Vec::from_iter(names.iter().map(|name| (name.as_str(), &[][..])).chain([("weights", &weights[..])]));
@@ -35,9 +45,23 @@ pub fn measure(bench: &Bench, report: &mut Report) {
     let (origin, image) = (Origin::start(), Image::new(&[Layer::new(media_type::TAR, plain.clone().into(), &plain)]));
     origin.push("app", "v1", &image);
     origin.behave(|origin| (origin.redirect, origin.latency) = (true, Duration::from_millis(40)));
+    (origin, image)
+}
 
-    let (ours, _) = rush(bench, &origin, &image, "redirect = 'background'\nsaturated_at = '3MB'", 1200.0);
-    let (theirs, started) = rush(bench, &origin, &image, "saturated_at = '10MB'", LONGEST_RATIO * ours);
+/// The replicas send all that a start needs, and redirect only the background fetch.
+pub fn measure(bench: &Bench, report: &mut Report) {
+    let ((origin, image), settings) = (site(), "redirect = 'background'\nsaturated_at = '100GB'");
+    let [ours, theirs] =
+        [Fleet::Agents, Fleet::Stock].map(|fleet| rush(bench, (&origin, &image), fleet, settings, 1200.0).0);
+    let measure = "The slowest start of 1,000 simulated agents on three replicas of 0.39 GB/s";
+    let peer = format!("The stock snapshotter's traffic: {theirs:.0} s");
+    report.add(measure, format!("{ours:.0} s"), peer, theirs / ours, Target::AtLeast(2.0));
+}
+
+pub fn redirected(bench: &Bench, report: &mut Report) {
+    let ((origin, image), fleet) = (site(), Fleet::StockWithWholeZtocs);
+    let (ours, _) = rush(bench, (&origin, &image), fleet, "redirect = 'background'\nsaturated_at = '3MB'", 1200.0);
+    let (theirs, started) = rush(bench, (&origin, &image), fleet, "saturated_at = '10MB'", LONGEST_RATIO * ours);
     let cut = if started < NODES { format!(", when only {started} had started") } else { String::new() };
     let peer = format!("With no redirects, and saturated_at = 1GB: {theirs:.0} s{cut}");
     let measure = "The slowest start of 1,000 simulated nodes on three replicas of 0.39 GB/s, with no error";
@@ -45,17 +69,17 @@ pub fn measure(bench: &Bench, report: &mut Report) {
 }
 
 /// Returns the seconds until every node has started or `limit` is reached, and how many have started.
-fn rush(bench: &Bench, origin: &Origin, image: &Image, settings: &str, limit: f64) -> (f64, usize) {
+fn rush(bench: &Bench, (origin, image): (&Origin, &Image), fleet: Fleet, settings: &str, limit: f64) -> (f64, usize) {
     let config = format!(
         "span_size = '256KiB'\n{settings}\n[[upstream]]\nname = 'origin.test'\nurl = '{}'\nmetered = false",
         origin.url()
     );
     let replicas =
-        [(); REPLICAS].map(|()| Replica::taught(Launch::new(&bench.binary, &[]).config(&config).start(), image));
+        [(); REPLICAS].map(|()| Replica::taught(Launch::new(&bench.binary, &[]).config(&config).start(), image, fleet));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().expect("a runtime");
     let (started, began) = (Cell::new(0), Instant::now());
     let node = async |nth: usize| {
-        let mut node = Node { replica: &replicas[nth % REPLICAS], key: nth, proxy: None, storage: None };
+        let mut node = Node { replica: &replicas[nth % REPLICAS], fleet, key: nth, proxy: None, storage: None };
         let mount = node.start(image).await?;
         started.set(started.get() + 1);
         sleep(RESTS).await;
@@ -86,10 +110,12 @@ struct Replica {
     busy_until: Cell<Instant>,
     /// The zTOC's path.
     ztoc: String,
+    /// The paths of what an agent fetches, each with its `Range` header if it has one.
+    for_agents: Vec<(String, String)>,
 }
 
 impl Replica {
-    fn taught(proxy: Proxy, image: &Image) -> Self {
+    fn taught(proxy: Proxy, image: &Image, fleet: Fleet) -> Self {
         let node = Lazy::new(&proxy, "app", None);
         let index = proxy.get(&format!("/v2/app/manifests/{}", node.index(image).as_str().expect("a digest"))).json();
         eprintln!("  the zTOC has {} bytes", index["layers"][0]["size"]);
@@ -97,7 +123,21 @@ impl Replica {
         HOT.iter().for_each(|span| drop(mount.read(span * SPAN..(span + 1) * SPAN)));
         eventually("the start is learnt", || (node.prefetch(image).len() == HOT.len()).then_some(()));
         let ztoc = format!("/v2/app/blobs/{}", index["layers"][0]["digest"].as_str().expect("a digest"));
-        Self { proxy, busy_until: Cell::new(Instant::now()), ztoc }
+        let for_agents = if fleet == Fleet::Agents { Self::pack(&proxy, image) } else { Vec::new() };
+        Self { proxy, busy_until: Cell::new(Instant::now()), ztoc, for_agents }
+    }
+
+    fn pack(proxy: &Proxy, image: &Image) -> Vec<(String, String)> {
+        let (agent, layer) = (Lazy::new(proxy, "app", Some("teacher")), &image.layers[0]);
+        agent.offer(image);
+        agent.report_pages(layer, &HOT.map(|span| span * SPAN..span * SPAN + PACKED), true);
+        assert_eq!(agent.packed(image, layer).iter().map(|run| run.len()).sum::<usize>(), HOT.len() * PACKED);
+        let (offered, table) = (agent.offered(&layer.digest), agent.pack_table(layer));
+        let frames = table["frames"].as_array().expect("frames").iter().map(|frame| {
+            let [start, end] = ["start", "end"].map(|edge| frame["stored"]["bytes"][edge].as_u64().expect("an offset"));
+            (agent.path_of(&table["parts"][0]), format!("Range: bytes={start}-{}\r\n", end - 1))
+        });
+        ["outline", "pack"].iter().map(|name| (agent.path_of(&offered[name]), String::new())).chain(frames).collect()
     }
 
     /// Waits while the replica's network carries an answer. Answers share it fairly, as TCP connections do.
@@ -114,6 +154,7 @@ impl Replica {
 
 struct Node<'a> {
     replica: &'a Replica,
+    fleet: Fleet,
     key: usize,
     proxy: Option<Connection>,
     storage: Option<Connection>,
@@ -130,8 +171,15 @@ impl Node<'_> {
                 .await?
                 .and_then(|link| Some(link.strip_prefix('<')?.split_once('>')?.0.into()));
         }
-        self.get(&self.replica.ztoc, "", "").await?;
         let layer = format!("/v2/app/blobs/{}", image.layers[0].digest);
+        if self.fleet == Fleet::Agents {
+            for (path, range) in &self.replica.for_agents {
+                self.get(path, range, "").await?;
+            }
+            return Ok(layer);
+        }
+        self.get(&self.replica.ztoc, if self.fleet == Fleet::Stock { "Accept-Encoding: gzip\r\n" } else { "" }, "")
+            .await?;
         let query =
             self.get(&layer, "Range: bytes=0-1\r\n", "location").await?.ok_or(io::Error::other("no mount URL"))?;
         let mount = layer + &query;
@@ -142,7 +190,8 @@ impl Node<'_> {
     }
 
     async fn read(&mut self, mount: &str, span: usize) -> io::Result<()> {
-        let range = format!("Range: bytes={}-{}\r\n", span * SPAN, (span + 1) * SPAN - 1);
+        let range =
+            format!("Soci-Proxy-Intent: background\r\nRange: bytes={}-{}\r\n", span * SPAN, (span + 1) * SPAN - 1);
         let Some(url) = self.get(mount, &range, "location").await? else { return Ok(()) };
         let (address, path) = url.trim_start_matches("http://").split_once('/').ok_or(io::Error::other("no URL"))?;
         let storage = match &mut self.storage {
@@ -165,7 +214,10 @@ impl Node<'_> {
                 Connection::open_from([127, 0, 1, (self.key % 250) as u8].into(), &self.replica.proxy.address).await?,
             ),
         };
-        let who = format!("User-Agent: soci-snapshotter\r\nProxy-Authorization: {}", self.key);
+        let who = match self.fleet {
+            Fleet::Agents => format!("Soci-Proxy-Node: {}", self.key),
+            _ => "User-Agent: soci-snapshotter".into(),
+        };
         let answer = proxy.ask(&format!("GET {path} HTTP/1.1\r\nHost: localhost\r\n{who}\r\n{more}\r\n"), true).await?;
         if answer.status >= 400 {
             return Err(io::Error::other(format!("status {} for {path}", answer.status)));

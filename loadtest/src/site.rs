@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use rig::{Authority, Launch, Network, Node, Proxy, Snapshotter, output};
+use rig::{Authority, Daemon, Launch, Network, Node, Proxy, Snapshotter, output};
 use serde_json::Value;
 
 use crate::{
@@ -15,7 +15,7 @@ use crate::{
 
 pub const REGISTRY: &str = "origin.test:5002";
 /// The next node boots this long after the last one's workload has ended.
-const PAUSE: Duration = Duration::from_secs(15);
+const PAUSE: Duration = Duration::from_secs(12);
 
 #[derive(Clone, Copy)]
 pub struct Start {
@@ -51,9 +51,13 @@ pub struct Site<'a> {
 impl<'a> Site<'a> {
     /// With an empty cache.
     pub fn new(bench: &'a Bench, change: impl FnOnce(Launch) -> Launch) -> Self {
+        Self::on_port(bench, 5000, change)
+    }
+
+    pub fn on_port(bench: &'a Bench, port: u16, change: impl FnOnce(Launch) -> Launch) -> Self {
         let authority = Authority::default();
         let (own, upstream) = (authority.issue(&[Network::HOST]), format!("{REGISTRY}={}", bench.origin.url()));
-        let listen = format!("{}:5000", Network::HOST);
+        let listen = format!("{}:{port}", Network::HOST);
         let arguments = ["--listen", &listen, "--upstream", &upstream, "--tls-cert", &own.cert, "--tls-key", &own.key];
         Self { bench, proxy: change(Launch::new(&bench.binary, &arguments)).start(), authority }
     }
@@ -76,7 +80,7 @@ impl<'a> Site<'a> {
             &format!("/etc/containerd/certs.d/{REGISTRY}/hosts.toml"),
             &format!("server = 'http://{REGISTRY}'\n"),
         );
-        let mut command = node.command(&self.bench.binary);
+        let mut command = node.command(&self.proxy.launch.binary);
         command.args(["node-config", "--apply", "--registry", REGISTRY, "--ca-cert", &self.authority.path()]);
         output(command.args(["--proxy", &format!("https://{}", self.proxy.address)]).args(arguments));
         node.start_daemons();
@@ -94,10 +98,20 @@ impl<'a> Site<'a> {
         self.start_on(&self.node(&[]), workload)
     }
 
-    /// Starts the workload on a new node, which stays until the next one is due.
+    /// As [`Site::start`], on a node whose round trips to the proxy take this many seconds longer.
+    pub fn start_from_afar(&self, workload: &Workload, delay: f64) -> Start {
+        let (node, mut relay) = (self.node(&[]), Daemon::command("python3"));
+        relay.args(["-c", include_str!("delay.py"), &node.pid.to_string(), Network::HOST, &delay.to_string()]);
+        let mut relay = Daemon::start("the delay", &mut relay);
+        relay.until("it is ready", |relay| relay.log().contains("ready").then_some(()));
+        self.start_on(&node, workload)
+    }
+
+    /// Starts the workload on a new node. An agent's node goes at once, and any other stays until the next one is due.
     pub fn teach(&self, workload: &Workload, arguments: &[&str]) -> Start {
         let node = self.node(arguments);
         let start = self.start_on(&node, workload);
+        let _stays = (Snapshotter::chosen_by(arguments) != Snapshotter::Agent).then_some(node);
         thread::sleep(PAUSE);
         start
     }

@@ -1,12 +1,16 @@
 //! From the start of the pull to the end of the workload, each time on a new node.
 
-use rig::{Manifest, Node, Snapshotter};
+use std::path::Path;
+
+use rig::{Launch, Manifest, Node, Snapshotter};
+use serde_json::Value;
 
 use crate::{
     bench::{Bench, seconds},
     pages::compressed_pages,
     report::{Report, Target},
     site::{REGISTRY, Site, Start},
+    stargz,
     workload::Workload,
 };
 
@@ -33,92 +37,136 @@ fn in_parallel(bench: &Bench, workload: &Workload) -> f64 {
 
 /// The ratio is how many times faster we are.
 pub fn faster(report: &mut Report, measure: &str, ours: f64, (peer, theirs): (&str, f64), target: Target) {
-    report.add(measure, format!("{ours:.1} s"), format!("{peer}: {theirs:.1} s"), theirs / ours, target);
+    report.add(measure, format!("{ours:.2} s"), format!("{peer}: {theirs:.2} s"), theirs / ours, target);
 }
 
 /// The ratio is how many times longer we take.
 pub fn longer(report: &mut Report, measure: &str, ours: f64, (peer, theirs): (&str, f64), target: Target) {
-    report.add(measure, format!("{ours:.1} s"), format!("{peer}: {theirs:.1} s"), ours / theirs, target);
+    report.add(measure, format!("{ours:.2} s"), format!("{peer}: {theirs:.2} s"), ours / theirs, target);
+}
+
+/// The medians that are measured of every image.
+struct Starts {
+    first: Start,
+    second: f64,
+    learned: Start,
+    alone: Start,
+    floor: f64,
+    /// The image in `inspect --json`, once it has been learnt.
+    inspected: Value,
+}
+
+impl Starts {
+    /// `more` is called in each run, with a site that has learnt the workload and with the image in `inspect --json`.
+    fn measure(bench: &Bench, workload: &Workload, mut more: impl FnMut(Site<'_>, &Value)) -> Self {
+        bench.origin.push(workload.repository, "v1", &workload.image);
+        let (mut starts, mut inspected) = ([const { Vec::new() }; 3], Value::Null);
+        let [second, floor] = bench.medians(|| {
+            let site = Site::new(bench, |launch| launch);
+            let [first, second] = [(); 2].map(|()| site.teach(workload, &[]));
+            let learned = site.learned(workload, &[]);
+            inspected = site.inspect(workload);
+            more(site, &inspected);
+            let (alone, floor) = alone(bench, workload);
+            starts.iter_mut().zip([first, learned, alone]).for_each(|(all, own)| all.push(own));
+            [second.total, floor]
+        });
+        let [first, learned, alone] = starts.map(Start::median);
+        Self { first, second, learned, alone, floor, inspected }
+    }
+
+    /// `ready` is the stock snapshotter's start with an index at the origin. The `targets` are for the learned start
+    /// against that, and for the first node.
+    fn report(&self, bench: &Bench, workload: &Workload, ready: Start, targets: [Target; 2], report: &mut Report) {
+        let (&Self { first, second, learned, alone, floor, .. }, name) = (self, workload.name);
+        let fastest = ("The fastest full pull, measured once", in_parallel(bench, workload).min(alone.total));
+        let most = Target::AtMost(((floor + 0.8) / floor * 100.0).floor().max(130.0) / 100.0);
+        longer(report, &format!("{name}: a start, learned"), learned.total, ("From local disk", floor), most);
+        faster(report, "The same", learned.total, ("containerd alone", alone.total), Target::None);
+        faster(report, "The same", learned.total, ("SOCI with a ready index at the origin", ready.total), targets[0]);
+        longer(
+            report,
+            &format!("{name}: the second node"),
+            second,
+            ("Its learned start", learned.total),
+            Target::AtMost(1.1),
+        );
+        faster(report, "The same", second, fastest, Target::AtLeast(1.0));
+        let measure = format!("{name}: the first node, empty cache");
+        faster(report, &measure, first.total, ("containerd alone", alone.total), targets[1]);
+
+        let (size, megabytes) = (workload.image.size() as f64, |bytes: f64| format!("{:.1} MB", bytes / 1e6));
+        let image = format!("The image: {}", megabytes(size));
+        report.add(
+            "Bytes that the first node received",
+            megabytes(first.bytes),
+            image,
+            first.bytes / size,
+            Target::None,
+        );
+        let (pages, aside) = compressed_pages(workload, &self.inspected);
+        let (received, peer) = (learned.bytes - aside, format!("Its pages as zstd: {}", megabytes(pages)));
+        let measure = "Bytes that a learned start received, without weights";
+        report.add(measure, megabytes(received), peer, received / pages, Target::AtMost(1.3));
+        let bars = [
+            ("containerd alone", alone),
+            ("SOCI, ready index", ready),
+            ("soci-proxy, first node", first),
+            ("soci-proxy, learned", learned),
+        ];
+        let bars = bars.map(|(name, start)| (name, start.pull, start.total));
+        report.chart(name, &[&bars[..], &[("From local disk", 0.0, floor)]].concat());
+    }
 }
 
 /// Measures the first node, the second, and later ones.
 pub fn measure(bench: &Bench, workload: &Workload, report: &mut Report) {
-    bench.origin.push(workload.repository, "v1", &workload.image);
-    let (indexed, name, mut pages) = (put_index_at_origin(bench, workload), workload.name, None);
-    let [
-        first,
-        second,
-        learned,
-        alone,
-        ready,
-        floor,
-        parallel,
-        first_pull,
-        learned_pull,
-        alone_pull,
-        ready_pull,
-        moved,
-        received,
-    ] = bench.medians(|| {
-        let site = Site::new(bench, |launch| launch);
-        let [first, second] = [(); 2].map(|()| site.teach(workload, &[]));
-        let learned = site.learned(workload, &[]);
-        pages.get_or_insert_with(|| compressed_pages(workload, &site.inspect(workload)));
-        drop(site);
-        let ((alone, floor), parallel) = (alone(bench, workload), in_parallel(bench, workload));
-        let ready = direct(&Node::start(&bench.network, Snapshotter::Soci), workload, &indexed, true);
-        let [a, b, c, d] = [first, learned, alone, ready];
-        [
-            a.total,
-            second.total,
-            b.total,
-            c.total,
-            d.total,
-            floor,
-            parallel,
-            a.pull,
-            b.pull,
-            c.pull,
-            d.pull,
-            a.bytes,
-            b.bytes,
-        ]
-    });
-    let (fastest, of_pytorch) =
-        (
-            ("The fastest full pull", parallel.min(alone)),
-            |target| if name == "PyTorch" { target } else { Target::None },
-        );
-    let (alone, ready) = (("containerd alone", alone), ("SOCI with a ready index at the origin", ready));
-    longer(report, &format!("{name}: a start, learned"), learned, ("From local disk", floor), workload.over_local_disk);
-    faster(report, "The same", learned, ready, of_pytorch(Target::AtLeast(2.5)));
-    faster(report, "The same", learned, alone, of_pytorch(Target::AtLeast(6.0)));
-    faster(report, "The same", learned, fastest, Target::AtLeast(1.0));
-    longer(report, &format!("{name}: the second node"), second, ("Its learned start", learned), Target::AtMost(1.2));
-    faster(report, "The same", second, fastest, Target::AtLeast(1.0));
-    faster(report, &format!("{name}: the first node, empty cache"), first, alone, of_pytorch(Target::AtLeast(2.0)));
+    let starts = Starts::measure(bench, workload, |_, _| ());
+    let indexed = put_index_at_origin(bench, workload);
+    let ready = direct(&Node::start(&bench.network, Snapshotter::Soci), workload, &indexed, true);
+    starts.report(bench, workload, ready, [Target::None; 2], report);
+}
 
-    let (size, megabytes) = (workload.image.size() as f64, |bytes: f64| format!("{:.0} MB", bytes / 1e6));
-    let image = format!("The image: {}", megabytes(size));
-    report.add(
-        "Bytes that the first node received",
-        megabytes(moved),
-        image,
-        moved / size,
-        of_pytorch(Target::AtMost(0.2)),
+/// As [`measure`], with more peers and more kinds of start.
+pub fn pytorch(bench: &Bench, report: &mut Report) {
+    let (workload, mut more, mut converted) = (&bench.pytorch, [const { Vec::new() }; 4], None);
+    let indexed = put_index_at_origin(bench, workload);
+    let starts = Starts::measure(bench, workload, |site, inspected| {
+        let far = Start::median((0..3).map(|_| site.start_from_afar(workload, 0.005)).collect());
+        site.proxy.order("reset", &workload.name_at_origin());
+        let untaught = site.start(workload);
+        drop(site);
+        let converted = converted.get_or_insert_with(|| stargz::push_converted(bench, workload, inspected));
+        let stargz = direct(&Node::with_stargz(&bench.network), workload, converted, true);
+        let ready = direct(&Node::start(&bench.network, Snapshotter::Soci), workload, &indexed, true);
+        more.iter_mut().zip([far, untaught, stargz, ready]).for_each(|(all, own)| all.push(own));
+    });
+    let ([far, untaught, stargz, ready], learned) = (more.map(Start::median), starts.learned.total);
+    starts.report(bench, workload, ready, [Target::AtLeast(8.0), Target::AtLeast(3.0)], report);
+    faster(report, "PyTorch, learned", learned, ("eStargz, tuned", stargz.total), Target::AtLeast(2.5));
+    longer(report, "The same, 5 ms from the proxy", far.total, ("Beside it", learned), Target::AtMost(1.15));
+    let floor = ("From local disk", starts.floor);
+    longer(report, "PyTorch, warmed, nothing learnt: the first node", untaught.total, floor, Target::AtMost(3.0));
+}
+
+/// The stock snapshotter's learned start. Each proxy is taught by its own starts of that snapshotter alone.
+pub fn stock(bench: &Bench, earlier: Option<&Path>, report: &mut Report) {
+    let Some(earlier) = earlier else { return eprintln!("`stock` needs --earlier") };
+    let (workload, arguments) = (&bench.pytorch, &["--no-agent"]);
+    let sites = [(5000, &*bench.binary), (5001, earlier)].map(|(port, binary)| {
+        let site = Site::on_port(bench, port, |launch| Launch { binary: binary.into(), ..launch });
+        site.warm(workload);
+        (0..2).for_each(|_| _ = site.teach(workload, arguments));
+        site
+    });
+    let [ours, theirs] = bench.medians(|| sites.each_ref().map(|site| site.teach(workload, arguments).total));
+    longer(
+        report,
+        "PyTorch, learned, with the stock snapshotter",
+        ours,
+        ("The earlier release", theirs),
+        Target::AtMost(1.0),
     );
-    let (pages, aside) = pages.expect("a run");
-    let peer = format!("The pages that it reads, compressed: {}", megabytes(pages));
-    let measure = "Bytes that a learned start received, without weights and unindexed layers";
-    report.add(measure, megabytes(received - aside), peer, (received - aside) / pages, Target::AtMost(1.6));
-    let bars = [
-        (alone.0, alone_pull, alone.1),
-        ("SOCI, ready index", ready_pull, ready.1),
-        ("soci-proxy, first node", first_pull, first),
-        ("soci-proxy, learned", learned_pull, learned),
-        ("From local disk", 0.0, floor),
-    ];
-    report.chart(name, &bars);
 }
 
 /// The first node of a rebuild of PyTorch, in another repository, after the original has been learnt.
@@ -127,17 +175,17 @@ pub fn rebuild(bench: &Bench, report: &mut Report) {
     [&warmed, &cold].iter().for_each(|own| bench.origin.push(own.repository, "v1", &own.image));
     let [learned, cold_node, warmed_node, alone] = bench.medians(|| {
         let site = Site::new(bench, |launch| launch);
-        (0..2).for_each(|_| _ = site.teach(original, &[]));
+        site.teach(original, &[]);
         let learned = site.learned(original, &[]);
         // Neither rebuild can borrow from the other, since this one is indexed before that one starts.
         site.warm(&warmed);
-        let [cold_node, warmed_node] = [&cold, &warmed].map(|own| site.start(own).total);
+        let [cold_node, warmed_node] = [&cold, &warmed].map(|own| site.teach(own, &[]).total);
         drop(site);
         [learned.total, cold_node, warmed_node, alone(bench, &cold).0.total]
     });
     let peer = ("The original's learned start", learned);
-    longer(report, "A rebuild of PyTorch: the first node, warmed", warmed_node, peer, Target::AtMost(1.2));
-    faster(report, "The same, not warmed", cold_node, ("containerd alone", alone), Target::AtLeast(2.5));
+    longer(report, "A rebuild of PyTorch: the first node, warmed", warmed_node, peer, Target::AtMost(1.1));
+    faster(report, "The same, not warmed", cold_node, ("containerd alone", alone), Target::AtLeast(3.5));
 }
 
 /// Learned starts of the image of 80 layers, with more and more of its layers indexed.

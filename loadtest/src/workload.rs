@@ -5,7 +5,7 @@ use std::{fs, io, path::Path};
 use rig::{Image, Layer, Manifest, Node, media_type};
 use serde_json::Value;
 
-use crate::{bench::REPOSITORY, report::Target, site::REGISTRY};
+use crate::{bench::REPOSITORY, site::REGISTRY};
 
 /// What NVIDIA's container hook does before a workload: it has `ldconfig` read every library's header.
 const LDCONFIG: &str = "/sbin/ldconfig /usr/local/lib/python3.11/dist-packages/nvidia/*/lib";
@@ -20,8 +20,6 @@ pub struct Workload {
     pub tag: &'static str,
     pub image: Image,
     pub command: Vec<String>,
-    /// The target for a learned start, against one from local disk.
-    pub over_local_disk: Target,
 }
 
 fn installed<const N: usize>(names: [&str; N]) -> Vec<Layer> {
@@ -39,7 +37,7 @@ impl Workload {
         ];
         layers.push(Layer::gzip(&rig::archive(&scripts)));
         let (image, command) = (Image::new(&layers), ["sh", "-c", script].map(String::from).into());
-        Self { name, repository, tag: "v1", image, command, over_local_disk: Target::None }
+        Self { name, repository, tag: "v1", image, command }
     }
 
     fn training(name: &'static str, repository: &'static str, layers: Vec<Layer>) -> Self {
@@ -56,7 +54,7 @@ impl Workload {
 
     pub fn pytorch() -> Self {
         let layers = ["base", "nvidia", "torch"].map(Layer::installed);
-        Self { over_local_disk: Target::AtMost(2.0), ..Self::training("PyTorch", REPOSITORY, layers.into()) }
+        Self::training("PyTorch", REPOSITORY, layers.into())
     }
 
     /// Two rebuilds of PyTorch. They differ only in the time in each gzip header, which gives them their own digests.
@@ -77,8 +75,7 @@ impl Workload {
 
     pub fn serving(pytorch: &Self) -> Self {
         let layers = [&pytorch.image.layers[..3], &installed(["serving", "gpt2"])].concat();
-        let serving = Self::new("Serving", "ml/serving", layers, &format!("{LDCONFIG} && python3 /serve.py"));
-        Self { over_local_disk: Target::AtMost(2.5), ..serving }
+        Self::new("Serving", "ml/serving", layers, &format!("{LDCONFIG} && python3 /serve.py"))
     }
 
     pub fn jvm() -> Self {
@@ -124,6 +121,6 @@ impl Workload {
         let layer = |descriptor| Ok(Layer::new(media_type::GZIP, blob(descriptor)?.into(), &[]));
         let layers = manifest["layers"].as_array().into_iter().flatten().map(layer).collect::<Result<_, String>>()?;
         let image = Image { config: blob(&manifest["config"])?.into(), manifest: Manifest::new(&manifest), layers };
-        Ok(Self { name: "Your image", repository: "own", tag: "v1", image, command, over_local_disk: Target::None })
+        Ok(Self { name: "Your image", repository: "own", tag: "v1", image, command })
     }
 }

@@ -113,14 +113,15 @@ impl Indexer {
         all.entry((registry.clone(), layer)).or_insert(Arc::downgrade(&extract)).upgrade()
     }
 
-    /// Returns an extract that has these bytes of the archive. Each span that it takes them from has matched its digest.
+    /// Returns an extract that has these bytes of the archive, and the number of spans that were inflated for it. Each of
+    /// those has matched its digest.
     pub async fn extract(
         &self,
         remote: &Remote,
         layer: Digest,
         (span_size, uniform): (u64, &Built),
         wanted: &RangeSet<u64>,
-    ) -> Result<Arc<Extract>, Error> {
+    ) -> Result<(Arc<Extract>, usize), Error> {
         let registry = remote.registry();
         let extract = match self.harvests.of(registry, layer).filter(|own| own.is_verified.load(Relaxed)) {
             Some(harvested) => harvested,
@@ -129,7 +130,7 @@ impl Indexer {
         let held = extract.held.lock().clone();
         let missing = Arc::new(RangeSet::from_iter(wanted.iter().flat_map(|run| held.gaps(run))));
         if missing.is_empty() {
-            return Ok(extract);
+            return Ok((extract, 0));
         }
         let guide = self.find_or_make_guide(remote, (uniform.ztoc, uniform.ztoc_size), uniform.ztoc).await?;
         let outline = self.read_generated(registry, guide.outline).await?;
@@ -145,8 +146,9 @@ impl Indexer {
             None => blob,
         };
 
-        let spans = (0..map.spans().len()).filter(|&nth| missing.overlaps(&map.spans()[nth].uncompressed));
-        let inflated = stream::iter(Vec::from_iter(spans)).map(|nth| {
+        let spans =
+            Vec::from_iter((0..map.spans().len()).filter(|&nth| missing.overlaps(&map.spans()[nth].uncompressed)));
+        let inflated = stream::iter(spans.clone()).map(|nth| {
             let window = places.get(nth).map(|own| windows.slice(own.start as usize..own.end as usize));
             let (blob, map, missing, extract) = (blob.clone(), map.clone(), missing.clone(), extract.clone());
             async move {
@@ -169,6 +171,6 @@ impl Indexer {
             }
         });
         inflated.buffer_unordered((self.queue.cores + 1).min(MOST_AT_ONCE)).try_collect::<()>().await?;
-        Ok(extract)
+        Ok((extract, spans.len()))
     }
 }

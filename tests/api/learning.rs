@@ -154,25 +154,6 @@ fn a_mount_url_outlives_a_restart_and_opens_nothing_without_its_login() {
 }
 
 #[test]
-fn only_the_agent_of_a_followed_start_is_heard() {
-    let (_origin, proxy, image) = start("");
-    let [agent, stranger] = ["a", "b"].map(|key| Lazy::new(&proxy, "app", Some(key)));
-    agent.index(&image);
-    teach_with(&proxy, &agent, &image.layers[0], HOT);
-    eventually("its pages are wanted", || agent.are_pages_wanted().then_some(()));
-    let pages = |spans: &[usize]| {
-        [("file1", 16 * MIB, Vec::from_iter(spans.iter().map(|span| span * SPAN..span * SPAN + 4096)))]
-    };
-    assert_eq!(stranger.report_pages(&image.layers[0], &pages(&[60])), 404);
-    proxy.get(&agent.pages_path()).expect(400);
-    assert_eq!(agent.report_pages(&image.layers[0], &pages(&[7])), 204);
-    assert!(!agent.are_pages_wanted());
-    assert_eq!(agent.report_pages(&image.layers[0], &pages(&[61])), 204);
-
-    assert_eq!(node(&proxy).prefetch(&image), SORTED);
-}
-
-#[test]
 fn a_rebuild_borrows_the_profile_wherever_its_readers_may_read_the_original() {
     let group = "[[rule]]\nrepositories = ['*/app', '*/friend']\nprofile_group = 'team'";
     for (settings, expected) in [
@@ -245,12 +226,9 @@ fn an_image_that_was_indexed_with_another_span_size_is_still_learnt() {
 #[test]
 fn a_start_whose_ztoc_is_lost_is_given_up() {
     let (_origin, proxy, image) = start("");
-    let agent = Lazy::new(&proxy, "app", Some("key"));
-    agent.index(&image);
     std::fs::remove_dir_all(proxy.cache_dir().join("records/origin.test/generated")).unwrap();
-    read(&agent.mount(&image.layers[0]), HOT);
+    read(&node(&proxy).mount(&image.layers[0]), HOT);
     eventually("it is given up", || (proxy.logged("is no longer followed") > 0).then_some(()));
-    eventually("its agent can stop asking", || (agent.client.get(&agent.pages_path()).status == 404).then_some(()));
 }
 
 #[test]

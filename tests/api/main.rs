@@ -25,6 +25,7 @@ mod nodes;
 mod observe;
 mod operate;
 mod outage;
+mod packs;
 mod passthrough;
 mod pull;
 mod referrers;

@@ -94,7 +94,6 @@ fn a_private_image_starts_lazily_and_ends_as_an_ordinary_one() {
     let promised = usage();
 
     node.finish();
-    eventually("its mounts are gone", || (node.fuse_mounts() == 0).then_some(()));
     let taken: u64 = output(node.command("sh").args(["-c", &format!("du -scB1 {DATA}/*/*/*/fs | tail -1 | cut -f1")]))
         .trim()
         .parse()
@@ -105,10 +104,11 @@ fn a_private_image_starts_lazily_and_ends_as_an_ordinary_one() {
     );
     assert_eq!(early.exec(&["sha256sum", "/seeded/3"]), sum(3));
     drop(early);
+    eventually("its mounts are gone", || (node.fuse_mounts() == 0).then_some(()));
     eventually("nothing lazy is left", || {
         rig::files(node.path(&format!("{DATA}/snapshotter")).as_ref())
             .iter()
-            .all(|path| !path.ends_with("ztoc"))
+            .all(|path| !path.ends_with("outline"))
             .then_some(())
     });
     output(node.ctr("images export --local").args(["/var/lib/exported.tar", IMAGE]));
@@ -168,8 +168,8 @@ fn a_damaged_index_span_or_layer_never_gives_a_wrong_file() {
     let Plain { node, proxy, origin, _network } = &mut plain(&[base.clone(), data.clone()], |_| ());
     node.cri_pull(IMAGE, "");
 
-    // The stored zTOC is damaged, so the layer is finished before it is used.
-    fs::write(lazy_folder(node).join("ztoc"), "damaged").unwrap();
+    // The stored outline is damaged, so the layer is finished before it is used.
+    fs::write(lazy_folder(node).join("outline"), "damaged").unwrap();
     node.start_agent();
     assert!(failure(node.ctr("run --rm").args([IMAGE, "refused", "true"])).contains("once its pull is finished"));
     eventually("both layers are finished", || {

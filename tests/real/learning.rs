@@ -79,12 +79,12 @@ fn one_start_teaches_the_next_node_a_rebuild_and_a_published_index() {
     eventually("the agent has reported", || teacher.agent_log().contains("reported the pages").then_some(()));
     site.await_cuts();
     drop(teacher);
-    // The agent's prefetch goes on beside the container, so this waits until nothing more arrives.
+    // The packs stream in beside the container, so this waits until nothing more arrives.
     let is_learnt = |name: &str| {
         let node = site.node_with_agent();
         let (pulled, waited) = start(&node, name, || {
             node.cri_pull(name, "");
-            eventually("the prefetch has ended", || {
+            eventually("the packs have arrived", || {
                 let before = node.bytes_received();
                 std::thread::sleep(std::time::Duration::from_secs(2));
                 (node.bytes_received() - before < 50_000).then_some(())
@@ -94,6 +94,10 @@ fn one_start_teaches_the_next_node_a_rebuild_and_a_published_index() {
         waited < first / 3 && pulled + waited < indexes + first
     };
     assert!(is_learnt("origin.test:5002/app:v1"));
+    // The stock snapshotter reads through thinned checkpoints, in zTOCs that it has asked for with gzip.
+    let (stock, proxied) = (Node::without_background_fetch(&site.network), "proxy.test:5000/app:v1");
+    assert!(start(&stock, proxied, || stock.pull(proxied)).1 < first / 3);
+    drop(stock);
 
     let layers = [rebuilt(&site.image.layers[0]), rebuilt(&site.image.layers[1]), Layer::seeded(2, 50 << 20)];
     site.registry.push("team/next", "v2", &Image::new(&layers));

@@ -16,6 +16,7 @@ mod foreign;
 mod learning;
 mod monitoring;
 mod node;
+mod packs;
 mod page;
 mod publish;
 mod redirect;

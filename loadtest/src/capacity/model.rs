@@ -14,6 +14,8 @@ const HEADROOM: f64 = 0.8;
 /// A node's background fetch asks for this many spans a second, of about this many gigabytes each.
 const SPANS_A_SECOND: f64 = 10.0;
 const SPAN: f64 = 0.002;
+/// A frame of a start pack has about this many gigabytes.
+const FRAME: f64 = 0.000_6;
 const LARGEST_FLEET: u32 = 100_000;
 
 /// Prints a fleet's replicas and monthly bill
@@ -32,16 +34,16 @@ pub struct Inputs {
     #[arg(long, default_value = "3", value_parser = clap::value_parser!(u32).range(1..))]
     zones: u32,
     /// Measured: the share of the image that the proxy sends to a node
-    #[arg(long, default_value = "0.09", value_parser = positive)]
+    #[arg(long, default_value = "0.023", value_parser = positive)]
     sent_share: f64,
-    /// Measured: the part of that share which is zTOCs, and is never redirected
-    #[arg(long, default_value = "0.026", value_parser = positive)]
+    /// Measured: the part of that share which is the index, and is never redirected
+    #[arg(long, default_value = "0.0015", value_parser = positive)]
     index_share: f64,
     /// Measured: the GB/s at which containerd pulls without the proxy
     #[arg(long, default_value = "0.042", value_parser = positive)]
     pull_rate: f64,
     /// Measured: a learned start's time, as a share of that pull's
-    #[arg(long, default_value = "0.12", value_parser = positive)]
+    #[arg(long, default_value = "0.05", value_parser = positive)]
     start_share: f64,
     /// Measured: the GB/s that one core sends over TLS
     #[arg(long, default_value = "1.1", value_parser = positive)]
@@ -122,7 +124,7 @@ impl Inputs {
     fn month(&self, nodes: u32, redirects: bool) -> Month {
         let (nodes, zones) = (f64::from(nodes), f64::from(self.zones));
         let (all, rate) = (nodes * self.image, HEADROOM * self.network_rate.min(self.tls_rate));
-        // A saturated replica redirects prefetches, so the replicas need carry only the zTOCs in time.
+        // A saturated replica redirects start packs, so the replicas need carry only the indexes in time.
         let peak = match redirects {
             true => all * self.index_share / self.window,
             false => all * self.sent_share / self.window + nodes * SPANS_A_SECOND * SPAN,
@@ -135,7 +137,9 @@ impl Inputs {
             if redirects { (all * self.sent_share).min(replicas * cores_each * rate * self.window) } else { all };
 
         let parts = self.image / PART;
-        let (writes, reads) = (2.0 * parts, replicas * parts * if redirects { self.sent_share } else { 1.0 });
+        let redirected_frames = (all * self.sent_share - sent).max(0.0) / FRAME;
+        let (writes, reads) =
+            (2.0 * parts, replicas * parts * if redirects { self.sent_share } else { 1.0 } + redirected_frames);
         let requests = (writes * self.write_price + reads * self.read_price) / 1000.0;
         let waiting = self.image / self.pull_rate * (1.0 - self.start_share);
         Month {
@@ -181,7 +185,7 @@ impl fmt::Display for Inputs {
         row("---", &|_, _| "---".into())?;
         row("Replicas", &|_, own| format!("{} of {} cores", own.replicas, own.cores_each))?;
         row("Sent by the proxy", &|_, own| format!("{} GB", grouped(own.sent)))?;
-        row("Redirected to ECR's URLs", &|_, own| format!("{} GB", grouped(own.redirected)))?;
+        row("Redirected to signed URLs", &|_, own| format!("{} GB", grouped(own.redirected)))?;
         row("The replicas' cost", &|_, own| dollars(own.compute))?;
         row("PrivateLink and the load balancer", &|_, own| dollars(own.link))?;
         row("Traffic between zones", &|_, own| dollars(own.zones))?;

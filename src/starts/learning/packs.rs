@@ -11,7 +11,7 @@ use tokio::{
     sync::Semaphore,
     time::{Instant, sleep, timeout_at},
 };
-use tracing::{info, warn};
+use tracing::warn;
 
 use super::{Error, LayerKey, Learning, profile::Profile};
 use crate::{
@@ -146,7 +146,7 @@ impl Learning {
     }
 
     async fn replace_pack(self: &Arc<Self>, remote: &Remote, layer: Digest) -> Result<(), Error> {
-        let (id, key, began) = (remote.id(), Key::Profile(remote.id().clone(), layer), Instant::now());
+        let (id, key) = (remote.id(), Key::Profile(remote.id().clone(), layer));
         if !self.profile(id, layer).await?.needs_packing() {
             return Ok(());
         }
@@ -160,11 +160,6 @@ impl Learning {
             0 => None,
             _ => Some(Box::pin(self.build_pack(remote, layer, &profile.reads)).await?),
         };
-        if let Some(made) = &made {
-            let bytes: u64 = made.blobs().map(|blob| blob.size).sum();
-            let seconds = format!("{:.1}", began.elapsed().as_secs_f32());
-            info!(repository = %remote, %layer, bytes, seconds, "made a start pack");
-        }
         let replace = |profile: &mut Profile| {
             // A profile that has been reset meanwhile gets no pack.
             let new = made.clone().filter(|_| profile.reads.recipe != 0);

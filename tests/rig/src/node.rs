@@ -75,7 +75,7 @@ impl Snapshotter {
 pub struct Node {
     snapshotter: Snapshotter,
     /// Of its first process, as seen from outside.
-    pid: u32,
+    pub pid: u32,
     pub agent: Option<Daemon>,
     soci: Option<Daemon>,
     containerd: Option<Daemon>,
@@ -123,6 +123,16 @@ impl Node {
             "",
             &format!("[cri_keychain]\nenable_keychain = true\nimage_service_path = \"{CONTAINERD_SOCKET}\"\n"),
         )
+    }
+
+    /// It runs the eStargz snapshotter in the place of SOCI's. `loadtest/stargz.sh` builds that.
+    pub fn with_stargz(network: &Network) -> Self {
+        let mut node = Self::boot(network, Snapshotter::Soci);
+        node.write("/etc/containerd/config.toml", CONTAINERD);
+        let arguments = [SNAPSHOTTER_SOCKET, "/var/lib/soci-snapshotter-grpc", Network::NAMES[1]];
+        node.soci = Some(node.daemon("stargz-snapshotter", &arguments, SNAPSHOTTER_SOCKET));
+        node.containerd = Some(node.daemon("containerd", &[], CONTAINERD_SOCKET));
+        node
     }
 
     fn by_hand(mut self, transfer: &str, more: &str) -> Self {

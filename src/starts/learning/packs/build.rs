@@ -1,9 +1,10 @@
 //! Builds a layer's pack from its profile, and stores it. The bytes are read from the layer, whatever a node has said.
 
-use std::{mem, sync::Arc};
+use std::{mem, sync::Arc, time::Instant};
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
+use tracing::info;
 
 use super::{MadePack, frames::frames_of};
 use crate::{
@@ -23,12 +24,12 @@ const MOST_LISTED: u64 = 64 << 30;
 
 impl Learning {
     pub(super) async fn build_pack(&self, remote: &Remote, layer: Digest, reads: &Reads) -> Result<MadePack, Error> {
-        let (id, runs, most_stored) = (remote.id(), reads.packed(), self.packs.most_stored);
+        let (id, runs, most_stored, began) = (remote.id(), reads.packed(), self.packs.most_stored, Instant::now());
         let (span_size, uniform) = self.uniform(id, layer).await.ok_or(store::Error::Damaged)?;
         let (files, most) = (self.files(id, layer).await?, self.rules.of(id).prefetch_size.unwrap_or(MOST_LISTED));
         let frames = unblock(move || frames_of(&runs, &files, most, most_stored)).await;
         let wanted = Ranges::from_iter(frames.iter().filter(|own| own.stored.is_some()).flat_map(Frame::ranges));
-        let extract = self.indexer.extract(remote, layer, (span_size, &uniform), &wanted).await?;
+        let (extract, inflated) = self.indexer.extract(remote, layer, (span_size, &uniform), &wanted).await?;
 
         let compressed = stream::iter(frames).map(|mut frame| {
             let extract = Arc::clone(&extract);
@@ -61,6 +62,8 @@ impl Learning {
         }
         pack.parts.push(self.keep_blob(remote, layer, part).await?);
         let table = self.keep_blob(remote, layer, vec![pack.encode()]).await?;
+        let (bytes, seconds) = (pack.parts.iter().map(|part| part.size).sum::<u64>(), began.elapsed().as_secs_f32());
+        info!(repository = %remote, %layer, bytes, inflated, seconds = %format_args!("{seconds:.1}"), "made a start pack");
         Ok(MadePack { recipe: reads.recipe, table, parts: pack.parts })
     }
 

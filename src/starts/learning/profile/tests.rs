@@ -1,7 +1,7 @@
 //! Tests the rules by which a profile changes.
 
 use super::*;
-use crate::soci::Cuts;
+use crate::{soci::Cuts, starts::learning::files::tests::files};
 
 const SPAN: u64 = 4 << 20;
 const SPANS: u64 = 400;
@@ -79,15 +79,28 @@ fn a_large_addition_to_a_known_start_needs_a_second_start() {
 }
 
 #[test]
-fn an_agents_pages_replace_the_spans_that_they_touch_and_call_for_one_cut() {
+fn an_agents_pages_replace_the_spans_that_they_touch_call_for_one_cut_and_leave_with_their_reads() {
     let (mut profile, uniform) = (Profile::default(), layout(SPAN));
     start(&mut profile, &uniform, 1, &spans([9, 3, 5, 7, 50]));
-    assert!(profile.cuts_due(&uniform, SPAN).is_none());
-    let pages = [3, 5, 7, 9].map(|nth| nth * SPAN + 1000..nth * SPAN + 9000);
-    (0..2).for_each(|_| profile.refine(&pages, 1, 1, SPAN));
+    let (files, mount) = (files([("file", SPANS * SPAN - 512)]), |id| Mount { id, began: Timestamp(0), address: 1 });
+    let runs = [3, 5, 7, 9].map(|nth| PageRun(nth * SPAN + 1000, 8000, 0));
+    (0..2).for_each(|_| profile.take_report((&mount(2), &runs, true), &files, SPAN, Timestamp(2)));
     let narrowed = [9, 3, 5, 7].map(|nth| nth * SPAN + 1000..nth * SPAN + 9001);
-    assert_eq!((&profile.hot, &profile.pages), (&[&narrowed[..], &spans([50])].concat(), &set_of(&pages)));
+    let header = Range { start: 0, end: 513 };
+    assert_eq!(profile.hot, [&narrowed[..], &spans([50]), std::slice::from_ref(&header)].concat());
     assert!(!cut(&mut profile, &uniform).has_pieces() && profile.cuts_due(&uniform, SPAN).is_none());
+
+    (3..5).for_each(|id| profile.take_report((&mount(id), &runs[..1], true), &files, SPAN, Timestamp(id)));
+    assert_eq!(profile.hot, [narrowed[1].clone(), spans([50]).remove(0), header]);
+}
+
+#[test]
+fn the_pages_of_a_released_profile_become_its_pack() {
+    let record = r#"{"hot":[{"start":900,"end":999},{"start":0,"end":99}],"is_traced":true,"starts":3,
+        "pages":[[10,20],[910,920]]}"#;
+    let mut profile: Profile = serde_json::from_str(record).unwrap();
+    profile.upgrade();
+    assert_eq!(profile.read_pages(), [910..920, 10..20]);
 }
 
 #[test]
