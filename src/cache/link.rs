@@ -40,7 +40,7 @@ struct LinkRecord {
     /// The zstd layer of which the blob is the gzip copy.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     copy_of: Option<Digest>,
-    /// The layer to whose guide or start pack the blob belongs.
+    /// The layer to whose start pack the blob belongs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     made_from: Option<Digest>,
 }
@@ -119,7 +119,7 @@ impl RepoBlob {
         self.copy_of
     }
 
-    /// If the blob belongs to a layer's guide or start pack, returns that layer.
+    /// If the blob belongs to a layer's start pack, returns that layer.
     pub fn made_from(&self) -> Option<Digest> {
         self.made_from
     }
@@ -246,18 +246,16 @@ impl Cache {
         self.put_generated_link(remote, digest, LinkRecord { size, generated: true, ..Default::default() }).await
     }
 
-    /// As [`Cache::link_generated`], for a blob that holds some of a layer's content.
+    /// As [`Cache::link_generated`], for a blob of a layer's start pack.
     pub async fn link_made_from(&self, remote: &Remote, blob: BlobRef, layer: Digest) -> Result<(), Error> {
-        if self.made_from(remote, blob.digest).await.is_some() {
-            return self.copy_generated_to_bucket(remote, &blob.digest).await;
-        }
         let record = LinkRecord { size: blob.size, generated: true, copy_of: None, made_from: Some(layer) };
         self.put_generated_link(remote, blob.digest, record).await
     }
 
-    /// As [`RepoBlob::made_from`], but it never asks the upstream.
-    pub async fn made_from(&self, remote: &Remote, digest: Digest) -> Option<Digest> {
-        self.store.get_json_or_miss::<LinkRecord>(&key(remote, &digest)).await?.made_from
+    /// If the repository holds this blob of our own, returns what [`RepoBlob::made_from`] would. It never asks the upstream.
+    pub async fn generated_link(&self, remote: &Remote, digest: Digest) -> Option<Option<Digest>> {
+        let record = self.store.get_json_or_miss::<LinkRecord>(&key(remote, &digest)).await;
+        record.filter(|record| record.generated).map(|record| record.made_from)
     }
 
     async fn put_generated_link(&self, remote: &Remote, digest: Digest, record: LinkRecord) -> Result<(), Error> {

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use futures_util::future::try_join_all;
+use futures_util::future::{OptionFuture, try_join_all};
 use tracing::warn;
 
 use super::{Announcements, Error};
@@ -68,15 +68,20 @@ impl Repair {
     /// Call this for a manifest or a blob that could not be served. It returns true if the digest is one of ours and
     /// has been generated again, so that serving it is worth another try.
     pub async fn repair(self: &Arc<Self>, remote: &Remote, digest: Digest) -> Result<bool, Error> {
-        // A guide or a start pack is made again for later nodes. This one does without.
-        if let Some(layer) = self.cache.made_from(remote, digest).await {
+        // A start pack is made again for later nodes, and this one does without.
+        let link = self.cache.generated_link(remote, digest).await;
+        if let Some(layer) = link.flatten() {
             return Ok(Box::pin(self.learning.mend(remote, layer, digest)).await.map(|()| false)?);
         }
         let generated = match self.generated.get(remote.id()) {
             Some(generated) => generated,
             None => self.listings.join(remote.id().clone(), self.clone().list_generated(remote.id().clone())).await?,
         };
-        let Some(owner) = generated.get(&digest).cloned() else { return Ok(false) };
+        let Some(owner) = generated.get(&digest).cloned() else {
+            // So is a guide, once its damaged blob has gone.
+            OptionFuture::from(link.map(|_| self.cache.drop_damaged(remote, digest))).await.transpose()?;
+            return Ok(false);
+        };
         let (this, from) = (self.clone(), remote.clone());
         let repair = async move {
             warn!(repository = %from, %digest, "repairing an index whose manifest or blob was lost or damaged");

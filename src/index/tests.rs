@@ -47,14 +47,14 @@ fn a_learnt_generation_comes_first_unless_its_prefetch_could_not_be_sent_in_time
 }
 
 #[test]
-fn an_agent_gets_the_prefetch_that_would_make_the_stock_snapshotter_time_out() {
-    Bench::with("saturated_at = '1kB'", async |bench| {
+fn an_agent_always_gets_the_plain_index() {
+    Bench::with("", async |bench| {
         let layer = digest(&bench.push("v1", &[1]).layers[0].digest);
         let image = bench.pull("v1").await.digest;
         let plain = bench.indexes_of(image, Client::Ordinary).await[0];
         bench.set_profile(layer, vec![0..10, 20..30]).await;
-        assert_ne!(bench.indexes_of(image, Client::Agent(crate::starts::NodeId::of(b"key"))).await[0], plain);
-        assert_eq!(bench.indexes_of(image, Client::Stock).await[0], plain);
+        assert_ne!(bench.indexes_of(image, Client::Stock).await[0], plain);
+        assert_eq!(bench.indexes_of(image, Client::Agent(crate::starts::NodeId::of(b"key"))).await[0], plain);
     });
 }
 

@@ -39,7 +39,7 @@ use self::{
 };
 pub use self::{
     prefetch::Audience,
-    reports::LayerReport,
+    reports::ReportedLayer,
     usage::{FileUsage, PathUsage},
 };
 use crate::{

@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use futures_util::future::try_join_all;
 
 use super::{Error, Indexer};
 use crate::{
@@ -14,7 +15,7 @@ use crate::{
 };
 
 /// After this time the store is asked again whether it still has a guide.
-const HELD_FOR: Duration = Duration::from_secs(30);
+const HELD_FOR: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy)]
 pub struct Guide {
@@ -23,8 +24,8 @@ pub struct Guide {
 }
 
 pub struct Guides {
-    /// The key is a layer, and the value has the zTOC that the guide is for.
-    known: Lru<(RepositoryId, Digest), (Digest, Guide)>,
+    /// The digest is the zTOC's.
+    known: Lru<(RepositoryId, Digest), Guide>,
     making: Flights<(RepositoryId, Digest), Result<Guide, Error>>,
 }
 
@@ -37,24 +38,22 @@ impl Default for Guides {
 impl Indexer {
     /// Returns the guide for a layer of a plain index, whose blobs the repository then holds.
     pub async fn guide(self: &Arc<Self>, remote: &Remote, layer: &IndexedLayer) -> Result<Guide, Error> {
-        let name = (remote.id().clone(), layer.layer.digest);
-        if let Some((_, guide)) = self.guides.known.get(&name).filter(|(ztoc, _)| *ztoc == layer.ztoc) {
+        let name = (remote.id().clone(), layer.ztoc);
+        if let Some(guide) = self.guides.known.get(&name) {
             return Ok(guide);
         }
         let (this, remote, own) = (self.clone(), remote.clone(), layer.clone());
-        let make = self.guides.making.join((name.0.clone(), layer.ztoc), async move {
+        let make = self.guides.making.join(name.clone(), async move {
             let guide = this.find_or_make_guide(&remote, (own.ztoc, own.ztoc_size), own.spans()).await?;
-            let link = |blob| this.cache.link_made_from(&remote, blob, own.layer.digest);
-            futures_util::future::try_join_all(guide.windows.into_iter().chain([guide.outline]).map(link)).await?;
-            this.guides.known.insert(name, (own.ztoc, guide));
+            let link = async |BlobRef { digest, size }| match this.cache.generated_link(&remote, digest).await {
+                Some(_) => Ok(()),
+                None => this.cache.link_generated(&remote, digest, size).await,
+            };
+            try_join_all(guide.windows.into_iter().chain([guide.outline]).map(link)).await?;
+            this.guides.known.insert(name, guide);
             Ok(guide)
         });
         make.await
-    }
-
-    /// Has the next request for the layer's guide look at the store.
-    pub fn doubt_guide(&self, repository: &RepositoryId, layer: Digest) {
-        self.guides.known.remove(&(repository.clone(), layer));
     }
 
     /// `spans` is the uncorrected zTOC, under which the windows are kept.

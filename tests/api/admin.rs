@@ -141,12 +141,13 @@ fn retention_collects_an_unused_image_and_keeps_what_it_shared() {
     let index = proxy.soci_indexes("app", &unused.manifest.digest);
     let records = proxy.cache_dir().join("records");
     let count = |kind: &str| files(&records).iter().filter(|path| path.to_str().unwrap().contains(kind)).count();
-    assert_eq!(["generated", "_variants", "_indexes", "_images"].map(count), [4, 2, 1, 2]);
+    // The three layers have the same list of windows.
+    assert_eq!(["generated", "_variants", "_indexes", "_images", "forms"].map(count), [5, 2, 1, 2, 3]);
     proxy.restart(&["--retention", "3s"]);
     eventually("it is collected", || {
         assert_eq!(proxy.get("/v2/app/manifests/kept-soci").body, variant);
         proxy.range(&layer_of(&kept), "0-1").expect(206);
-        (["generated", "_variants", "_indexes", "_images"].map(count) == [3, 1, 0, 1]).then_some(())
+        (["generated", "_variants", "_indexes", "_images", "forms"].map(count) == [4, 1, 0, 1, 2]).then_some(())
     });
     assert_eq!(proxy.soci_indexes("app", &unused.manifest.digest), index);
 }

@@ -18,7 +18,7 @@ fn an_agent_is_offered_zstd_layers_with_no_setting_and_no_other_client_gets_an_o
     let agent = Lazy::new(&proxy, "app", Some("key"));
     assert!(agent.index(&image).is_string() && Lazy::new(&proxy, "app", None).index(&image).is_null());
     let offered = agent.offer(&image)["layers"].take();
-    let described = [0, 1].map(|nth| (offered[nth]["diff_id"].as_str(), offered[nth]["label"].is_string()));
+    let described = [0, 1].map(|nth| (offered[nth]["diff_id"].as_str(), offered[nth]["lazy"]["label"].is_string()));
     assert_eq!(described, [(Some(&*layers[0].diff_id), true), (Some(&*layers[1].diff_id), false)]);
     assert!(Lazy::new(&proxy, "app", None).offer(&image).is_null());
 }

@@ -214,6 +214,22 @@ fn a_lost_or_damaged_pack_or_guide_is_made_again() {
 }
 
 #[test]
+fn retention_keeps_the_pack_and_the_guide_of_an_image_in_use_and_no_longer() {
+    let (_origin, mut proxy, image) = start();
+    run(&proxy, &image, &pages(&[1]));
+    until_packed(&proxy, &image, &pages(&[1]));
+    let generated = proxy.cache_dir().join("records/origin.test/generated");
+    let kept = rig::files(&generated);
+    // This goes once it is old enough, which shows that a round has judged the others too.
+    let stray = generated.join(rig::digest(b"stray").replace(':', "-"));
+    fs::write(&stray, "stray").unwrap();
+    proxy.restart(&["--retention", "2s"]);
+    eventually("a round has run", || (agent(&proxy, "app").offer(&image).is_object() && !stray.exists()).then_some(()));
+    assert!(kept.iter().all(|path| path.exists()) && proxy.logged("made a start pack") == 0);
+    eventually("all is collected", || rig::files(&generated).is_empty().then_some(()));
+}
+
+#[test]
 fn replicas_share_a_pack_and_redirect_to_it() {
     let bucket = StandIn::start([Duration::ZERO; 2]);
     let replica = |origin: &Origin| bucket.replica(launch(origin).config("redirect = 'always'"));

@@ -38,7 +38,7 @@ const LARGEST_READ_WHOLE: u64 = 4 << 20;
 const PUSH_TAKES: Duration = Duration::from_millis(20);
 
 /// Consecutive reads of one file.
-struct Run {
+struct ReadRun {
     file: u32,
     begin: u64,
     read_to: u64,
@@ -51,7 +51,7 @@ pub struct ReadAhead {
     layer: Arc<Layer>,
     place: PathBuf,
     guesser: Guesser,
-    runs: VecDeque<Run>,
+    runs: VecDeque<ReadRun>,
     /// The piece that was last pushed, and when.
     pushed: Option<((usize, u32), Instant)>,
 }
@@ -119,9 +119,9 @@ impl ReadAhead {
     /// Returns the offset up to which the file counts as read.
     fn follow(&mut self, file: u32, data: &Range<u64>, bytes: Range<u64>) -> u64 {
         let (size, page) = (data.end - data.start, rustix::param::page_size() as u64);
-        let is_its = |run: &Run| run.file == file && (run.read_to..=run.pushed_to).contains(&bytes.start);
+        let is_its = |run: &ReadRun| run.file == file && (run.read_to..=run.pushed_to).contains(&bytes.start);
         let known = self.runs.iter().position(is_its).and_then(|at| self.runs.remove(at));
-        let mut run = known.unwrap_or(Run { file, begin: bytes.start, read_to: 0, pushed_to: 0, fetched_to: 0 });
+        let mut run = known.unwrap_or(ReadRun { file, begin: bytes.start, read_to: 0, pushed_to: 0, fetched_to: 0 });
         run.read_to = bytes.end;
         let (length, is_at_front) = (run.read_to - run.begin, run.read_to > run.pushed_to);
         run.pushed_to = run.pushed_to.max(run.read_to);
@@ -148,7 +148,7 @@ impl ReadAhead {
         until
     }
 
-    fn worth_pushing(&self, run: &Run, data: &Range<u64>) -> Range<u64> {
+    fn worth_pushing(&self, run: &ReadRun, data: &Range<u64>) -> Range<u64> {
         let (size, length, at) = (data.end - data.start, run.read_to - run.begin, run.read_to);
         let is_named_so = || {
             let path = self.layer.loaded_tree().map(|tree| tree.path(run.file)).unwrap_or_default();

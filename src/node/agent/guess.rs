@@ -28,7 +28,7 @@ const SMALLEST_SWEPT: u64 = 1 << 20;
 const ELF_HEADERS: u64 = 4096;
 
 /// What is known of a layer's files, for guesses.
-struct Survey {
+struct FileSurvey {
     /// For each span, how many files begin in it.
     crowds: Vec<usize>,
     /// The shared libraries, in the order of the archive.
@@ -37,7 +37,7 @@ struct Survey {
 
 #[derive(Default)]
 pub struct Guesser {
-    survey: Option<Survey>,
+    survey: Option<FileSurvey>,
     read_spans: HashSet<usize>,
     spans_read_of: HashMap<u32, u32>,
     /// How many libraries in a row have been looked at, and those that have been fetched ahead.
@@ -45,7 +45,7 @@ pub struct Guesser {
     swept: HashSet<usize>,
 }
 
-impl Survey {
+impl FileSurvey {
     fn of(tree: &FileTree, spans: &SpanStore) -> Self {
         let (mut crowds, mut libraries) = (vec![0; spans.map.spans().len()], Vec::new());
         for (number, file) in (0..).zip(tree.files()) {
@@ -67,7 +67,7 @@ impl Guesser {
     pub fn note(&mut self, layer: &Layer, file: u32, data: &Range<u64>, offset: u64) -> Option<()> {
         let spans = layer.spans().filter(|_| layer.is_unfinished())?;
         let (tree, span) = (layer.loaded_tree()?, spans.map.spans_of(&(offset..offset + 1))?.start);
-        let Survey { crowds, libraries } = self.survey.get_or_insert_with(|| Survey::of(tree, &spans));
+        let FileSurvey { crowds, libraries } = self.survey.get_or_insert_with(|| FileSurvey::of(tree, &spans));
         if let (true, Ok(nth)) = (offset == data.start, libraries.binary_search_by_key(&offset, |own| own.start)) {
             self.sweep += 1;
             let next = (nth + 1..libraries.len()).take(if self.sweep >= SWEEP { (2 * *CORES).min(32) } else { 0 });

@@ -178,7 +178,7 @@ pub mod tests {
             named(&new.parts_of(&new.place(&read))),
             ["a/lib/same.so [(1000, 2000)]", "a/lib/x.py [(0, 120)]", "new/p/moved.so [(0, 8)]"]
         );
-        let carried = new.carry(&old, &[PageRun(19_968, 50, 1), PageRun(10_300, 100, 2), PageRun(1512, 1000, 3)]);
+        let carried = new.carry(&old, &[PageRun(19_968, 100, 1), PageRun(10_300, 100, 2), PageRun(1512, 1000, 3)]);
         assert_eq!(carried, [PageRun(7680, 120, 1), PageRun(19_432, 1000, 3)]);
         let forged = FileParts { path: "extra".into(), size: 700, parts: vec![(600, u64::MAX), (9, 3)] };
         assert_eq!(new.place(&[forged]), [0..512, 1112..1212]);

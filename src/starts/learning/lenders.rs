@@ -17,7 +17,7 @@ use tracing::{info, warn};
 use super::{
     Error, LayerKey, Learning, Learnt,
     files::{LayerFiles, is_read_whole, tail},
-    profile::{Profile, Reads},
+    profile::{KnownReads, Profile},
     ranges::{in_order_of, inside, length, needed_for, set_of, total},
 };
 use crate::{
@@ -220,7 +220,7 @@ impl Learning {
             }
         }
         let mut guess = placed(&files, lent.each_ref().map(Vec::as_slice), span_size);
-        guess.reads = Reads::borrowed(&runs);
+        guess.reads = KnownReads::borrowed(&runs);
         if guess.hot.is_empty() {
             self.lending.searched.insert(name, newest);
             return Ok(false);

@@ -211,10 +211,9 @@ impl Learning {
         }
     }
 
-    /// Call this for a blob of the layer's guide or pack that could not be sent. Later nodes get a new one.
+    /// Call this for a blob of the layer's pack that could not be sent. Later nodes get a new one.
     pub async fn mend(self: &Arc<Self>, remote: &Remote, layer: Digest, blob: Digest) -> Result<(), Error> {
         self.cache.drop_damaged(remote, blob).await?;
-        self.indexer.doubt_guide(remote.id(), layer);
         let Some(pack) = self.profile(remote.id(), layer).await?.pack.clone() else { return Ok(()) };
         let held = pack.blobs().map(async |own| self.cache.has_generated(remote, &own.digest, own.size).await);
         if try_join_all(held).await?.contains(&false) {

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use self::reads::StartReads;
 pub use self::{
-    reads::Reads,
+    reads::KnownReads,
     shape::{Recut, Shape},
     trial::Trial,
 };
@@ -48,7 +48,7 @@ pub struct Profile {
     pub starts: u32,
     /// It is false in the oldest records, which have none of the fields below.
     is_traced: bool,
-    pub reads: Reads,
+    pub reads: KnownReads,
     /// The start pack, and the one before it.
     pub pack: Option<MadePack>,
     pub earlier_pack: Option<MadePack>,
@@ -148,7 +148,7 @@ impl Profile {
         }
         if self.reads.is_empty() && !self.pages.is_empty() {
             let runs = inside(&self.hot, &self.pages).into_iter().map(|own| PageRun(own.start, length(&own), 0));
-            self.reads = Reads::borrowed(&Vec::from_iter(runs));
+            self.reads = KnownReads::borrowed(&Vec::from_iter(runs));
         }
         self.is_traced = true;
     }

@@ -36,7 +36,7 @@ impl Default for Reporters {
 }
 
 /// What a start has read of one layer. The mount is that of a valid label.
-pub struct LayerReport {
+pub struct ReportedLayer {
     pub layer: Digest,
     pub mount: Mount,
     pub runs: Vec<PageRun>,
@@ -61,7 +61,7 @@ impl Learning {
     pub async fn take_pages(
         self: &Arc<Self>,
         remote: &Remote,
-        reports: Vec<LayerReport>,
+        reports: Vec<ReportedLayer>,
         has_ended: bool,
     ) -> Result<(), Error> {
         let (id, span_size, mut checked) = (remote.id(), self.span_size(remote.id()), Vec::new());
@@ -76,10 +76,10 @@ impl Learning {
         if is_scan {
             info!(repository = %remote, "a node has read nearly every file, so its reads are not learnt");
         }
-        let learn = |(files, report): (Arc<LayerFiles>, LayerReport)| {
+        let learn = |(files, report): (Arc<LayerFiles>, ReportedLayer)| {
             let (this, remote) = (self.clone(), remote.clone());
             async move {
-                let LayerReport { layer, mount, runs } = report;
+                let ReportedLayer { layer, mount, runs } = report;
                 let learn = |profile: &mut Profile| match is_scan {
                     true => profile.withdraw(&mount, &files, span_size, Timestamp::now()),
                     false => profile.take_report((&mount, &runs, has_ended), &files, span_size, Timestamp::now()),
@@ -95,8 +95,8 @@ impl Learning {
     }
 }
 
-fn is_scan(reports: &[(Arc<LayerFiles>, LayerReport)], span_size: u64) -> bool {
-    let count = |(files, report): &(Arc<LayerFiles>, LayerReport)| {
+fn is_scan(reports: &[(Arc<LayerFiles>, ReportedLayer)], span_size: u64) -> bool {
+    let count = |(files, report): &(Arc<LayerFiles>, ReportedLayer)| {
         // The runs are merged first, so that a report which repeats a long one takes no longer to judge.
         let read = super::ranges::Ranges::from_iter(report.runs.iter().map(PageRun::bytes));
         (files.count(), BTreeSet::from_iter(read.iter().flat_map(|run| files.overlapping(run))).len())

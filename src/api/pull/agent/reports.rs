@@ -23,7 +23,7 @@ use crate::{
     },
     base::turns::Turns,
     soci::{NodeStatus, Pages},
-    starts::{NodeId, learning::LayerReport},
+    starts::{NodeId, learning::ReportedLayer},
 };
 
 /// This is room for a status whose every text has the greatest length, and is escaped.
@@ -66,7 +66,7 @@ impl Agents {
             .ok_or_else(|| invalid("a report is a JSON object of layers and their reads, of at most 16 MiB"))?;
         let reports = Vec::from_iter(layers.into_iter().filter_map(|(layer, own)| {
             let mount = label::mount_of(&api.access, remote.id(), &own.label, layer)?;
-            Some(LayerReport { layer, mount, runs: own.reads })
+            Some(ReportedLayer { layer, mount, runs: own.reads })
         }));
         if reports.is_empty() {
             return Err(unknown());

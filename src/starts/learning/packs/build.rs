@@ -11,7 +11,7 @@ use crate::{
     base::tasks::{in_background, unblock},
     oci::{Digest, Hasher},
     soci::{BlobRef, Frame, Pack},
-    starts::learning::{Error, Learning, profile::Reads, ranges::Ranges},
+    starts::learning::{Error, Learning, profile::KnownReads, ranges::Ranges},
     store,
     upstream::Remote,
     ztoc,
@@ -23,7 +23,12 @@ const PART: u64 = 32 << 20;
 const MOST_LISTED: u64 = 64 << 30;
 
 impl Learning {
-    pub(super) async fn build_pack(&self, remote: &Remote, layer: Digest, reads: &Reads) -> Result<MadePack, Error> {
+    pub(super) async fn build_pack(
+        &self,
+        remote: &Remote,
+        layer: Digest,
+        reads: &KnownReads,
+    ) -> Result<MadePack, Error> {
         let (id, runs, most_stored, began) = (remote.id(), reads.packed(), self.packs.most_stored, Instant::now());
         let (span_size, uniform) = self.uniform(id, layer).await.ok_or(store::Error::Damaged)?;
         let (files, most) = (self.files(id, layer).await?, self.rules.of(id).prefetch_size.unwrap_or(MOST_LISTED));

@@ -47,10 +47,10 @@ struct KnownRun(PageRun, Standing, u8);
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Reads {
+pub struct KnownReads {
     /// No two of these overlap, and they are in the order of their reading.
     runs: Vec<KnownRun>,
-    /// This stands for [`Reads::packed`]. It is 0 if there is nothing to pack.
+    /// This stands for [`KnownReads::packed`]. It is 0 if there is nothing to pack.
     pub recipe: u64,
     pub changed_at: Timestamp,
 }
@@ -78,7 +78,7 @@ fn id_of(start: u64) -> u32 {
     (start as u32).max(BORROWED + 1)
 }
 
-impl Reads {
+impl KnownReads {
     /// Takes runs that no start of this layer has read yet.
     pub fn borrowed(runs: &[PageRun]) -> Self {
         let mut reads = Self::default();
@@ -133,7 +133,8 @@ impl Reads {
         self.runs.iter_mut().filter(|known| known.1.is_by(start)).for_each(|known| known.1 = standing);
 
         let is_stale = |known: &KnownRun| known.2 >= MOST_MISSES - u8::from(known.1 != Standing::Confirmed);
-        if size(self.runs.iter().filter(|known| is_stale(known))) > size(&self.runs) / NEGLIGIBLE
+        let packed = size(self.runs.iter().filter(|known| !matches!(known.1, Standing::Held(_))));
+        if size(self.runs.iter().filter(|known| is_stale(known))) > packed / NEGLIGIBLE
             || self.runs.len() >= Pages::MAX_RUNS
         {
             self.runs.retain(|known| !is_stale(known));
@@ -179,7 +180,7 @@ mod tests {
     const MIB: u64 = 1 << 20;
 
     /// Applies a whole start, which reads these mebibytes in this order, and returns those that are then packed.
-    fn start(reads: &mut Reads, start: u64, read: impl IntoIterator<Item = u64>) -> Vec<u64> {
+    fn start(reads: &mut KnownReads, start: u64, read: impl IntoIterator<Item = u64>) -> Vec<u64> {
         let runs = Vec::from_iter(read.into_iter().zip(0..).map(|(nth, at)| PageRun(nth * MIB, MIB, at)));
         for (count, is_judged) in [(runs.len() / 2, false), (runs.len(), true), (runs.len(), false)] {
             reads.take(
@@ -192,14 +193,14 @@ mod tests {
 
     #[test]
     fn one_start_teaches_its_order_and_the_same_start_again_changes_nothing() {
-        let mut reads = Reads::default();
+        let mut reads = KnownReads::default();
         assert_eq!(start(&mut reads, 1, [9, 2, 5]), [9, 2, 5]);
         assert_eq!((start(&mut reads, 2, [5, 9, 2]), reads.changed_at), (vec![9, 2, 5], Timestamp(1)));
     }
 
     #[test]
     fn what_is_no_longer_read_leaves_and_two_workloads_in_turn_keep_both() {
-        let mut reads = Reads::default();
+        let mut reads = KnownReads::default();
         (1..9).for_each(|nth| _ = start(&mut reads, nth, [1, 2 + nth % 2]));
         assert_eq!(start(&mut reads, 9, [1, 3]), [1, 3, 2]);
         assert_eq!([10, 11].map(|nth| start(&mut reads, nth, [1, 3]).len()), [3, 2]);
@@ -207,7 +208,7 @@ mod tests {
 
     #[test]
     fn a_wrong_report_delays_no_known_page_and_is_gone_after_two_starts() {
-        let mut reads = Reads::default();
+        let mut reads = KnownReads::default();
         start(&mut reads, 1, [1, 2]);
         assert_eq!(start(&mut reads, 2, [7, 8, 1, 2]), [1, 2, 7, 8]);
         assert_eq!(start(&mut reads, 3, (100..400).chain([1, 2])), [1, 2, 7, 8]);
@@ -218,7 +219,7 @@ mod tests {
 
     #[test]
     fn a_large_addition_is_packed_once_a_second_start_has_read_it() {
-        let mut reads = Reads::default();
+        let mut reads = KnownReads::default();
         (1..3).for_each(|nth| _ = start(&mut reads, nth, [1]));
         assert_eq!([3, 4].map(|nth| start(&mut reads, nth, 1..300).len()), [1, 299]);
         assert_eq!(start(&mut reads, 5, 1..310).len(), 309);
