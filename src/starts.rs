@@ -95,7 +95,7 @@ impl Starts {
             wanted.map(|(image, is_sure)| LikelyImage { image, is_sure, is_stopped })
         };
         match purpose {
-            Purpose::Index => Some(self.timing.index_read(id, node)),
+            Purpose::Index => Some(self.timing.index_read(id, node, blob.made_from().is_some())),
             Purpose::Download { .. } if self.candidates.is_config(id, layer) => None,
             Purpose::Download { by, is_first } => {
                 Some(self.timing.download((id, node), blob, by != Client::Ordinary, is_first.then(likely_image)))

@@ -1,14 +1,15 @@
 //! The agent as a snapshotter: its starts, the end of its pulls, its reads through outages, and its memory.
 
-use std::{thread, time::Duration};
+use std::{io, thread, time::Duration};
 
 use rig::{Image, Layer, Node, Snapshotter, Upheaval, archive, within};
 
 use crate::{
     bench::{Bench, seconds},
     report::{Report, Target},
-    site::{REGISTRY, Site},
+    site::{REGISTRY, Site, Start},
     start::{faster, longer},
+    workload::Workload,
 };
 
 const STOCK: &[&str] = &["--no-agent"];
@@ -99,6 +100,35 @@ fn within_bound(report: &mut Report, measure: &str, ours: f64, (bound, unit): (f
         ours / bound,
         Target::AtMost(1.0),
     );
+}
+
+pub fn model(bench: &Bench, report: &mut Report) {
+    let (workload, site) = (Workload::model(), Site::new(bench, |launch| launch));
+    bench.origin.push(workload.repository, "v1", &workload.image);
+    site.teach(&workload, &[]);
+    let (node, mut peak) = (site.node(&[]), 0.0);
+    let learned = thread::scope(|scope| {
+        let start = scope.spawn(|| {
+            Start::of(
+                &node,
+                &workload,
+                &workload.name_at_origin(),
+                || node.cri_pull(&workload.name_at_origin(), ""),
+                true,
+            )
+        });
+        while !start.is_finished() {
+            peak = node.agent_memory().max(peak);
+            thread::sleep(Duration::from_millis(100));
+        }
+        start.join().expect("a whole start")
+    });
+    drop(node);
+    let mut inflated = flate2::bufread::MultiGzDecoder::new(&workload.image.layers[1].bytes[..]);
+    let peer =
+        ("Inflating its layer on one core", seconds(|| _ = io::copy(&mut inflated, &mut io::sink()).expect("gzip")));
+    faster(report, "A model of 6.6 GB, learned, until it has been read", learned.total, peer, Target::AtLeast(1.0));
+    within_bound(report, "The agent's memory meanwhile, at its peak", peak, (300.0, "MiB"));
 }
 
 pub fn outages(bench: &Bench, report: &mut Report) {

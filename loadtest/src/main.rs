@@ -70,6 +70,8 @@ enum Measure {
     Pending,
     /// The starts of an image of model weights, which reads most of itself
     Weights,
+    /// The learned start of a model that is too large for a pack, once
+    Model,
     /// The starts of a 12.5 GB image, once
     Large,
     /// A first epoch against a second
@@ -186,6 +188,7 @@ fn main() {
             Measure::Gang => gang::measure(&bench, &mut report),
             Measure::Pending => pending::measure(&bench, &mut report),
             Measure::Weights => start::measure(&bench, &Workload::gpt2(), &mut report),
+            Measure::Model => agent::model(&bench, &mut report),
             Measure::Large => start::large(&bench, &mut report),
             Measure::Epochs => start::epochs(&bench, &mut report),
             Measure::Busy => warm::while_indexing(&bench, &mut report),

@@ -26,6 +26,18 @@ fn installed<const N: usize>(names: [&str; N]) -> Vec<Layer> {
     names.map(Layer::installed).into()
 }
 
+/// A layer whose only file is copies of another's archive. Gzip members can be joined, so nothing has to be compressed.
+fn ballast(Layer { bytes: copied, .. }: &Layer, copies: usize) -> Layer {
+    let (inflated, mut header) = (|bytes| flate2::bufread::MultiGzDecoder::new(bytes), tar::Header::new_gnu());
+    header.set_path("ballast").expect("a short name");
+    header.set_size(copies as u64 * io::copy(&mut inflated(&copied[..]), &mut io::sink()).expect("gzip"));
+    header.set_cksum();
+    let (head, tail) = (rig::gzip(header.as_bytes()), rig::gzip(&[0; 1024]));
+    let bytes = [&[&head[..]][..], &vec![&copied[..]; copies], &[&tail[..]]].concat().concat();
+    let diff_id = rig::digest_of(inflated(&bytes[..]));
+    Layer { media_type: media_type::GZIP, digest: rig::digest(&bytes), diff_id, bytes: bytes.into() }
+}
+
 impl Workload {
     fn new(name: &'static str, repository: &'static str, mut layers: Vec<Layer>, script: &str) -> Self {
         let scripts: [(_, &[u8]); 5] = [
@@ -88,21 +100,16 @@ impl Workload {
         Self::new("80 layers", "data/notebook", layers, "python3 /analyse.py")
     }
 
-    /// PyTorch with one more layer, whose only file is five copies of the NVIDIA layer's archive. Gzip members
-    /// can be joined, so nothing has to be compressed.
+    /// PyTorch with one more layer, whose only file is five copies of the NVIDIA layer's archive.
     pub fn large(pytorch: &Self) -> Self {
-        const COPIES: usize = 5;
-        let nvidia = &pytorch.image.layers[1].bytes;
-        let inflated = |bytes| flate2::bufread::MultiGzDecoder::new(bytes);
-        let mut header = tar::Header::new_gnu();
-        header.set_path("ballast").expect("a short name");
-        header.set_size(COPIES as u64 * io::copy(&mut inflated(&nvidia[..]), &mut io::sink()).expect("gzip"));
-        header.set_cksum();
-        let (head, tail) = (rig::gzip(header.as_bytes()), rig::gzip(&[0; 1024]));
-        let bytes = [&[&head[..]][..], &[&nvidia[..]; COPIES], &[&tail[..]]].concat().concat();
-        let diff_id = rig::digest_of(inflated(&bytes[..]));
-        let ballast = Layer { media_type: media_type::GZIP, digest: rig::digest(&bytes), diff_id, bytes: bytes.into() };
+        let ballast = ballast(&pytorch.image.layers[1], 5);
         Self::training("Large", "ml/large", [&pytorch.image.layers[..3], &[ballast]].concat())
+    }
+
+    /// It reads a file of 6.6 GB, which is twelve copies of GPT-2's weights.
+    pub fn model() -> Self {
+        let layers = vec![Layer::installed("base"), ballast(&Layer::installed("gpt2"), 12)];
+        Self::new("A large model", "ml/model", layers, "dd if=/ballast of=/dev/null bs=16M")
     }
 
     /// The first image of an OCI layout.

@@ -88,6 +88,9 @@ pub fn run(Arguments { image, json, api }: &Arguments) -> Result<()> {
                     text,
                     "    A start reads {size} (starts seen: {starts}; generation {generation}, {stage}{cut})"
                 )?;
+                if let Some(pack) = learnt.pack {
+                    writeln!(text, "    Its start pack takes {}", ByteSize(pack))?;
+                }
             }
         }
     }

@@ -56,8 +56,8 @@ pub struct Settings {
     /// How long a node waits for an index before it pulls in full [default: 10m]
     #[arg(long, env = "SOCI_PROXY_INDEX_WAIT", value_name = "DURATION")]
     pub(super) index_wait: Option<Period>,
-    /// The most of an image, uncompressed, that a node prefetches; 0 turns learning off
-    /// [default: 1.5GiB for each 30 s of the node's mount timeout]
+    /// The most, uncompressed, that a node is told to fetch before it is read; 0 turns learning off
+    /// [default: 1.5GiB of an image for the stock snapshotter, 64GiB of a layer for the agent]
     #[arg(long, env = "SOCI_PROXY_PREFETCH_SIZE", value_name = "SIZE")]
     pub(super) prefetch_size: Option<Size>,
     /// Start zstd layers lazily from gzip copies; every node must pull through CRI, not with nerdctl [default: false]

@@ -60,6 +60,7 @@ use crate::{
 
 /// After this time a profile is read from the store again, because another replica may have learnt more.
 const PROFILE_HELD_FOR: Duration = Duration::from_secs(5);
+/// A profile counts once more for each 1,024 runs of pages, which take about 64 KiB.
 const PROFILES_HELD: u64 = 1024;
 /// Only a replica with other settings adds a span size that this one does not know.
 const SIZES_HELD_FOR: Duration = Duration::from_secs(600);
@@ -148,7 +149,12 @@ impl Learning {
             recuts: Recuts::default(),
             packs: Packs::new(config),
             reporters: Reporters::default(),
-            profiles: Cached::new(store.clone(), Lru::new(PROFILES_HELD).time_to_live(PROFILE_HELD_FOR)),
+            profiles: Cached::new(
+                store.clone(),
+                Lru::new(PROFILES_HELD)
+                    .weigher(|own: &Arc<Profile>| 1 + (own.reads.count() >> 10) as u32)
+                    .time_to_live(PROFILE_HELD_FOR),
+            ),
             span_sizes: Lru::new(10_000).time_to_live(SIZES_HELD_FOR),
             layouts: Cached::new(
                 store.clone(),

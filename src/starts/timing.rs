@@ -137,9 +137,9 @@ impl Timing {
         self.tally(repository, (node, requested, Activity { under_way: -1, ..Activity::at(began) }), false)
     }
 
-    /// Notes a snapshotter's request for a part of an index, such as a zTOC.
-    pub fn index_read(self: &Arc<Self>, repository: &RepositoryId, node: Node) -> Tally {
-        self.tally(repository, (node, Requested::Index, Activity::at(Timestamp::now())), false)
+    /// Notes a snapshotter's request for a part of an index, such as a zTOC, or of a start pack.
+    pub fn index_read(self: &Arc<Self>, repository: &RepositoryId, node: Node, is_pack: bool) -> Tally {
+        self.tally(repository, (node, Requested::Index, Activity::at(Timestamp::now())), is_pack)
     }
 
     fn tally(self: &Arc<Self>, id: &RepositoryId, sighting: (Node, Requested, Activity), is_prefetch: bool) -> Tally {

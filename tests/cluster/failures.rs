@@ -61,7 +61,7 @@ fn an_upgrade_turns_tls_on(site: &Site, node: &Machine, first: &Value, mut value
     let (second, daemons) =
         (site.start_job("second", node, 3), || ["containerd", "kubelet"].map(|unit| property(node, unit, "MainPID")));
     let before = daemons();
-    assert!(node.fuse_mounts() > 0);
+    assert!(node.unfinished_layers() > 0);
     (values["tls"], values["image"]) = (json!({ "secret": "tls" }), json!({ "tag": "next" }));
     site.helm("upgrade", &values);
     site.await_proxy();
@@ -76,7 +76,7 @@ fn an_upgrade_turns_tls_on(site: &Site, node: &Machine, first: &Value, mut value
 }
 
 fn the_finished_image_needs_no_agent(site: &Site, node: &Machine, first: &Value) {
-    within(3, "every pull has been finished unasked", || (node.fuse_mounts() == 0).then_some(()));
+    within(3, "every pull has been finished unasked", || (node.unfinished_layers() == 0).then_some(()));
     kill_agent(node);
     site.await_reads("first", first);
     site.run("later", node, "team/job:first");
@@ -85,6 +85,7 @@ fn the_finished_image_needs_no_agent(site: &Site, node: &Machine, first: &Value)
     node.run(&format!("systemctl kill --signal CONT {AGENT}"));
     site.await_reads("first", first);
     site.delete("first later");
+    within(1, "the mounts end with their last container", || (node.fuse_mounts() == 0).then_some(()));
 }
 
 fn the_disk_fills_under_an_imported_image(site: &Site, node: &Machine) {
@@ -112,7 +113,7 @@ fn the_power_fails_after_the_tag_has_moved(site: &Site, host: &mut Machine, node
     // EKS writes this afresh at each boot.
     let journal: Value = node.run("cat /etc/soci-proxy/node-config.json").parse().unwrap();
     node.write("/etc/containerd/config.toml", journal["/etc/containerd/config.toml"]["original"].as_str().unwrap());
-    assert!(node.fuse_mounts() > 0);
+    assert!(node.unfinished_layers() > 0);
     node.cut_power();
     host.cut_power();
 

@@ -150,7 +150,7 @@ fn run_without_a_pull(site: &Site, name: &str, node: &Machine, image: &str) -> V
 
 fn the_uninstall_needs_no_drain(site: &Site, node: &Machine, original: &str) {
     let job = site.start_job("lazy", node, 2);
-    assert!(node.fuse_mounts() > 0);
+    assert!(node.unfinished_layers() > 0);
     rig::output(site.cluster.client("helm").args(["uninstall", "soci-proxy"]));
     site.await_label(node, "setup", "removal-pending");
     assert_eq!(site.label(node, "health"), "leaving");

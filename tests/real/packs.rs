@@ -80,12 +80,6 @@ fn settled(node: &Node) -> u64 {
     })
 }
 
-/// Runs a Python statement on a file in the lazy layers, outside any container.
-fn on_mounted(node: &Node, name: &str, statement: &str) -> String {
-    let open = format!("import glob, os; file = os.open(glob.glob('/run/soci-proxy/agent/layers/*/{name}')[0], 0)");
-    output(node.command("python3").args(["-c", &format!("{open}; {statement}")]))
-}
-
 fn assert_finishes_cleanly(node: &Node) {
     node.finish();
     assert!(!node.agent_log().contains("ERROR"), "{}", node.agent_log());
@@ -125,11 +119,8 @@ fn a_start_is_recorded_exactly_and_the_next_has_its_pages_before_it_asks() {
     eventually("containerd has reconnected", || {
         node.ctr("snapshots list").output().unwrap().status.success().then_some(())
     });
-    let _container = node.keep_running(IMAGE);
-    assert_eq!(
-        on_mounted(&node, "library", "print(os.pread(file, 1, 900 * 4096)[0])").trim(),
-        library()[900 * 4096].to_string()
-    );
+    let without_model = START.replace("open('/model', 'rb').read()", "b''");
+    assert_eq!(node.run(IMAGE, &["python3", "-c", &without_model]).split(']').next(), printed.split(']').next());
 }
 
 #[test]

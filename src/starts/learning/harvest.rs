@@ -8,6 +8,7 @@ use futures_util::future::join_all;
 use super::{
     Error, Learning,
     files::{parts_in, path_of, tail},
+    ranges::{Ranges, total},
 };
 use crate::{
     oci::Descriptor,
@@ -42,12 +43,12 @@ impl Learning {
                 }
             }
         }
-        let (is_empty, mut room) = (by_tail.is_empty(), self.packs.most_stored);
+        let (is_empty, mut room) = (by_tail.is_empty(), self.room_for_pack());
         let choose = move |entry: &Entry| {
             let (path, data) = (path_of(entry).unwrap_or_default(), entry.offset..entry.offset + entry.size);
             let parts = by_tail.get(tail(&path)).into_iter().flatten().flat_map(|file| parts_in(file, &path, &data));
-            let parts = super::ranges::Ranges::from_iter(parts.filter(|part| !part.is_empty()));
-            let Some(left) = room.checked_sub(super::ranges::total(parts.iter())) else { return Vec::new() };
+            let parts = Ranges::from_iter(parts.filter(|part| !part.is_empty()));
+            let Some(left) = room.checked_sub(total(parts.iter())) else { return Vec::new() };
             room = left;
             parts.into_iter().collect()
         };

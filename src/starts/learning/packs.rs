@@ -52,7 +52,7 @@ impl MadePack {
 }
 
 pub struct Packs {
-    pub most_stored: u64,
+    cache_size: u64,
     cores: usize,
     turns: Semaphore,
     delayed: Flights<LayerKey, ()>,
@@ -67,7 +67,7 @@ pub struct Packs {
 impl Packs {
     pub fn new(config: &Config) -> Self {
         Self {
-            most_stored: MOST_STORED.min(config.cache_size / SHARE_OF_CACHE),
+            cache_size: config.cache_size,
             cores: thread::available_parallelism().map_or(1, NonZero::get).min(16),
             turns: Semaphore::new(BUILDS_AT_ONCE),
             delayed: Flights::default(),
@@ -91,6 +91,12 @@ impl Profile {
 }
 
 impl Learning {
+    /// The most bytes of a layer that a new pack may hold. Packs are not evicted, so they leave half of the cache to chunks.
+    pub(super) fn room_for_pack(&self) -> u64 {
+        let cache_size = self.packs.cache_size;
+        MOST_STORED.min(cache_size / SHARE_OF_CACHE).min((cache_size / 2).saturating_sub(self.store.size()))
+    }
+
     /// Returns the pack for a node that is about to mount the layer. A failure costs only speed.
     pub async fn pack_for_node(self: &Arc<Self>, remote: &Remote, layer: Digest) -> Option<MadePack> {
         let (id, name) = (remote.id(), (remote.id().clone(), layer));

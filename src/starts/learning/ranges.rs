@@ -1,6 +1,6 @@
 //! Arithmetic on ranges of a layer's uncompressed bytes.
 
-use std::ops::Range;
+use std::{collections::HashSet, ops::Range};
 
 /// A set of bytes. A list of ranges is used in its place where their order matters.
 pub type Ranges = rangemap::RangeSet<u64>;
@@ -47,6 +47,6 @@ pub fn needed_for(read: &[Range<u64>], span_size: u64) -> Ranges {
 
 /// Returns the runs of `needed`, each in the place of the first of `read` that lies in it.
 pub fn in_order_of(read: &[Range<u64>], needed: &Ranges) -> Vec<Range<u64>> {
-    let mut listed = std::collections::HashSet::new();
+    let mut listed = HashSet::new();
     read.iter().filter_map(|range| needed.get(&range.start)).filter(|run| listed.insert(run.start)).cloned().collect()
 }

@@ -10,6 +10,7 @@ use super::{
     Error, Learning,
     files::LayerFiles,
     profile::Profile,
+    ranges::Ranges,
     study::{HARMLESS, is_nearly_all},
 };
 use crate::{
@@ -98,7 +99,7 @@ impl Learning {
 fn is_scan(reports: &[(Arc<LayerFiles>, ReportedLayer)], span_size: u64) -> bool {
     let count = |(files, report): &(Arc<LayerFiles>, ReportedLayer)| {
         // The runs are merged first, so that a report which repeats a long one takes no longer to judge.
-        let read = super::ranges::Ranges::from_iter(report.runs.iter().map(PageRun::bytes));
+        let read = Ranges::from_iter(report.runs.iter().map(PageRun::bytes));
         (files.count(), BTreeSet::from_iter(read.iter().flat_map(|run| files.overlapping(run))).len())
     };
     let bytes = reports.iter().flat_map(|(_, report)| &report.runs).fold(0, |sum, run| run.1.saturating_add(sum));

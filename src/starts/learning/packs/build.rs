@@ -29,7 +29,7 @@ impl Learning {
         layer: Digest,
         reads: &KnownReads,
     ) -> Result<MadePack, Error> {
-        let (id, runs, most_stored, began) = (remote.id(), reads.packed(), self.packs.most_stored, Instant::now());
+        let (id, runs, most_stored, began) = (remote.id(), reads.packed(), self.room_for_pack(), Instant::now());
         let (span_size, uniform) = self.uniform(id, layer).await.ok_or(store::Error::Damaged)?;
         let (files, most) = (self.files(id, layer).await?, self.rules.of(id).prefetch_size.unwrap_or(MOST_LISTED));
         let frames = unblock(move || frames_of(&runs, &files, most, most_stored)).await;

@@ -91,6 +91,10 @@ impl KnownReads {
         self.runs.is_empty()
     }
 
+    pub fn count(&self) -> usize {
+        self.runs.len()
+    }
+
     /// The runs that a pack should have, in its order.
     pub fn packed(&self) -> Vec<PageRun> {
         let is_late = |known: &&KnownRun| matches!(known.1, Standing::Late(_));
