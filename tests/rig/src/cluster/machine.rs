@@ -270,7 +270,7 @@ impl Machine {
 
     /// A finished layer stays mounted for the containers that began on it, but its snapshot no longer links to the mount.
     pub fn unfinished_layers(&self) -> usize {
-        self.run("find /var/lib/containerd/*.soci-proxy/snapshots -maxdepth 2 -name fs -type l").lines().count()
+        self.run("find /var/lib/containerd/*.soci-proxy/*/snapshots -maxdepth 2 -name fs -type l").lines().count()
     }
 
     /// All that its network interface has received since it was switched on.
