@@ -12,6 +12,8 @@ use rig::{Image, Launch, Network, Origin, Proxy};
 use crate::workload::Workload;
 
 pub const REPOSITORY: &str = "ml/pytorch";
+/// The origin's latency, and the bytes a second that it gives each connection.
+const FAR: (Duration, Option<f64>) = (Duration::from_millis(40), Some(90e6));
 
 pub struct Bench {
     pub binary: PathBuf,
@@ -40,11 +42,17 @@ impl Bench {
 
         let network = Network::enter();
         let origin = Origin::at(&format!("{}:5002", Network::HOST));
-        origin.behave(|origin| {
-            (origin.latency, origin.rate, origin.referrers_api) = (Duration::from_millis(40), Some(90e6), true);
-        });
+        origin.behave(|origin| ((origin.latency, origin.rate), origin.referrers_api) = (FAR, true));
         origin.push(REPOSITORY, "v1", &image);
         Self { binary, pytorch, image, origin, network, runs }
+    }
+
+    /// The origin has no latency and no limit on its rate meanwhile.
+    pub fn with_origin_near<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.origin.behave(|origin| (origin.latency, origin.rate) = (Duration::ZERO, None));
+        let outcome = work();
+        self.origin.behave(|origin| (origin.latency, origin.rate) = FAR);
+        outcome
     }
 
     /// With an empty cache.

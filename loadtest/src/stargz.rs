@@ -26,7 +26,7 @@ pub fn push_converted(bench: &Bench, workload: &Workload, inspected: &Value) -> 
 /// Returns the new layer and its annotations. Both are kept in the user's cache folder.
 fn convert(layer: &Layer, report: &Value) -> (Layer, Value) {
     let [blob, told] =
-        ["zst", "json"].map(|ending| installed(&format!("layers/stargz-{}.{ending}", &layer.digest[7..])));
+        ["zst", "json"].map(|ending| installed("layers").join(format!("stargz-{}.{ending}", &layer.digest[7..])));
     if !told.exists() {
         let read = report["profile"]["pages"].as_array().into_iter().flatten();
         let first = read.filter(|file| file["size"].as_u64() < Some(LARGEST_FIRST)).map(|file| &file["path"]);

@@ -137,7 +137,8 @@ pub fn pytorch(bench: &Bench, report: &mut Report) {
         let untaught = site.start(workload);
         drop(site);
         let converted = converted.get_or_insert_with(|| stargz::push_converted(bench, workload, inspected));
-        let stargz = direct(&Node::with_stargz(&bench.network), workload, converted, true);
+        // Its reads wait for the registry, so it gets one that is as near as the proxy.
+        let stargz = bench.with_origin_near(|| direct(&Node::with_stargz(&bench.network), workload, converted, true));
         let ready = direct(&Node::start(&bench.network, Snapshotter::Soci), workload, &indexed, true);
         more.iter_mut().zip([far, untaught, stargz, ready]).for_each(|(all, own)| all.push(own));
     });

@@ -68,7 +68,10 @@ pub(super) fn blob(exchange: &Exchange, blob: Arc<[Bytes]>) -> Response {
     let total = if has(Quirk::UnknownTotal) { "*".into() } else { size.to_string() };
     let partial = asked.filter(|_| !has(Quirk::NoContentRange));
     let partial = partial.map(|_| [("content-range", format!("bytes {start}-{}/{total}", end - 1))]);
-    let label = has(Quirk::BlobsAreHtml).then_some([("content-type", "text/html; charset=utf-8")]);
+    let label = [(
+        "content-type",
+        if has(Quirk::BlobsAreHtml) { "text/html; charset=utf-8" } else { "application/octet-stream" },
+    )];
     let length = (!has(Quirk::NoBlobLength)).then(|| [("content-length", end - start)]);
     (status, partial, length, label, [("accept-ranges", "bytes")], Body::from_stream(pieces)).into_response()
 }

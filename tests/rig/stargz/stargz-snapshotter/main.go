@@ -21,6 +21,8 @@ func main() {
 	config.NoBackgroundFetch = true
 	config.HTTPCacheType, config.FSCacheType = "memory", "memory"
 	config.BlobConfig.ChunkSize = 256 << 10
+	// The origin, like S3, answers one range for each request.
+	config.BlobConfig.ForceSingleRangeMode = true
 	config.AttrTimeout, config.EntryTimeout = 3600, 3600
 	config.Host = map[string]resolver.HostConfig{registry: {Mirrors: []resolver.MirrorConfig{{Host: registry, Insecure: true}}}}
 
