@@ -9,6 +9,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
+use tokio::{sync::watch, time::timeout};
 
 pub use self::search::{Search, Words};
 use crate::{
@@ -26,6 +27,7 @@ const MAX_REMEMBERED: u64 = 50_000;
 const TAGS_AN_IMAGE: usize = 64;
 const LISTS_AN_IMAGE: usize = 8;
 const CONFIG_WAIT: Duration = Duration::from_secs(2);
+const NOTE_WAIT: Duration = Duration::from_secs(3);
 const READS_AT_ONCE: usize = 16;
 
 /// An image in a repository.
@@ -67,6 +69,8 @@ pub struct Catalog {
     store: Arc<Store>,
     /// The manifests whose use has been recorded so recently that it need not be recorded again.
     noted: Lru<(RepositoryId, Digest, Option<Tag>), ()>,
+    /// How many images and variants this replica has added to each repository. A note that is under way holds a receiver.
+    additions: Lru<RepositoryId, watch::Sender<u64>>,
     retention: Duration,
 }
 
@@ -84,6 +88,7 @@ impl Catalog {
             tags,
             store,
             noted: Lru::new(MAX_REMEMBERED).time_to_live(config.note_use_every()),
+            additions: Lru::new(MAX_REMEMBERED),
             retention: config.retention,
         })
     }
@@ -96,7 +101,9 @@ impl Catalog {
             return;
         }
         let (catalog, remote) = (self.clone(), remote.clone());
+        let under_way = self.additions_to(remote.id()).subscribe();
         let note = async move {
+            let _under_way = under_way;
             let Ok(manifest) = catalog.manifests.get(&remote, manifest).await else { return };
             for digest in manifest.family() {
                 let Some(held) = catalog.manifests.stored_or_miss(remote.id(), digest).await else { continue };
@@ -109,13 +116,25 @@ impl Catalog {
         tasks::start_job("the note of an image's use", tasks::in_this_trace(note));
     }
 
+    fn additions_to(&self, repository: &RepositoryId) -> watch::Sender<u64> {
+        self.additions.get_with(repository.clone(), Default::default)
+    }
+
+    /// Returns a number that changes when this replica adds an image or a variant to the repository. It first waits a little
+    /// for the notes that are under way.
+    pub async fn revision(&self, repository: &RepositoryId) -> u64 {
+        let Some(additions) = self.additions.get(repository) else { return 0 };
+        let _ = timeout(NOTE_WAIT, additions.closed()).await;
+        *additions.borrow()
+    }
+
     /// Marks the image as asked for now, and adds `variant` to its entry. It does nothing for an artifact.
     pub async fn update(&self, remote: &Remote, digest: Digest, variant: Option<Digest>) -> Result<(), store::Error> {
         let repository = remote.id();
         let image = self.manifests.stored(repository, digest).await?.and_then(|manifest| manifest.image());
         let Some(image) = image.filter(Image::is_runnable) else { return Ok(()) };
         let (tag, list) = self.tags.last_tag_of(repository, digest).unzip();
-        let config = tokio::time::timeout(CONFIG_WAIT, Box::pin(config_of(&self.cache, remote, &image))).await;
+        let config = timeout(CONFIG_WAIT, Box::pin(config_of(&self.cache, remote, &image))).await;
         let platform = config.ok().and_then(Result::ok).flatten().map(|config| config.platform.to_string());
         let mut has_arrived = false;
         let change = |entry: &mut Option<CatalogEntry>| {
@@ -137,6 +156,7 @@ impl Catalog {
             });
         };
         self.store.update(&Key::Image(repository.clone(), digest), change).await?;
+        self.additions_to(repository).send_modify(|count| *count += u64::from(has_arrived || variant.is_some()));
         if has_arrived {
             // A round of retention that misses this note would go on to delete what the image needs.
             self.store.put_json(&Key::Arrival(repository.clone(), digest), &()).await?;

@@ -117,7 +117,7 @@ impl Services {
     }
 
     pub fn pulls(&self, config: &Config) -> Arc<Pulls> {
-        let converter = wire!(self => Converter { announcements, catalog, images, indexer, learning, manifests, repair, store; rules: config.rules.clone() });
+        let converter = wire!(self => Converter { announcements, catalog, images, indexer, learning, manifests, store; rules: config.rules.clone() });
         let variants = Variants::new(config, converter, self.tags.clone(), self.policy.clone());
         let indexes = wire!(self => Indexes { lookups, generations, policy, repair; variants });
         let Self { cache, catalog, manifests, policy, starts, tags, .. } = self;

@@ -38,6 +38,8 @@ struct Owner {
 
 /// Maps each digest that we have generated in a repository to its image.
 type Generated = Arc<HashMap<Digest, Arc<Owner>>>;
+/// A repository, and its revision in the catalog.
+type Listing = (RepositoryId, u64);
 
 pub struct Repair {
     announcements: Arc<Announcements>,
@@ -46,8 +48,8 @@ pub struct Repair {
     learning: Arc<Learning>,
     manifests: Arc<Manifests>,
     cache: Arc<Cache>,
-    generated: Lru<RepositoryId, Generated>,
-    listings: Flights<RepositoryId, Result<Generated, Error>>,
+    generated: Lru<Listing, Generated>,
+    listings: Flights<Listing, Result<Generated, Error>>,
     repairs: Flights<(RepositoryId, Digest), Result<(), Error>>,
 }
 
@@ -73,9 +75,10 @@ impl Repair {
         if let Some(layer) = link.flatten() {
             return Ok(Box::pin(self.learning.mend(remote, layer, digest)).await.map(|()| false)?);
         }
-        let generated = match self.generated.get(remote.id()) {
+        let listing = (remote.id().clone(), self.catalog.revision(remote.id()).await);
+        let generated = match self.generated.get(&listing) {
             Some(generated) => generated,
-            None => self.listings.join(remote.id().clone(), self.clone().list_generated(remote.id().clone())).await?,
+            None => self.listings.join(listing.clone(), self.clone().list_generated(listing)).await?,
         };
         let Some(owner) = generated.get(&digest).cloned() else {
             // So is a guide, once its damaged blob has gone.
@@ -91,12 +94,7 @@ impl Repair {
         self.repairs.join((remote.id().clone(), digest), repair).await.map(|()| true)
     }
 
-    /// Call this when an image has returned to the catalog.
-    pub(super) fn list_again(&self, repository: &RepositoryId) {
-        self.generated.remove(repository);
-    }
-
-    async fn list_generated(self: Arc<Self>, repository: RepositoryId) -> Result<Generated, Error> {
+    async fn list_generated(self: Arc<Self>, (repository, revision): Listing) -> Result<Generated, Error> {
         let mut generated = HashMap::new();
         for entry in self.catalog.latest_of(&repository, IMAGES).await? {
             let reachable = self.announcements.reachable(&repository, entry.roots()).await.if_complete()?;
@@ -106,7 +104,7 @@ impl Repair {
             let owner = Arc::new(Owner { image: entry.digest, reachable });
             generated.extend(owner.reachable.difference(&upstreams).map(|&digest| (digest, owner.clone())));
         }
-        Ok(self.generated.get_with(repository, || generated.into()))
+        Ok(self.generated.get_with((repository, revision), || generated.into()))
     }
 
     /// Makes the image's indexes again, by each recipe that may have given `lost`.

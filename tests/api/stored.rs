@@ -49,6 +49,24 @@ fn any_one_record_may_be_damaged_or_deleted_and_the_same_index_is_served() {
 }
 
 #[test]
+fn an_image_that_has_lost_its_catalog_entry_too_is_repaired_at_its_first_request() {
+    let (origin, mut proxy) = start(&[]);
+    let images = [1, 2].map(|seed| Image::new(&[Layer::seeded(seed, 2 * MIB)]));
+    for image in &images {
+        origin.push("app", &image.manifest.digest, image);
+        assert_eq!(covered(&proxy, image).len(), 1);
+    }
+    proxy.stop();
+    for lost in ["_images", "origin.test/repositories/app/_blobs"] {
+        fs::remove_dir_all(proxy.cache_dir().join("records").join(lost)).unwrap();
+    }
+    // The entry is written after the image's config has been looked up, and so after the node has asked for its zTOC.
+    origin.behave(|origin| origin.latency = std::time::Duration::from_millis(100));
+    proxy.restart(&[]);
+    assert_eq!(images.each_ref().map(|image| covered(&proxy, image).len()), [1, 1]);
+}
+
+#[test]
 fn records_of_a_later_version_are_named_and_left_as_they_are() {
     let (_origin, mut proxy, image) = indexed();
     proxy.stop();

@@ -188,16 +188,20 @@ fn what_is_pinned_or_read_is_renewed_and_the_rest_is_collected() {
     let part =
         |image: &Image| s3.list(&image.layers[0].digest[7..]).into_iter().find(|object| object.key.contains("chunks/"));
     let written = [&pinned, &read].map(|image| part(image).unwrap().modified);
-    assert_eq!(s3.list("generated/").len(), 4, "three zTOCs and the empty config");
+    assert_eq!(
+        s3.list("generated/").len(),
+        8,
+        "three zTOCs, their outlines, their one list of windows, and the config"
+    );
     output(replica.command("warm").arg("origin.test/app:read"));
     replica.restart(&["--retention", "6s", "--bucket-renew-after", "2s"]);
     eventually("the unused image is collected", || {
         replica.range(&path_of(&read.layers[0]), "0-1").expect(206);
         // The zTOC is younger than the manifest and the part, so it may outlast them by a round.
-        let has_lost_a_ztoc = s3.list("generated/").len() < 4;
+        let has_lost_a_ztoc = s3.list("generated/").len() <= 6;
         (has_lost_a_ztoc && s3.list(&unused.manifest.digest[7..]).is_empty() && part(&unused).is_none()).then_some(())
     });
-    assert_eq!((s3.list("generated/").len(), s3.list("_indexes/").len()), (3, 2));
+    assert_eq!((s3.list("generated/").len(), s3.list("_indexes/").len()), (6, 2));
     assert!(part(&pinned).unwrap().modified > written[0] && part(&read).unwrap().modified > written[1]);
 }
 

@@ -10,7 +10,7 @@ use tracing::info;
 use crate::{
     catalog::Catalog,
     config::Rules,
-    index::{Announcements, Error, Repair, gate},
+    index::{Announcements, Error, gate},
     manifests::{Images, Manifests, PlatformImage},
     oci::{Digest, Manifest, RepositoryId},
     soci::{self, Converted},
@@ -27,7 +27,6 @@ pub struct Converter {
     pub indexer: Arc<Indexer>,
     pub learning: Arc<Learning>,
     pub manifests: Arc<Manifests>,
-    pub repair: Arc<Repair>,
     pub rules: Rules,
     pub store: Arc<Store>,
 }
@@ -60,7 +59,6 @@ impl Converter {
             self.manifests.get(remote, source).await?;
             self.catalog.update(remote, source, Some(variant.digest)).await?;
         }
-        self.repair.list_again(remote.id());
         Ok(())
     }
 
