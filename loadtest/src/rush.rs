@@ -208,11 +208,11 @@ impl Node<'_> {
 
     /// Asks the replica, and returns the `wanted` header of its answer.
     async fn get(&mut self, path: &str, more: &str, wanted: &str) -> io::Result<Option<String>> {
+        // The proxy tells stock snapshotters apart by their addresses.
+        let address = [127, 1, (self.key / 250) as u8, (self.key % 250) as u8];
         let proxy = match &mut self.proxy {
             Some(open) => open,
-            closed => closed.insert(
-                Connection::open_from([127, 0, 1, (self.key % 250) as u8].into(), &self.replica.proxy.address).await?,
-            ),
+            closed => closed.insert(Connection::open_from(address.into(), &self.replica.proxy.address).await?),
         };
         let who = match self.fleet {
             Fleet::Agents => format!("Soci-Proxy-Node: {}", self.key),
