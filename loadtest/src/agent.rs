@@ -7,7 +7,7 @@ use rig::{Image, Layer, Node, Snapshotter, Upheaval, archive, within};
 use crate::{
     bench::{Bench, seconds},
     report::{Report, Target},
-    site::{REGISTRY, Site, Start},
+    site::{REGISTRY, Site},
     start::{faster, longer},
     workload::Workload,
 };
@@ -108,15 +108,7 @@ pub fn model(bench: &Bench, report: &mut Report) {
     site.teach(&workload, &[]);
     let (node, mut peak) = (site.node(&[]), 0.0);
     let learned = thread::scope(|scope| {
-        let start = scope.spawn(|| {
-            Start::of(
-                &node,
-                &workload,
-                &workload.name_at_origin(),
-                || node.cri_pull(&workload.name_at_origin(), ""),
-                true,
-            )
-        });
+        let start = scope.spawn(|| site.start_on(&node, &workload));
         while !start.is_finished() {
             peak = node.agent_memory().max(peak);
             thread::sleep(Duration::from_millis(100));
