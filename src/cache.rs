@@ -136,7 +136,7 @@ impl Cache {
         Arc::new(Self {
             memory: Memory::new(config.memory_size),
             slices: Slices::new(config.memory_size),
-            disk: Disk::open(&config.cache_dir, config.cache_size, store.clone()),
+            disk: Disk::open(config, store.clone()),
             bucket: store.parts(),
             store,
             blobs: Blobs::default(),

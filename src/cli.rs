@@ -26,6 +26,8 @@ use std::{
 use anyhow::Context;
 use clap::{CommandFactory, Parser};
 
+use crate::upstream::Credential;
+
 /// A pull-through registry proxy that builds SOCI indexes on first request, so that any image starts lazily.
 #[derive(Parser)]
 #[command(name = "soci-proxy", version)]
@@ -97,6 +99,13 @@ fn block_on<T>(work: impl Future<Output = T>) -> std::io::Result<T> {
     let outcome = runtime.block_on(work);
     runtime.shutdown_background();
     Ok(outcome)
+}
+
+/// Reads the value of `--login`. An empty one, as from an unset secret in CI, stands for none.
+fn login(typed: Option<&str>) -> anyhow::Result<Option<Credential>> {
+    let typed = typed.map(str::trim).filter(|login| !login.is_empty());
+    anyhow::ensure!(typed.is_none_or(|login| login.contains(':')), "--login: expected USER:PASSWORD");
+    Ok(typed.map(Credential::from_pair))
 }
 
 /// Escapes the control characters in text that a node or a registry has chosen, so that it cannot drive the terminal.

@@ -25,7 +25,7 @@ use std::{
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
 pub use self::{
-    access::{AccessMode, ClientConfig, Network},
+    access::{AccessMode, ClientConfig, Network, PlainHttp},
     bucket::BucketUrl,
     essential::is_essential,
     push::{PushRule, SociVersion},
@@ -86,6 +86,8 @@ pub struct TlsConfig {
     /// This list is never empty. The first certificate is used when none matches the requested server name.
     pub certificates: Vec<Certificate>,
     pub client_ca: Option<PathBuf>,
+    /// Whether the listener serves plain HTTP too, on the same port.
+    pub is_optional: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -107,6 +109,7 @@ pub struct Config {
     pub upstreams: Vec<UpstreamConfig>,
     pub cache_dir: PathBuf,
     pub cache_size: u64,
+    pub kubelet_disk: Option<PathBuf>,
     pub memory_size: u64,
     pub tag_ttl: Duration,
     pub stale_ttl: Duration,
@@ -120,6 +123,7 @@ pub struct Config {
     pub clients: Vec<ClientConfig>,
     pub tls: Option<TlsConfig>,
     pub admin_tls: Option<TlsConfig>,
+    pub plain_http: Option<PlainHttp>,
     pub proxy_protocol_from: Vec<Network>,
     pub host_names: Vec<RegistryName>,
     pub admin_token: Option<Secret>,
@@ -162,11 +166,16 @@ impl Config {
             _ => return Err(Error::Incomplete("TLS needs both tls_cert and tls_key")),
         };
         let certificates: Vec<_> = main.into_iter().chain(file.certificate).collect();
-        let tls = (!certificates.is_empty()).then_some(TlsConfig { certificates, client_ca });
+        let plain_http = given.plain_http.or(file.plain_http);
+        if plain_http == Some(PlainHttp::Never) && certificates.is_empty() {
+            return Err(Error::Incomplete("plain_http is \"never\", which needs tls_cert and tls_key"));
+        }
+        let is_optional = plain_http.is_some_and(|chosen| chosen != PlainHttp::Never);
+        let tls = (!certificates.is_empty()).then_some(TlsConfig { certificates, client_ca, is_optional });
         let admin_tls = match (given.admin_tls_cert.or(file.admin_tls_cert), given.admin_tls_key.or(file.admin_tls_key))
         {
             (Some(cert), Some(key)) => {
-                Some(TlsConfig { certificates: vec![Certificate { cert, key }], client_ca: None })
+                Some(TlsConfig { certificates: vec![Certificate { cert, key }], client_ca: None, is_optional })
             }
             (None, None) => None,
             _ => {
@@ -204,6 +213,7 @@ impl Config {
             upstreams,
             cache_dir: cache_dir.ok_or(Error::NoHome)?,
             cache_size: given.cache_size.or(file.cache_size).map_or(100 << 30, |value| value.0),
+            kubelet_disk: given.kubelet_disk.or(file.kubelet_disk),
             memory_size: given.memory_size.or(file.memory_size).map_or(memory / 4, |value| value.0),
             tag_ttl: Period::or_seconds(given.tag_ttl.or(file.tag_ttl), 0),
             rules: Rules { otherwise, rules: file.rule.into() },
@@ -227,6 +237,7 @@ impl Config {
             saturated_at: given.saturated_at.or(file.saturated_at).map_or(300_000_000, |value| value.0),
             redirect_ttl: Period::or_seconds(given.redirect_ttl.or(file.redirect_ttl), 900),
             clients: file.client,
+            plain_http,
             tls,
             admin_tls,
             proxy_protocol_from: given.proxy_protocol_from.or(file.proxy_protocol_from).unwrap_or_default(),

@@ -39,7 +39,7 @@ mod ztoc;
 use bytes::Bytes;
 
 pub use agent::{
-    BlobRef, DENIED_HEADER, INTENT_HEADER, Intent, LazyOffer, NODE_HEADER, NodeStatus, Offer, OfferedLayer,
+    BlobRef, DENIED_HEADER, INTENT_HEADER, Intent, LazyOffer, NODE_HEADER, OBSTACLE_FIELD, NodeStatus, Offer, OfferedLayer,
     PROGRAM_PATH, TICKET_HEADER,
 };
 pub use audit::{Audit, Replay};

@@ -181,11 +181,12 @@ impl<S: Answers> Server<S> {
         let is_welcome = permit.is_some();
         let talk = async {
             match &self.tls {
-                Some(tls) => {
+                // Go's clients keep a connection that they have opened in vain, so silence is no failed handshake.
+                Some(tls) if timeout_at(deadline, tls.is_wanted_by(&socket)).await.unwrap_or(Ok(false))? => {
                     let stream = timeout_at(deadline, Box::pin(tls.accept(socket, &mut peer))).await??;
                     Box::pin(self.speak(Batched::new(stream), peer, is_welcome, watcher)).await;
                 }
-                None => self.speak(socket, peer, is_welcome, watcher).await,
+                _ => self.speak(socket, peer, is_welcome, watcher).await,
             }
             Ok(())
         };

@@ -49,7 +49,7 @@ use super::{
     text,
 };
 use crate::{
-    config::{Config, Limits, Network},
+    config::{Config, Limits, Network, PlainHttp},
     oci::{Object, RegistryName},
     pull::{Pulls, Redirects},
     services::Services,
@@ -67,6 +67,8 @@ pub struct PullApi {
     /// The DNS names that a request's `Host` may have, besides the upstreams'. It is `None` if any will do, because no web
     /// page in a browser on this host could speak to the listener.
     host_names: Option<Vec<RegistryName>>,
+    /// Whether a client that speaks plain HTTP must not be asked for credentials.
+    logins_need_tls: bool,
     pulls: Arc<Pulls>,
     redirects: Arc<Redirects>,
     starts: Arc<Starts>,
@@ -102,13 +104,14 @@ impl PullApi {
     pub fn new(config: &Config, services: &Services, access: Access) -> Self {
         // A browser would refuse the certificate for a page's own name, and it cannot send a PROXY header.
         let is_open_to_pages = config.listen.ip().to_canonical().is_loopback()
-            && config.tls.is_none()
+            && config.tls.as_ref().is_none_or(|tls| tls.is_optional)
             && !Network::any_holds(&config.proxy_protocol_from, config.listen.ip());
         Self {
             access,
             agents: Agents::new(services),
             budget: Budget::new(config.limits.answer_memory),
             host_names: is_open_to_pages.then(|| config.host_names.clone()),
+            logins_need_tls: config.plain_http == Some(PlainHttp::Anonymous),
             pulls: services.pulls(config),
             redirects: services.redirects.clone(),
             starts: services.starts.clone(),
@@ -158,7 +161,10 @@ impl PullApi {
             .takes_logins()
             .then(|| logins.take(peer.address).ok_or_else(Refusal::over_quota))
             .transpose()?;
+        let may_log_in = !self.logins_need_tls || login::is_encrypted(&peer, &request);
+        let muted = |refusal: Refusal| if may_log_in { refusal } else { login::without_challenge(refusal) };
         if request.uri.path() == login::PATH {
+            may_log_in.then_some(()).ok_or_else(login::needs_tls)?;
             return Box::pin(login::token(&self.access, &peer, &request, Body::new(body))).await;
         }
         if agent::is_own_route(&request) {
@@ -173,6 +179,7 @@ impl PullApi {
             return Err(Refusal::read_only());
         }
         let authorization = request.headers.get(AUTHORIZATION).map(HeaderValue::as_bytes);
+        let authorization = if may_log_in { authorization } else { Some(login::NOBODY) };
         let Some(route) = Route::parse(&request, &self.upstreams)? else {
             self.access
                 .greet(&peer, authorization)
@@ -189,10 +196,12 @@ impl PullApi {
             Some(pass) => Ok(pass),
             None => self.access.admit(&peer, authorization, &route.remote, &route.object).await,
         };
-        let pass = pass.map_err(|error| login::refusal(error, &peer, &request, Some(&route)).about(&route.remote))?;
+        let refusal = |error| muted(login::refusal(error, &peer, &request, Some(&route))).about(&route.remote);
+        let pass = pass.map_err(refusal)?;
         drop(login);
         let pull = Arc::new(Pull { client, peer, request, route, pass, arrived });
-        next.answer(Admitted::Pull(pull.clone())).await.map_err(|refusal| login::ask_again_if_stale(refusal, &pull))
+        let answer = next.answer(Admitted::Pull(pull.clone())).await;
+        answer.map_err(|refusal| muted(login::ask_again_if_stale(refusal, &pull)))
     }
 
     async fn answer(self: Arc<Self>, admitted: Admitted, permit: Arc<Permit>) -> Result<Response, Refusal> {

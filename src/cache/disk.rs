@@ -6,6 +6,7 @@ mod file;
 use std::{
     collections::{HashMap, HashSet},
     fs, io,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::{
         Arc,
@@ -22,6 +23,7 @@ use tracing::{field::display, warn};
 pub use self::file::ChunkFile;
 use super::chunk::Chunk;
 use crate::{
+    config::Config,
     oci::{Digest, RegistryName},
     store::{BlobId, Store},
     telemetry::{
@@ -36,12 +38,15 @@ const PENDING_WRITES: usize = 16;
 const LONGEST_WAIT_TO_WRITE: Duration = Duration::from_secs(1);
 /// The space to leave free on the file system for zTOCs and records. A small file system keeps a twentieth free.
 const RESERVE: u64 = 2 << 30;
+/// By default a kubelet removes images and evicts pods once less than 15% of its disk is free.
+const KUBELET_RESERVE_SHARE: u64 = 5;
 
 pub struct Disk {
     cache_dir: PathBuf,
     root: PathBuf,
     /// The size limit for the chunks and the store's records together.
     limit: u64,
+    is_on_kubelet_disk: bool,
     store: Arc<Store>,
     used: AtomicU64,
     files: Mutex<HashMap<BlobId, Arc<ChunkFile>>>,
@@ -53,11 +58,13 @@ pub struct Disk {
 }
 
 impl Disk {
-    pub fn open(cache_dir: &Path, limit: u64, store: Arc<Store>) -> Arc<Self> {
+    pub fn open(config: &Config, store: Arc<Store>) -> Arc<Self> {
+        let (cache_dir, device) = (&config.cache_dir, |path: &Path| fs::metadata(path).ok().map(|own| own.dev()));
         Arc::new(Self {
             cache_dir: cache_dir.into(),
             root: cache_dir.join("chunks/v1"),
-            limit,
+            limit: config.cache_size,
+            is_on_kubelet_disk: config.kubelet_disk.as_deref().is_some_and(|path| device(path) == device(cache_dir)),
             store,
             used: AtomicU64::new(0),
             files: Mutex::default(),
@@ -170,7 +177,8 @@ impl Disk {
         let used = self.used.load(Relaxed);
         let mut room = self.limit.saturating_sub(self.store.size());
         if let Ok(volume) = rustix::fs::statvfs(&self.cache_dir) {
-            let reserve = RESERVE.min(volume.f_blocks * volume.f_frsize / 20);
+            let size = volume.f_blocks * volume.f_frsize;
+            let reserve = if self.is_on_kubelet_disk { size / KUBELET_RESERVE_SHARE } else { RESERVE.min(size / 20) };
             room = room.min((used - cost + volume.f_bavail * volume.f_frsize).saturating_sub(reserve));
         }
         // Other writers go on meanwhile: eviction frees space faster than they fill it.

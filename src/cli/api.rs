@@ -11,7 +11,6 @@ use crate::{
     api::admin::{ImageRequest, Inspection, RegistryLogin},
     base::net::{Proxies, trust},
     oci::Platform,
-    upstream::Credential,
 };
 
 #[derive(clap::Args)]
@@ -85,13 +84,8 @@ impl AdminClient {
     }
 
     async fn send(&self, request: RequestBuilder) -> Result<Inspection, Failure> {
-        let request = match self.login.as_deref().map(str::trim).filter(|login| !login.is_empty()) {
-            Some(login) if login.contains(':') => {
-                request.header(RegistryLogin::HEADER, Credential::from_pair(login).basic())
-            }
-            Some(_) => return Err(Failure::Lasting(anyhow!("--login: expected USER:PASSWORD"))),
-            None => request,
-        };
+        let login = super::login(self.login.as_deref()).map_err(Failure::Lasting)?;
+        let request = login.iter().fold(request, |request, login| request.header(RegistryLogin::HEADER, login.basic()));
         self.connection.send(request).await
     }
 }

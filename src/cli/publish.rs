@@ -11,7 +11,7 @@ use anyhow::{Context, Error, Result, ensure};
 
 use crate::{
     api::admin::Inspection,
-    config::{Config, Settings, Size, SociVersion, SpanSize, UpstreamConfig},
+    config::{Config, Secret, Settings, Size, SociVersion, SpanSize, UpstreamConfig},
     oci::{Digest, ImageName, Platform, Tag},
     ops::Publication,
     services::Services,
@@ -47,7 +47,10 @@ pub struct Arguments {
     /// Build the index and print its digest, but push nothing
     #[arg(long)]
     dry_run: bool,
-    /// The proxy's config file, for its upstreams and rules [default: Docker's credentials, or AWS's for ECR]
+    /// A login for the registry that is pushed to [default: the config's, or Docker's credentials, or AWS's for ECR]
+    #[arg(long, env = "SOCI_PROXY_LOGIN", value_name = "USER:PASSWORD", hide_env_values = true)]
+    login: Option<String>,
+    /// The proxy's config file, for its upstreams and rules
     #[arg(long, env = "SOCI_PROXY_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
     /// The URL of a registry that is not at https://NAME
@@ -78,6 +81,15 @@ pub fn run(arguments: Arguments) -> Result<()> {
         if config.upstreams.iter().all(|upstream| !upstream.name.matches(&registry)) {
             config.upstreams.push(registry.as_str().parse().map_err(Error::msg)?);
         }
+    }
+    if let Some(login) = super::login(arguments.login.as_deref())? {
+        let target = to.as_ref().unwrap_or(&image).parse::<ImageName>().map_err(Error::msg)?.registry;
+        // The entry is one of its own, since a pattern would lend the login to the other registries that it matches.
+        let mut own = config.upstreams.iter().find(|own| own.name.matches(&target)).expect("it was added").clone();
+        own.name = target.as_str().parse().map_err(Error::msg)?;
+        (own.username, own.password) = (Some(login.user().into()), Some(Secret::Text(login.secret().into())));
+        config.upstreams.retain(|other| other.name != own.name);
+        config.upstreams.insert(0, own);
     }
     let docker = env::var_os("DOCKER_CONFIG").map(PathBuf::from).or_else(|| Some(dirs::home_dir()?.join(".docker")));
     let docker = docker.map(|folder| folder.join("config.json")).filter(|path| path.is_file());

@@ -28,7 +28,7 @@ use crate::{
         pull::PullApi,
     },
     base::{clock::Timestamp, tasks::Supervisor},
-    config::{AccessMode, Config, LogFormat, Settings},
+    config::{AccessMode, Config, LogFormat, PlainHttp, Settings},
     ops::{PushQueue, Retention, Upcoming, watch_pods},
     policy::Policy,
     services::Services,
@@ -117,7 +117,8 @@ async fn serve(config: &Config, prometheus: prometheus::Registry) -> Result<()> 
         supervisor.restarting("the reloading of TLS certificates", tls, Tls::follow_files);
     }
     let takes_credentials = config.has_mode(AccessMode::Passthrough) || config.has_mode(AccessMode::Clients);
-    if takes_credentials && tls.is_none() && !config.listen.ip().is_loopback() {
+    let in_clear = config.plain_http.map_or(tls.is_none(), |chosen| chosen == PlainHttp::Always);
+    if takes_credentials && in_clear && !config.listen.ip().is_loopback() {
         warn!(
             "clients' credentials cross the network in clear, unless a load balancer adds TLS: set tls_cert and tls_key"
         );
@@ -196,7 +197,7 @@ fn first_steps(config: &Config, pulls: SocketAddr) -> FirstSteps {
     let plain = if config.tls.is_none() && !pulls.ip().is_loopback() { " --plain-http" } else { "" };
     let node_commands = [
         format!("sudo soci-proxy node-config --apply --proxy {pull_url}{plain} --registry {registry}"),
-        format!("sudo ctr images pull --snapshotter soci-proxy --hosts-dir /etc/containerd/certs.d {image}"),
+        format!("sudo soci-proxy run {}", if registry == "docker.io" { "python:3.12 python3 --version" } else { &image }),
     ];
     FirstSteps { pull_url, image, node_commands }
 }
@@ -210,7 +211,7 @@ fn greeting(config: &Config, pulls: SocketAddr, operators: SocketAddr) -> String
          Status page: {scheme}://{operators}/\n\
          Caching in {}, up to {} on disk and {} in memory\n\
          Upstreams: {}\n\n\
-         To start an image lazily, set a node up and pull it there:\n  \
+         To start an image lazily, set a host with containerd up, and run the image there:\n  \
          {}\n",
         config.cache_dir.display(),
         ByteSize(config.cache_size),

@@ -27,7 +27,7 @@ pub enum Command {
         #[arg(long, value_name = "DURATION")]
         lazy_within: Option<Period>,
     },
-    /// List the nodes whose agents report, with their health
+    /// List the nodes whose agents report, with their health and their unfinished images
     Nodes(Page),
     /// Show the state of each upstream, and the region's totals by day
     Status(Output),
@@ -136,13 +136,21 @@ fn images(page: &Page, ImageListing { images, total, unsearched }: &ImageListing
         + if *unsearched > 0 { &unread } else { "" }
 }
 
-fn nodes(page: &Page, NodeListing { nodes, total }: &NodeListing) -> String {
+fn nodes(page: &Page, NodeListing { nodes, total, unfinished, complete }: &NodeListing) -> String {
     let rows = nodes.iter().cloned().map(|node| {
         let (status, address) = (node.status, node.address.map(|own| own.to_string()).unwrap_or_default());
-        [status.name, address, status.health, status.findings.join(","), status.layers.to_string(), node.reported_at]
+        let [findings, images] = [status.findings, status.unfinished].map(|list| list.join(","));
+        [status.name, address, status.health, findings, status.layers.to_string(), node.reported_at, images]
     });
-    table(["NODE", "ADDRESS", "HEALTH", "FINDINGS", "LAYERS", "REPORTED"], rows)
+    let verdict = match (unfinished, complete) {
+        (1.., _) => format!("Unfinished images keep {unfinished} of these nodes in need of the proxy.\n"),
+        (0, false) => "The proxy has just started, so nodes may be missing. Ask again in a minute.\n".into(),
+        (0, true) if *total > 0 => "None of these nodes has an unfinished image.\n".into(),
+        (0, true) => String::new(),
+    };
+    table(["NODE", "ADDRESS", "HEALTH", "FINDINGS", "LAYERS", "REPORTED", "UNFINISHED"], rows)
         + &page.ending(nodes.len(), *total, "nodes")
+        + &verdict
 }
 
 fn switch(is_stopped: bool) -> &'static str {

@@ -27,6 +27,24 @@ impl FromStr for AccessMode {
     }
 }
 
+/// What the listeners do with a client that speaks plain HTTP.
+#[derive(Clone, Copy, Debug, PartialEq, DeserializeFromStr, SerializeDisplay, strum::Display, strum::VariantArray)]
+#[strum(serialize_all = "lowercase")]
+pub enum PlainHttp {
+    Never,
+    /// It may pull what needs no credentials, and is never asked for any.
+    Anonymous,
+    Always,
+}
+
+impl FromStr for PlainHttp {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        one_of(text)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, DeserializeFromStr, Serialize)]
 pub struct Network(#[serde(with = "As::<DisplayFromStr>")] IpNet);
 

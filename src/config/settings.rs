@@ -37,6 +37,9 @@ pub struct Settings {
     /// The cache folder's size limit. Records, such as zTOCs, are never evicted and can exceed it [default: 100GiB]
     #[arg(long, env = "SOCI_PROXY_CACHE_SIZE", value_name = "SIZE")]
     pub(super) cache_size: Option<Size>,
+    /// A path on a disk that a kubelet watches. If the cache folder is on that disk, it leaves a fifth of it free
+    #[arg(long, env = "SOCI_PROXY_KUBELET_DISK", value_name = "PATH")]
+    pub(super) kubelet_disk: Option<PathBuf>,
     /// The most layer data held in memory [default: a quarter of what the process may use]
     #[arg(long, env = "SOCI_PROXY_MEMORY_SIZE", value_name = "SIZE")]
     pub(super) memory_size: Option<Size>,
@@ -150,6 +153,10 @@ pub struct Settings {
     /// The PEM certificates of the CAs that issue client certificates
     #[arg(long, env = "SOCI_PROXY_TLS_CLIENT_CA", value_name = "FILE", help_heading = "Listener")]
     pub(super) tls_client_ca: Option<PathBuf>,
+    /// Whether plain HTTP is served: never, always, or anonymous, which asks such a client for no credentials
+    /// [default: only by a listener without TLS]
+    #[arg(long, env = "SOCI_PROXY_PLAIN_HTTP", value_name = "WHEN", help_heading = "Listener")]
+    pub(super) plain_http: Option<super::PlainHttp>,
     /// Serve the admin listener with TLS, with this PEM certificate chain
     #[arg(long, env = "SOCI_PROXY_ADMIN_TLS_CERT", value_name = "FILE", help_heading = "Listener")]
     pub(super) admin_tls_cert: Option<PathBuf>,
@@ -200,6 +207,7 @@ impl Settings {
     pub(super) fn paths(&mut self) -> Vec<(String, &mut PathBuf)> {
         let mut paths = vec![
             ("cache_dir".into(), self.cache_dir.as_mut()),
+            ("kubelet_disk".into(), self.kubelet_disk.as_mut()),
             ("docker_config".into(), self.docker_config.as_mut()),
             ("admin_token".into(), self.admin_token.as_mut().and_then(Secret::path)),
             ("tls_cert".into(), self.tls_cert.as_mut()),

@@ -51,6 +51,9 @@ pub struct UpstreamConfig {
     /// Whether this process's proxy variables are ignored, as they are when `doctor` asks in another program's place.
     #[serde(skip)]
     pub ignores_proxy_variables: bool,
+    /// The name that the certificate may have in place of the URL's IP address, as when an agent asks a cluster's proxy.
+    #[serde(skip)]
+    pub tls_name: Option<String>,
     pub max_connections: Option<u16>,
     pub(super) blob_timeout: Option<Period>,
     /// Whether downloads from the registry are limited or charged for, so that nodes must not be redirected to it.

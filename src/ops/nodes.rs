@@ -88,9 +88,9 @@ impl HeldReport {
     fn bytes(&self) -> usize {
         // The allocator adds up to this much to each text.
         const SLACK: usize = 24;
-        let NodeStatus { name, version, health, findings, .. } = &self.report.status;
-        let texts = [name, version, health].into_iter().chain(findings).map(|text| text.capacity() + SLACK);
-        size_of::<HeldReport>() + findings.capacity() * size_of::<String>() + texts.sum::<usize>()
+        let status = &self.report.status;
+        let texts = status.texts().map(|text| text.capacity() + SLACK).sum::<usize>();
+        size_of::<HeldReport>() + (status.findings.capacity() + status.unfinished.capacity()) * size_of::<String>() + texts
     }
 }
 

@@ -116,6 +116,23 @@ impl Reports {
         self.report(remote, digest, image).await.map(Some)
     }
 
+    /// Says why an agent is offered no index for the image, in whole sentences. `None` means that it may yet get one.
+    pub async fn obstacle(&self, remote: &Remote, digest: Digest) -> Option<String> {
+        if self.policy.decisions().lazy_stopped {
+            return Some("An operator has stopped lazy starts. `soci-proxy resume-lazy` resumes them.".into());
+        } else if let Some(failure) = self.lookups.failure_of(remote.id(), digest).await {
+            return Some(format!("Its index could not be built: {failure}. The next pull tries again."));
+        } else if let Some(refusal) = self.indexer.refusal_of(&digest) {
+            return Some(format!("It gets no index: {refusal}."));
+        }
+        let layers = self.manifests.get(remote, digest).await.ok()?.image()?.layers;
+        let largest = (0..layers.len()).max_by_key(|&at| layers[at].size)?;
+        match self.indexer.state_of(remote, &layers, largest, Some(Zstd::Copied)).await.ok()? {
+            LayerState::Unindexed { reason, remedy } => Some(format!("Its largest layer has no index: {reason}. {remedy}")),
+            _ => None,
+        }
+    }
+
     /// Says which files of an image its starts read, and which they do not, in the layers whose starts have been seen.
     pub async fn usage(&self, remote: &Remote, image: &ImageReport) -> Result<FileUsage, Error> {
         let mut usage = FileUsage::default();

@@ -45,11 +45,12 @@ impl Dialler {
     pub async fn new(config: &UpstreamConfig) -> Result<Self, String> {
         let read =
             async |path: &Path| tokio::fs::read(path).await.map_err(|cause| format!("{}: {cause}", path.display()));
-        let tls = trust::client(match &config.ca_cert {
+        let trusted = match &config.ca_cert {
             Some(path) => trust::from_pem(&read(path).await?)
                 .ok_or_else(|| format!("ca_cert: {} holds no PEM certificate", path.display()))?,
             None => Vec::new(),
-        });
+        };
+        let tls = trust::client_with_alias(trusted, config.tls_name.as_deref());
         let tls = match config.client_cert.as_ref().zip(config.client_key.as_ref()) {
             Some((cert, key)) => trust::from_pem(&read(cert).await?)
                 .zip(PrivateKeyDer::from_pem_slice(&read(key).await?).ok())

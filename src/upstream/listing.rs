@@ -32,6 +32,9 @@ pub struct IndexPage {
     /// Only an agent is made an offer.
     #[serde(rename = "soci-proxy.offer")]
     pub offer: Option<Offer>,
+    /// Only a check is told why there is no index.
+    #[serde(rename = "soci-proxy.obstacle")]
+    pub obstacle: Option<String>,
     /// This is set while the index is being built.
     #[serde(skip)]
     pub next: Option<Url>,

@@ -15,6 +15,8 @@ pub const INTENT_HEADER: &str = "soci-proxy-intent";
 pub const TICKET_HEADER: &str = "soci-proxy-ticket";
 /// The header of a 403 that an operator's denial has caused. A node must not turn to the registry after it.
 pub const DENIED_HEADER: &str = "soci-proxy-denied";
+/// The field of an empty list of referrers in which the proxy tells an [`Intent::Check`] why the image has no index.
+pub const OBSTACLE_FIELD: &str = "soci-proxy.obstacle";
 
 /// What an agent's request is for. A request without an intent is part of an ordinary pull.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -25,7 +27,7 @@ pub enum Intent<'a> {
     Ahead { label: &'a str, may_redirect: bool },
     /// The agent is finishing the pull. It asks for no redirect once it has found that it cannot follow them.
     Background { may_redirect: bool },
-    /// `doctor` asks for an index, and will start nothing with it.
+    /// The client asks whether there is an index, and will start nothing with it.
     Check,
 }
 
@@ -136,6 +138,8 @@ pub struct NodeStatus {
     pub findings: Vec<String>,
     /// The layers that the agent holds, finished or not.
     pub layers: usize,
+    /// The images that still need the proxy or their registry. A node with more than [`Self::MOST`] names only that many.
+    pub unfinished: Vec<String>,
 }
 
 impl NodeStatus {
@@ -143,9 +147,23 @@ impl NodeStatus {
     /// name starts with `_`.
     pub const PATH: &str = "/v2/_node";
 
+    /// The most findings, and the most images.
+    pub const MOST: usize = 32;
+    /// The most bytes of a text.
+    pub const LONGEST: usize = 253;
+
+    pub fn texts(&self) -> impl Iterator<Item = &String> {
+        [&self.name, &self.version, &self.health].into_iter().chain(&self.findings).chain(&self.unfinished)
+    }
+
     pub fn is_within_limits(&self) -> bool {
-        let mut texts = [&self.name, &self.version, &self.health].into_iter().chain(&self.findings);
-        self.findings.len() <= 32 && texts.all(|text| text.len() <= 253)
+        self.findings.len().max(self.unfinished.len()) <= Self::MOST && self.texts().all(|text| text.len() <= Self::LONGEST)
+    }
+
+    /// The same status with these unfinished images, as far as they fit. An image's name is ASCII.
+    pub fn with_unfinished<'a>(self, images: impl IntoIterator<Item = &'a String>) -> Self {
+        let cut = |name: &String| name.chars().take(Self::LONGEST).collect();
+        Self { unfinished: images.into_iter().take(Self::MOST).map(cut).collect(), ..self }
     }
 }
 

@@ -32,6 +32,8 @@ use crate::{
 const WARM_WAIT: Duration = Duration::from_secs(1);
 /// The totals are for this many days, today included.
 pub const DAYS: u64 = 30;
+/// An agent reports every 30 s, and may first wait for a check of its node.
+const ALL_REPORT_WITHIN: Duration = Duration::from_secs(45);
 const DESCRIPTION: &str = include_str!("openapi.json");
 
 #[derive(Serialize, Deserialize)]
@@ -56,6 +58,10 @@ pub struct Status {
 pub struct NodeListing {
     pub nodes: Vec<NodeReport>,
     pub total: usize,
+    /// How many of the `total` have unfinished images.
+    pub unfinished: usize,
+    /// This is false while the replica is so new that some agents may have yet to report to it.
+    pub complete: bool,
 }
 
 type AdminRoute = (String, MethodRouter<Arc<Admin>>);
@@ -101,12 +107,13 @@ impl Admin {
         let (mut nodes, search) = (self.nodes.list().await?, filter.search.to_lowercase());
         nodes.retain(|NodeReport { status, address, .. }| {
             let address = address.map(|address| address.to_string()).unwrap_or_default();
-            let text = [&status.name, &address, &status.version, &status.health].into_iter().chain(&status.findings);
-            let text = Vec::from_iter(text.map(|own| own.to_lowercase())).join(" ");
+            let text = Vec::from_iter(status.texts().chain([&address]).map(|own| own.to_lowercase())).join(" ");
             search.split_whitespace().all(|word| text.contains(word))
         });
         Ok(NodeListing {
             total: nodes.len(),
+            unfinished: nodes.iter().filter(|node| !node.status.unfinished.is_empty()).count(),
+            complete: self.store.has_bucket() || self.started.age() > ALL_REPORT_WITHIN,
             nodes: nodes.into_iter().skip(filter.offset).take(filter.limit).collect(),
         })
     }

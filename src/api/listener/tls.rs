@@ -70,6 +70,17 @@ impl Tls {
         }
     }
 
+    /// Waits for the client's first byte if need be, and says whether it is to be served with TLS.
+    pub async fn is_wanted_by(&self, socket: &TcpStream) -> io::Result<bool> {
+        /// The type of the record that begins a handshake. No HTTP request begins with this byte.
+        const HANDSHAKE: u8 = 22;
+        let mut first = [HANDSHAKE];
+        if self.config.is_optional {
+            socket.peek(&mut first).await?;
+        }
+        Ok(first == [HANDSHAKE])
+    }
+
     pub async fn accept(&self, socket: TcpStream, peer: &mut Peer) -> io::Result<TlsStream<TcpStream>> {
         let acceptor = TlsAcceptor::from(self.loaded.read().clone());
         let stream = acceptor.accept(socket).await?;

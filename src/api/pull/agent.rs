@@ -16,7 +16,7 @@ use crate::{
     api::{listener::Call, refusal::Refusal},
     cache::Cache,
     manifests::Manifests,
-    ops::Nodes,
+    ops::{Nodes, Reports},
     services::Services,
     soci::{INTENT_HEADER, Intent, NODE_HEADER, NodeStatus, PROGRAM_PATH, Pages},
     starts::{Client, Node, NodeId, Purpose, learning::Learning},
@@ -29,6 +29,7 @@ pub struct Agents {
     learning: Arc<Learning>,
     manifests: Arc<Manifests>,
     nodes: Arc<Nodes>,
+    pub(super) reports: Reports,
 }
 
 pub fn recognise(request: &Parts) -> Option<Client> {
@@ -51,7 +52,7 @@ impl Agents {
     pub fn new(services: &Services) -> Self {
         let Services { cache, indexer, learning, manifests, nodes, .. } = services;
         let (cache, indexer, learning) = (cache.clone(), indexer.clone(), learning.clone());
-        Self { cache, indexer, learning, manifests: manifests.clone(), nodes: nodes.clone() }
+        Self { cache, indexer, learning, manifests: manifests.clone(), nodes: nodes.clone(), reports: services.reports() }
     }
 
     pub async fn answer(&self, api: &PullApi, call: Call) -> Result<Response, Refusal> {

@@ -15,7 +15,7 @@ use crate::{
     manifests::Resolved,
     oci::{Digest, Manifest, Referrer, media_type},
     pull::Pulls,
-    soci::{self, Intent, Offer},
+    soci::{self, Intent, OBSTACLE_FIELD, Offer},
     starts::Client,
     store,
     upstream::PRODUCT,
@@ -62,12 +62,17 @@ pub async fn referrers(api: &PullApi, pull: &Pull, subject: Digest) -> Result<Re
     let deadline = pull.arrived + Query::PAGE_WAIT;
     let query = Query { subject, artifact_type: artifact_type.as_deref(), waited, deadline, client: *client };
     let found = api.pulls.referrers(&pass.remote, query).await;
-    let mut offer = None;
+    let mut extra = None;
     let (manifests, link) = match found.map_err(|error| Refusal::failed(&error, &route.object))? {
         Referrers::Complete(manifests) => {
-            if query.wants_index() && *client != Client::Ordinary && intent_of(&pull.request) != Some(Intent::Check) {
+            if intent_of(&pull.request) == Some(Intent::Check) {
+                if manifests.is_empty() {
+                    let obstacle = Box::pin(api.agents.reports.obstacle(&pass.remote, subject)).await;
+                    extra = obstacle.map(|obstacle| (OBSTACLE_FIELD, json!(obstacle)));
+                }
+            } else if query.wants_index() && *client != Client::Ordinary {
                 if let Some(index) = manifests.first().and_then(Referrer::digest).filter(|_| client.key().is_some()) {
-                    offer = Some(Box::pin(api.agents.offer(api, pull, subject, index)).await?);
+                    extra = Some((Offer::FIELD, json!(Box::pin(api.agents.offer(api, pull, subject, index)).await?)));
                 }
                 let has_index = manifests.iter().any(|referrer| referrer.is_of_type(soci::INDEX_V1));
                 let waited = (!query.waited.is_zero(), query.waited_until_now());
@@ -81,10 +86,8 @@ pub async fn referrers(api: &PullApi, pull: &Pull, subject: Digest) -> Result<Re
     };
     let filtered = artifact_type.map(|_| [("oci-filters-applied", "artifactType")]);
     let list = Manifest::list_of(&manifests);
-    let body = match offer {
-        Some(offer) => {
-            store::json(&Map::from_iter(list.fields().into_iter().chain([(Offer::FIELD.into(), json!(offer))])))
-        }
+    let body = match extra {
+        Some((name, value)) => store::json(&Map::from_iter(list.fields().into_iter().chain([(name.into(), value)]))),
         None => list.bytes,
     };
     Ok(([(CONTENT_TYPE, media_type::OCI_INDEX)], filtered, link, body).into_response())

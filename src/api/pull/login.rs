@@ -30,6 +30,22 @@ use crate::{
 pub const PATH: &str = "/v2/token";
 /// The largest login form. Google's passwords, which are whole key files, take 2.4 KiB.
 const MAX_FORM: usize = 64 << 10;
+/// The `Authorization` header of a client that has answered a challenge with an empty name and an empty password.
+pub const NOBODY: &[u8] = b"Basic Og==";
+
+/// Whether the request has crossed the network in TLS, which a load balancer may have ended.
+pub fn is_encrypted(peer: &Peer, request: &Parts) -> bool {
+    peer.is_tls || request.headers.get("x-forwarded-proto").is_some_and(|scheme| scheme == "https")
+}
+
+pub fn needs_tls() -> Refusal {
+    Refusal::new(StatusCode::FORBIDDEN, ErrorCode::Denied, "this needs credentials, which the proxy takes only over TLS")
+}
+
+/// A challenge would have the client send its credentials.
+pub fn without_challenge(refusal: Refusal) -> Refusal {
+    if refusal.status == StatusCode::UNAUTHORIZED { needs_tls() } else { refusal }
+}
 
 pub async fn token(access: &Access, peer: &Peer, request: &Parts, body: Body) -> Result<Response, Refusal> {
     let credential = match request.method {
@@ -82,7 +98,7 @@ pub fn refusal(error: Error, peer: &Peer, request: &Parts, route: Option<&Route>
     };
     let is_tls = match request.uri.scheme_str() {
         Some(scheme) if request.version < axum::http::Version::HTTP_2 => scheme == "https",
-        _ => peer.is_tls || request.headers.get("x-forwarded-proto").is_some_and(|scheme| scheme == "https"),
+        _ => is_encrypted(peer, request),
     };
     let host = route::host(request).and_then(|host| Authority::try_from(host).ok());
     let Some(host) = host else {

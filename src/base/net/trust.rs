@@ -32,11 +32,17 @@ pub fn from_pem(pem: &[u8]) -> Option<Certificates> {
 
 /// Starts the TLS settings of a client that trusts the system's certificates and `more`.
 pub fn client(more: Certificates) -> ConfigBuilder<ClientConfig, WantsClientCert> {
+    client_with_alias(more, None)
+}
+
+/// As [`client`], but a server that is dialled by its IP address may have a certificate for `alias` instead.
+pub fn client_with_alias(more: Certificates, alias: Option<&str>) -> ConfigBuilder<ClientConfig, WantsClientCert> {
+    let alias = alias.and_then(|name| ServerName::try_from(name.to_owned()).ok());
     let provider = aws_lc_rs::default_provider();
     let (roots, algorithms) = (roots(more.iter().chain(&*SYSTEM)), provider.signature_verification_algorithms);
     let builder = ClientConfig::builder_with_provider(provider.into()).with_safe_default_protocol_versions();
     let builder = builder.expect("the provider has the default versions");
-    builder.dangerous().with_custom_certificate_verifier(Arc::new(ServerVerifier { more, roots, algorithms }))
+    builder.dangerous().with_custom_certificate_verifier(Arc::new(ServerVerifier { more, roots, algorithms, alias }))
 }
 
 /// Makes a listener's check of its clients. A certificate is optional, because other clients log in with passwords.
@@ -77,6 +83,7 @@ struct ServerVerifier {
     more: Certificates,
     roots: RootCertStore,
     algorithms: WebPkiSupportedAlgorithms,
+    alias: Option<ServerName<'static>>,
 }
 
 impl ServerCertVerifier for ServerVerifier {
@@ -94,6 +101,8 @@ impl ServerCertVerifier for ServerVerifier {
         } else {
             verify_server_cert_signed_by_trust_anchor(&parsed, &self.roots, intermediates, now, self.algorithms.all)?;
         }
+        let alias = self.alias.as_ref().filter(|_| matches!(name, ServerName::IpAddress(_)));
+        let name = alias.filter(|alias| verify_server_name(&parsed, alias).is_ok()).unwrap_or(name);
         verify_server_name(&parsed, name).map(|()| ServerCertVerified::assertion())
     }
 

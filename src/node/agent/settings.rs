@@ -32,6 +32,8 @@ pub struct AgentSettings {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub by_dns: bool,
     pub ca_cert: Option<String>,
+    /// The name in the proxy's certificate, if that does not have the IP address in `proxy`.
+    pub tls_name: Option<String>,
     pub registries: Vec<RegistryName>,
     /// containerd's socket.
     pub containerd: String,
@@ -106,6 +108,7 @@ impl AgentSettings {
             () if self.by_dns => format!("https://{}", registry.host()),
             () => format!("{}/v2/{registry}/", self.proxy),
         };
-        Way { registry: registry.clone(), url, proxy: None, trusted: Way::trusting(files, self.ca_cert.clone()) }
+        let (trusted, tls_name) = (Way::trusting(files, self.ca_cert.clone()), self.tls_name.clone());
+        Way { registry: registry.clone(), url, proxy: None, trusted, tls_name }
     }
 }

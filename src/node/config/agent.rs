@@ -32,6 +32,7 @@ pub fn configure(plan: &Plan, own: &AgentPlan, files: &mut Files, notes: &mut No
         proxy: plan.proxy.clone(),
         by_dns: plan.way == NodeWay::Dns,
         ca_cert: plan.ca.as_ref().map(|_| CA_FILE.into()),
+        tls_name: own.tls_name.clone(),
         registries: plan.registries.clone(),
         containerd: host.containerd_socket().into(),
         data: host.data_of(AGENT).0,

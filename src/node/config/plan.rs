@@ -8,7 +8,7 @@ use std::{
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use clap::ValueEnum;
-use tokio_rustls::rustls::pki_types::{CertificateDer, pem::PemObject};
+use tokio_rustls::rustls::pki_types::{CertificateDer, DnsName, pem::PemObject};
 use url::{Host, Url};
 
 use crate::{
@@ -112,6 +112,9 @@ pub struct AgentPlan {
     /// The SHA-256 that the download must have. Give one for each architecture
     #[arg(long, value_name = "HEX", value_delimiter = ',', conflicts_with = "no_agent")]
     pub agent_sha256: Vec<String>,
+    /// The name in the proxy's certificate, if --proxy has an IP address that the certificate lacks
+    #[arg(long, value_name = "NAME", conflicts_with = "no_agent")]
+    pub tls_name: Option<String>,
     /// The address on which the agent serves /metrics. `:5003` listens on every interface
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:5003")]
     pub agent_listen: Address,
@@ -140,12 +143,16 @@ impl AgentPlan {
         if !agent_sha256.iter().all(|sum| hex::decode(sum).is_ok_and(|bytes| bytes.len() == 32)) {
             return Err("--agent-sha256: expected 64 hex digits".into());
         }
+        if self.tls_name.as_deref().is_some_and(|name| DnsName::try_from(name).is_err()) {
+            return Err("--tls-name: expected a DNS name".into());
+        }
         Ok(Self { agent_url, agent_sha256, ..self })
     }
 
     fn arguments(&self) -> String {
         let undo = self.undo_after.map(|period| format!(" --undo-after {period}")).unwrap_or_default();
-        format!("--agent-listen {} --finish-after {}{undo}", self.agent_listen.0, self.finish_after)
+        let name = self.tls_name.as_ref().map(|name| format!(" --tls-name {name}")).unwrap_or_default();
+        format!("--agent-listen {} --finish-after {}{undo}{name}", self.agent_listen.0, self.finish_after)
     }
 }
 

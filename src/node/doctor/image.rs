@@ -197,7 +197,9 @@ async fn check_layers(
             findings.problem(
                 "no-index",
                 "The proxy gives this image no index.",
-                "See the proxy's log and rules: the layers may be too small or unindexable, or indexing may be off.",
+                page.obstacle.as_deref().unwrap_or(
+                    "See the proxy's log and rules: the layers may be too small or unindexable, or indexing may be off.",
+                ),
             );
         }
         Some(true) if asks_for_v2 && !is_agent => findings.warning(

@@ -97,6 +97,7 @@ pub async fn way(
         proxy: variables.proxy_for(&url),
         url,
         trusted: Way::trusting(&host.files, trusted),
+        tls_name: None,
     };
     let (is_forward, apply) = (
         way.proxy.is_some() && way.url.starts_with("http:"),

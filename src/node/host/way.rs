@@ -22,6 +22,8 @@ pub struct Way {
     pub proxy: Option<String>,
     /// PEM certificates to trust in addition to the system's.
     pub trusted: String,
+    /// The name that the certificate may have in place of the URL's IP address.
+    pub tls_name: Option<String>,
 }
 
 impl Way {
@@ -38,7 +40,7 @@ impl Way {
             settings.get("ca").map(|ca| ca.as_array().cloned().unwrap_or(vec![ca.clone()])).unwrap_or_default();
         let trusted = Self::trusting(files, listed.iter().filter_map(Value::as_str).map(|ca| Self::beside(path, ca)));
         let url = if url.contains("://") { url.into() } else { format!("https://{url}") };
-        Self { registry: registry.clone(), url, proxy: None, trusted }
+        Self { registry: registry.clone(), url, proxy: None, trusted, tls_name: None }
     }
 
     /// Resolves a path that the file at `path` names.
@@ -80,7 +82,7 @@ impl Way {
         login.extend(keys.into_iter().filter_map(|(key, value)| Some((key.into(), value?.into()))));
         let mut config: UpstreamConfig =
             login.try_into().map_err(|error: toml::de::Error| unusable(&error.message()))?;
-        config.ignores_proxy_variables = true;
+        (config.ignores_proxy_variables, config.tls_name) = (true, self.tls_name.clone());
         Upstreams::new(&[config]).await.map_err(|cause| unusable(&cause))?.first().ok_or(Error::NotFound)
     }
 

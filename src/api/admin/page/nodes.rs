@@ -19,7 +19,7 @@ pub async fn page(State(admin): State<Arc<Admin>>, filter: Filter) -> Response {
             Ok(listing) if listing.total == 0 => p.quiet { "No agent has reported in the last half hour." },
             Ok(listing) => {
                 table.cards {
-                    tr { th { "Node" } th { "Health" } th.number { "Layers" } th { "Agent" } th { "Reported" } }
+                    tr { th { "Node" } th { "Health" } th.number { "Layers" } th { "Unfinished images" } th { "Agent" } th { "Reported" } }
                     @for node in &listing.nodes { (row(node)) }
                 }
                 (list::pager("nodes", &filter, listing.total))
@@ -45,6 +45,10 @@ fn row(NodeReport { status, address, reported_at }: &NodeReport) -> Markup {
             @for code in status.findings.iter().filter(|code| **code != status.health) { " " span.tag.past { (code) } }
         }
         td.number data-label="Layers" { (status.layers) }
+        td data-label="Unfinished" {
+            @for image in &status.unfinished { code { (image) } " " }
+            @if status.unfinished.is_empty() { span.quiet { "None" } }
+        }
         td.quiet data-label="Agent" { (status.version) }
         td.quiet.fixed { (reported_at) }
     } }

@@ -27,7 +27,7 @@ use crate::{
 };
 
 /// This is room for a status whose every text has the greatest length, and is escaped.
-const MAX_STATUS: usize = 64 << 10;
+const MAX_STATUS: usize = 128 << 10;
 /// A report of pages takes up to 16 MiB, so only this many are read at once.
 static PAGES_AT_ONCE: Semaphore = Semaphore::const_new(4);
 /// One address that sends its reports slowly takes only half of those turns.
@@ -45,7 +45,7 @@ impl Agents {
     pub(super) async fn hear_status(&self, node: NodeId, Call { peer, body, .. }: Call) -> Result<Response, Refusal> {
         let status = read(Body::new(body), MAX_STATUS).await.filter(NodeStatus::is_within_limits);
         let status = status.ok_or_else(|| {
-            invalid("a status is a JSON object with at most 32 findings, and no text of over 253 bytes")
+            invalid("a status is a JSON object with at most 32 findings and 32 images, and no text of over 253 bytes")
         })?;
         match self.nodes.receive(node, peer.address, status).await {
             true => Ok(StatusCode::NO_CONTENT.into_response()),
