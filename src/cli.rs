@@ -9,8 +9,10 @@ mod inspect;
 mod listen;
 mod node_config;
 mod node_setup;
+mod node_test;
 mod operate;
 mod publish;
+mod run;
 mod serve;
 mod show;
 mod warm;
@@ -26,7 +28,7 @@ use std::{
 use anyhow::Context;
 use clap::{CommandFactory, Parser};
 
-use crate::upstream::Credential;
+use crate::{node, upstream::Credential};
 
 /// A pull-through registry proxy that builds SOCI indexes on first request, so that any image starts lazily.
 #[derive(Parser)]
@@ -48,6 +50,14 @@ enum Command {
     Publish(publish::Arguments),
     /// Write the settings with which a node pulls through the proxy
     NodeConfig(Box<node_config::Arguments>),
+    /// Pull an image lazily and run it, on a host that `node-config` has set up
+    Run(run::Arguments),
+    /// Have systemd read its units again, unless a container would lose its GPUs. The packages run it
+    #[command(hide = true)]
+    ReloadUnits,
+    /// Prepare or judge the pod of `helm test`
+    #[command(hide = true)]
+    NodeTest(node_test::Arguments),
     /// Serve containerd as its snapshotter. The units that `node-config` writes run it
     Agent(agent::Arguments),
     /// Set up the node that this pod runs on, and keep it set up. The Helm chart's DaemonSet runs it
@@ -65,7 +75,14 @@ enum Command {
 /// Runs the `soci-proxy` command with this process's arguments.
 pub fn run() -> ExitCode {
     let done = |()| ExitCode::SUCCESS;
-    let outcome = match Command::parse() {
+    let command = Command::parse();
+    let outcome = enter_host_for(&command).and_then(|()| match command {
+        Command::Run(arguments) => run::run(arguments).map(done),
+        Command::NodeTest(arguments) => node_test::run(&arguments).map(done),
+        Command::ReloadUnits => {
+            node::note_unit_change().and_then(|()| node::reload_changed_units())?.inspect(|note| eprintln!("{note}"));
+            Ok(ExitCode::SUCCESS)
+        }
         Command::Serve(arguments) => serve::run(*arguments).map(done),
         Command::CheckConfig(arguments) => check_config::run(*arguments).map(done),
         Command::Completions { shell } => {
@@ -84,11 +101,19 @@ pub fn run() -> ExitCode {
         Command::Doctor(arguments) => doctor::run(&arguments),
         Command::Ztoc(arguments) => ztoc::run(&arguments).map(done),
         Command::HashPassword => hash_password::run().map(done),
-    };
+    });
     outcome.unwrap_or_else(|error| {
         eprintln!("error: {error:#}");
         ExitCode::FAILURE
     })
+}
+
+/// In the chart's pods on nodes, the commands that concern a host concern the node, and not the container.
+fn enter_host_for(command: &Command) -> anyhow::Result<()> {
+    let is_for_host =
+        matches!(command, Command::Doctor(_) | Command::NodeConfig(_) | Command::Agent(_) | Command::NodeTest(_));
+    let root = std::env::var_os("SOCI_PROXY_HOST_ROOT").filter(|_| is_for_host);
+    Ok(root.map_or(Ok(()), |root| node::daemonset::enter_host(root.as_ref()))?)
 }
 
 /// Runs `work` on a new runtime. Tasks that are still running when it ends are dropped. That is safe, because fills and

@@ -1,10 +1,13 @@
 //! All that runs on a containerd host. Each module here uses only those that are listed after it.
 //!
-//! - `daemonset` is what the chart's pod runs, `doctor` checks a host, and `config` sets one up and undoes that.
+//! - `daemonset` is what the chart's pods run, and `ctr` runs an image by hand.
+//! - `doctor` checks a host, and `config` sets one up and undoes that.
 //! - `agent` is the snapshotter.
 //! - `containerd` speaks containerd's API, and `host` reads the host's files, units and mounts.
 
 pub mod daemonset;
+
+pub mod ctr;
 
 pub mod doctor;
 
@@ -18,6 +21,7 @@ mod host;
 
 use std::{fmt::Display, io, sync::Arc};
 
+pub use self::host::services::{note_unit_change, reload_changed_units};
 use crate::upstream;
 
 #[derive(Clone, Debug, thiserror::Error)]

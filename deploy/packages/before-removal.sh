@@ -8,6 +8,6 @@ remove | 0)
     if grep -qs '^ExecStart=/usr/bin/soci-proxy ' /etc/systemd/system/soci-proxy-agent.service; then
         /usr/bin/soci-proxy node-config --remove --fail-if-pending
     fi
-    [ ! -d /run/systemd/system ] || systemctl disable --now soci-proxy.service
+    [ ! -d /run/systemd/system ] || systemctl disable --no-reload --now soci-proxy.service
     ;;
 esac

@@ -39,8 +39,8 @@ mod ztoc;
 use bytes::Bytes;
 
 pub use agent::{
-    BlobRef, DENIED_HEADER, INTENT_HEADER, Intent, LazyOffer, NODE_HEADER, OBSTACLE_FIELD, NodeStatus, Offer, OfferedLayer,
-    PROGRAM_PATH, TICKET_HEADER,
+    BlobRef, DENIED_HEADER, INTENT_HEADER, Intent, LazyOffer, NODE_HEADER, NodeStatus, OBSTACLE_FIELD, Offer,
+    OfferedLayer, PROGRAM_PATH, TICKET_HEADER,
 };
 pub use audit::{Audit, Replay};
 pub use builder::Builder;

@@ -197,7 +197,10 @@ fn first_steps(config: &Config, pulls: SocketAddr) -> FirstSteps {
     let plain = if config.tls.is_none() && !pulls.ip().is_loopback() { " --plain-http" } else { "" };
     let node_commands = [
         format!("sudo soci-proxy node-config --apply --proxy {pull_url}{plain} --registry {registry}"),
-        format!("sudo soci-proxy run {}", if registry == "docker.io" { "python:3.12 python3 --version" } else { &image }),
+        format!(
+            "sudo soci-proxy run {}",
+            if registry == "docker.io" { "python:3.12 python3 --version" } else { &image }
+        ),
     ];
     FirstSteps { pull_url, image, node_commands }
 }

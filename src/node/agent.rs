@@ -2,8 +2,8 @@
 //! Each module here uses only those that are listed after it.
 //!
 //! - `grpc` serves containerd's snapshot API from the `snapshotter`, and `mirror` passes containerd's pulls on.
-//! - `pulls` decides which layers are lazy, with an eye on containerd's `lock`. `pages` reports what their start has read,
-//!   and `stream` brings in the packs of earlier starts.
+//! - `events` tells pods the `stories` of their `pulls`, which decides which layers are lazy, with an eye on other `runtimes`
+//!   and on containerd's `lock`. `pages` reports what a start has read, and `stream` brings in the packs of earlier starts.
 //! - `finish` has containerd `unpack` a lazy layer, at the right `pace`, and `verify` compares the result.
 //! - `mounts` keeps each lazy `layer` mounted through `fuse`, and `idmap` shifts owners for user namespaces.
 //! - `ahead` records each read for its `start`, and reads ahead of it, by a `guess` and through the `pusher`.
@@ -18,7 +18,13 @@ mod mirror;
 
 mod snapshotter;
 
+mod events;
+
 mod pulls;
+
+mod stories;
+
+mod runtimes;
 
 mod lock;
 
@@ -77,6 +83,7 @@ mod settings;
 mod status;
 
 use std::{
+    collections::BTreeSet,
     fs::{self, DirBuilder, File},
     net::TcpListener,
     os::unix::{fs::DirBuilderExt, net::UnixListener},
@@ -91,7 +98,7 @@ use tokio::time::{sleep, timeout};
 use tracing::info;
 
 use self::{
-    finish::Finisher, keeper::Inherited, mounts::LazyMounts, pace::StartPace, pulls::LazyPulls,
+    events::PodEvents, finish::Finisher, keeper::Inherited, mounts::LazyMounts, pace::StartPace, pulls::LazyPulls,
     snapshots::SnapshotRecords, snapshotter::Snapshotter, sources::Sources,
 };
 pub use self::{
@@ -114,6 +121,7 @@ use crate::{base::tasks::unblock, soci::NodeStatus};
 const DRAIN: Duration = Duration::from_secs(2);
 const TIDY_EVERY: Duration = Duration::from_millis(500);
 const ADOPT_EVERY: Duration = Duration::from_millis(300);
+const RUNTIMES_EVERY: Duration = Duration::from_secs(2);
 const CLEAN_EVERY: Duration = Duration::from_secs(60);
 
 pub struct Agent {
@@ -153,8 +161,9 @@ impl Agent {
             all.iter().filter(|record| record.id == layer.id).for_each(|record| finisher.begin(layer.clone(), record));
         }
         let pulls = LazyPulls::new(records.clone(), mounts.clone(), finisher, sources.clone(), pace.clone());
+        let events = PodEvents::start(records.clone(), mounts.clone(), sources.clone(), pulls.stories.clone());
         let (stopping, cleaning) = Default::default();
-        let snapshotter = Arc::new(Snapshotter { records, mounts, pulls, pace, stopping, cleaning });
+        let snapshotter = Arc::new(Snapshotter { records, mounts, pulls, events, pace, stopping, cleaning });
         Ok(Self { settings, snapshotter, sources, listeners: (calls, mirror), _lock: lock })
     }
 
@@ -212,11 +221,29 @@ impl Agent {
                 sleep(CLEAN_EVERY).await;
             }
         };
-        tokio::join!(tidy, adopt, clean, self.sources.watch_proxy());
+        // A pod of another runtime may want an image that is lazy, and its container cannot be made until that is finished.
+        let make_way = async {
+            loop {
+                sleep(RUNTIMES_EVERY).await;
+                if !self.unfinished().is_empty()
+                    && runtimes::other_snapshotter(&self.settings.containerd).await.is_some()
+                {
+                    self.snapshotter.pace.hurry();
+                }
+            }
+        };
+        tokio::join!(tidy, adopt, clean, make_way, self.sources.watch_proxy());
+    }
+
+    /// The images that have unfinished layers, sorted.
+    pub fn unfinished(&self) -> Vec<String> {
+        let layers = self.snapshotter.mounts.layers().into_iter().filter(|layer| !layer.is_finished());
+        BTreeSet::from_iter(layers.map(|layer| layer.source.image.clone())).into_iter().collect()
     }
 
     /// Tells the proxy how the node is.
     pub async fn report(&self, status: NodeStatus) -> Result<(), Error> {
-        self.sources.report(&NodeStatus { layers: self.snapshotter.records.layers(), ..status }).await
+        let status = NodeStatus { layers: self.snapshotter.records.layers(), ..status };
+        self.sources.report(&status.with_unfinished(&self.unfinished())).await
     }
 }

@@ -28,6 +28,12 @@ mod ecr;
 
 mod containerd;
 
+mod own_file;
+
+mod mirrors;
+
+mod hosts;
+
 mod units;
 
 mod journal;
@@ -45,7 +51,7 @@ pub use self::{
     plan::{NodeTarget, Plan, PlanOptions},
 };
 pub(super) use self::{
-    apply::{is_set_up, take_turn},
+    apply::{check_restartable, is_set_up, take_turn},
     edits::prepare,
     stock::{STOCK_STAYS, is_stock_set_up},
     units::finish_later,

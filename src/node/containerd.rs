@@ -94,7 +94,13 @@ impl Runtime {
     }
 
     pub async fn containers(&self) -> Result<Vec<Container>, Error> {
-        let listed: Vec<OneContainer> = self.call("containers.v1.Containers/ListStream", ()).await?;
+        self.containers_with([]).await
+    }
+
+    /// The containers that match any of these filters.
+    pub async fn containers_with(&self, filters: impl IntoIterator<Item = String>) -> Result<Vec<Container>, Error> {
+        let request = ListContainers { filters: filters.into_iter().collect() };
+        let listed: Vec<OneContainer> = self.call("containers.v1.Containers/ListStream", request).await?;
         Ok(listed.into_iter().filter_map(|listed| listed.container).collect())
     }
 

@@ -140,13 +140,6 @@ async fn check(
     findings
 }
 
-/// Whether the agent's requests would reach the proxy.
-pub(super) async fn reaches_proxy() -> bool {
-    let Ok(settings) = AgentSettings::load(Path::new(AGENT_CONFIG)) else { return false };
-    let Ok(host) = Host::read(Path::new("/")) else { return false };
-    agent::way(&host, &settings, &settings.registries[0], &mut Findings::default()).await.is_some()
-}
-
 pub async fn examine(image: &ImageName, login: Option<&str>, root: &Path) -> Diagnosis {
     let findings = check(&image.registry, Some((image, login)), root, None).await;
     let lazy = match findings.first().map(|finding| finding.severity) {

@@ -1,32 +1,43 @@
 //! Reads a node's current setup: the configs and versions of containerd and the stock snapshotter.
 
+pub mod configs;
 pub mod files;
+pub mod gpus;
+pub mod installation;
 pub mod kubernetes;
 pub mod layout;
 pub mod mounts;
 pub mod processes;
 pub mod services;
 pub mod state;
+pub mod unit;
 pub mod versions;
 pub mod way;
 
-use std::{collections::HashMap, path::Path};
+use std::{
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
 
 use toml::{Table, Value};
 
 use self::{
+    configs::HostConfig,
     files::Files,
+    installation::Installation,
     layout::{
-        CONTAINERD_CONFIG, CONTAINERD_SOCKET, CriTables, DOCKER_CONFIG, SNAPSHOTTER_CONFIG, SNAPSHOTTER_STATE,
-        config_files, folders_for, unit_files,
+        CONTAINERD_ROOT, CONTAINERD_SOCKET, CriTables, DOCKER_CONFIG, SNAPSHOTTER_CONFIG, SNAPSHOTTER_STATE,
+        USUAL_HOSTS_FOLDERS, folders_for,
     },
+    processes::flag_in,
     services::Service,
-    state::DataFolder,
+    state::{DataFolder, entries},
+    unit::{Unit, UnitEnvironment},
     versions::ProgramVersion,
     way::Way,
 };
 use super::Error;
-use crate::{base::net::Proxies, oci::RegistryName};
+use crate::oci::RegistryName;
 
 /// These are the names under which containerd knows the snapshotters. nerdctl tells a snapshotter which image a layer
 /// belongs to only if its name has `soci` in it, or that of another lazy one.
@@ -36,46 +47,11 @@ pub const OVERLAY: &str = "overlayfs";
 
 pub struct Host {
     pub files: Files,
+    pub installation: Installation,
     pub containerd: HostConfig,
     pub containerd_version: ProgramVersion,
     pub snapshotter_version: Option<ProgramVersion>,
     pub snapshotter: HostConfig,
-}
-
-pub struct HostConfig(pub Table);
-
-impl HostConfig {
-    /// containerd's config with its imports, as containerd of that version merges them.
-    pub fn of_containerd(files: &Files, version: ProgramVersion) -> Result<Self, Error> {
-        // Before 2.0, a plugin's whole section comes from the last file that has one.
-        let (mut all, depth) = (Table::new(), if version < (2, 0) { 1 } else { usize::MAX });
-        for path in config_files(files)? {
-            merge(&mut all, table(files, &path)?, depth);
-        }
-        Ok(Self(all))
-    }
-
-    /// The path of containerd's socket. Version 4 of the config keeps this setting in a different table.
-    pub fn grpc_address(&self) -> &str {
-        let places = [&["plugins", "io.containerd.server.v1.grpc"][..], &["grpc"]];
-        places.into_iter().find_map(|place| self.text(place, "address")).unwrap_or(CONTAINERD_SOCKET)
-    }
-
-    pub fn get(&self, path: &[&str], key: &str) -> Option<&Value> {
-        path.iter().try_fold(&self.0, |table, key| table.get(*key)?.as_table())?.get(key)
-    }
-
-    pub fn flag(&self, path: &[&str], key: &str) -> Option<bool> {
-        self.get(path, key)?.as_bool()
-    }
-
-    pub fn number(&self, path: &[&str], key: &str) -> Option<i64> {
-        self.get(path, key)?.as_integer()
-    }
-
-    pub fn text(&self, path: &[&str], key: &str) -> Option<&str> {
-        self.get(path, key)?.as_str().filter(|text| !text.is_empty())
-    }
 }
 
 impl Host {
@@ -84,30 +60,41 @@ impl Host {
     }
 
     pub fn of(files: Files) -> Result<Self, Error> {
-        let is_old = table(&files, CONTAINERD_CONFIG)?.get("version") == Some(&2.into());
-        let containerd_version =
-            versions::installed(&files, "containerd").unwrap_or(if is_old { (1, 7) } else { (2, 2) });
+        let main = HostConfig::read(&files, &Installation::of(&files).config)?;
+        let is_old = main.number(&[], "version") == Some(2) && main.table(&CriTables::of(3).cri).is_none();
+        let version = versions::of_containerd(&files).unwrap_or(if is_old { (1, 7) } else { (2, 2) });
+        Self::with_containerd(files, version)
+    }
+
+    pub fn with_containerd(files: Files, containerd_version: ProgramVersion) -> Result<Self, Error> {
         Ok(Self {
+            installation: Installation::of(&files),
             containerd: HostConfig::of_containerd(&files, containerd_version)?,
             containerd_version,
             snapshotter_version: versions::installed(&files, versions::SNAPSHOTTER),
-            snapshotter: HostConfig(table(&files, SNAPSHOTTER_CONFIG)?),
-
+            snapshotter: HostConfig::read(&files, SNAPSHOTTER_CONFIG)?,
             files,
         })
     }
 
+    /// Version 4 of the config keeps this setting in a different table.
     pub fn containerd_socket(&self) -> &str {
-        self.containerd.grpc_address()
+        let places = [&["plugins", "io.containerd.server.v1.grpc"][..], &["grpc"]];
+        let set = places.into_iter().find_map(|place| self.containerd.text(place, "address"));
+        self.installation.address.as_deref().or(set).unwrap_or(CONTAINERD_SOCKET)
     }
 
-    pub fn cri_tables(&self) -> CriTables {
-        CriTables::of(self.containerd.number(&[], "version").unwrap_or(3))
+    pub fn containerd_state(&self) -> &str {
+        self.installation.state.as_deref().or(self.containerd.text(&[], "state")).unwrap_or("/run/containerd")
+    }
+
+    fn containerd_root(&self) -> &Path {
+        Path::new(self.installation.root.as_deref().or(self.containerd.text(&[], "root")).unwrap_or(CONTAINERD_ROOT))
     }
 
     /// The name of the snapshotter that CRI uses for pods.
     pub fn cri_snapshotter(&self) -> &str {
-        self.containerd.text(self.cri_tables().snapshots, "snapshotter").unwrap_or(OVERLAY)
+        self.containerd.text(CriTables::of(3).snapshots, "snapshotter").unwrap_or(OVERLAY)
     }
 
     pub fn has_plugin(&self, snapshotter: &str) -> bool {
@@ -119,25 +106,57 @@ impl Host {
         self.snapshotter.flag(&["pull_modes", "parallel_pull_unpack"], "enable") != Some(true)
     }
 
+    /// Where a snapshotter has its data or, if it has none yet, where it is to have it: on the disk of the node's images.
     pub fn data_of(&self, snapshotter: &str) -> DataFolder {
+        let stock_command = Unit::read(&self.files, Service::Snapshotter.unit()).ok().filter(|_| snapshotter == SOCI);
+        let stock_command = stock_command.map(|unit| unit.command()).unwrap_or_default();
         let exported = self.containerd.text(&["proxy_plugins", snapshotter, "exports"], "root");
-        let root = Path::new(self.containerd.text(&[], "root").unwrap_or("/var/lib/containerd"));
-        DataFolder(match exported {
-            Some(folder) => folder.into(),
-            None if snapshotter == SOCI => SNAPSHOTTER_STATE.into(),
-            None => root.join(format!("io.containerd.snapshotter.v1.{snapshotter}")),
-        })
+        if let Some(folder) = exported.or(flag_in(&stock_command, "root")) {
+            return DataFolder(folder.into());
+        }
+        let usual =
+            DataFolder(if snapshotter == SOCI { SNAPSHOTTER_STATE.into() } else { self.plugin_folder(snapshotter) });
+        let is_used =
+            self.files.path(&usual.snapshots().to_string_lossy()).is_some_and(|own| entries(&own).next().is_some());
+        let disk = |path: &Path| {
+            let path = self.files.path(&path.to_string_lossy())?;
+            path.ancestors().find_map(|own| own.metadata().ok()).map(|own| own.dev())
+        };
+        let (root, moved) = (
+            self.containerd_root(),
+            self.containerd.text(&["plugins", "io.containerd.snapshotter.v1.overlayfs"], "root_path"),
+        );
+        let images = moved.map_or_else(|| self.plugin_folder(OVERLAY), PathBuf::from);
+        match () {
+            // The operator may have given the usual folder a disk of its own.
+            () if is_used || usual.0.parent().is_some_and(|parent| disk(parent) != disk(&usual.0)) => usual,
+            () if moved.is_some() || disk(&images) != disk(root) => DataFolder(images.join(snapshotter)),
+            () if root == Path::new(CONTAINERD_ROOT) && disk(root) == disk(&usual.0) => usual,
+            () => DataFolder(self.plugin_folder(snapshotter)),
+        }
+    }
+
+    /// Where containerd expects a snapshotter's data, unless its plugin exports another root.
+    pub fn plugin_folder(&self, snapshotter: &str) -> PathBuf {
+        self.containerd_root().join(format!("io.containerd.snapshotter.v1.{snapshotter}"))
     }
 
     /// A service's environment variables, from its systemd unit and drop-ins.
     pub fn environment_of(&self, service: Service) -> Result<UnitEnvironment, Error> {
-        environment(&self.files, &unit_files(&self.files, service.unit())).map(UnitEnvironment)
+        Ok(Unit::read(&self.files, service.unit_in(&self.installation))?.environment)
+    }
+
+    /// The variables that a daemon runs with. Unlike its unit's, they include those that a script or a parent has set.
+    pub fn running_environment_of(&self, service: Service) -> Result<UnitEnvironment, Error> {
+        let running = self.files.is_this_host().then(|| service.process()?.environment()).flatten();
+        running.map_or_else(|| self.environment_of(service), Ok)
     }
 
     /// The folders in which CRI looks for registries' settings, separated by colons.
     pub fn hosts_folders(&self) -> &str {
-        let default = if self.containerd_version < (2, 0) { "" } else { "/etc/containerd/certs.d:/etc/docker/certs.d" };
-        self.containerd.text(&self.cri_tables().registry, "config_path").unwrap_or(default)
+        let registry = CriTables::of(3).registry;
+        let has_default = self.containerd_version >= (2, 0) && self.containerd.entries(&registry, "mirrors").is_none();
+        self.containerd.text(&registry, "config_path").unwrap_or(if has_default { USUAL_HOSTS_FOLDERS } else { "" })
     }
 
     pub fn folder_of(&self, root: &str, registry: &RegistryName) -> Option<String> {
@@ -152,7 +171,7 @@ impl Host {
         let path = format!("{folder}/hosts.toml");
         let (mut server, mut hosts) = (Table::new(), Vec::new());
         if !folder.is_empty() && self.files.exists(&path) {
-            server = table(&self.files, &path)?;
+            server = HostConfig::read(&self.files, &path)?.0;
             let in_order = self.files.document(&path)?;
             let urls = in_order.get("host").and_then(|own| own.as_table_like()).into_iter().flat_map(|own| own.iter());
             hosts.extend(
@@ -168,7 +187,7 @@ impl Host {
         let named = server.get("server").and_then(Value::as_str).map(String::from);
         hosts.push((named.unwrap_or_else(|| Way::usual_url(registry, false)), server));
 
-        let variables = self.environment_of(Service::Containerd)?;
+        let variables = self.running_environment_of(Service::Containerd)?;
         let docker = Some(DOCKER_CONFIG).filter(|path| self.files.exists(path)).and_then(|path| self.files.path(path));
         let way = |(url, settings): (String, Table)| {
             let (mut way, mut login) =
@@ -184,61 +203,4 @@ impl Host {
         };
         Ok(hosts.into_iter().filter(|(url, _)| !ours.contains(url)).map(way).collect())
     }
-}
-
-pub struct UnitEnvironment(HashMap<String, String>);
-
-impl UnitEnvironment {
-    /// Looks a variable up in upper and then lower case, as Go does for proxies.
-    pub fn get(&self, name: &str) -> Option<&str> {
-        [name.to_owned(), name.to_lowercase()]
-            .iter()
-            .find_map(|name| self.0.get(name).filter(|value| !value.is_empty()))
-            .map(|value| &**value)
-    }
-
-    /// The forward proxy through which a Go program with these variables requests this URL.
-    pub fn proxy_for(&self, url: &str) -> Option<String> {
-        let proxies = Proxies::new(|name| self.get(name).map(String::from));
-        let proxy = proxies.as_go(&url.parse().ok()?)?;
-        Some(proxy.as_str().trim_end_matches('/').into())
-    }
-}
-
-fn table(files: &Files, path: &str) -> Result<Table, Error> {
-    let text = files.get(path)?.unwrap_or_default();
-    files.parse_toml(path, &text).map(|_| text.parse().unwrap_or_default())
-}
-
-/// Merges `from` into `into`. Tables nested deeper than `depth` are replaced instead of merged.
-fn merge(into: &mut Table, from: Table, depth: usize) {
-    for (key, value) in from {
-        match (into.get_mut(&key), value) {
-            (Some(Value::Table(into)), Value::Table(from)) if depth > 0 => merge(into, from, depth - 1),
-            (_, value) => drop(into.insert(key, value)),
-        }
-    }
-}
-
-fn environment(files: &Files, units: &[String]) -> Result<HashMap<String, String>, Error> {
-    let (mut words, mut from_files) = (Vec::new(), Vec::new());
-    for text in units.iter().map(|unit| files.get(unit)).collect::<Result<Vec<_>, _>>()?.iter().flatten() {
-        for (key, value) in text.lines().filter_map(|line| line.split_once('=')) {
-            match key.trim() {
-                "Environment" => words.extend(value.split_whitespace().map(String::from)),
-
-                "EnvironmentFile" => from_files.extend(
-                    files
-                        .get(value.trim().trim_start_matches('-'))?
-                        .iter()
-                        .flat_map(|text| text.lines().map(String::from)),
-                ),
-                _ => {}
-            }
-        }
-    }
-    let pair = |word: &String| {
-        word.replace(['"', '\''], "").split_once('=').map(|(name, value)| (name.trim().into(), value.trim().into()))
-    };
-    Ok(words.iter().chain(&from_files).filter_map(pair).collect())
 }

@@ -90,7 +90,9 @@ impl HeldReport {
         const SLACK: usize = 24;
         let status = &self.report.status;
         let texts = status.texts().map(|text| text.capacity() + SLACK).sum::<usize>();
-        size_of::<HeldReport>() + (status.findings.capacity() + status.unfinished.capacity()) * size_of::<String>() + texts
+        size_of::<HeldReport>()
+            + (status.findings.capacity() + status.unfinished.capacity()) * size_of::<String>()
+            + texts
     }
 }
 

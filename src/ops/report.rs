@@ -128,7 +128,9 @@ impl Reports {
         let layers = self.manifests.get(remote, digest).await.ok()?.image()?.layers;
         let largest = (0..layers.len()).max_by_key(|&at| layers[at].size)?;
         match self.indexer.state_of(remote, &layers, largest, Some(Zstd::Copied)).await.ok()? {
-            LayerState::Unindexed { reason, remedy } => Some(format!("Its largest layer has no index: {reason}. {remedy}")),
+            LayerState::Unindexed { reason, remedy } => {
+                Some(format!("Its largest layer has no index: {reason}. {remedy}"))
+            }
             _ => None,
         }
     }

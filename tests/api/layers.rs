@@ -46,7 +46,7 @@ fn the_parts_of_node_and_of_its_agent_import_only_those_below_them() {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/node");
     let listing = fs::read_to_string(folder.join("agent.rs")).unwrap();
     let in_agent = Vec::from_iter(listing.lines().filter_map(|line| line.strip_prefix("mod ")?.strip_suffix(';')));
-    let in_node = ["daemonset", "doctor", "config", "agent", "containerd", "host"];
+    let in_node = ["daemonset", "ctr", "doctor", "config", "agent", "containerd", "host"];
     let mut imports = 0;
     for (folder, order, paths) in
         [(folder.join("agent"), &in_agent[..], ["super::", "agent::"]), (folder, &in_node, ["super::", "node::"])]

@@ -15,7 +15,8 @@ region: ""
 
 # Each entry is NAME or NAME=URL. Left empty, the upstreams are those in `config`, or else the well-known public registries.
 upstreams: []
-# Who may pull: open, passthrough or clients. You must choose a mode once an upstream has credentials, as ECR does.
+# Who may pull: open, passthrough or clients. Left empty, it is the mode in `config`, or else passthrough, in which a
+# private image is served only to a pod whose pull secret its registry accepts.
 access: ""
 # Further settings, as the text of a config file. Unless it is set here, redirect is "background".
 # Set saturated_at to a little under the sustained rate of a replica's network.
@@ -25,13 +26,17 @@ env: []
 volumes: []
 volumeMounts: []
 
+# With neither of these, the chart makes a CA and a certificate, and keeps them through upgrades. A tool that only renders
+# the chart, such as Argo CD, would make new ones at each sync, so set one of them there.
 tls:
-  # A kubernetes.io/tls secret. A renewed certificate is used without a restart.
+  # A kubernetes.io/tls secret of yours. It must name <release>.<namespace>.svc, or the address at which nodes reach the
+  # proxy. A renewed certificate is used without a restart.
   secret: ""
+  # The issuer from which cert-manager is to get the certificate, such as { name: internal, kind: ClusterIssuer }.
+  issuerRef: {}
 
 admin:
   # A secret whose key `token` holds the token for the admin API and the status page. Left empty, the chart makes one.
-  # The admin port has no TLS, so the token crosses the cluster's network in clear.
   tokenSecret: ""
 
 nodes:
@@ -44,11 +49,12 @@ nodes:
   registries: []
   # The proxy as nodes reach it, such as https://proxy.example:5000. Left empty, it is the service's cluster IP.
   proxy: ""
-  # The key of tls.secret that holds the CA for nodes to trust. Leave it empty if they trust the certificate anyway.
+  # The key of the TLS secret that holds the CA for nodes to trust. Leave it empty if they trust the certificate anyway.
   caKey: ca.crt
-  # Allow pods' pull credentials to reach the proxy without TLS.
+  # Allow pods' pull credentials to reach the proxy without TLS, from nodes that are set up with an http:// address.
   plainHttp: false
-  # Remove the taint soci-proxy/not-ready from each node once it is set up. Your node pool must add the taint.
+  # Remove the taint startup-taint.cluster-autoscaler.kubernetes.io/soci-proxy, or soci-proxy/not-ready, from each node once
+  # it is set up. Your node pool must add the taint.
   startupTaint: false
   # A pull is finished once its start has run for this long, or has read nothing for a twelfth of it.
   finishAfter: 1m
@@ -62,6 +68,12 @@ nodes:
   priorityClassName: system-node-critical
   resources:
     requests: { cpu: 10m, memory: 32Mi }
+
+test:
+  # The image that `helm test` removes from a node and starts lazily. It must come from one of nodes.registries, and no
+  # other pod may use it or its layers. It is pulled with image.pullSecrets.
+  image: docker.io/library/debian:12.0-slim
+  command: ["true"]
 
 warm:
   # Images that the proxy keeps cached and indexed, following their tags.
@@ -81,6 +93,7 @@ cache:
   # `volume` claims a persistent volume for each replica. `emptyDir` uses the node's disk, and is lost with the pod.
   # `auto` is a volume, unless the cluster has no default storage class and none is named here, as on a new EKS cluster.
   kind: auto
+  # An emptyDir takes at most half of the smallest disk among the nodes that nodeSelector names, and the pod requests that.
   # To enlarge a volume later, enlarge its claims first: the upgrade tells you how.
   size: 200Gi
   # Left empty, the cluster's default. A volume's throughput bounds a cold pull.
@@ -120,9 +133,10 @@ monitoring:
   labels: {}
 
 # A quarter of the memory limit becomes the memory tier. Responses that clients have not read yet may hold an eighth.
+# These fit a node of two vCPUs. The proxy uses every core that is idle, and a large fleet needs more: see docs/capacity.md.
 resources:
-  requests: { cpu: "2", memory: 8Gi }
-  limits: { memory: 8Gi }
+  requests: { cpu: 250m, memory: 1Gi }
+  limits: { memory: 2Gi }
 
 # Starting containers read from these pods, so by default they avoid Spot nodes and autoscalers' consolidation.
 allowSpot: false

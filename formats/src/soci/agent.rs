@@ -157,7 +157,8 @@ impl NodeStatus {
     }
 
     pub fn is_within_limits(&self) -> bool {
-        self.findings.len().max(self.unfinished.len()) <= Self::MOST && self.texts().all(|text| text.len() <= Self::LONGEST)
+        self.findings.len().max(self.unfinished.len()) <= Self::MOST
+            && self.texts().all(|text| text.len() <= Self::LONGEST)
     }
 
     /// The same status with these unfinished images, as far as they fit. An image's name is ASCII.

@@ -52,7 +52,14 @@ impl Agents {
     pub fn new(services: &Services) -> Self {
         let Services { cache, indexer, learning, manifests, nodes, .. } = services;
         let (cache, indexer, learning) = (cache.clone(), indexer.clone(), learning.clone());
-        Self { cache, indexer, learning, manifests: manifests.clone(), nodes: nodes.clone(), reports: services.reports() }
+        Self {
+            cache,
+            indexer,
+            learning,
+            manifests: manifests.clone(),
+            nodes: nodes.clone(),
+            reports: services.reports(),
+        }
     }
 
     pub async fn answer(&self, api: &PullApi, call: Call) -> Result<Response, Refusal> {

@@ -39,7 +39,11 @@ pub fn is_encrypted(peer: &Peer, request: &Parts) -> bool {
 }
 
 pub fn needs_tls() -> Refusal {
-    Refusal::new(StatusCode::FORBIDDEN, ErrorCode::Denied, "this needs credentials, which the proxy takes only over TLS")
+    Refusal::new(
+        StatusCode::FORBIDDEN,
+        ErrorCode::Denied,
+        "this needs credentials, which the proxy takes only over TLS",
+    )
 }
 
 /// A challenge would have the client send its credentials.

@@ -7,7 +7,10 @@ use std::{
     ops::Range,
     os::unix::{ffi::OsStrExt, fs::FileExt},
     path::{Path, PathBuf},
-    sync::{Arc, OnceLock, atomic::AtomicU64},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -72,6 +75,7 @@ pub struct Layer {
     pub is_removed: watch::Sender<bool>,
     /// The bytes of the disk that finishing the layer will still take.
     pub room_needed: AtomicU64,
+    pub stalled_reads: AtomicU64,
     pub start: Arc<Start>,
     /// It is `None` unless the start is being recorded.
     pub reads: Mutex<Option<Record>>,
@@ -116,6 +120,7 @@ impl Layer {
             stage,
             is_removed,
             room_needed,
+            stalled_reads: AtomicU64::new(0),
             reads: start.is_reported.then(Record::default).into(),
             start,
             mounted_at,
@@ -314,7 +319,7 @@ impl Layer {
             };
             // The whole layer may be had where the span may not: a gzip copy is only at the proxy, and a zTOC may be wrong.
             self.pace.hurry();
-            let since = stall.get_or_insert_with(Stall::begin).0;
+            let since = stall.get_or_insert_with(|| Stall::begin(self)).0;
             if since.elapsed() > REFUSED_FOR && is_refusal(&error) && trouble.as_ref().is_some_and(is_refusal) {
                 return Err(error);
             }
@@ -325,18 +330,20 @@ impl Layer {
 }
 
 /// A read that is counted as stalled, and since when.
-struct Stall(Instant);
+struct Stall<'a>(Instant, &'a Layer);
 
-impl Stall {
-    fn begin() -> Self {
+impl<'a> Stall<'a> {
+    fn begin(layer: &'a Layer) -> Self {
         AGENT_METRICS.stalled_reads.inc();
-        Self(Instant::now())
+        layer.stalled_reads.fetch_add(1, Relaxed);
+        Self(Instant::now(), layer)
     }
 }
 
-impl Drop for Stall {
+impl Drop for Stall<'_> {
     fn drop(&mut self) {
         AGENT_METRICS.stalled_reads.dec();
+        self.1.stalled_reads.fetch_sub(1, Relaxed);
     }
 }
 

@@ -38,10 +38,12 @@ use super::{
     pace::StartPace,
     pack::PACK_TABLE,
     pages,
+    runtimes::other_snapshotter,
     snapshots::{FILES, SnapshotDraft, SnapshotRecord, SnapshotRecords, disk_usage, make_folder, write_durably},
     sources::{Provenance, SourceOrder, Sources},
     spans::LazySource,
     start::Start,
+    stories::{FullPull, PullStories},
     stream::stream_packs,
     unpack::Unpacking,
 };
@@ -56,7 +58,7 @@ use crate::{
         containerd::{
             KUBERNETES,
             messages::{COMMITTED, Snapshot, SnapshotRequest, SnapshotUsage},
-            snapshots::{CHAIN_LABEL, IMAGE_LABEL},
+            snapshots::{CHAIN_LABEL, IMAGE_LABEL, MANIFEST_LABEL},
         },
     },
     oci::{Digest, ImageName, RepositoryId},
@@ -65,7 +67,6 @@ use crate::{
     store,
 };
 
-const MANIFEST_LABEL: &str = "containerd.io/snapshot/cri.manifest-digest";
 /// A plan is forgotten when containerd has asked for none of its layers for this long.
 const PLAN_IDLE: Duration = Duration::from_secs(120);
 
@@ -101,6 +102,7 @@ enum LayerSupply {
 }
 
 pub struct LazyPulls {
+    pub stories: Arc<PullStories>,
     records: Arc<SnapshotRecords>,
     mounts: Arc<LazyMounts>,
     finisher: Arc<Finisher>,
@@ -119,8 +121,8 @@ impl LazyPulls {
         sources: Arc<Sources>,
         pace: Arc<StartPace>,
     ) -> Arc<Self> {
-        let (plans, planning) = Default::default();
-        Arc::new(Self { records, mounts, finisher, sources, pace, plans, planning })
+        let (stories, plans, planning) = Default::default();
+        Arc::new(Self { stories, records, mounts, finisher, sources, pace, plans, planning })
     }
 
     /// Drops the repository's plans as a new pull begins, which may find other layers on the node, or another index.
@@ -135,14 +137,35 @@ impl LazyPulls {
     /// Returns true once the layer is a committed snapshot, and false if containerd is to unpack it.
     pub async fn supply(self: &Arc<Self>, request: &SnapshotRequest) -> Result<bool, Error> {
         let (settings, label) = (&self.sources.settings, |key| request.labels.get(key));
-        let image = label(IMAGE_LABEL)
-            .and_then(|name| name.parse::<ImageName>().ok())
-            .filter(|name| settings.serves(&name.registry));
+        let image = label(IMAGE_LABEL).and_then(|name| name.parse::<ImageName>().ok());
         let manifest = label(MANIFEST_LABEL).and_then(|digest| digest.parse().ok());
-        let (Some(chain), Some(image), Some(manifest), false) = (label(CHAIN_LABEL), image, manifest, settings.leaving)
-        else {
+        let (Some(chain), Some(image), Some(manifest)) = (label(CHAIN_LABEL), image, manifest) else {
             return Ok(false);
         };
+        self.stories.note_layer(manifest, &image, chain);
+        let cause = if settings.leaving {
+            "This node's setup is being removed.".into()
+        } else if !settings.serves(&image.registry) {
+            format!(
+                "This node does not pull from {} through the proxy. Add it to the chart's upstreams, or to the proxy's \
+                 upstreams and the node's --registry.",
+                image.registry
+            )
+        } else {
+            let supplied = self.supply_planned(request, chain, image, manifest).await;
+            return supplied.inspect_err(|error| self.stories.note_cause(manifest, error.into()));
+        };
+        self.stories.note_cause(manifest, FullPull::Because(cause));
+        Ok(false)
+    }
+
+    async fn supply_planned(
+        self: &Arc<Self>,
+        request: &SnapshotRequest,
+        chain: &String,
+        image: ImageName,
+        manifest: Digest,
+    ) -> Result<bool, Error> {
         // containerd names a snapshot by its namespace, a number and the client's key.
         let namespace = request.key.split_once('/').map_or(KUBERNETES, |(namespace, _)| namespace);
         let name = (namespace.into(), RepositoryId::new(&image.registry, &image.repository), manifest);
@@ -254,14 +277,25 @@ impl LazyPulls {
                 }
             }
         });
-        let found = timeout(LONGEST_WAIT, Box::pin(self.sources.while_proxy_lives(asked)))
-            .await
-            .doing("the index has not come");
-        let plan = found
-            .flatten()
-            .map(|found| found.map(|offer| self.lay_out(&name, &image, &first, &offer)).unwrap_or_default());
+        // Nearly every node has no runtime with another snapshotter, and knows that without asking containerd.
+        let plan = match Box::pin(other_snapshotter(&self.sources.settings.containerd)).await {
+            Some(other) => Ok(Err(FullPull::Because(format!(
+                "A pod on this node has a runtime class with the snapshotter {other:?}, which needs whole images."
+            )))),
+            None => {
+                let found = timeout(LONGEST_WAIT, Box::pin(self.sources.while_proxy_lives(asked))).await;
+                found.doing("the index has not come").flatten().map(|offer| offer.ok_or(FullPull::NoIndex))
+            }
+        };
+        let plan = plan.map(|offer| match offer {
+            Ok(offer) => self.lay_out(&name, &image, &first, &offer),
+            Err(cause) => {
+                self.stories.note_cause(manifest, cause);
+                PullPlan::default()
+            }
+        });
         if !plan.as_ref().is_err_and(super::sources::is_barred) {
-            self.plans.lock().insert(name, (plan.clone().unwrap_or_default(), Instant::now()));
+            self.plans.lock().insert(name.clone(), (plan.clone().unwrap_or_default(), Instant::now()));
         }
         plan
     }
@@ -285,6 +319,7 @@ impl LazyPulls {
                 registry: image.registry.clone(),
                 repository: image.repository.clone(),
                 tickets: layer.tickets.clone(),
+                fetched: Arc::default(),
             };
             let (this, draft, namespace) = (self.clone(), self.records.draft().map(Arc::new), namespace.clone());
             let OfferedLayer { blob, diff_id, lazy: offer, .. } = layer.clone();

@@ -7,6 +7,7 @@ use tonic::Code;
 use tracing::warn;
 
 use super::{
+    events::PodEvents,
     idmap::{MAP_LABELS, OwnerMaps},
     layer::{LayerStage, WRONG},
     metrics::AGENT_METRICS,
@@ -33,6 +34,7 @@ pub struct Snapshotter {
     pub records: Arc<SnapshotRecords>,
     pub mounts: Arc<LazyMounts>,
     pub pulls: Arc<LazyPulls>,
+    pub events: Arc<PodEvents>,
     pub pace: Arc<StartPace>,
     pub stopping: watch::Sender<bool>,
     pub cleaning: Mutex<()>,
@@ -79,7 +81,8 @@ impl Snapshotter {
         if began_lazily {
             self.pace.note_start();
         }
-        self.mount_of(&self.records.add(&draft, record)?)
+        let record = self.records.add(&draft, record)?;
+        self.mount_of(&record).inspect(|_| self.events.take_up(&record, true))
     }
 
     /// This blocks.

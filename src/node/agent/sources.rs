@@ -1,7 +1,17 @@
 //! Fetches a range of a blob from whichever source has it: from the proxy, from the proxy again on another connection,
 //! which may lead to another replica, and then from the registry.
 
-use std::{collections::BTreeMap, iter, ops::Range, path::Path, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    iter,
+    ops::Range,
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use bytes::{Bytes, BytesMut};
 use reqwest::{
@@ -53,6 +63,9 @@ pub struct Provenance {
     pub registry: RegistryName,
     pub repository: Repository,
     pub tickets: BTreeMap<Digest, String>,
+    /// The bytes that this agent has fetched for the layer's mount and its readers.
+    #[serde(skip)]
+    pub fetched: Arc<AtomicU64>,
 }
 
 impl Provenance {
@@ -184,6 +197,9 @@ impl Sources {
             match outcome {
                 Ok(bytes) => {
                     AGENT_METRICS.fetched.with_label_values(&[source]).inc_by(bytes.len() as u64);
+                    if !matches!(wanted.intent, Some(Intent::Background { .. })) {
+                        wanted.from.fetched.fetch_add(bytes.len() as u64, Relaxed);
+                    }
                     return Ok(bytes);
                 }
                 Err(error) if is_barred(&error) => return Err(error),

@@ -21,8 +21,8 @@ use crate::{
 pub const FETCH_SCRIPT: &str = "/etc/soci-proxy/fetch-agent.sh";
 
 /// The unit, and the drop-in by which containerd starts it.
-pub fn unit_paths() -> [String; 2] {
-    [Service::Agent.unit().into(), format!("{}.d/soci-proxy-agent.conf", Service::Containerd.unit())]
+pub fn unit_paths(host: &Host) -> [String; 2] {
+    [Service::Agent.unit().into(), format!("{}.d/soci-proxy-agent.conf", host.installation.unit)]
         .map(|name: String| format!("{UNITS}/{name}"))
 }
 
@@ -60,14 +60,15 @@ pub fn configure(plan: &Plan, own: &AgentPlan, files: &mut Files, notes: &mut No
     let (disk, name) =
         (data.map(|path| format!("RequiresMountsFor={path}\n")).unwrap_or_default(), Service::Agent.unit());
     let unit = format!(
-        "[Unit]\nDescription=soci-proxy's agent, which is containerd's snapshotter\n{disk}StartLimitIntervalSec=0\n\n\
+        "[Unit]\nDescription=soci-proxy's agent, which is containerd's snapshotter\n{disk}ConditionPathExists={AGENT_CONFIG}\n\
+         StartLimitIntervalSec=0\n\n\
          [Service]\nType=notify\n{fetch}ExecStart={program} agent\nRestart=always\nRestartSec=100ms\n\
          # The agent's helper ends by itself, but may first need an answer from the next agent.\nKillMode=process\n\
          # systemd holds the agent's sockets and mounts, so that calls and reads wait while it restarts.\n\
          FileDescriptorStoreMax=16384\nFileDescriptorStorePreserve=yes\nLimitNOFILE=65536\nOOMScoreAdjust=-999\n\
          Environment=HOME=/root\n# Huge pages would treble its memory.\nEnvironment=MIMALLOC_ALLOW_THP=0\n"
     );
-    let [unit_path, drop_in] = unit_paths();
+    let [unit_path, drop_in] = unit_paths(&host);
     files.put(&unit_path, &unit)?;
     files.put(&drop_in, &format!("[Unit]\nWants={name}\nAfter={name}\n"))
 }

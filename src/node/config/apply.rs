@@ -13,10 +13,11 @@ use crate::node::{
     Doing, Error,
     host::{
         AGENT, Host, SOCI,
-        files::{Files, OWN_FOLDER},
+        files::{Files, GKE_FOLDER, OWN_FOLDER},
+        installation::Installation,
         kubernetes::OwnNode,
         layout::RUN_FOLDER,
-        services::{has_systemd, run_file},
+        services::{Service, has_systemd, run_file},
     },
 };
 
@@ -32,19 +33,22 @@ pub fn take_turn() -> Result<File, Error> {
 
 /// Applies `plan` to the host, replacing any earlier plan. With no plan, restores the host's original settings.
 /// `replaced` lists the programs that the caller has just installed on the host.
-pub async fn apply(plan: Option<&Plan>, root: &Path, may_restart: bool, replaced: &[&str]) -> Result<Applied, Error> {
+pub async fn apply(plan: Option<&Plan>, root: &Path, may_restart: bool, replaced: &[String]) -> Result<Applied, Error> {
     let on_disk = Files::under(Some(root));
     let is_live = on_disk.is_this_host() && may_restart && has_systemd();
     let _turn = is_live.then(take_turn).transpose()?;
     if plan.is_some_and(|plan| plan.agent.is_some()) && is_stock_set_up(&on_disk) {
         return Err(STOCK_STAYS.into());
     }
+    if is_live && plan.is_some() {
+        check_restartable()?;
+    }
     let mut files = on_disk.clone();
     let notes = prepare(plan, &mut files)?;
     plan.iter().try_for_each(|plan| check_programs(plan, &files))?;
     let (before, after) = (Host::of(on_disk)?, Host::of(files)?);
     let ending = ending(plan, &before, &after).filter(|_| before.files.is_this_host());
-    let outcome = Applied { changed: replaced.iter().map(|&path| path.into()).collect(), notes, ..Applied::default() };
+    let outcome = Applied { changed: replaced.into(), notes, ..Applied::default() };
     let mut change = HostChange { plan, before, after, outcome };
     match (is_live, ending) {
         (true, Some(AGENT)) => Box::pin(change.leave_agent()).await?,
@@ -54,10 +58,23 @@ pub async fn apply(plan: Option<&Plan>, root: &Path, may_restart: bool, replaced
         (false, None) => change.only_write()?,
     }
     if is_live && plan.is_none() && !change.outcome.removal_pending {
-        let _ = std::fs::remove_dir_all(OWN_FOLDER);
+        [OWN_FOLDER, GKE_FOLDER].iter().for_each(|folder| drop(std::fs::remove_dir_all(folder)));
         OwnNode::clear_labels().await;
     }
     Ok(change.outcome)
+}
+
+/// Fails unless a restart of containerd's unit would restart containerd alone, with the config that is on the disk.
+pub fn check_restartable() -> Result<(), Error> {
+    let (Installation { unit, config, rancher, .. }, running) = (Installation::here(), Service::Containerd.process());
+    match running.filter(|process| rancher.is_none() && !Service::Containerd.is_main(process)).map(|own| own.unit()) {
+        Some(Some(_)) => Err(format!(
+            "a program in {unit} starts containerd, and may rewrite {config}: run containerd as a service of its own"
+        )
+        .into()),
+        Some(None) => Err("systemd does not run this containerd: add --no-restart, and restart it yourself".into()),
+        None => Ok(()),
+    }
 }
 
 /// The snapshotter with which the host is to stop starting images lazily. An earlier removal may have left only its data.

@@ -1,20 +1,21 @@
 //! Writes a host's new files, and restarts the services that can restart without harming a container.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{collections::BTreeSet, path::Path, time::Duration};
 
 use serde::Serialize;
 use tokio::time::{sleep, timeout};
 
-use super::{journal::Journal, plan::Plan, units};
+use super::{edits::prepare, journal::Journal, plan::Plan, units};
 use crate::node::{
     Error, Notes,
     containerd::{Runtime, carry::adopt_images},
     host::{
         Host, SOCI,
         files::Files,
-        layout::AGENT_CONFIG,
+        installation::Installation,
+        layout::{AGENT_CONFIG, UNITS},
         mounts::Mounts,
-        services::{KubeletPause, Service, systemctl},
+        services::{KubeletPause, Service, note_unit_change, reload_changed_units, systemctl},
     },
 };
 
@@ -28,7 +29,7 @@ pub struct Applied {
     pub changed: Vec<String>,
     pub restarted: Vec<&'static str>,
     /// Units that still run with older settings.
-    pub restart_due: Vec<&'static str>,
+    pub restart_due: Vec<String>,
     /// Whether the end of lazy starts had to be postponed. systemd keeps retrying it.
     pub removal_pending: bool,
     pub notes: Notes,
@@ -58,8 +59,14 @@ pub struct HostChange<'a> {
 impl HostChange<'_> {
     /// Writes the files, and returns the services that must be restarted for this change or for an earlier one.
     pub fn write(&mut self, files: &Files) -> Result<BTreeSet<Service>, Error> {
-        self.outcome.changed.extend(Journal::commit(files)?);
-        let is_changed = |service: &Service| self.outcome.changed.iter().any(|path| service.reads(path));
+        let (earlier, installation) = (Journal::originals(files)?, &self.before.installation);
+        // A config may be on a read-only disk, and the files before it must not stay changed.
+        let changed = Journal::commit(files).inspect_err(|_| drop(Journal::put_back(files, &earlier)))?;
+        if files.is_this_host() && changed.iter().any(|path| path.starts_with(UNITS)) {
+            note_unit_change()?;
+        }
+        self.outcome.changed.extend(changed);
+        let is_changed = |service: &Service| self.outcome.changed.iter().any(|path| service.reads(path, installation));
         let mut due = BTreeSet::from_iter(Service::ALL.into_iter().filter(is_changed));
         if files.is_this_host() {
             due.iter().try_for_each(|service| service.note_change())?;
@@ -68,8 +75,15 @@ impl HostChange<'_> {
         Ok(due)
     }
 
+    /// Returns false if systemd goes on with the units as they were.
+    pub fn reload(&mut self) -> Result<bool, Error> {
+        let skipped = reload_changed_units()?;
+        self.outcome.notes.extend(skipped.clone());
+        Ok(skipped.is_none())
+    }
+
     fn leave_due(&mut self, due: BTreeSet<Service>, sentence: impl FnOnce(String) -> String) {
-        self.outcome.restart_due = due.into_iter().map(Service::unit).collect();
+        self.outcome.restart_due = due.into_iter().map(|own| own.unit_in(&self.before.installation).into()).collect();
         if !self.outcome.restart_due.is_empty() {
             self.outcome.notes.insert(0, sentence(self.outcome.restart_due.join(", ")));
         }
@@ -77,9 +91,9 @@ impl HostChange<'_> {
 
     pub fn only_write(&mut self) -> Result<(), Error> {
         let due = self.write(&self.after.files.clone())?;
-        self.leave_due(due, |units| {
-            format!("To take effect this needs `systemctl daemon-reload`, and a restart of {units}.")
-        });
+        let has_units = self.outcome.changed.iter().any(|path| path.starts_with(UNITS));
+        let reload = if has_units { "`systemctl daemon-reload`, and " } else { "" };
+        self.leave_due(due, |units| format!("To take effect this needs {reload}a restart of {units}."));
         Ok(())
     }
 
@@ -87,8 +101,12 @@ impl HostChange<'_> {
         units::finish_later(&self.before.files, None)?;
         let earlier = Journal::originals(&self.after.files)?;
         let mut due = self.write(&self.after.files.clone())?;
-        if !self.outcome.changed.is_empty() {
-            systemctl(&["daemon-reload"])?;
+        if !self.reload()? && due.contains(&Service::Snapshotter) && self.plan.and_then(Plan::snapshotter) == Some(SOCI)
+        {
+            self.leave_due(due, |units| {
+                format!("The stock snapshotter needs its new unit, so {units} must wait. Reboot this node.")
+            });
+            return Ok(());
         }
         // The agent can be restarted even while lazy containers run.
         let agent = BTreeSet::from_iter(due.take(&Service::Agent));
@@ -133,10 +151,16 @@ impl HostChange<'_> {
                 }
             }
             self.outcome.restarted.push(service.unit());
+            // k3s and RKE2 have just rewritten the registries' settings, and systemd may not know our drop-in yet.
+            if service == Service::Containerd && self.before.installation.rancher.is_some() && self.plan.is_some() {
+                let mut files = Files::under(Some(Path::new("/")));
+                prepare(self.plan, &mut files).and_then(|_| Journal::commit(&files))?;
+            }
             if service == Service::Containerd && had_cri {
                 await_cri(self.after.containerd_socket()).await?;
             }
             if let (Service::Containerd, Some(snapshotter)) = (service, self.plan.and_then(Plan::snapshotter)) {
+                self.check_plugin(snapshotter).await?;
                 let adopted = adopt_images(self.after.containerd_socket(), snapshotter).await;
                 self.outcome
                     .notes
@@ -144,6 +168,16 @@ impl HostChange<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Fails if containerd runs without our snapshotter, as when something rewrites its config at each start.
+    async fn check_plugin(&self, snapshotter: &str) -> Result<(), Error> {
+        let Ok(runtime) = Runtime::connect(self.after.containerd_socket()).await else { return Ok(()) };
+        let Installation { unit, config, .. } = &self.after.installation;
+        match runtime.snapshots(snapshotter).await {
+            Ok(None) => Err(format!("{unit} has started without our settings in {config}").into()),
+            _ => Ok(()),
+        }
     }
 
     /// Restores the previous files and restarts the daemons, after one of them has failed to start with our settings.
@@ -156,7 +190,9 @@ impl HostChange<'_> {
             pause
         });
         let put_back = Journal::put_back(&self.after.files, earlier);
-        let _ = systemctl(&["daemon-reload"]);
+        if self.outcome.changed.iter().any(|path| path.starts_with(UNITS)) {
+            let _ = note_unit_change().and_then(|()| reload_changed_units());
+        }
         // An agent that stays is only restarted, since stopping it may end its mounts.
         let _ = match self.before.files.exists(AGENT_CONFIG) {
             true => systemctl(&["restart", "--no-block", Service::Agent.unit()]),
@@ -184,7 +220,7 @@ async fn await_cri(socket: &str) -> Result<(), Error> {
             sleep(Duration::from_millis(200)).await;
         }
     };
-    timeout(CRI_PATIENCE, serves).await.map_err(|_| "containerd.service has started without its CRI plugin".into())
+    timeout(CRI_PATIENCE, serves).await.map_err(|_| "containerd has started without its CRI plugin".into())
 }
 
 /// Returns `None` while a container reads through the stock snapshotter. Otherwise pauses the kubelet so that it cannot start one, but only if a

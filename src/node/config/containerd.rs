@@ -1,26 +1,20 @@
-//! Writes containerd's config, its `hosts.toml` for each registry, and `/etc/hosts`.
+//! Writes containerd's config.
 
-use toml_edit::{Array, DocumentMut, Item};
+use toml_edit::{DocumentMut, Value};
 
 use super::{
-    edit,
-    plan::{ContainerdLine, NodeWay, Plan, PullMode},
+    edit, hosts, mirrors, own_file,
+    plan::{ContainerdLine, Plan, PullMode},
 };
-use crate::{
-    node::{
-        Error, Notes,
-        agent::USUAL_MIRROR,
-        host::{
-            AGENT, OVERLAY,
-            files::Files,
-            layout::{
-                AGENT_SOCKET, CA_FILE, CONTAINERD_CONFIG, CriTables, HOSTS_FOLDER, SNAPSHOTTER_SOCKET,
-                SNAPSHOTTER_STATE, config_files, folders_for,
-            },
-            versions,
-        },
+use crate::node::{
+    Error,
+    host::{
+        AGENT, Host, OVERLAY, SOCI,
+        configs::{MIGRATES_EACH_FILE, config_files},
+        files::Files,
+        layout::{AGENT_SOCKET, CriTables, HOSTS_FOLDER, INSTALLATION, SNAPSHOTTER_SOCKET},
+        versions,
     },
-    oci::RegistryName,
 };
 
 pub const TRANSFER: [&str; 2] = ["plugins", "io.containerd.transfer.v1.local"];
@@ -28,81 +22,123 @@ pub const TRANSFER: [&str; 2] = ["plugins", "io.containerd.transfer.v1.local"];
 pub const DOWNLOADS: i64 = 20;
 pub const CHUNK_SIZE: i64 = 16 << 20;
 
+/// A table's path, a key and its value.
+type Setting<'a> = (Vec<&'a str>, &'a str, Value);
+
 pub fn configure(plan: &Plan, files: &mut Files) -> Result<(), Error> {
-    let containerd = plan.containerd.unwrap_or_else(|| match versions::installed(files, "containerd") {
-        Some((1, _)) => ContainerdLine::V1,
-        _ => ContainerdLine::V2,
-    });
-    let imports = config_files(files)?.split_off(1);
-    let read = imports.iter().map(|path| files.document(path)).collect::<Result<Vec<_>, _>>()?;
-    // containerd refuses an imported file whose version is newer than the main config's.
-    let oldest =
-        read.iter().filter_map(version_of).fold(if containerd == ContainerdLine::V1 { 2 } else { 3 }, i64::max);
-    let (mut folders, mut version) = (String::new(), 0);
-    files.edit_toml(CONTAINERD_CONFIG, |config| {
-        main_config(plan, containerd, oldest, config).map(|chosen| (folders, version) = chosen)
-    })?;
-    // An imported file overrides the main config: key by key, or before containerd 2 by replacing CRI's whole section.
-    // NVIDIA's toolkit writes such a file, with a copy of that section as it was when the toolkit ran.
-    for (path, import) in imports.iter().zip(read) {
-        let version = version_of(&import).unwrap_or(version);
-        if edit::get(&import, &CriTables::of(version).cri).is_some() {
-            files.edit_toml(path, |import| cri_settings(plan, version, &folders, import).map(|own| folders = own))?;
-        }
-    }
-    plan.registries.iter().try_for_each(|registry| hosts(plan, containerd, files, first_of(&folders), registry))
-}
-
-fn version_of(config: &DocumentMut) -> Option<i64> {
-    config.get("version")?.as_integer()
-}
-
-fn first_of(folders: &str) -> &str {
-    folders.split(':').next().unwrap_or(HOSTS_FOLDER)
-}
-
-/// Edits the main config, and returns its `config_path` and its version. A config with no version gets `new_version`.
-fn main_config(
-    plan: &Plan,
-    containerd: ContainerdLine,
-    new_version: i64,
-    config: &mut DocumentMut,
-) -> Result<(String, i64), String> {
-    let version = match version_of(config) {
-        Some(version @ 2..=4) => version,
-        Some(version @ 5..) => return Err(format!("it is of version {version}, and this program knows 2 to 4")),
-        _ if ["plugins", "disabled_plugins", "required_plugins"].iter().any(|key| config.contains_key(key)) => {
-            return Err(
-                "it is of version 1: add `version = 2` and full plugin names, as `containerd config migrate` does"
-                    .into(),
-            );
-        }
-        _ => new_version,
+    let version = match (plan.containerd, versions::of_containerd(files)) {
+        (Some(ContainerdLine::V1), _) => (1, 7),
+        (Some(ContainerdLine::V2), installed) => installed.filter(|&own| own >= (2, 0)).unwrap_or((2, 2)),
+        (None, installed) => installed.unwrap_or((2, 2)),
     };
-    edit::set(config, &[], "version", version)?;
-    let registry = CriTables::of(version).registry;
-    let in_registry = |key| edit::get(config, &registry)?.get(key);
-    let entries = |key| in_registry(key).and_then(Item::as_table_like).into_iter().flat_map(|table| table.iter());
-    let has_tls =
-        containerd == ContainerdLine::V1 && entries("configs").any(|(_, settings)| settings.get("tls").is_some());
-    if let Some(key) = entries("mirrors").next().map(|_| "mirrors").or(has_tls.then_some("configs.*.tls")) {
-        return Err(format!(
-            "it has registry.{key}, which containerd refuses together with a config_path: move them to hosts.toml files"
-        ));
+    let before = Host::with_containerd(files.clone(), version)?;
+    if !before.installation.is_usual() {
+        files.put(INSTALLATION, &format!("{:#}\n", serde_json::json!(before.installation)))?;
     }
-    let folders = cri_settings(plan, version, HOSTS_FOLDER, config)?;
+    let folders = Some(before.hosts_folders()).filter(|own| !own.is_empty()).unwrap_or(HOSTS_FOLDER);
+    let (own, has_mirrors) = (own_file::prepare(&before, files)?, !mirrors::named_in(&before).is_empty());
+    mirrors::write_hosts(&before, files, hosts::first_of(folders))?;
+
+    let (followers, merged) = (followers(plan, &before)?, Host::with_containerd(files.clone(), version)?);
+    let is_migrated =
+        !((2, 0)..MIGRATES_EACH_FILE).contains(&version) || merged.containerd.number(&[], "version") == Some(2);
+    for path in config_files(files)? {
+        let (read, is_generated) =
+            (files.document(&path)?, before.installation.rancher.is_some() && path == before.installation.config);
+        let has = |table: &[&str]| edit::get(&read, table).is_some();
+        let is_old = version < (2, 0)
+            || (is_migrated
+                && read.get("version").and_then(|own| own.as_integer()) == Some(2)
+                && !has(&CriTables::of(3).cri));
+        // Before containerd 2, an imported file with CRI's section replaces all of it. NVIDIA's toolkit writes such a file.
+        let takes_all = path == own || (version < (2, 0) && has(&CriTables::of(2).cri));
+        files.edit_toml(if is_generated { &own } else { &path }, |config| {
+            if has_mirrors {
+                mirrors::remove(config);
+            }
+            for layout in [2, 3] {
+                // What a file sets otherwise would override ours, and a `registry` in an old table replaces the new one whole.
+                let is_set = |(table, key, _): &Setting<'_>| {
+                    has(&[table, &[*key][..]].concat()) || (*key == "config_path" && has(table) && !is_generated)
+                };
+                let is_own_layout = takes_all && is_old == (layout == 2);
+                let wanted = cri_settings(plan, layout, folders).into_iter().filter(|own| is_own_layout || is_set(own));
+                for (table, key, value) in wanted.chain(followers.iter().filter(|own| is_set(own)).cloned()) {
+                    edit::set(config, &table, key, value)?;
+                }
+            }
+            // containerd 2 ignores the snapshotter in an old table that lists no runtime.
+            let runc = [CriTables::RUNTIME_LISTS[0], &["runc"]].concat();
+            if takes_all && is_old && plan.snapshotter().is_some() && !has(CriTables::RUNTIME_LISTS[0]) {
+                edit::set(config, &runc, "runtime_type", "io.containerd.runc.v2")?;
+            }
+            if let Some(name) = plan.snapshotter().filter(|_| path == own) {
+                add_plugin(&before, config, name, name == AGENT || plan.pull != PullMode::Lazy)?;
+            }
+            if version >= (2, 0) && !is_generated && (path == own || has(&[&TRANSFER[..], &["unpack_config"]].concat()))
+            {
+                transfer_service(plan, config, hosts::first_of(folders))?;
+            }
+            Ok(())
+        })?;
+    }
+    check(plan, &Host::with_containerd(files.clone(), version)?, folders)?;
+    plan.registries.iter().try_for_each(|registry| hosts::configure(plan, version, files, folders, registry))
+}
+
+/// Fails unless containerd would end up with our settings, once it has merged all of its files.
+fn check(plan: &Plan, after: &Host, folders: &str) -> Result<(), Error> {
+    let cause = if !mirrors::named_in(after).is_empty() {
+        "its template has registry.mirrors, which containerd refuses together with a config_path: move them to registries.yaml"
+    } else if after.hosts_folders() != folders || plan.snapshotter().is_some_and(|name| after.cri_snapshotter() != name)
+    {
+        "containerd would not read our settings from it, since its imports mix versions: give them all the same version"
+    } else {
+        return Ok(());
+    };
+    Err(after.files.wrong(&after.installation.config, None, cause))
+}
+
+/// The kubelet pulls an image into CRI's default snapshotter, and containerd unpacks it again from the blobs for a runtime
+/// class that names another. A runtime that names the default so far has needed no blobs, which may be discarded, and so
+/// it follows the default.
+fn followers<'a>(plan: &Plan, before: &'a Host) -> Result<Vec<Setting<'a>>, Error> {
+    let Some(name) = plan.snapshotter() else { return Ok(Vec::new()) };
+    let (same, others): (Vec<_>, Vec<_>) = before
+        .containerd
+        .runtime_snapshotters()
+        .into_iter()
+        .partition(|(_, own)| [before.cri_snapshotter(), name].contains(own));
+    match others.first().filter(|_| name == SOCI && plan.pull == PullMode::Lazy) {
+        Some((table, other)) => Err(format!(
+            "the runtime {:?} has the snapshotter {other:?}, which needs an image's blobs, and the stock snapshotter never \
+             fetches them: use the agent, or --pull containerd",
+            table.last().unwrap_or(&"")
+        )
+        .into()),
+        None => Ok(same.into_iter().map(|(table, _)| (table, "snapshotter", name.into())).collect()),
+    }
+}
+
+/// CRI's settings, in the tables of this version of the config.
+fn cri_settings<'a>(plan: &Plan, version: i64, folders: &str) -> Vec<Setting<'a>> {
+    let CriTables { cri, snapshots, registry } = CriTables::of(version);
+    let mut settings = vec![(registry.into(), "config_path", folders.into())];
+    // Both branches also keep CRI from using the transfer service, which ignores a config_path with several folders.
     if let Some(name) = plan.snapshotter() {
-        add_plugin(config, name, name == AGENT || plan.pull != PullMode::Lazy)?;
+        settings.push((snapshots.into(), "snapshotter", name.into()));
+        settings.push((snapshots.into(), "disable_snapshot_annotations", false.into()));
     }
-    if version > 2 {
-        transfer_service(plan, config, first_of(&folders))?;
+    if plan.pull == PullMode::Containerd || (plan.parallel_fallback && plan.agent.is_some()) {
+        settings.push((cri.into(), "max_concurrent_downloads", DOWNLOADS.into()));
+        settings.extend((version > 2).then(|| (cri.into(), "concurrent_layer_fetch_buffer", CHUNK_SIZE.into())));
     }
-    Ok((folders, version))
+    settings
 }
 
 /// A pod with a user namespace fails unless the snapshotter `remaps`. But when the stock one is lazy, such a pod's exit
 /// would close layers that other containers use.
-pub fn add_plugin(config: &mut DocumentMut, name: &str, remaps: bool) -> Result<(), String> {
+pub fn add_plugin(host: &Host, config: &mut DocumentMut, name: &str, remaps: bool) -> Result<(), String> {
     let (plugin, exports) = (["proxy_plugins", name], ["proxy_plugins", name, "exports"]);
     edit::set(config, &plugin, "type", "snapshot")?;
     edit::set(config, &plugin, "address", if name == AGENT { AGENT_SOCKET } else { SNAPSHOTTER_SOCKET })?;
@@ -116,36 +152,12 @@ pub fn add_plugin(config: &mut DocumentMut, name: &str, remaps: bool) -> Result<
     if remaps {
         edit::set(config, &plugin, "capabilities", capabilities)?;
     }
-    // The agent's data is where containerd expects it.
-    if name != AGENT && edit::get(config, &exports).is_none_or(|exports| exports.get("root").is_none()) {
-        edit::set(config, &exports, "root", SNAPSHOTTER_STATE)?;
+    // The kubelet watches the disk of this folder.
+    let data = host.data_of(name).0;
+    if name == SOCI || data != host.plugin_folder(name) {
+        edit::set(config, &exports, "root", data.display().to_string())?;
     }
     edit::set(config, &exports, "enable_remote_snapshot_annotations", "true")
-}
-
-/// Sets CRI's settings in one file, and returns the file's `config_path`. A file that has none gets `otherwise`.
-fn cri_settings(plan: &Plan, version: i64, otherwise: &str, config: &mut DocumentMut) -> Result<String, String> {
-    let CriTables { cri, snapshots, registry } = CriTables::of(version);
-    let own = edit::get(config, &registry).and_then(|registry| registry.get("config_path")?.as_str());
-    let folders = own.filter(|folders| !folders.is_empty()).unwrap_or(otherwise).to_owned();
-    edit::set(config, &registry, "config_path", &folders)?;
-    // Both branches also keep CRI from using the transfer service, which ignores a config_path with several folders.
-    if let Some(name) = plan.snapshotter() {
-        edit::set(config, snapshots, "snapshotter", name)?;
-        edit::set(config, snapshots, "disable_snapshot_annotations", false)?;
-        // containerd 2 ignores those two settings in a version 2 file that lists no runtime.
-        let runc = [snapshots, &["runtimes", "runc"]].concat();
-        if version == 2 && edit::get(config, &runc[..runc.len() - 1]).is_none() {
-            edit::set(config, &runc, "runtime_type", "io.containerd.runc.v2")?;
-        }
-    }
-    if plan.pull == PullMode::Containerd || (plan.parallel_fallback && plan.agent.is_some()) {
-        edit::set(config, &cri, "max_concurrent_downloads", DOWNLOADS)?;
-        if version > 2 {
-            edit::set(config, &cri, "concurrent_layer_fetch_buffer", CHUNK_SIZE)?;
-        }
-    }
-    Ok(folders)
 }
 
 /// Configures the transfer service, which `ctr images pull` uses.
@@ -165,87 +177,4 @@ fn transfer_service(plan: &Plan, config: &mut DocumentMut, folder: &str) -> Resu
             edit::entry([("platform", "linux".into()), ("snapshotter", name.into())]),
         )
     })
-}
-
-fn hosts(
-    plan: &Plan,
-    containerd: ContainerdLine,
-    files: &mut Files,
-    root: &str,
-    registry: &RegistryName,
-) -> Result<(), Error> {
-    if plan.way == NodeWay::Dns && plan.ca.is_none() && plan.agent.is_none() {
-        return Ok(());
-    }
-    let own = format!("{}/{registry}", root.trim_end_matches('/'));
-    let in_use = folders_for(root, registry)
-        .into_iter()
-        .find(|folder| files.list(folder).iter().any(|path| files.get(path).is_ok_and(|text| text.is_some())));
-    let path =
-        format!("{}/hosts.toml", in_use.as_ref().filter(|folder| !folder.ends_with("/_default")).unwrap_or(&own));
-    // A new hosts.toml hides `_default` and any certificates in its own folder, so it must inherit their settings.
-    if let Some(folder) = in_use.filter(|_| files.get(&path).is_ok_and(|text| text.is_none())) {
-        let inherited = format!("{folder}/hosts.toml");
-        match files.get(&inherited)? {
-            Some(text) => files.parse_toml(&inherited, &text).and_then(|_| files.put(&path, &text))?,
-            None => carry_certificates(files, &folder, &path)?,
-        }
-    }
-    files.edit_toml(&path, |hosts| {
-        if plan.way == NodeWay::Dns && plan.ca.is_some() {
-            let earlier = hosts.get("ca").and_then(Item::as_value).cloned();
-            let mut trusted = earlier
-                .iter()
-                .flat_map(|ca| ca.as_array().map_or(vec![ca], |all| all.iter().collect()))
-                .cloned()
-                .collect::<Array>();
-            trusted.push(CA_FILE);
-            edit::set(hosts, &[], "ca", trusted)?;
-        }
-        let url = match (&plan.agent, plan.way) {
-            (Some(_), _) => format!("http://{USUAL_MIRROR}"),
-            (None, NodeWay::Forward) => plan.proxy.clone(),
-            (None, NodeWay::Dns) => return Ok(()),
-        };
-        // Before 2.2, the capability `referrers` makes containerd drop the whole file.
-        let mirror = ["host", &url];
-        edit::set(hosts, &mirror, "capabilities", Array::from_iter(["pull", "resolve"]))?;
-        if containerd == ContainerdLine::V2 && plan.agent.is_none() {
-            edit::set(hosts, &mirror, "dial_timeout", "3s")?;
-        }
-        if plan.ca.is_some() && plan.agent.is_none() {
-            edit::set(hosts, &mirror, "ca", CA_FILE)?;
-        }
-        edit::put_first(hosts, "host", &url);
-        Ok(())
-    })
-}
-
-fn carry_certificates(files: &mut Files, folder: &str, path: &str) -> Result<(), Error> {
-    let found = files.list(folder);
-    let ca: Array = found.iter().filter(|path| path.ends_with(".crt")).collect();
-    let pair = |cert: &String| Some(Array::from_iter([cert.clone(), format!("{}.key", cert.strip_suffix(".cert")?)]));
-    let client: Array = found.iter().filter_map(pair).collect();
-    files.edit_toml(path, |hosts| {
-        [("ca", ca), ("client", client)]
-            .into_iter()
-            .filter(|(_, paths)| !paths.is_empty())
-            .try_for_each(|(key, paths)| edit::set(hosts, &[], key, paths))
-    })
-}
-
-pub fn point_names(plan: &Plan, files: &mut Files, notes: &mut Notes) -> Result<(), Error> {
-    let names = plan.host_names().join(" ");
-    match (plan.way, plan.address) {
-        (NodeWay::Forward, _) => {}
-        // The first line for a name wins.
-        (NodeWay::Dns, Some(address)) => files.put(
-            "/etc/hosts",
-            &format!("{address} {names} # soci-proxy\n{}", files.get("/etc/hosts")?.unwrap_or_default()),
-        )?,
-        (NodeWay::Dns, None) => {
-            notes.push(format!("In the nodes' DNS, but not the proxy's, point these names at {}: {names}", plan.proxy))
-        }
-    }
-    Ok(())
 }

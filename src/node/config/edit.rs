@@ -18,6 +18,12 @@ pub fn table<'a>(document: &'a mut DocumentMut, path: &[&str]) -> Result<&'a mut
     })
 }
 
+/// Like `table`, but does not create a missing table.
+pub fn existing<'a>(document: &'a mut DocumentMut, path: &[&str]) -> Option<&'a mut dyn TableLike> {
+    get(document, path)?;
+    table(document, path).ok()
+}
+
 pub fn set(document: &mut DocumentMut, path: &[&str], key: &str, value: impl Into<Value>) -> Result<(), String> {
     let table = table(document, path)?;
     match table.get_mut(key) {

@@ -30,7 +30,9 @@ impl Journal {
 
     /// Reverses a commit, given what `originals` returned before it.
     pub fn put_back(files: &Files, originals: &[(String, Option<String>)]) -> Result<(), Error> {
-        originals.iter().try_for_each(|(path, text)| files.replace(path, text.as_deref(), mode_of(path)).map(drop))
+        let outcomes = originals.iter().map(|(path, text)| files.replace(path, text.as_deref(), mode_of(path)));
+        // One file that cannot be written does not keep the others from it.
+        Vec::from_iter(outcomes).into_iter().try_for_each(|outcome| outcome.map(drop))
     }
 
     pub fn undo(self, files: &mut Files) -> Result<(), Error> {

@@ -9,19 +9,20 @@ use super::{
     containerd::add_plugin,
     edit,
     edits::prepare,
+    mirrors, own_file,
     plan::Plan,
     retire::Retirement,
     units,
 };
 use crate::node::{
     Error,
-    agent::{AgentStatus, clear_run_folder, finish_now},
+    agent::{AgentStatus, USUAL_MIRROR, clear_run_folder, finish_now},
     containerd::inventory::user_of,
     host::{
-        AGENT, SOCI,
+        AGENT, Host, SOCI,
         kubernetes::{OwnNode, SETUP},
-        layout::{AGENT_CONFIG, AGENT_RUN, AGENT_SOCKET, CA_FILE, CONTAINERD_CONFIG, RUN_FOLDER},
-        services::{KubeletPause, Service, systemctl},
+        layout::{AGENT_CONFIG, AGENT_RUN, AGENT_SOCKET, CA_FILE, INSTALLATION, RUN_FOLDER},
+        services::{KubeletPause, Service},
     },
 };
 
@@ -103,13 +104,15 @@ impl HostChange<'_> {
         self.outcome.notes.extend(notes);
         if has_plugin && let Some(users) = self.agent_users().await? {
             let mut files = self.after.files.clone();
-            for path in unit_paths().iter().map(String::as_str).chain([AGENT_CONFIG, CA_FILE]) {
+            for path in unit_paths(&self.before).iter().map(String::as_str).chain([AGENT_CONFIG, CA_FILE, INSTALLATION])
+            {
                 self.before.files.get(path)?.map(|text| files.put(path, &text)).transpose()?;
             }
-            files.edit_toml(CONTAINERD_CONFIG, |config| add_plugin(config, AGENT, true))?;
+            let own = own_file::prepare(&self.after, &mut files)?;
+            files.edit_toml(&own, |config| add_plugin(&self.before, config, AGENT, true))?;
             let mut due = self.write(&files)?;
             due.remove(&Service::Agent);
-            systemctl(&["daemon-reload"])?;
+            self.reload()?;
             self.restart(&due, true).await?;
             return self.postpone(&users).await;
         }
@@ -122,10 +125,18 @@ impl HostChange<'_> {
         if self.before.cri_snapshotter() == AGENT {
             prepare(None, &mut original)?;
         }
+        // Mirrors that were in containerd's config stay in their files until its restart, so there only ours is taken out.
+        let had_mirrors = !mirrors::named_in(&Host::of(original.clone())?).is_empty();
         for path in original.touched().filter(|path| path.ends_with("/hosts.toml") || *path == "/etc/hosts") {
-            self.outcome
-                .changed
-                .extend(on_disk.replace(path, original.get(path)?.as_deref(), 0o644)?.then(|| path.clone()));
+            let text = match had_mirrors && path != "/etc/hosts" {
+                true => {
+                    let mut hosts = on_disk.document(path)?;
+                    edit::existing(&mut hosts, &["host"]).map(|all| all.remove(&format!("http://{USUAL_MIRROR}")));
+                    Some(hosts.to_string())
+                }
+                false => original.get(path)?,
+            };
+            self.outcome.changed.extend(on_disk.replace(path, text.as_deref(), 0o644)?.then(|| path.clone()));
         }
         let mut settings = on_disk.document(AGENT_CONFIG)?;
         edit::set(&mut settings, &[], "leaving", true)?;
@@ -151,7 +162,7 @@ impl HostChange<'_> {
     async fn let_go(&mut self, snapshotter: &'static str, service: Service) -> Result<(), Error> {
         self.retirement(snapshotter).snapshots().await?;
         let (mut due, is_gone) = (self.write(&self.after.files.clone())?, !self.after.has_plugin(snapshotter));
-        systemctl(&["daemon-reload"])?;
+        self.reload()?;
         // containerd is restarted first, or its calls would restart a socket-activated snapshotter.
         due.retain(|&own| own != service || !is_gone);
         self.restart(&due, true).await?;

@@ -1,33 +1,36 @@
 //! Removes what the journal cannot undo in containerd's config: settings that others have added to ours, or copied from
-//! ours.
+//! ours. NVIDIA's toolkit copies all of CRI's settings into a file of its own.
 
 use toml_edit::{DocumentMut, Item, TableLike};
 
-use super::{containerd::TRANSFER, edit};
+use super::{containerd::TRANSFER, edit, mirrors};
 use crate::node::{
     Error,
-    host::{
-        files::Files,
-        layout::{CriTables, config_files},
-    },
+    host::{Host, configs::config_files, files::Files, layout::CriTables},
 };
 
-/// Call this for a host that will not use this snapshotter, after our own changes have been undone.
-pub fn remove(files: &mut Files, snapshotter: &str) -> Result<(), Error> {
-    let paths = config_files(files)?;
+/// Call this after our own changes have been undone. `unused` are the snapshotters that the host will not use.
+pub fn remove(files: &mut Files, unused: &[&str]) -> Result<(), Error> {
+    let (host, paths) = (Host::of(files.clone())?, config_files(files)?);
     let read = paths.iter().map(|path| files.document(path)).collect::<Result<Vec<_>, _>>()?;
     // containerd panics if a proxy plugin has some keys but lacks `type` or `address`.
-    let is_whole = |config: &DocumentMut| {
-        ["type", "address"].iter().all(|key| edit::get(config, &["proxy_plugins", snapshotter, key]).is_some())
+    let is_whole = |config: &DocumentMut, name| {
+        ["type", "address"].iter().all(|key| edit::get(config, &["proxy_plugins", name, key]).is_some())
     };
-    let has_plugin = read.iter().any(is_whole);
-    for (path, mut config) in paths.iter().zip(read) {
+    let unknown = Vec::from_iter(unused.iter().copied().filter(|name| !read.iter().any(|own| is_whole(own, name))));
+    // The node's mirrors are back, and containerd would start without CRI if a copy of our `config_path` stood beside them.
+    let has_mirrors = !mirrors::named_in(&host).is_empty();
+    let editable = paths.iter().zip(read).skip(host.installation.rancher.iter().count());
+    for (path, mut config) in editable {
         let before = config.to_string();
-        if !is_whole(&config) {
-            table(&mut config, &["proxy_plugins"]).map(|plugins| plugins.remove(snapshotter));
+        for name in unused {
+            if !is_whole(&config, name) {
+                edit::existing(&mut config, &["proxy_plugins"]).map(|plugins| plugins.remove(name));
+            }
         }
-        if !has_plugin {
-            stop_naming(&mut config, snapshotter);
+        unknown.iter().for_each(|name| stop_naming(&host, &mut config, name));
+        for version in [2, 3].into_iter().filter(|_| has_mirrors && *path != host.installation.config) {
+            edit::existing(&mut config, &CriTables::of(version).registry).map(|own| own.remove("config_path"));
         }
         if config.to_string() != before {
             files.restore(path, Some(config.to_string()));
@@ -36,26 +39,19 @@ pub fn remove(files: &mut Files, snapshotter: &str) -> Result<(), Error> {
     Ok(())
 }
 
-/// Removes references to the snapshotter. NVIDIA's toolkit copies all of CRI's settings, including ours, into a
-/// file of its own.
-fn stop_naming(config: &mut DocumentMut, snapshotter: &str) {
+fn stop_naming(host: &Host, config: &mut DocumentMut, snapshotter: &str) {
     let names_it = |settings: &dyn TableLike| settings.get("snapshotter").and_then(Item::as_str) == Some(snapshotter);
-    for version in [2, 3] {
-        table(config, CriTables::of(version).snapshots)
+    let runtimes = host.containerd.runtime_snapshotters().into_iter().map(|(table, _)| table);
+    for table in runtimes.chain([2, 3].map(|version| CriTables::of(version).snapshots.into())) {
+        edit::existing(config, &table)
             .filter(|settings| names_it(*settings))
             .map(|settings| settings.remove("snapshotter"));
     }
-    match table(config, &TRANSFER).and_then(|transfer| transfer.get_mut("unpack_config")) {
+    match edit::existing(config, &TRANSFER).and_then(|transfer| transfer.get_mut("unpack_config")) {
         Some(Item::ArrayOfTables(entries)) => entries.retain(|entry| !names_it(entry)),
         Some(Item::Value(toml_edit::Value::Array(entries))) => {
             entries.retain(|entry| entry.as_inline_table().is_none_or(|entry| !names_it(entry)))
         }
         _ => {}
     }
-}
-
-/// Like `edit::table`, but does not create a missing table.
-fn table<'a>(config: &'a mut DocumentMut, path: &[&str]) -> Option<&'a mut dyn TableLike> {
-    edit::get(config, path)?;
-    edit::table(config, path).ok()
 }

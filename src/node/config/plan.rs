@@ -77,7 +77,7 @@ pub struct PlanOptions {
     way: NodeWay,
     /// PEM certificates that nodes must trust to reach the proxy
     #[arg(long, value_name = "FILE")]
-    ca_cert: Option<PathBuf>,
+    pub(in crate::node) ca_cert: Option<PathBuf>,
     /// Allow an http:// proxy. Pull credentials then travel unencrypted
     #[arg(long)]
     plain_http: bool,

@@ -7,35 +7,45 @@ use super::{
     containerd::DOWNLOADS,
     edit,
     plan::{NodeTarget, NodeWay, Plan, PullMode},
+    units::is_plain,
 };
-use crate::node::{
-    Error, Notes,
-    host::{
-        HostConfig, SOCI,
-        files::Files,
-        layout::{CA_FOLDER, KUBELET_CONFIGS, SNAPSHOTTER_CONFIG, SNAPSHOTTER_SOCKET, UNIT_FOLDERS, UNITS},
-        services::Service,
-        versions,
+use crate::{
+    node::{
+        Error, Notes,
+        host::{
+            Host, SOCI,
+            files::Files,
+            installation::Installation,
+            layout::{CA_FOLDER, KUBELET_CONFIGS, SNAPSHOTTER_CONFIG, SNAPSHOTTER_SOCKET, SNAPSHOTTER_STATE, UNITS},
+            processes::flag_in,
+            services::Service,
+            unit::{Unit, UnitEnvironment},
+            versions,
+        },
     },
+    oci::RegistryName,
 };
 
-const DROP_IN: &str = "/etc/systemd/system/containerd.service.d/soci-proxy.conf";
 pub const STOCK_STAYS: &str = "This node is set up with the stock SOCI snapshotter, and is left as it is. \
     To move it to the agent, replace it, or drain it and run `soci-proxy node-config --remove` first.";
 
-/// The value of `NO_PROXY`. A credential helper inherits the snapshotter's environment, and must reach the instance
+/// These join the entries of `NO_PROXY`. A credential helper inherits the snapshotter's environment, and must reach the instance
 /// metadata and pod identity services directly.
 const NOT_PROXIED: &str = "localhost,169.254.0.0/16,fd00:ec2::/32";
 const SYSTEM_CERTIFICATES: &str = "/etc/ssl/certs:/etc/pki/tls/certs";
 
 /// Whether `node-config` or its user data has set the stock snapshotter up.
 pub fn is_stock_set_up(files: &Files) -> bool {
-    files.exists(DROP_IN)
+    files.exists(&drop_in(files))
+}
+
+fn drop_in(files: &Files) -> String {
+    format!("{UNITS}/{}.d/soci-proxy.conf", Installation::of(files).unit)
 }
 
 pub fn configure(plan: &Plan, files: &mut Files, notes: &mut Notes) -> Result<(), Error> {
-    let containerd = HostConfig::of_containerd(files, (2, 0))?;
-    files.edit_toml(SNAPSHOTTER_CONFIG, |config| settings(plan, config, containerd.grpc_address()))?;
+    let host = Host::with_containerd(files.clone(), (2, 0))?;
+    files.edit_toml(SNAPSHOTTER_CONFIG, |config| settings(plan, config, host.containerd_socket()))?;
     if plan.way == NodeWay::Forward && files.is_blank() {
         notes.push(format!(
             "Check `{} --version` on a node: this way needs 0.15 or later. With 0.14, use --way dns.",
@@ -45,7 +55,7 @@ pub fn configure(plan: &Plan, files: &mut Files, notes: &mut Notes) -> Result<()
     if plan.target == NodeTarget::Host {
         kubelet(files, notes)?;
     }
-    units(plan, files)
+    units(plan, &host, files)
 }
 
 /// Refuses a plan that the installed snapshotter cannot carry out.
@@ -147,34 +157,73 @@ fn kubelet(files: &mut Files, notes: &mut Notes) -> Result<(), Error> {
 }
 
 /// The unit is not enabled: a drop-in for containerd starts it.
-fn units(plan: &Plan, files: &mut Files) -> Result<(), Error> {
-    let snapshotter = Service::Snapshotter.unit();
-    let settings: String = environment(plan).iter().map(|variable| format!("Environment={variable}\n")).collect();
+fn units(plan: &Plan, host: &Host, files: &mut Files) -> Result<(), Error> {
+    let (snapshotter, data) = (Service::Snapshotter.unit(), host.data_of(SOCI).0.display().to_string());
+    let theirs = Unit::read(files, snapshotter)?;
+    let is_moved = data != SNAPSHOTTER_STATE && flag_in(&theirs.command(), "root").is_none();
+    if is_moved && !is_plain(&data) {
+        return Err(
+            format!("the snapshotter's data belongs in {data:?}, which a unit cannot name without quotes").into()
+        );
+    }
+    let (root, variables) =
+        (if is_moved { format!(" --root {data}") } else { String::new() }, environment(plan, &theirs.environment)?);
+    let mut settings: String = variables.iter().map(|variable| format!("Environment={variable}\n")).collect();
+    match files.program(versions::SNAPSHOTTER) {
+        Some(path) if theirs.start_line().is_empty() => {
+            let unit = format!(
+                "[Unit]\nDescription=The SOCI snapshotter\nAfter=network.target\n\n\
+                 [Service]\nType=notify\nExecStart={path} --address fd://{root}\nRestart=always\n"
+            );
+            files.put(&format!("{UNITS}/{snapshotter}"), &unit)?;
+        }
+        _ if is_moved && !theirs.start_line().is_empty() => {
+            settings += &format!("ExecStart=\nExecStart={}{root}\n", theirs.start_line())
+        }
+        _ => {}
+    }
+    if is_moved {
+        settings += &format!("[Unit]\nRequiresMountsFor={data}\n");
+    }
     if !settings.is_empty() {
         files.put(&format!("{UNITS}/{snapshotter}.d/soci-proxy.conf"), &format!("[Service]\n{settings}"))?;
     }
-    let has_unit = |folder: &&str| files.get(&format!("{folder}/{snapshotter}")).is_ok_and(|text| text.is_some());
-    if let Some(path) = files.program(versions::SNAPSHOTTER).filter(|_| !UNIT_FOLDERS.iter().any(has_unit)) {
-        let unit = format!(
-            "[Unit]\nDescription=The SOCI snapshotter\nAfter=network.target\n\n\
-             [Service]\nType=notify\nExecStart={path} --address fd://\nRestart=always\n"
-        );
-        files.put(&format!("{UNITS}/{snapshotter}"), &unit)?;
-    }
-    files.put(DROP_IN, &format!("[Unit]\nWants={snapshotter}\nAfter={snapshotter}\n"))
+    files.put(&drop_in(files), &format!("[Unit]\nWants={snapshotter}\nAfter={snapshotter}\n"))
 }
 
-fn environment(plan: &Plan) -> Vec<String> {
+/// Our variables, with the entries that the snapshotter has in them now.
+fn environment(plan: &Plan, theirs: &UnitEnvironment) -> Result<Vec<String>, Error> {
     let mut variables = Vec::new();
     if plan.way == NodeWay::Forward {
+        let (mut exempt, hides) = (vec![NOT_PROXIED], |entry: &str, registry: &&RegistryName| {
+            let only = UnitEnvironment::from_iter([&*format!("NO_PROXY={entry}"), "HTTP_PROXY=any"]);
+            only.proxy_for(&format!("http://{}", registry.host())).is_none()
+        });
+        for entry in theirs.get("NO_PROXY").unwrap_or_default().split(',').map(str::trim).filter(|own| !own.is_empty())
+        {
+            match plan.registries.iter().find(|registry| hides(entry, registry) && !hides("", registry)) {
+                Some(registry) if theirs.get("HTTPS_PROXY").is_some() => {
+                    return Err(format!(
+                        "NO_PROXY has {entry:?}, with which the stock snapshotter would bypass the proxy for {registry}, and \
+                         without which it would take the company's: use the agent, or --way dns"
+                    )
+                    .into());
+                }
+                Some(_) => {}
+                None => exempt.push(entry),
+            }
+        }
         // Without the GODEBUG setting, Go would negotiate HTTP/2 with a TLS proxy, and then refuse to send it http://
         // requests.
+        let debug = Vec::from_iter(theirs.get("GODEBUG").into_iter().chain(["http2client=0"])).join(",");
         variables.extend([
             format!("HTTP_PROXY={}", plan.proxy),
-            format!("NO_PROXY={NOT_PROXIED}"),
-            "GODEBUG=http2client=0".into(),
+            format!("NO_PROXY={}", exempt.join(",")),
+            format!("GODEBUG={debug}"),
         ]);
     }
-    variables.extend(plan.ca.as_ref().map(|_| format!("SSL_CERT_DIR={SYSTEM_CERTIFICATES}:{CA_FOLDER}")));
-    variables
+    let trusted = theirs.get("SSL_CERT_DIR").unwrap_or(SYSTEM_CERTIFICATES);
+    variables.extend(plan.ca.as_ref().map(|_| format!("SSL_CERT_DIR={trusted}:{CA_FOLDER}")));
+    let quote = |own: String| if own.contains([' ', '"', '\'', '\\']) { json!(own).to_string() } else { own };
+    Ok(variables.into_iter().map(|own| quote(own).replace('%', "%%")).collect())
 }

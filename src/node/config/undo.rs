@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value as Json};
 use toml::{Table, Value};
-use toml_edit::{Item, TableLike};
+use toml_edit::{DocumentMut, Item, TableLike};
 
 use super::edit;
 use crate::node::{
@@ -50,6 +50,12 @@ pub fn undo(
 }
 
 fn from_toml(document: &mut dyn TableLike, before: &Table, written: &Table, current: &Table) {
+    for (key, was) in before.iter().filter(|&(key, _)| !written.contains_key(key) && !current.contains_key(key)) {
+        let alone = Table::from_iter([(key.clone(), was.clone())]).to_string().parse::<DocumentMut>();
+        // It is put back inline, since a section would keep its position in that other document.
+        let value = alone.ok().and_then(|mut alone| alone.remove(key)?.into_value().ok());
+        value.map(|value| document.insert(key, value.into()));
+    }
     for (key, ours) in written.iter().filter(|&(key, ours)| before.get(key) != Some(ours)) {
         let (was, Some(now), Some(item)) = (before.get(key), current.get(key), document.get_mut(key)) else { continue };
         let is_left = match (ours, now) {

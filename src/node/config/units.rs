@@ -4,12 +4,15 @@ use crate::node::{
     Error,
     host::{
         files::Files,
+        installation::Installation,
         layout::UNITS,
-        services::{Service, systemctl},
+        services::{Service, note_unit_change, reload_changed_units, systemctl},
     },
 };
 
 const USUAL_PROGRAM: &str = "/usr/local/bin/soci-proxy";
+const REAPPLY_SCRIPT: &str = "/etc/soci-proxy/reapply.sh";
+const FINISH_SCRIPT: &str = "/etc/soci-proxy/finish.sh";
 const FINISH_UNIT: &str = "soci-proxy-finish.service";
 
 /// Whether a path can stand in a unit or a script without quotes.
@@ -26,35 +29,44 @@ pub fn own_program(files: &Files) -> String {
     found.filter(|path| is_plain(path)).unwrap_or(USUAL_PROGRAM.into())
 }
 
-/// Has `node-config` run with these arguments before each start of containerd, whose config EKS rewrites at each boot.
+/// A script that runs `node-config`. Units run that, so that other arguments need no reload of systemd, and so that a unit
+/// which systemd still remembers does nothing once the script has gone.
+fn script(files: &Files, arguments: &str) -> String {
+    format!("set -f\nexec {} node-config {arguments}\n", own_program(files))
+}
+
+/// Has `node-config` run with these arguments at each start of containerd. EKS rewrites its config at each boot, before
+/// that start. k3s and RKE2 rewrite the registries' settings during it.
 pub fn reapply(files: &mut Files, arguments: &str) -> Result<(), Error> {
-    let text = format!("[Service]\nExecStartPre=-{} node-config --no-restart {arguments}\n", own_program(files));
-    files.put(&format!("{UNITS}/{}.d/soci-proxy-reapply.conf", Service::Containerd.unit()), &text)
+    let Installation { unit, rancher, .. } = Installation::of(files);
+    files.put(REAPPLY_SCRIPT, &script(files, &format!("--no-restart {arguments}")))?;
+    let text =
+        format!("[Service]\nExecStart{}=-/bin/sh {REAPPLY_SCRIPT}\n", if rancher.is_some() { "Post" } else { "Pre" });
+    files.put(&format!("{UNITS}/{unit}.d/soci-proxy-reapply.conf"), &text)
 }
 
 /// Has systemd run `node-config` with these arguments until it succeeds: now, every ten seconds, and at the next boot
 /// before the kubelet. `None` cancels that. Returns whether anything changed. The journal does not record these files.
 pub fn finish_later(files: &Files, arguments: Option<&str>) -> Result<bool, Error> {
     let [containerd, kubelet] = [Service::Containerd, Service::Kubelet].map(Service::unit);
-    let unit = arguments.map(|arguments| {
-        format!(
-            "[Unit]\nDescription=Ends lazy starts on this node, once no lazy container runs\n\
-             After={containerd}\nBefore={kubelet}\nStartLimitIntervalSec=0\n\n\
-             [Service]\nType=oneshot\nExecStart={} node-config --fail-if-pending {arguments}\n\
-             Environment=HOME=/root\nRestart=on-failure\nRestartSec=10\n",
-            own_program(files)
-        )
-    });
-    let wanted = arguments.map(|_| format!("[Unit]\nWants={FINISH_UNIT}\n"));
-    let mut is_changed = false;
-    for (path, text) in
-        [(format!("{UNITS}/{FINISH_UNIT}"), unit), (format!("{UNITS}/{containerd}.d/soci-proxy-finish.conf"), wanted)]
-    {
-        is_changed |= files.replace(&path, text.as_deref(), 0o644)?;
+    let unit = format!(
+        "[Unit]\nDescription=Ends lazy starts on this node, once no lazy container runs\n\
+         After={containerd}\nBefore={kubelet}\nConditionPathExists={FINISH_SCRIPT}\nStartLimitIntervalSec=0\n\n\
+         [Service]\nType=oneshot\nExecStart=/bin/sh {FINISH_SCRIPT}\n\
+         Environment=HOME=/root\nRestart=on-failure\nRestartSec=10\n"
+    );
+    let wanted = format!("[Unit]\nWants={FINISH_UNIT}\n");
+    let command = arguments.map(|arguments| script(files, &format!("--fail-if-pending {arguments}")));
+    let is_changed = files.replace(FINISH_SCRIPT, command.as_deref(), 0o644)?;
+    let mut has_other_units = false;
+    for (name, text) in [(FINISH_UNIT.into(), unit), (format!("{containerd}.d/soci-proxy-finish.conf"), wanted)] {
+        has_other_units |= files.replace(&format!("{UNITS}/{name}"), arguments.and(Some(&text)), 0o644)?;
     }
-    if is_changed {
-        systemctl(&["daemon-reload"])?;
-        arguments.map_or(Ok(()), |_| systemctl(&["start", "--no-block", FINISH_UNIT]))?;
+    if has_other_units {
+        note_unit_change().and_then(|()| reload_changed_units())?;
+    }
+    if is_changed && arguments.is_some() {
+        systemctl(&["start", "--no-block", FINISH_UNIT])?;
     }
     Ok(is_changed)
 }

@@ -16,9 +16,10 @@ use super::{
     snapshots::{CHAIN_LABEL, Snapshots},
 };
 use crate::{
+    config::is_essential,
     node::{
         Error,
-        host::{OVERLAY, SOCI},
+        host::{AGENT, OVERLAY, SOCI},
     },
     store::nonce,
 };
@@ -47,6 +48,20 @@ pub async fn adopt_images(containerd_socket: &str, to: &'static str) -> Result<(
             }
         } else if image.was_pulled && !image.has_blobs {
             forget(&runtime, image).await?;
+        }
+    }
+    Ok(())
+}
+
+/// Gives overlayfs too the images that a node needs in order to be set up, for a node that loses its settings at a reboot.
+pub async fn spare_essential_images(containerd_socket: &str) -> Result<(), Error> {
+    let runtime = Runtime::connect(containerd_socket).await?;
+    let ours = Inventory::take(&runtime, AGENT).await?;
+    for image in ours.images.iter().filter(|image| !image.has_blobs && image.unpacked_in(OVERLAY).is_none()) {
+        if let Some(source) =
+            image.unpacked_in(AGENT).filter(|_| image.references().any(|own| is_essential(&own.repository)))
+        {
+            copy(&runtime, source, OVERLAY, "--link").await?;
         }
     }
     Ok(())

@@ -18,7 +18,8 @@ const CONTENT_REFERENCE: &str = "containerd.io/gc.ref.content.";
 const LAYER_REFERENCE: &str = "containerd.io/gc.ref.content.l.";
 pub const SOURCE_LABEL: &str = "containerd.io/distribution.source.";
 const PINNED_LABEL: &str = "io.cri-containerd.pinned";
-const CRI_LABEL: &str = "io.cri-containerd.kind";
+/// Only the containers of CRI have this label. Its value is `sandbox` or `container`.
+pub const CRI_LABEL: &str = "io.cri-containerd.kind";
 /// How many levels of references to follow. An image index, its manifests and their configs take three levels, and
 /// indexes may be nested.
 const MAX_DEPTH: usize = 8;

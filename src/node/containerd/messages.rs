@@ -230,6 +230,12 @@ pub struct Container {
     pub snapshot: String,
 }
 
+#[derive(Clone, PartialEq, Message)]
+pub struct ListContainers {
+    #[prost(string, repeated, tag = 1)]
+    pub filters: Vec<String>,
+}
+
 /// An item of the `ListStream` response. With a mask, it is also the request of `Update`.
 #[derive(Clone, PartialEq, Message)]
 pub struct OneContainer {

@@ -19,6 +19,8 @@ use crate::{
 pub const CHAIN_LABEL: &str = "containerd.io/snapshot.ref";
 /// The label that names the image for which a layer is unpacked.
 pub const IMAGE_LABEL: &str = "containerd.io/snapshot/cri.image-ref";
+/// The label that holds the digest of that image's manifest.
+pub const MANIFEST_LABEL: &str = "containerd.io/snapshot/cri.manifest-digest";
 /// Only the stock snapshotter sets this label.
 const LAZY_LABEL: &str = "containerd.io/snapshot/remote";
 const LAYER_LABEL: &str = "containerd.io/snapshot/cri.layer-digest";

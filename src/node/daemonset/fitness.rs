@@ -6,16 +6,18 @@ use k8s_openapi::api::core::v1::Node;
 
 use super::{NodeStanding, STOCK};
 use crate::node::{
-    config::{Plan, STOCK_STAYS, is_stock_set_up, prepare},
+    Error,
+    config::{Plan, STOCK_STAYS, check_restartable, is_stock_set_up, prepare},
     host::{
         AGENT, Host, OVERLAY, SOCI,
         files::Files,
-        layout::CONTAINERD_CONFIG,
+        installation::Installation,
         services::{Service, has_systemd},
     },
 };
 
-pub fn check(plan: &Plan, node: &Node) -> Result<(), NodeStanding> {
+/// Returns the node's files as the plan would leave them.
+pub fn check(plan: &Plan, node: &Node) -> Result<Files, NodeStanding> {
     let unknown =
         |cause: String| Err(NodeStanding("unknown-runtime", Some(format!("The node was left untouched: {cause}."))));
     let about = node.status.clone().and_then(|status| status.node_info).unwrap_or_default();
@@ -24,13 +26,12 @@ pub fn check(plan: &Plan, node: &Node) -> Result<(), NodeStanding> {
         return unknown(format!("its runtime is {runtime:?}, not containerd"));
     } else if about.os_image.contains("Bottlerocket") {
         return unknown("Bottlerocket takes its settings only from user data".into());
-    } else if !has_systemd() || !Service::Containerd.is_active() || !Service::Kubelet.is_active() {
-        return unknown("systemd does not run containerd.service and kubelet.service there".into());
-    }
-    let containerd = Service::Containerd.process();
-    let config = containerd.as_ref().and_then(|process| process.flag("--config").or(process.flag("-c")));
-    if let Some(other) = config.filter(|path| *path != CONTAINERD_CONFIG) {
-        return unknown(format!("its containerd reads {other:?}, not {CONTAINERD_CONFIG}"));
+    } else if !has_systemd() {
+        return unknown("it has no systemd".into());
+    } else if let Err(cause) = check_restartable() {
+        return unknown(cause.to_string());
+    } else if Installation::here().rancher.is_none() && !Service::Kubelet.is_active() {
+        return unknown("its kubelet is not kubelet.service, and not that of k3s or RKE2".into());
     }
 
     let unreadable = |cause| NodeStanding("unreadable-config", Some(format!("The node was left untouched: {cause}")));
@@ -40,5 +41,10 @@ pub fn check(plan: &Plan, node: &Node) -> Result<(), NodeStanding> {
     } else if ![OVERLAY, SOCI, AGENT].contains(&host.cri_snapshotter()) {
         return unknown(format!("its containerd uses the snapshotter {:?}", host.cri_snapshotter()));
     }
-    prepare(Some(plan), &mut Files::under(Some(Path::new("/")))).map(drop).map_err(unreadable)
+    planned(plan).map_err(unreadable)
+}
+
+pub fn planned(plan: &Plan) -> Result<Files, Error> {
+    let mut files = Files::under(Some(Path::new("/")));
+    prepare(Some(plan), &mut files).map(|_| files)
 }

@@ -11,12 +11,14 @@ use crate::{
     node::{
         Doing, Error,
         host::{
-            files::{OWN_FOLDER, OWN_PROGRAM},
+            files::{GKE_FOLDER, OWN_FOLDER},
             versions,
         },
     },
     oci::{Digest, Hasher},
 };
+
+const NAME: &str = "soci-proxy";
 
 /// The program is held as an open file, because the pod cannot reach its image once it has changed its root to the host's.
 pub struct OwnProgram(File, Digest);
@@ -26,16 +28,22 @@ impl OwnProgram {
         open(Path::new("/proc/self/exe")).map(|(file, digest)| Self(file, digest)).doing("this program cannot be read")
     }
 
-    /// Installs the program if the host's is missing or different, and then returns its path.
-    pub fn install(&self) -> Result<Option<&'static str>, Error> {
-        if open(Path::new(OWN_PROGRAM)).is_ok_and(|(_, digest)| digest == self.1) {
-            return Ok(None);
-        }
-        let installed = stage(&self.0).and_then(|copy| Ok(copy.persist(OWN_PROGRAM)?));
-        installed
-            .inspect_err(|_| drop(fs::remove_dir(OWN_FOLDER)))
-            .doing(format_args!("cannot install {OWN_PROGRAM}"))?;
-        Ok(Some(OWN_PROGRAM))
+    /// The folder that it is installed in on this host. A node keeps the one that it has.
+    pub fn folder() -> &'static str {
+        let is_gke = Path::new(GKE_FOLDER).parent().is_some_and(Path::is_dir) && !Path::new(OWN_FOLDER).exists();
+        if is_gke { GKE_FOLDER } else { OWN_FOLDER }
+    }
+
+    pub fn is_installed(&self) -> bool {
+        open(&Path::new(Self::folder()).join(NAME)).is_ok_and(|(_, digest)| digest == self.1)
+    }
+
+    /// Installs the program, and returns its path.
+    pub fn install(&self) -> Result<String, Error> {
+        let (folder, path) = (Self::folder(), format!("{}/{NAME}", Self::folder()));
+        let installed = stage(&self.0, folder).and_then(|copy| Ok(copy.persist(&path)?));
+        installed.inspect_err(|_| drop(fs::remove_dir(folder))).doing(format_args!("cannot install {path}"))?;
+        Ok(path)
     }
 }
 
@@ -47,10 +55,10 @@ fn open(path: &Path) -> io::Result<(File, Digest)> {
     Ok((file, hasher.finish()))
 }
 
-/// Copies a program to a temporary file in `OWN_FOLDER`, and checks that the copy runs on this host.
-fn stage(mut program: &File) -> io::Result<tempfile::TempPath> {
-    fs::create_dir_all(OWN_FOLDER)?;
-    let mut copy = tempfile::NamedTempFile::new_in(OWN_FOLDER)?;
+/// Copies a program to a temporary file in `folder`, and checks that the copy runs on this host.
+fn stage(mut program: &File, folder: &str) -> io::Result<tempfile::TempPath> {
+    fs::create_dir_all(folder)?;
+    let mut copy = tempfile::NamedTempFile::new_in(folder)?;
     program.rewind()?;
     io::copy(&mut program, &mut copy)?;
     copy.as_file().set_permissions(Permissions::from_mode(0o755))?;

@@ -8,7 +8,7 @@ use crate::{
         agent::AgentSettings,
         host::{
             Host,
-            layout::{CONTAINERD_CONFIG, CriTables, HOSTS_FOLDER},
+            layout::{CriTables, HOSTS_FOLDER},
             way::Way,
         },
     },
@@ -29,35 +29,30 @@ type UnreadHosts = (&'static str, String);
 
 pub fn check(host: &Host, registry: &RegistryName, findings: &mut Findings) -> Option<Mirror> {
     let config = &host.containerd;
-    let CriTables { cri, snapshots, registry: in_registry } = host.cri_tables();
+    let CriTables { cri, snapshots, registry: in_registry } = CriTables::of(3);
+    // The settings are read from the tables of version 3, but an older file has them elsewhere.
+    let written = CriTables::of(config.number(&[], "version").unwrap_or(3));
     let name = host.cri_snapshotter();
     let place = |path: &[&str]| {
         format!(
-            "[{}] of {CONTAINERD_CONFIG}",
-            path.iter().map(|key| toml_edit::Key::new(*key).to_string()).collect::<Vec<_>>().join(".")
+            "[{}] of {}",
+            path.iter().map(|key| toml_edit::Key::new(*key).to_string()).collect::<Vec<_>>().join("."),
+            host.installation.config
         )
     };
     if !config.text(&["proxy_plugins", name], "address").is_some_and(|address| address.contains("soci")) {
-        let fix = "Run `soci-proxy node-config --apply`.";
-        findings.problem(
-            "snapshotter-unused",
-            format!("containerd unpacks images with {name:?}, which starts none lazily."),
-            fix,
-        );
+        let message = format!("containerd unpacks images with {name:?}, which starts none lazily.");
+        let fix = match config.text(written.snapshots, "snapshotter").filter(|&own| own != name) {
+            Some(_) => format!(
+                "containerd 2 ignores the snapshotter in a config of version 2 that lists no runtime. \
+                 Add runtimes.runc.runtime_type = \"io.containerd.runc.v2\" to {}.",
+                place(written.snapshots)
+            ),
+            None => "Run `soci-proxy node-config --apply`.".into(),
+        };
+        findings.problem("snapshotter-unused", message, fix);
     }
-    if host.containerd_version >= (2, 0)
-        && config.number(&[], "version") == Some(2)
-        && config.get(snapshots, "runtimes").is_none()
-    {
-        let message = "containerd 2 ignores the snapshotter in a config of version 2 that lists no runtime.";
-        findings.problem(
-            "snapshotter-unused",
-            message,
-            format!("Add runtimes.runc.runtime_type = \"io.containerd.runc.v2\" to {}.", place(snapshots)),
-        );
-    }
-    let has_entries =
-        |key| config.get(&in_registry, key).and_then(Value::as_table).is_some_and(|table| !table.is_empty());
+    let has_entries = |key| config.entries(&in_registry, key).is_some();
     let sends_labels = config.flag(snapshots, "disable_snapshot_annotations") == Some(false);
     let pulls_locally = host.containerd_version < (2, 1)
         || sends_labels
@@ -68,7 +63,7 @@ pub fn check(host: &Host, registry: &RegistryName, findings: &mut Findings) -> O
     let exports_labels =
         config.text(&["proxy_plugins", name, "exports"], "enable_remote_snapshot_annotations") == Some("true");
     if !sends_labels && (pulls_locally || !exports_labels) {
-        let fix = format!("Set disable_snapshot_annotations = false in {}.", place(snapshots));
+        let fix = format!("Set disable_snapshot_annotations = false in {}.", place(written.snapshots));
         findings.problem(
             "no-snapshot-labels",
             "containerd does not tell the snapshotter which image a layer belongs to.",
@@ -85,7 +80,7 @@ pub fn check(host: &Host, registry: &RegistryName, findings: &mut Findings) -> O
         None => (find(HOSTS_FOLDER)?, Some("config_path does not lead there")),
     };
     let unread =
-        unread.map(|cause| (cause, format!("Set config_path = \"{HOSTS_FOLDER}\" in {}.", place(&in_registry))));
+        unread.map(|cause| (cause, format!("Set config_path = \"{HOSTS_FOLDER}\" in {}.", place(&written.registry))));
     first_mirror(host, format!("{folder}/hosts.toml"), unread, findings)
 }
 

@@ -197,7 +197,7 @@ async fn check_layers(
             findings.problem(
                 "no-index",
                 "The proxy gives this image no index.",
-                page.obstacle.as_deref().unwrap_or(
+                page.obstacle.map(|text| text.replace(char::is_control, " ")).as_deref().unwrap_or(
                     "See the proxy's log and rules: the layers may be too small or unindexable, or indexing may be off.",
                 ),
             );

@@ -14,9 +14,11 @@ use crate::{
         },
         host::{
             Host, SOCI,
-            layout::{CA_FILE, SNAPSHOTTER_CONFIG, SNAPSHOTTER_SOCKET, config_files, unit_files},
+            configs::config_files,
+            layout::{CA_FILE, SNAPSHOTTER_CONFIG, SNAPSHOTTER_SOCKET},
             mounts::Mounts,
             services::Service,
+            unit::unit_files,
         },
     },
     oci::ImageName,

@@ -5,9 +5,10 @@ use toml::Value;
 use super::{Findings, Severity};
 use crate::{
     node::host::{
-        Host, UnitEnvironment,
+        Host,
         layout::{CONTAINERD_SOCKET, SNAPSHOTTER_CONFIG},
         services::Service,
+        unit::UnitEnvironment,
         versions,
         way::{Way, is_exposed},
     },

@@ -1,7 +1,7 @@
 //! Reads and edits a host's files. Edits are held in memory, so nothing is written unless all of them succeed.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fs::{self, Permissions},
     io::{self, ErrorKind, Write},
     os::unix::fs::PermissionsExt,
@@ -16,6 +16,8 @@ use crate::node::{Doing, Error};
 /// Where the DaemonSet and the user data install soci-proxy. It avoids `/usr`, which is read-only on some hosts.
 pub const OWN_FOLDER: &str = "/opt/soci-proxy";
 pub const OWN_PROGRAM: &str = "/opt/soci-proxy/soci-proxy";
+/// Where the DaemonSet installs it on GKE, whose usual system lets a program be written and run nowhere else.
+pub const GKE_FOLDER: &str = "/home/kubernetes/bin/soci-proxy";
 
 const PROGRAM_FOLDERS: [&str; 5] = ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/bin"];
 
@@ -85,10 +87,18 @@ impl Files {
         paths
     }
 
+    /// The paths in a folder once the edits have been written, sorted.
+    pub fn list_with_edits(&self, folder: &str) -> Vec<String> {
+        let added = self.touched().filter(|path| path.rsplit_once('/').is_some_and(|(own, _)| own == folder));
+        let all = BTreeSet::from_iter(self.list(folder).into_iter().chain(added.cloned()));
+        all.into_iter().filter(|path| !matches!(self.get(path), Ok(None))).collect()
+    }
+
     /// Finds a program on the host. A copy that the DaemonSet installed takes precedence.
     pub fn program(&self, name: &str) -> Option<String> {
         let own = std::env::var("PATH").ok().filter(|_| self.is_this_host()).unwrap_or_default();
-        let folders = [OWN_FOLDER].into_iter().chain(own.split(':').filter(|folder| folder.starts_with('/')));
+        let folders =
+            [GKE_FOLDER, OWN_FOLDER].into_iter().chain(own.split(':').filter(|folder| folder.starts_with('/')));
         folders.chain(PROGRAM_FOLDERS).map(|folder| format!("{folder}/{name}")).find(|program| self.exists(program))
     }
 
@@ -128,8 +138,12 @@ impl Files {
         edit: impl FnOnce(&mut DocumentMut) -> Result<(), String>,
     ) -> Result<(), Error> {
         let mut document = self.document(path)?;
+        let before = document.to_string();
         edit(&mut document).map_err(|cause| self.wrong(path, None, cause))?;
-        self.put(path, document.to_string().trim_start_matches('\n'))
+        match document.to_string() {
+            after if after == before => Ok(()),
+            after => self.put(path, after.trim_start_matches('\n')),
+        }
     }
 
     pub fn changes(&self) -> impl Iterator<Item = (&String, &FileChange)> {
@@ -139,6 +153,10 @@ impl Files {
     /// The paths of the files whose text in memory may differ from the disk.
     pub fn touched(&self) -> impl Iterator<Item = &String> {
         self.changes.keys().chain(self.restored.keys().filter(|path| !self.changes.contains_key(*path)))
+    }
+
+    pub fn differ_from_disk(&self) -> bool {
+        self.touched().any(|path| self.get(path).ok() != self.on_disk(path).ok())
     }
 
     /// Writes a file to disk now, unless it already has this text. `None` deletes it. Returns whether the file changed.

@@ -7,8 +7,10 @@ use std::{
 };
 
 use super::{
-    files::OWN_PROGRAM,
-    layout::{AGENT_CONFIG, CA_FOLDER, KUBELET_CONFIGS, RUN_FOLDER, SNAPSHOTTER_CONFIG},
+    files::{GKE_FOLDER, OWN_FOLDER},
+    gpus::fragile_container,
+    installation::Installation,
+    layout::{AGENT_CONFIG, CA_FOLDER, INSTALLATION, KUBELET_CONFIGS, RUN_FOLDER, SNAPSHOTTER_CONFIG},
     processes::HostProcess,
     versions,
 };
@@ -26,41 +28,54 @@ pub enum Service {
 impl Service {
     pub const ALL: [Self; 4] = [Self::Agent, Self::Snapshotter, Self::Containerd, Self::Kubelet];
 
+    /// Its unit on this host.
     pub fn unit(self) -> &'static str {
         match self {
             Self::Snapshotter => "soci-snapshotter.service",
-            Self::Containerd => "containerd.service",
+            Self::Containerd => &Installation::here().unit,
             Self::Kubelet => "kubelet.service",
             Self::Agent => "soci-proxy-agent.service",
         }
     }
 
+    pub fn unit_in(self, installation: &Installation) -> &str {
+        if self == Self::Containerd { &installation.unit } else { self.unit() }
+    }
+
     /// Whether the service must be restarted to pick up a change to this file.
-    pub fn reads(self, path: &str) -> bool {
+    pub fn reads(self, path: &str, installation: &Installation) -> bool {
         match self {
             Self::Snapshotter => {
                 path == SNAPSHOTTER_CONFIG || path.contains(self.unit()) || path.starts_with(CA_FOLDER)
             }
             Self::Containerd => {
-                path.ends_with(".toml")
+                (path == installation.config || path.trim_end_matches(".tmpl").ends_with(".toml"))
                     && ![SNAPSHOTTER_CONFIG, AGENT_CONFIG].contains(&path)
                     && !path.ends_with("/hosts.toml")
             }
             Self::Kubelet => KUBELET_CONFIGS.contains(&path),
             Self::Agent => {
-                [OWN_PROGRAM, AGENT_CONFIG].contains(&path) || path.contains(self.unit()) || path.starts_with(CA_FOLDER)
+                [AGENT_CONFIG, INSTALLATION].contains(&path)
+                    || path.contains(self.unit())
+                    || [CA_FOLDER, OWN_FOLDER, GKE_FOLDER].iter().any(|folder| path.starts_with(folder))
             }
         }
     }
 
     /// The service's running process. Always `None` for the agent, because its restart is never postponed.
     pub fn process(self) -> Option<HostProcess> {
-        HostProcess::find(match self {
-            Self::Snapshotter => versions::SNAPSHOTTER,
-            Self::Containerd => "containerd",
-            Self::Kubelet => "kubelet",
-            Self::Agent => return None,
-        })
+        match self {
+            Self::Snapshotter => HostProcess::find(versions::SNAPSHOTTER),
+            Self::Containerd => Installation::process(),
+            Self::Kubelet => HostProcess::find("kubelet"),
+            Self::Agent => None,
+        }
+    }
+
+    /// Whether this is the unit's main process, and not one that some other program has started.
+    pub fn is_main(self, process: &HostProcess) -> bool {
+        let shown = Command::new("systemctl").args(["show", "--value", "--property", "MainPID", self.unit()]).output();
+        shown.is_ok_and(|shown| shown.stdout.trim_ascii() == process.id().as_bytes())
     }
 
     /// An empty file whose modification time is when we last changed the service's settings. A reboot deletes it.
@@ -113,6 +128,31 @@ pub fn systemctl(arguments: &[&str]) -> Result<(), Error> {
     let status =
         Command::new("systemctl").args(arguments).stdout(Stdio::null()).status().doing("cannot run systemctl")?;
     if status.success() { Ok(()) } else { Err(format!("`systemctl {}` failed", arguments.join(" ")).into()) }
+}
+
+/// An empty file that exists while systemd has not read a change that we have made to a unit.
+fn reload_stamp() -> PathBuf {
+    Path::new(RUN_FOLDER).join("units.changed")
+}
+
+pub fn note_unit_change() -> Result<(), Error> {
+    run_file(&reload_stamp()).map(drop)
+}
+
+/// Has systemd read its units again, if we have changed one. If that would take the GPUs from a container, nothing is
+/// reloaded, and the result is a sentence that says so. systemd reads a new unit without a reload, and our units take all
+/// that may change from files, so the agent's setup is complete either way.
+pub fn reload_changed_units() -> Result<Option<String>, Error> {
+    if !reload_stamp().exists() {
+        return Ok(None);
+    } else if let Some(id) = fragile_container() {
+        return Ok(Some(format!(
+            "systemd was not reloaded, because the container {id:?} would lose its GPUs. It reads the changed units at the next boot."
+        )));
+    }
+    systemctl(&["daemon-reload"])?;
+    let _ = fs::remove_file(reload_stamp());
+    Ok(None)
 }
 
 /// Makes a file under `/run`, or empties it.

@@ -2,7 +2,7 @@
 
 use std::{path::Path, process::Command};
 
-use super::files::Files;
+use super::{files::Files, installation::Installation};
 use crate::base::version::release_in;
 
 /// Major and minor.
@@ -13,6 +13,11 @@ pub const SNAPSHOTTER: &str = "soci-snapshotter-grpc";
 /// The installed program's version, or `None` if the program is missing or prints no version.
 pub fn installed(files: &Files, program: &str) -> Option<ProgramVersion> {
     of(&files.path(&files.program(program)?)?)
+}
+
+pub fn of_containerd(files: &Files) -> Option<ProgramVersion> {
+    let named = Installation::of(files).program.and_then(|program| of(&files.path(&program)?));
+    named.or_else(|| installed(files, "containerd"))
 }
 
 /// Runs `program --version`. Returns `None` if the program does not run or prints no version.

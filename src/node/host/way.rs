@@ -88,7 +88,12 @@ impl Way {
 
     /// Whether the server that answers these requests is soci-proxy.
     pub async fn leads_to_proxy(&self) -> Result<bool, Error> {
-        self.remote("any".parse().expect("a valid name"), Self::without_login()).await?.is_soci_proxy().await
+        self.any_repository().await?.is_soci_proxy().await
+    }
+
+    /// Returns the server, for a request that concerns no repository.
+    pub async fn any_repository(&self) -> Result<Remote, Error> {
+        self.remote("any".parse().expect("a valid name"), Self::without_login()).await
     }
 }
 

@@ -15,6 +15,45 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{ .Values.admin.tokenSecret | default (printf "%s-admin" (include "soci-proxy.name" .)) }}
 {{- end }}
 
+{{/* cert-manager gets a secret of another name, so that it and Helm never own the same one. */}}
+{{- define "soci-proxy.tlsSecret" -}}
+{{ .Values.tls.secret | default (printf "%s-%s" (include "soci-proxy.name" .) ((.Values.tls.issuerRef).name | empty | ternary "tls" "issued")) }}
+{{- end }}
+
+{{/* Nodes dial the service's cluster IP, which is not known before the install, and accept this name in the certificate. */}}
+{{- define "soci-proxy.tlsName" -}}
+{{ include "soci-proxy.name" . }}.{{ .Release.Namespace }}.svc
+{{- end }}
+
+{{/* This is not empty if the config sets this key for the whole proxy. A variable of the chart's would override that. */}}
+{{- define "soci-proxy.isInConfig" -}}
+{{- $topLevel := first (regexSplit `(?m)^\s*\[` (.config | default "") 2) }}
+{{- if regexMatch (printf `(?m)^\s*["']?%s["']?\s*=` .key) $topLevel }}true{{ end }}
+{{- end }}
+
+{{/* This is not empty if the operator has chosen a mode that asks for credentials. */}}
+{{- define "soci-proxy.choseLogins" -}}
+{{- if or (has .Values.access (list "passthrough" "clients")) (regexMatch `access\s*=\s*["'](passthrough|clients)` .Values.config) }}true{{ end }}
+{{- end }}
+
+{{/*
+The size of a cache in an emptyDir: cache.size, or half of the smallest disk that the pod may be given, so that it fits beside
+the node's images.
+*/}}
+{{- define "soci-proxy.emptyDirSize" -}}
+{{- $size := include "soci-proxy.gibibytes" .Values.cache.size | int64 }}
+{{- $units := dict "" 1 "k" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 }}
+{{- range $node := (lookup "v1" "Node" "" "").items }}
+  {{- $disk := dig "status" "allocatable" "ephemeral-storage" "0" $node }}
+  {{- $bytes := mul (regexFind "^[0-9]+" $disk) (get $units (regexFind "[A-Za-z]*$" $disk)) }}
+  {{- range $label, $value := $.Values.nodeSelector }}
+    {{- if ne (dig "metadata" "labels" $label "" $node) $value }}{{ $bytes = 0 }}{{ end }}
+  {{- end }}
+  {{- if $bytes }}{{ $size = min $size (max 1 (div $bytes 2147483648)) }}{{ end }}
+{{- end }}
+{{- $size }}Gi
+{{- end }}
+
 {{- define "soci-proxy.config" -}}
 {{ .Values.config }}
 
@@ -36,6 +75,11 @@ repositories = {{ .Values.warm.pods.repositories | default list | toJson }}
 
 {{- define "soci-proxy.pullSecrets" -}}
 [{{ range .Values.image.pullSecrets }}{ name: {{ quote . }} }, {{ end }}]
+{{- end }}
+
+{{/* Cluster Autoscaler grows an empty pool only if its taint has the first key's prefix. Any other pool may have either. */}}
+{{- define "soci-proxy.startupTaints" -}}
+startup-taint.cluster-autoscaler.kubernetes.io/soci-proxy,soci-proxy/not-ready
 {{- end }}
 
 {{/* The agent looks for pods with this name to tell whether its node is still wanted. */}}

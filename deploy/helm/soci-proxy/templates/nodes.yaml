@@ -12,16 +12,12 @@
   {{- if regexMatch `\[\[\s*upstream\s*\]\]` .Values.config }}{{ fail "the upstreams are in config: name them in nodes.registries too" }}{{ end }}
   {{- $registries = list "docker.io" "public.ecr.aws" "ghcr.io" "quay.io" "nvcr.io" "registry.k8s.io" "gcr.io" "mcr.microsoft.com" "registry.gitlab.com" }}
 {{- end }}
-{{- if and .Values.tls.secret (not $nodes.proxy) (not .Values.service.clusterIP) }}
-  {{- fail "nodes check the certificate against the proxy's address: set service.clusterIP or nodes.proxy to one that it names" }}
-{{- end }}
-{{- $proxy := $nodes.proxy | default (printf "%s://cluster-ip:%d" (.Values.tls.secret | empty | ternary "http" "https") (int .Values.service.port)) }}
+{{- $proxy := $nodes.proxy | default (printf "https://cluster-ip:%d" (int .Values.service.port)) }}
 {{- $isPlain := hasPrefix "http://" $proxy }}
-{{- $asksForCredentials := or (has .Values.access (list "passthrough" "clients")) (regexMatch `access\s*=\s*["'](passthrough|clients)` .Values.config) }}
-{{- if and $isPlain $asksForCredentials (not $nodes.plainHttp) }}
-  {{- fail "pods' pull credentials would reach the proxy in clear: set tls.secret, or nodes.plainHttp=true" }}
+{{- if and $isPlain (include "soci-proxy.choseLogins" .) (not $nodes.plainHttp) }}
+  {{- fail "pods' pull credentials would reach the proxy in clear: give nodes.proxy https://, or set nodes.plainHttp=true" }}
 {{- end }}
-{{- $hasCa := and .Values.tls.secret $nodes.caKey }}
+{{- $hasCa := and $nodes.caKey (not $isPlain) }}
 {{- $selector := dict "kubernetes.io/os" "linux" }}
 {{- range $label, $value := $nodes.selector }}{{ $_ := set $selector $label (toString $value) }}{{ end }}
 apiVersion: v1
@@ -36,6 +32,8 @@ metadata:
 rules:
   # The pod sets its node's label and removes the start-up taint.
   - { apiGroups: [""], resources: [nodes], verbs: [get, patch] }
+  # It sets the condition of a node that has the stock snapshotter, and so no agent.
+  - { apiGroups: [""], resources: [nodes/status], verbs: [patch] }
   - { apiGroups: [""], resources: [services], resourceNames: [{{ include "soci-proxy.name" . }}], verbs: [get] }
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -44,6 +42,18 @@ metadata:
   name: {{ $name }}-{{ .Release.Namespace }}
 roleRef: { apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}-{{ .Release.Namespace }} }
 subjects: [{ kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace | quote }} }]
+{{- if hasPrefix "system-" $nodes.priorityClassName }}
+---
+# GKE admits a pod of a system priority class only into a namespace that has a quota for it. This one limits nothing.
+apiVersion: v1
+kind: ResourceQuota
+metadata:
+  name: {{ $name }}
+spec:
+  hard: { pods: 1M }
+  scopeSelector:
+    matchExpressions: [{ scopeName: PriorityClass, operator: In, values: [{{ quote $nodes.priorityClassName }}] }]
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -92,22 +102,26 @@ spec:
             {{- end }}
             {{- if $isPlain }}
             - --plain-http
+            {{- else }}
+            - --tls-name={{ include "soci-proxy.tlsName" . }}
             {{- end }}
             {{- if $hasCa }}
             - --ca-cert=/etc/soci-proxy/ca/ca.crt
             {{- end }}
             {{- if $nodes.startupTaint }}
-            - --startup-taint=soci-proxy/not-ready
+            - --startup-taint={{ include "soci-proxy.startupTaints" . }}
             {{- end }}
             {{- with $nodes.extraArgs }}{{ toYaml . | nindent 12 }}{{ end }}
           env:
             - name: NODE_NAME
               valueFrom: { fieldRef: { fieldPath: spec.nodeName } }
+            # With this, `kubectl exec` of doctor, node-config or agent concerns the node.
+            - { name: SOCI_PROXY_HOST_ROOT, value: /proc/1/root }
           ports:
             - { name: agent, containerPort: {{ $nodes.port }} }
           readinessProbe:
             tcpSocket: { host: 127.0.0.1, port: {{ add1 $nodes.port }} }
-            periodSeconds: 5
+            periodSeconds: 2
           resources: {{ toJson $nodes.resources }}
           securityContext: { privileged: true, runAsUser: 0, runAsGroup: 0 }
           {{- if $hasCa }}
@@ -117,7 +131,7 @@ spec:
         # Mount only the CA certificate, so that the private key stays with the proxy.
         - name: ca
           secret:
-            secretName: {{ quote .Values.tls.secret }}
+            secretName: {{ include "soci-proxy.tlsSecret" . | quote }}
             items: [{ key: {{ quote $nodes.caKey }}, path: ca.crt }]
           {{- end }}
 {{- end }}

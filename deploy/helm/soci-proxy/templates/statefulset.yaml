@@ -1,4 +1,19 @@
 {{- $claim := include "soci-proxy.claim" . | fromJson }}
+{{- $size := .Values.cache.size }}
+{{- $resources := deepCopy .Values.resources }}
+{{- if not $claim }}
+  {{- $size = include "soci-proxy.emptyDirSize" . }}
+  {{- $_ := merge $resources (dict "requests" (dict "ephemeral-storage" $size)) }}
+{{- end }}
+{{- /*
+Beside TLS of the chart's making the proxy serves plain HTTP, for nodes that were set up that way. They are asked for credentials
+only if the operator has chosen both a mode that needs them and a way without the chart's TLS.
+*/}}
+{{- $mayBePlain := or .Values.nodes.plainHttp (not .Values.nodes.enabled) .Values.nodes.proxy }}
+{{- $plainHttp := and (include "soci-proxy.choseLogins" .) $mayBePlain | empty | ternary "anonymous" "always" }}
+{{- /* An operator may have mounted a certificate, and named it in the config. */}}
+{{- $hasTls := or .Values.tls.secret (not (regexMatch `(?m)^\s*(tls_cert\s*=|\[\[\s*certificate)` .Values.config)) }}
+{{- $isOwnTls := and $hasTls (not .Values.tls.secret) }}
 {{- $affinity := deepCopy .Values.affinity }}
 {{- if not (or .Values.allowSpot $affinity.nodeAffinity) }}
   {{- $onDemand := list
@@ -10,7 +25,9 @@
 {{- $tolerations := .Values.tolerations }}
 {{- if .Values.nodes.startupTaint }}
   {{- /* A node keeps the taint while it waits for the proxy, and the proxy may have no other node to run on. */}}
-  {{- $tolerations = append $tolerations (dict "key" "soci-proxy/not-ready" "operator" "Exists") }}
+  {{- range splitList "," (include "soci-proxy.startupTaints" .) }}
+    {{- $tolerations = append $tolerations (dict "key" . "operator" "Exists") }}
+  {{- end }}
 {{- end }}
 apiVersion: apps/v1
 kind: StatefulSet
@@ -63,21 +80,29 @@ spec:
           image: {{ include "soci-proxy.image" . | quote }}
           imagePullPolicy: IfNotPresent
           env:
-            {{- $tls := .Values.tls.secret }}
-            {{- /* A variable would override the config file, so the chart's default yields to the file's own top-level key. */}}
-            {{- $topLevel := first (regexSplit `(?m)^\s*\[` (.Values.config | default "") 2) }}
+            {{- $defaults := dict }}
+            {{- range $key, $value := dict "access" "passthrough" "redirect" "background" "plain_http" (and $isOwnTls $plainHttp) }}
+              {{- if not (include "soci-proxy.isInConfig" (dict "key" $key "config" $.Values.config)) }}{{ $_ := set $defaults $key $value }}{{ end }}
+            {{- end }}
+            {{- $hasAdminTls := and $defaults.plain_http (not (include "soci-proxy.isInConfig" (dict "key" "admin_tls_cert" "config" .Values.config))) }}
+            {{- /* The kubelet mounts /etc/hosts from its own disk. A volume may be on that disk too, as on k3s and kind. */}}
             {{- $variables := dict
                   "SOCI_PROXY_CONFIG" "/etc/soci-proxy/config/config.toml"
-                  "SOCI_PROXY_CACHE_SIZE" (printf "%sB" .Values.cache.size)
+                  "SOCI_PROXY_CACHE_SIZE" (printf "%sB" $size)
+                  "SOCI_PROXY_KUBELET_DISK" "/etc/hosts"
                   "SOCI_PROXY_LOG_FORMAT" "json"
                   "SOCI_PROXY_BUCKET" .Values.bucket
                   "SOCI_PROXY_UPSTREAM" (join "," .Values.upstreams)
                   "SOCI_PROXY_WARM_IMAGES" (join "," (.Values.warm).images)
-                  "SOCI_PROXY_ACCESS" .Values.access
-                  "SOCI_PROXY_REDIRECT" (and (not (regexMatch `(?m)^\s*["']?redirect["']?\s*=` $topLevel)) "background")
-                  "SOCI_PROXY_TLS_CERT" (and $tls "/etc/soci-proxy/tls/tls.crt")
-                  "SOCI_PROXY_TLS_KEY" (and $tls "/etc/soci-proxy/tls/tls.key")
+                  "SOCI_PROXY_ACCESS" (.Values.access | default $defaults.access)
+                  "SOCI_PROXY_REDIRECT" $defaults.redirect
+                  "SOCI_PROXY_PLAIN_HTTP" $defaults.plain_http
+                  "SOCI_PROXY_TLS_CERT" (and $hasTls "/etc/soci-proxy/tls/tls.crt")
+                  "SOCI_PROXY_TLS_KEY" (and $hasTls "/etc/soci-proxy/tls/tls.key")
+                  "SOCI_PROXY_ADMIN_TLS_CERT" (and $hasAdminTls "/etc/soci-proxy/tls/tls.crt")
+                  "SOCI_PROXY_ADMIN_TLS_KEY" (and $hasAdminTls "/etc/soci-proxy/tls/tls.key")
                   "AWS_REGION" .Values.region }}
+            {{- range .Values.env }}{{ $_ := unset $variables .name }}{{ end }}
             {{- range $name, $value := $variables }}{{ if $value }}
             - { name: {{ $name }}, value: {{ quote $value }} }
             {{- end }}{{ end }}
@@ -101,7 +126,7 @@ spec:
             # Keep serving until every node's kube-proxy has stopped sending connections to this pod.
             preStop:
               sleep: { seconds: 10 }
-          resources: {{ toJson .Values.resources }}
+          resources: {{ toJson $resources }}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -109,22 +134,22 @@ spec:
           volumeMounts:
             - { name: cache, mountPath: /var/cache/soci-proxy }
             - { name: config, mountPath: /etc/soci-proxy/config, readOnly: true }
-            {{- if $tls }}
+            {{- if $hasTls }}
             - { name: tls, mountPath: /etc/soci-proxy/tls, readOnly: true }
             {{- end }}
             {{- with .Values.volumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
       volumes:
         {{- if not $claim }}
         # There is no sizeLimit, because a pod that exceeds one is evicted. The proxy evicts layer data itself to stay
-        # within cache.size.
+        # within what it requests.
         - { name: cache, emptyDir: {} }
         {{- end }}
         - name: config
           configMap:
             name: {{ include "soci-proxy.name" . }}
-        {{- if $tls }}
+        {{- if $hasTls }}
         - name: tls
-          secret: { secretName: {{ quote $tls }} }
+          secret: { secretName: {{ include "soci-proxy.tlsSecret" . | quote }} }
         {{- end }}
         {{- with .Values.volumes }}{{ toYaml . | nindent 8 }}{{ end }}
   {{- if $claim }}
