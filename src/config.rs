@@ -32,7 +32,7 @@ pub use self::{
     rule::{Redirect, Rule, Rules},
     secret::Secret,
     settings::Settings,
-    upstream::UpstreamConfig,
+    upstream::{UpstreamConfig, WELL_KNOWN},
     value::{Address, LogFormat, Period, Size, SpanSize},
     warm::{WarmPods, is_kubernetes_name},
 };

@@ -28,7 +28,7 @@ use crate::{
         pull::PullApi,
     },
     base::{clock::Timestamp, tasks::Supervisor},
-    config::{AccessMode, Config, LogFormat, PlainHttp, Settings},
+    config::{AccessMode, Config, LogFormat, PlainHttp, Settings, WELL_KNOWN},
     ops::{PushQueue, Retention, Upcoming, watch_pods},
     policy::Policy,
     services::Services,
@@ -195,8 +195,14 @@ fn first_steps(config: &Config, pulls: SocketAddr) -> FirstSteps {
     let host = if pulls.ip().is_unspecified() { format!("<this host>:{}", pulls.port()) } else { pulls.to_string() };
     let pull_url = format!("{}://{host}", if config.tls.is_none() { "http" } else { "https" });
     let plain = if config.tls.is_none() && !pulls.ip().is_loopback() { " --plain-http" } else { "" };
+    let names = Vec::from_iter(config.upstreams.iter().filter_map(|upstream| Some(upstream.name.exact()?.as_str())));
+    let registries = match &names[..] {
+        [] => format!(" --registry {registry}"),
+        names if names == WELL_KNOWN => String::new(),
+        names => format!(" --registry {}", names.join(",")),
+    };
     let node_commands = [
-        format!("sudo soci-proxy node-config --apply --proxy {pull_url}{plain} --registry {registry}"),
+        format!("sudo soci-proxy node-config --apply --proxy {pull_url}{plain}{registries}"),
         format!(
             "sudo soci-proxy run {}",
             if registry == "docker.io" { "python:3.12 python3 --version" } else { &image }

@@ -9,7 +9,7 @@ use url::Url;
 use super::{AccessMode, EcrHost, Mistake, Network, Period, Redirect, Secret, pattern::NamePattern};
 use crate::oci::RegistryName;
 
-const WELL_KNOWN: [&str; 9] = [
+pub const WELL_KNOWN: [&str; 9] = [
     "docker.io",
     "public.ecr.aws",
     "ghcr.io",

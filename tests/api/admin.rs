@@ -37,6 +37,22 @@ fn a_list_as_people_type_it_is_warmed_and_its_bad_lines_are_named() {
 }
 
 #[test]
+fn warming_says_what_it_waits_for_and_gives_each_outcome_as_json() {
+    let ((origin, proxy), app) = (start(&[]), image(1));
+    origin.push("app", "v1", &app);
+    origin.behave(|origin| origin.latency = std::time::Duration::from_millis(1100));
+    let ran = proxy.command("warm").args(["--json", "origin.test/app:v1", "origin.test/app:none"]).output().unwrap();
+    let (outcomes, said) =
+        (serde_json::from_slice::<serde_json::Value>(&ran.stdout).unwrap(), String::from_utf8(ran.stderr).unwrap());
+    assert!(said.contains("origin.test/app:v1 is waiting for its layers to be fetched and indexed"), "{said}");
+    assert_eq!((&outcomes[0]["digest"], &outcomes[0]["lazy"]), (&app.manifest.digest.into(), &true.into()));
+    assert!(
+        ran.status.code() == Some(1) && outcomes[1]["ready"] == false && outcomes[1]["error"].is_string(),
+        "{outcomes}"
+    );
+}
+
+#[test]
 fn warming_takes_the_named_platforms_and_fails_if_the_cache_cannot_hold_them() {
     let ((origin, mut proxy), [amd64, arm64]) = (start(&[]), [1, 2].map(image));
     [&amd64, &arm64].iter().for_each(|image| origin.push("app", &image.manifest.digest, image));

@@ -179,3 +179,36 @@ fn a_draining_proxy_stays_until_its_last_answer_has_been_received() {
     client.read_to_end(&mut answer).unwrap();
     assert!(answer.ends_with(&layer.bytes) && proxy.daemon.exit_status().success());
 }
+
+#[test]
+fn beside_tls_a_plain_client_reads_what_is_public_and_is_never_asked_for_credentials() {
+    let (public, private, authority) = (with_images(), with_images(), Authority::default());
+    private.behave(|origin| (origin.bearer, origin.logins) = (true, Some(vec!["pod:secret".into()])));
+    let (own, other) = (authority.issue(&["127.0.0.1"]), format!("private.test={}", private.url()));
+    let (cert, key, path) = (&*own.cert, &*own.key, "/v2/private.test/team/app/manifests/v1");
+    let flags = ["--access", "passthrough", "--upstream", &other, "--tls-cert", cert, "--tls-key", key];
+    let mut proxy = crate::proxy(&public, &[&flags[..], &["--admin-tls-cert", cert, "--admin-tls-key", key]].concat());
+    assert!(proxy.request(Method::GET, TAG).send().is_err());
+
+    proxy.restart(&["--plain-http", "anonymous"]);
+    let secure = Client::secure(&proxy.address, &authority, None);
+    secure.get(path).expect(401);
+    secure.login("pod:secret").get(path).expect(200);
+    proxy.with("x-forwarded-proto", "https").get(path).expect(401);
+    for (path, status) in [("/v2/", 200), (TAG, 200), ("/v2/team/none/manifests/v1", 404)] {
+        proxy.get(path).expect(status);
+    }
+    for (client, path) in
+        [(Client::clone(&proxy), path), (proxy.login("pod:secret"), path), (Client::clone(&proxy), "/v2/token")]
+    {
+        let refused = client.get(path).expect(403);
+        assert!(refused.text().contains("only over TLS") && refused.header("www-authenticate").is_empty());
+    }
+    proxy.with("host", "page.example").get(TAG).expect(403);
+    let admin = Client::secure(proxy.admin.base().trim_start_matches("http://"), &authority, None);
+    admin.get("/readyz").expect(200);
+    proxy.admin.get("/readyz").expect(200);
+
+    proxy.restart(&["--plain-http", "always"]);
+    proxy.login("pod:secret").get(path).expect(200);
+}

@@ -11,6 +11,8 @@ const CONTAINERD: &str = "etc/containerd/config.toml";
 const HOSTS: &str = "etc/containerd/certs.d/docker.io/hosts.toml";
 const SOCI: &str = "etc/soci-snapshotter-grpc/config.toml";
 const NVIDIA: &str = "etc/containerd/conf.d/99-nvidia.toml";
+const STOCK_UNIT: &str = "usr/lib/systemd/system/soci-snapshotter.service";
+const IMPORTS: &str = "imports = ['conf.d/*']\n";
 const ECR: &str = "123456789012.dkr.ecr.us-east-1.amazonaws.com";
 
 /// What it said, as an error if it failed.
@@ -158,9 +160,22 @@ fn a_file_that_cannot_be_merged_is_named_and_nothing_is_touched() {
         (HOSTS, "[host\n", "hosts.toml:1: "),
         ("root/.docker/config.json", "{\n\"hunter2\"}", "config.json:2: "),
         (SOCI, "blob = 1", "blob is not a table"),
-        (CONTAINERD, "disabled_plugins = ['cri']", "version 1"),
-        (CONTAINERD, "version = 2\n[plugins.'io.containerd.grpc.v1.cri'.registry.mirrors.a]", "registry.mirrors"),
-        (CONTAINERD, "version = 2\n[plugins.'io.containerd.grpc.v1.cri'.registry.configs.a.tls]", "configs.*.tls"),
+        (CONTAINERD, "disabled_plugins = ['other']", "version 1, and has the unknown plugin \"other\""),
+        (
+            CONTAINERD,
+            "version = 2\n[plugins.'io.containerd.grpc.v1.cri'.registry.mirrors.'../a']",
+            "no registry's name",
+        ),
+        (
+            CONTAINERD,
+            "version = 2\n[plugins.'io.containerd.grpc.v1.cri'.containerd.runtimes.kata]\nsnapshotter = 'nydus'",
+            "\"kata\" has",
+        ),
+        (
+            STOCK_UNIT,
+            "[Service]\nEnvironment=HTTPS_PROXY=http://u:hunter2@gate NO_PROXY=.amazonaws.com",
+            "NO_PROXY has",
+        ),
     ] {
         let root = lived_in();
         write(root.path(), path, text);
@@ -184,6 +199,7 @@ fn arguments_stay_text_and_credentials_stay_in_tls() {
         ("--proxy https://a --registry a.b --agent-url https://a/$(b) --agent-sha256 00", "--agent-url"),
         ("--proxy https://a --registry a.b --agent-url https://a/b?key=hunter2 --agent-sha256 00", "--agent-url"),
         ("--proxy https://a --registry a.b --agent-url https://a/b --agent-sha256 *)", "--agent-sha256"),
+        ("--proxy https://a --tls-name a;b", "--tls-name"),
         ("--registry a.b", "--proxy"),
         ("--proxy https://a:5000 --registry a.b --way dns", "443"),
         ("--proxy https://a --registry a.b --target bottlerocket --pull lazy", "cannot be lazy"),
@@ -271,11 +287,9 @@ fn drop_in(version: u8, snapshotter: &str) -> String {
 
 #[test]
 fn an_import_that_would_override_our_settings_gets_them_too() {
-    for (containerd, version, imports) in
-        [("1.7.27", 2, "imports = ['conf.d/*']\n"), ("2.2.0", 3, ""), ("2.3.0", 4, "")]
-    {
+    for (containerd, version) in [("1.7.27", 2), ("2.2.0", 3), ("2.3.0", 4)] {
         let files =
-            [(CONTAINERD, &*format!("version = {version}\n{imports}")), (NVIDIA, &drop_in(version, "overlayfs"))];
+            [(CONTAINERD, &*format!("version = {version}\n{IMPORTS}")), (NVIDIA, &drop_in(version, "overlayfs"))];
         let (root, doctor_says) = configured(if version == 2 { "1.7" } else { "2" }, &files);
         install(root.path(), "containerd", containerd);
         doctor_says(root.path(), 0, "would start lazily");
@@ -290,7 +304,7 @@ fn an_import_that_would_override_our_settings_gets_them_too() {
 fn removing_leaves_nothing_that_names_the_snapshotter() {
     for (name, arguments) in [("soci-proxy", ""), ("soci", "--no-agent")] {
         let (root, table) = (rig::scratch(), format!("[proxy_plugins.{name}]"));
-        write(root.path(), CONTAINERD, "version = 3\n");
+        write(root.path(), CONTAINERD, &format!("version = 3\n{IMPORTS}"));
         apply(root.path(), arguments).unwrap();
         write(
             root.path(),
@@ -329,10 +343,11 @@ fn the_agent_keeps_its_data_with_containerds_and_leaves_the_kubelet_and_a_stock_
 #[test]
 fn a_config_of_version_4_keeps_its_version_and_gives_its_socket() {
     let root = rig::scratch();
+    write(root.path(), CONTAINERD, IMPORTS);
     write(root.path(), NVIDIA, "version = 4\n[plugins.'io.containerd.server.v1.grpc']\naddress = '/run/other.sock'\n");
     apply(root.path(), "--no-agent").unwrap();
     let written = contents(root.path());
-    assert!(written[CONTAINERD].starts_with("version = 4") && written[SOCI].matches("/run/other.sock").count() == 2);
+    assert!(written[CONTAINERD].contains("version = 4") && written[SOCI].matches("/run/other.sock").count() == 2);
     write(root.path(), CONTAINERD, "version = 5\n");
     assert!(apply(root.path(), "--no-agent").unwrap_err().contains("version 5"));
 }
@@ -364,5 +379,120 @@ fn the_agent_is_downloaded_only_with_the_right_checksum() {
             (is_installed, is_installed.then(|| program.bytes.to_vec())),
             "{ran:?}"
         );
+    }
+}
+
+#[test]
+fn the_mirrors_and_tls_settings_of_containerd_1_7_move_to_files_and_come_back() {
+    let (root, table) = (rig::scratch(), "[plugins.cri.registry");
+    let config = format!(
+        "{table}.mirrors]\n'docker.io'.endpoint = ['one.test/v2/hub', 'http://two.test']\n'*'.endpoint = ['https://any.test']\n\
+         'plain.test:5000'.endpoint = ['http://plain.test:5000']\n\
+         {table}.configs.'one.test']\ntls = {{ ca_file = '/ca', cert_file = '/c', key_file = '/k' }}\nauth.password = 'p'\n\
+         {table}.configs.'own.test'.tls]\ninsecure_skip_verify = true\n"
+    );
+    write(root.path(), CONTAINERD, &config);
+    apply(root.path(), "--containerd 1.7").unwrap();
+    let (written, both) = (contents(root.path()), "capabilities = ['pull', 'resolve']");
+    let ours = format!("[host.'http://127.0.0.1:1003']\n{both}\n");
+    let (one, any) = ("ca = '/ca'\nclient = [['/c', '/k']]", format!("[host.'https://any.test']\n{both}\n"));
+    for (name, expected) in [
+        (
+            "docker.io",
+            format!(
+                "{ours}[host.'https://one.test/v2/hub']\n{both}\noverride_path = true\n{one}\n[host.'http://two.test']\n{both}"
+            ),
+        ),
+        ("plain.test:5000", format!("server = 'http://plain.test:5000'\n[host.'http://plain.test:5000']\n{both}")),
+        ("own.test", format!("skip_verify = true\n{any}")),
+        ("_default", any.clone()),
+        (ECR, format!("{ours}{any}")),
+    ] {
+        let text = &written[&HOSTS.replace("docker.io", name)];
+        let order = |text: &str| {
+            Vec::from_iter(text.lines().filter(|line| line.starts_with("[host")).map(|own| own.replace('"', "'")))
+        };
+        assert_eq!((text.parse::<Table>(), order(text)), (expected.parse(), order(&expected)), "{name}");
+    }
+    let main = &written[CONTAINERD];
+    assert!(
+        main.contains("version = 2") && main.contains("password") && !main.contains("tls") && !main.contains("mirrors"),
+        "{main}"
+    );
+
+    write(root.path(), CONTAINERD, &format!("later = 1\n{main}"));
+    node_config(root.path(), "--remove").unwrap();
+    let left = contents(root.path());
+    assert_eq!((left.len(), left[CONTAINERD].parse::<Table>()), (1, format!("later = 1\n{config}").parse()));
+}
+
+#[test]
+fn a_copy_of_a_registrys_settings_still_finds_its_certificates() {
+    let root = rig::scratch();
+    write(
+        root.path(),
+        "etc/docker/certs.d/docker.io/hosts.toml",
+        "ca = 'ca.crt'\n[host.'a.test']\nclient = [['../c', '/k']]\n",
+    );
+    apply(root.path(), "").unwrap();
+    let copy = &contents(root.path())[HOSTS];
+    assert!(
+        copy.contains("\"/etc/docker/certs.d/docker.io/ca.crt\"") && copy.contains("docker.io/../c\", \"/k\""),
+        "{copy}"
+    );
+}
+
+#[test]
+fn the_stock_snapshotter_keeps_its_exemptions_and_follows_containerd_to_a_data_disk() {
+    let (root, drop_in) = (rig::scratch(), "etc/systemd/system/soci-snapshotter.service.d/soci-proxy.conf");
+    write(root.path(), CONTAINERD, "version = 3\nroot = '/data/containerd'\n");
+    write(root.path(), STOCK_UNIT, "[Service]\nExecStart=/usr/bin/soci --address fd://\n");
+    write(
+        root.path(),
+        "etc/systemd/system.conf.d/proxy.conf",
+        "[Manager]\nDefaultEnvironment=\"no_proxy=.corp, 10.0.0.0/8\" HTTPS_PROXY=gate\n",
+    );
+    apply(root.path(), "--no-agent").unwrap();
+    let (written, data) = (contents(root.path()), "/data/containerd/io.containerd.snapshotter.v1.soci");
+    for (path, part) in
+        [(drop_in, "::/32,.corp,10.0.0.0/8\n"), (drop_in, &format!("fd:// --root {data}\n")), (CONTAINERD, data)]
+    {
+        assert!(written[path].contains(part), "{}", written[path]);
+    }
+    // Images that it has already stay where they are.
+    write(root.path(), "var/lib/soci-snapshotter-grpc/snapshotter/snapshots/1/file", "");
+    apply(root.path(), "--no-agent").unwrap();
+    assert!(contents(root.path()).values().all(|text| !text.contains(data)));
+}
+
+#[test]
+fn the_agents_data_follows_overlayfs_to_a_folder_of_its_own() {
+    let root = rig::scratch();
+    write(
+        root.path(),
+        CONTAINERD,
+        "version = 3\n[plugins.'io.containerd.snapshotter.v1.overlayfs']\nroot_path = '/fast'\n",
+    );
+    apply(root.path(), "").unwrap();
+    let written = contents(root.path());
+    assert!(
+        [CONTAINERD, "etc/soci-proxy/agent.toml"].iter().all(|path| written[*path].contains("\"/fast/soci-proxy\""))
+    );
+}
+
+#[test]
+fn a_k3s_that_cannot_take_a_drop_in_is_left_alone() {
+    let config = "var/lib/rancher/k3s/agent/etc/containerd/config.toml";
+    for (text, arguments, cause) in [
+        (None, "", "start k3s or RKE2 once"),
+        (Some("version = 2"), "--containerd 1.7", "upgrade them"),
+        (Some("version = 3\nimports = ['/one.toml']"), "", "only single files"),
+        (Some("version = 3\n[plugins.'io.containerd.cri.v1.images'.registry.mirrors.'a.b']"), "", "registries.yaml"),
+    ] {
+        let root = rig::scratch();
+        write(root.path(), "etc/systemd/system/multi-user.target.wants/k3s.service", "");
+        text.inspect(|text| write(root.path(), config, text));
+        let (before, said) = (contents(root.path()), apply(root.path(), arguments).unwrap_err());
+        assert!(said.contains(cause) && contents(root.path()) == before, "{said}");
     }
 }

@@ -80,3 +80,26 @@ fn images_that_lead_to_the_proxy_get_no_index_unless_a_rule_says_so() {
         }
     }
 }
+
+#[test]
+fn a_check_is_told_why_an_image_has_no_index() {
+    let ((origin, proxy), small) = (start(&[]), Image::new(&[Layer::seeded(1, 100)]));
+    origin.push("app", "v1", &small);
+    let path = format!("/v2/app/referrers/{}?artifactType={}", small.manifest.digest, rig::media_type::SOCI_INDEX);
+    let agent = proxy.with("soci-proxy-node", "key").with("soci-proxy-intent", "check");
+    let obstacle = || agent.get(&path).expect(200).json()["soci-proxy.obstacle"].to_string();
+    assert!(obstacle().contains("smaller than min_layer_size"), "{}", obstacle());
+    proxy.admin.post("/api/v1/stop-lazy", &json!({})).expect(200);
+    assert!(obstacle().contains("resume-lazy"), "{}", obstacle());
+}
+
+#[test]
+fn the_list_of_nodes_names_unfinished_images_and_gives_no_all_clear_while_the_proxy_is_new() {
+    let (_origin, proxy) = start(&[]);
+    let (node, listed) = (proxy.with("soci-proxy-node", "key"), || rig::output(&mut proxy.command("nodes")));
+    report(&node, &json!({ "name": "a", "unfinished": ["a.b/app:v1"] })).expect(204);
+    assert!(listed().contains("a.b/app:v1") && listed().contains("keep 1 of these nodes"), "{}", listed());
+    report(&node, &json!({ "name": "a", "unfinished": vec!["a.b/app"; 33] })).expect(400);
+    report(&node, &json!({ "name": "a" })).expect(204);
+    assert!(listed().contains("has just started") && !listed().contains("a.b/app"), "{}", listed());
+}

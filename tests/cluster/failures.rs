@@ -2,18 +2,18 @@
 //!
 //! The proxy runs on `host`, behind a cluster IP. A job that keeps reading has a minute before its pull is finished.
 
-use rig::{Image, Layer, Machine, within};
+use rig::{Image, Layer, Machine, Network, within};
 use serde_json::{Value, json};
 
-use crate::site::{PROGRAM, REGISTRY, SMALL_SPANS, Site, agent_metric, has_image, job, property, with_proxy_on};
+use crate::site::{PROGRAM, PROXY, REGISTRY, SMALL_SPANS, Site, agent_metric, has_image, job, property, with_proxy_on};
 
 const AGENT: &str = "soci-proxy-agent";
 
 #[test]
 fn jobs_go_on_and_images_stay_whatever_fails() {
-    let (site, [mut host, mut node]) = Site::start(false, |_| ());
+    let (site, [mut host, mut node]) = Site::start(false, |network, [_, node]| put_behind_a_proxy(network, node));
     let mut values = with_proxy_on(&host);
-    values["config"] = SMALL_SPANS.into();
+    (values["config"], values["service"]) = (SMALL_SPANS.into(), json!({ "clusterIP": PROXY }));
     site.helm("install", &values);
     site.await_proxy();
     [&host, &node].iter().for_each(|node| site.await_label(node, "health", "ok"));
@@ -21,10 +21,18 @@ fn jobs_go_on_and_images_stay_whatever_fails() {
     let first = site.start_job("first", &node, 1);
     the_agent_is_killed(&site, &node, &first);
     the_proxy_is_down(&site, &node, &first);
-    an_upgrade_turns_tls_on(&site, &node, &first, values);
+    an_upgrade_brings_another_certificate(&site, &node, &first, values);
     the_finished_image_needs_no_agent(&site, &node, &first);
     the_disk_fills_under_an_imported_image(&site, &node);
     the_power_fails_after_the_tag_has_moved(&site, &mut host, &mut node);
+}
+
+/// Only the company's proxy knows the name of the API server, and only the kubelet's unit knows that proxy.
+fn put_behind_a_proxy(network: &Network, node: &Machine) {
+    let (server, kubeconfig) = (format!("{}:6443", Network::HOST), "/etc/kubernetes/kubelet.conf");
+    node.write(kubeconfig, &std::fs::read_to_string(node.path(kubeconfig)).unwrap().replace(&server, "api.test:6443"));
+    let drop_in = format!("[Service]\nEnvironment=HTTPS_PROXY={}\n", rig::serve_tunnel(network, server));
+    node.write("/etc/systemd/system/kubelet.service.d/proxy.conf", &drop_in);
 }
 
 fn kill_agent(node: &Machine) {
@@ -49,6 +57,7 @@ fn the_proxy_is_down(site: &Site, node: &Machine, running: &Value) {
     site.await_reads("first", running);
     assert!(agent_metric(node, "fetched_bytes_total{source=\"registry\"}") > 0);
     site.start_job("whole", node, 2);
+    assert!(site.await_event("whole", "PulledInFull").contains("The proxy could not be used"));
     site.delete("whole");
     site.cluster.kubectl("scale statefulset/soci-proxy --replicas 1");
     site.await_proxy();
@@ -56,11 +65,12 @@ fn the_proxy_is_down(site: &Site, node: &Machine, running: &Value) {
 }
 
 /// The upgrade brings another program too.
-fn an_upgrade_turns_tls_on(site: &Site, node: &Machine, first: &Value, mut values: Value) {
+fn an_upgrade_brings_another_certificate(site: &Site, node: &Machine, first: &Value, mut values: Value) {
     site.release("next");
     let (second, daemons) =
         (site.start_job("second", node, 3), || ["containerd", "kubelet"].map(|unit| property(node, unit, "MainPID")));
-    let before = daemons();
+    let reloads = || node.run("journalctl --quiet _PID=1 | grep -c Reloading");
+    let (before, reloaded) = (daemons(), reloads());
     assert!(node.unfinished_layers() > 0);
     (values["tls"], values["image"]) = (json!({ "secret": "tls" }), json!({ "tag": "next" }));
     site.helm("upgrade", &values);
@@ -68,7 +78,9 @@ fn an_upgrade_turns_tls_on(site: &Site, node: &Machine, first: &Value, mut value
     site.cluster.kubectl("rollout status daemonset/soci-proxy-node --timeout 300s");
     site.await_label(node, "health", "ok");
     let program = format!("/proc/{}/exe", property(node, AGENT, "MainPID"));
-    assert_eq!(node.run(&format!("tail -c 4 {program}; grep -c 'proxy = .https' /etc/soci-proxy/agent.toml")), "next1");
+    let found = node.run(&format!("tail -c 4 {program}; cat /etc/soci-proxy/certs/ca.crt"));
+    assert_eq!(found, format!("next{}", site.authority.pem().trim()));
+    assert_eq!(reloads(), reloaded);
     site.await_reads("first", first);
     site.await_reads("second", &second);
     assert_eq!(daemons(), before);
@@ -117,10 +129,13 @@ fn the_power_fails_after_the_tag_has_moved(site: &Site, host: &mut Machine, node
     node.cut_power();
     host.cut_power();
 
-    // The proxy stays down, so the unfinished image goes on from the registry, and the finished one needs nothing.
+    // The proxy stays down, so the unfinished image goes on from the registry once that answers, and the finished one needs nothing.
+    site.registry.daemon.freeze(true);
     node.switch_on();
     let after = site.await_container("moving", &before);
     assert_eq!(after["imageID"], before["imageID"]);
+    assert!(site.await_event("moving", "ReadsStalled").contains("neither the proxy nor the registry"));
+    site.registry.daemon.freeze(false);
     site.await_reads("moving", &after);
     site.await_container("built", &built);
     site.assert_reads("built", 9, 1000);

@@ -10,7 +10,11 @@ use crate::site::{
 
 #[test]
 fn one_install_gives_lazy_pods_that_share_layers_and_give_their_disk_back() {
-    let (site, [host, node]) = Site::start(true, |_| ());
+    let (site, [mut host, node]) = Site::start(true, |_, [host, node]| {
+        // GKE has this folder.
+        host.write("/home/kubernetes/bin/kubelet", "");
+        add_runtimes(node);
+    });
     let v1 = Image::new(&app());
     site.registry.push("team/app", "v1", &v1);
     a_node_in_use_is_set_up_without_harm(&site, &host, &node);
@@ -20,6 +24,7 @@ fn one_install_gives_lazy_pods_that_share_layers_and_give_their_disk_back() {
     assert_eq!(running["imageID"], format!("{REGISTRY}/team/app@{}", v1.manifest.digest));
     assert_eq!((node.fuse_mounts(), site.registry.requests_from_nodes()), (2, asked));
 
+    site.await_unfinished(&node, "team/app:v1");
     an_operator_sees_the_start_through_kubectl(&site, &node);
     pending_pods_are_warmed_with_the_secrets_that_the_proxy_may_read(&site, &node);
     a_pod_with_a_user_namespace_is_lazy_and_its_end_harms_no_other(&site, &node);
@@ -27,14 +32,71 @@ fn one_install_gives_lazy_pods_that_share_layers_and_give_their_disk_back() {
     images_that_lead_to_the_proxy_are_never_lazy(&site, &host);
     the_next_tag_brings_only_its_own_layer(&site, &node, &v1);
     the_kubelet_sees_the_finished_images_and_collects_them(&site, &node);
+    runtimes_with_snapshotters_of_their_own_work_as_before(&site, &node);
     the_agent_is_small(&node);
     the_chart_fits_other_clusters(&site);
+    a_node_that_loses_its_settings_at_a_reboot_is_set_up_again(&site, &mut host);
+}
+
+/// Kata's runtimes name snapshotters like these two, which need no virtual machine.
+fn add_runtimes(node: &Machine) {
+    let path = "/etc/containerd/config.toml";
+    let runtime = |name| {
+        format!("containerd.runtimes.{name} = {{ runtime_type = 'io.containerd.runc.v2', snapshotter = '{name}' }}\n")
+    };
+    let config = std::fs::read_to_string(node.path(path)).unwrap().replace("discard_unpacked_layers = true\n", "");
+    node.write(path, &(config + &runtime("native") + &runtime("overlayfs")));
+}
+
+fn runtimes_with_snapshotters_of_their_own_work_as_before(site: &Site, node: &Machine) {
+    // The rig has imported the sandbox image without its blobs.
+    node.run("ctr -n k8s.io images import --local --snapshotter native /var/lib/pause.tar");
+    for (seed, name, event, said) in [
+        (50, "overlayfs", "StartedLazily", "after its pull began"),
+        (51, "native", "PulledInFull", "the snapshotter \"native\""),
+    ] {
+        let metadata = json!({ "name": name });
+        site.cluster.apply(
+            &json!({ "apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": metadata, "handler": name }),
+        );
+        site.registry.push("team/runtime", name, &tiny(seed));
+        site.create(name, node, &format!("team/runtime:{name}"), |spec| spec["runtimeClassName"] = name.into());
+        site.await_container(name, &Value::Null);
+        assert!(site.await_event(name, event).contains(said), "{name}");
+        assert!(!site.cluster.kubectl(&format!("events --for pod/{name}")).contains("Warning"));
+    }
+    site.create("shared", node, "team/runtime:overlayfs", |spec| spec["runtimeClassName"] = "native".into());
+    site.await_container("shared", &Value::Null);
+    site.delete("overlayfs native shared");
+}
+
+/// On GKE's usual system, `/etc` is in memory. The DaemonSet's image is then the one of an upgrade, whose blobs are discarded.
+fn a_node_that_loses_its_settings_at_a_reboot_is_set_up_again(site: &Site, node: &mut Machine) {
+    site.release("next");
+    site.cluster.kubectl(&format!("set image daemonset/soci-proxy-node setup={REGISTRY}/team/soci-proxy:next"));
+    site.cluster.kubectl("rollout status daemonset/soci-proxy-node --timeout 180s");
+    let (before, journal) = (site.container("eks-kube-proxy"), node.run("cat /etc/soci-proxy/node-config.json"));
+    node.write(
+        "/etc/containerd/config.toml",
+        journal.parse::<Value>().unwrap()["/etc/containerd/config.toml"]["original"].as_str().unwrap(),
+    );
+    node.run("rm -r /etc/soci-proxy /etc/containerd/certs.d /etc/systemd/system/{soci*,containerd.service.d}");
+    node.cut_power();
+    node.switch_on();
+    site.await_container("eks-kube-proxy", &before);
+    within(3, "its agent runs", || (property(node, "soci-proxy-agent", "MainPID") > 0).then_some(()));
+    assert_eq!(
+        node.run("ls /opt/soci* /home/kubernetes/bin/soci-proxy/* 2>/dev/null; true"),
+        "/home/kubernetes/bin/soci-proxy/soci-proxy"
+    );
 }
 
 fn a_node_in_use_is_set_up_without_harm(site: &Site, host: &Machine, node: &Machine) {
     site.registry.push("team/old", "v1", &tiny(10));
     let old = site.run("old", node, "team/old:v1");
-    site.cluster.kubectl(&format!("taint node {} soci-proxy/not-ready:NoSchedule", node.name));
+    for key in ["startup-taint.cluster-autoscaler.kubernetes.io/soci-proxy", "soci-proxy/not-ready"] {
+        site.cluster.kubectl(&format!("taint node {} {key}:NoSchedule", node.name));
+    }
     site.create("early", node, "team/old:v1", |spec| spec["containers"][0]["imagePullPolicy"] = "Never".into());
 
     let mut values = with_proxy_on(host);
@@ -117,6 +179,7 @@ fn images_that_lead_to_the_proxy_are_never_lazy(site: &Site, node: &Machine) {
         site.run(&name.replace('/', "-"), node, &format!("{name}:v1"));
     }
     assert_eq!(node.fuse_mounts(), 0);
+    assert!(site.await_event("calico-node", "PulledInFull").contains("nodes need this image to reach the proxy"));
 }
 
 fn an_image_volume_is_lazy(site: &Site, node: &Machine) {
@@ -128,6 +191,9 @@ fn an_image_volume_is_lazy(site: &Site, node: &Machine) {
     site.await_container("volume", &Value::Null);
     let read = site.exec("volume", "sha256sum </model/seeded/30 | cut -c1-64");
     assert_eq!((node.fuse_mounts(), format!("sha256:{read}")), (3, rig::digest(&rig::noise(30, 3 << 20))));
+    within(1, "the pod is told of its volume", || {
+        site.cluster.kubectl("events --for pod/volume").contains("team/model:v1 lazily").then_some(())
+    });
     site.delete("volume");
 }
 
@@ -175,8 +241,8 @@ fn the_chart_fits_other_clusters(site: &Site) {
     let near =
         json!({ "podAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": [{ "topologyKey": "none" }] } });
     let mut values = json!({
-        "image": { "digest": digest }, "affinity": near, "cache": { "storageClass": "manual" },
-        "service": { "clusterIP": "", "type": "LoadBalancer", "internal": true, "nodePort": 30500, "ipFamilyPolicy": "PreferDualStack" },
+        "image": { "digest": digest }, "affinity": near, "cache": { "storageClass": "manual", "size": "1Gi" },
+        "service": { "type": "LoadBalancer", "internal": true, "nodePort": 30500, "ipFamilyPolicy": "PreferDualStack" },
     });
     rig::output(&mut site.helm_command("install", "other", &values));
     let (service, set) =

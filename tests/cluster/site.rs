@@ -9,6 +9,7 @@ use rig::{
 };
 use serde_json::{Value, json};
 
+pub const BINARY: &str = env!("CARGO_BIN_EXE_soci-proxy");
 pub const REGISTRY: &str = "origin.test:5002";
 pub const PROXY: &str = "10.96.0.50";
 pub const DATA_FOLDER: &str = "/var/lib/containerd/io.containerd.snapshotter.v1.soci-proxy";
@@ -23,13 +24,14 @@ pub struct Site {
     /// The proxy's own.
     pub authority: Authority,
     pub network: Network,
-    public_authority: Authority,
+    /// The registries' own.
+    pub public_authority: Authority,
     is_private: bool,
 }
 
 impl Site {
     /// A private registry needs a pull secret, and has TLS. `prepare` gets the nodes before their first boot.
-    pub fn start(is_private: bool, prepare: impl FnOnce(&[Machine; 2])) -> (Self, [Machine; 2]) {
+    pub fn start(is_private: bool, prepare: impl FnOnce(&Network, &[Machine; 2])) -> (Self, [Machine; 2]) {
         let (network, authority, public_authority) = (Network::enter(), Authority::default(), Authority::default());
         let registry = if is_private {
             Registry::private(&network, &public_authority, &[LOGIN], None)
@@ -37,7 +39,7 @@ impl Site {
             Registry::start(&network)
         };
         let (cluster, mut nodes) = Cluster::start(&network, &public_authority);
-        prepare(&nodes);
+        prepare(&network, &nodes);
         for node in &mut nodes {
             if !is_private {
                 node.write(
@@ -71,22 +73,19 @@ impl Site {
         self.registry.push("team/soci-proxy", tag, &own_image(tag, &self.public_authority));
     }
 
-    /// `helm install` or `helm upgrade`, with the chart's defaults as far as the machines' size allows. A private registry
-    /// adds TLS and each pod's own credentials, as docs/deploy.md says.
+    /// `helm install` or `helm upgrade`, with the chart's defaults, in front of the site's registry.
     pub fn helm_command(&self, verb: &str, release: &str, values: &Value) -> Command {
+        self.helm_with("deploy/helm/soci-proxy", verb, release, values)
+    }
+
+    pub fn helm_with(&self, chart: &str, verb: &str, release: &str, values: &Value) -> Command {
         let fixed = json!({
             "image": { "repository": format!("{REGISTRY}/team/soci-proxy") },
             "upstreams": [format!("{REGISTRY}={}", self.registry.url)],
-            "service": { "clusterIP": PROXY },
-            "cache": { "size": "1Gi" },
-            "resources": { "requests": { "cpu": "10m", "memory": "64Mi" }, "limits": { "memory": "1Gi" } },
         });
-        let private = json!({
-            "image": { "pullSecrets": ["pull"] }, "access": "passthrough", "tls": { "secret": "tls" },
-            "config": "min_layer_size = '2MiB'",
-        });
+        let private = json!({ "image": { "pullSecrets": ["pull"] }, "config": "min_layer_size = '2MiB'" });
         let mut helm = self.cluster.client("helm");
-        helm.args([verb, release]).arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("deploy/helm/soci-proxy"));
+        helm.args([verb, release]).arg(Path::new(env!("CARGO_MANIFEST_DIR")).join(chart));
         for (key, value) in [Some(&fixed), self.is_private.then_some(&private), Some(values)]
             .into_iter()
             .flatten()
@@ -114,6 +113,33 @@ impl Site {
     #[track_caller]
     pub fn await_label(&self, node: &Machine, label: &str, value: &str) {
         within(3, &format!("{} has {label}={value}", node.name), || (self.label(node, label) == value).then_some(()));
+    }
+
+    /// Returns the message of the pod's first event with this reason.
+    #[track_caller]
+    pub fn await_event(&self, pod: &str, reason: &str) -> String {
+        within(3, &format!("{pod} has the event {reason}"), || {
+            let events =
+                self.cluster.get(&format!("events --field-selector involvedObject.name={pod},reason={reason}"));
+            events["items"][0]["message"].as_str().map(String::from)
+        })
+    }
+
+    /// Waits until the node's condition and `soci-proxy nodes` both name this unfinished image.
+    #[track_caller]
+    pub fn await_unfinished(&self, node: &Machine, image: &str) {
+        within(2, &format!("{} needs the proxy for {image}", node.name), || {
+            let conditions = self.cluster.get(&format!("node/{}", node.name))["status"]["conditions"].take();
+            let own = conditions
+                .as_array()?
+                .iter()
+                .find(|own| own["type"] == "SociProxyNeeded" && own["status"] == "True")?;
+            let listed = self.cluster.kubectl(&format!("exec soci-proxy-0 -- soci-proxy nodes {}", node.name));
+            (own["message"].as_str()?.contains(image)
+                && listed.contains(image)
+                && listed.contains("in need of the proxy"))
+            .then_some(())
+        });
     }
 
     /// Makes a pod that idles in an image of the registry. `change` gets its spec.
@@ -217,7 +243,7 @@ pub fn pause() -> Layer {
 
 /// What the Dockerfile makes: the binary under test with its libraries.
 fn own_image(tag: &str, trusted: &Authority) -> Image {
-    let (folder, binary) = (rig::scratch(), env!("CARGO_BIN_EXE_soci-proxy"));
+    let (folder, binary) = (rig::scratch(), BINARY);
     output(Command::new("strip").arg("-o").arg(folder.path().join("stripped")).arg(binary));
     let linked = output(Command::new("ldd").arg(binary));
     let libraries =

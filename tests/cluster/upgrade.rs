@@ -1,30 +1,32 @@
-//! A cluster with a node that has the stock snapshotter is upgraded in place, and then uninstalled.
+//! The released chart, with its plain HTTP and a node that has the stock snapshotter, is upgraded in place and then uninstalled.
 
 use std::{collections::BTreeMap, fs};
 
 use rig::{Machine, S3, aws_variables, within};
 use serde_json::{Value, json};
 
-use crate::site::{DATA_FOLDER, REGISTRY, SMALL_SPANS, Site, property, tiny};
+use crate::site::{BINARY, DATA_FOLDER, PROXY, REGISTRY, SMALL_SPANS, Site, property, tiny};
 
 const CONTAINERD: &str = "/etc/containerd/config.toml";
 const JOURNAL: &str = "/etc/soci-proxy/node-config.json";
 
 #[test]
 fn an_upgrade_fails_no_read_and_an_uninstall_leaves_the_same_pods_able_to_start() {
-    let (site, [fresh, released]) = Site::start(true, |[_, released]| released.install_snapshotter());
+    let (site, [fresh, released]) = Site::start(false, |_, [_, released]| released.install_snapshotter());
     let originals = [&fresh, &released].map(settings);
     let s3 = S3::start(&site.network);
     let variables = aws_variables(&format!("http://{}", s3.address))
         .into_iter()
         .map(|(name, value)| json!({ "name": name, "value": value }));
     let mut values = json!({
-        "replicas": 3, "bucket": S3::BUCKET, "env": Vec::from_iter(variables),
+        "service": { "clusterIP": PROXY }, "replicas": 3, "bucket": S3::BUCKET, "env": Vec::from_iter(variables),
         "config": format!("min_layer_size = '2MiB'\n{SMALL_SPANS}"),
     });
-    site.helm("install", &values);
+    // That chart asked for two cores.
+    let mut install = site.helm_with("tests/fixtures/c965710/chart.tgz", "install", "soci-proxy", &values);
+    rig::output(install.args(["--set", "resources.requests.cpu=100m,resources.requests.memory=1Gi"]));
     site.await_proxy();
-    set_up_as_released(&site, &released);
+    set_up_as_released(&released);
     site.release("next");
 
     values["nodes"] = json!({ "enabled": true, "undoAfter": "10s" });
@@ -42,11 +44,9 @@ fn settings(node: &Machine) -> String {
 }
 
 /// The fixture is the journal that the first release left on such a node, which holds every file that it wrote.
-fn set_up_as_released(site: &Site, node: &Machine) {
+fn set_up_as_released(node: &Machine) {
     // The background fetch is turned off, or the image would be local before the upgrade is over.
-    let journal = include_str!("../fixtures/0.1.0/node/node-config.json")
-        .replace("disable = false", "disable = true")
-        .replace("\"CA\"", &json!(site.authority.pem()).to_string());
+    let journal = include_str!("../fixtures/0.1.0/node/node-config.json").replace("disable = false", "disable = true");
     for (path, change) in serde_json::from_str::<BTreeMap<String, Value>>(&journal).unwrap() {
         assert_eq!(fs::read_to_string(node.path(&path)).ok().as_deref(), change["original"].as_str(), "{path}");
         node.write(&path, change["written"].as_str().unwrap());
@@ -69,13 +69,17 @@ fn the_upgrade_leaves_the_stock_snapshotter_alone(site: &Site, fresh: &Machine, 
     site.await_label(released, "setup", "stock-snapshotter");
     site.await_label(fresh, "setup", "unreadable-config");
     site.await_reads("reader", &reader);
+    site.await_unfinished(released, "team/job:reader");
+    site.start_job("later", released, 7);
+    assert_eq!(released.fuse_mounts(), 3);
+    site.delete("later");
     println!("the longest read during the upgrade took {} s", site.job("reader").longest(0));
     assert_eq!((nodes.map(daemons), nodes.map(settings)), before);
 }
 
 fn the_changelogs_step_moves_a_node_to_the_agent(site: &Site, node: &Machine) {
     site.delete("reader");
-    node.install_proxy(env!("CARGO_BIN_EXE_soci-proxy").as_ref());
+    node.install_proxy(BINARY.as_ref());
     node.run("mv /usr/bin/soci-proxy /var/lib && /var/lib/soci-proxy node-config --remove --fail-if-pending && rm /var/lib/soci-proxy");
     site.await_label(node, "setup", "ready");
     site.await_label(node, "health", "ok");
@@ -108,6 +112,7 @@ fn a_node_that_cannot_be_set_up_stays_as_it_was(site: &Site, node: &Machine, ori
              ExecStartPost=/bin/sh -c 'sleep 3 && rm {mark}'\n"
         ),
     );
+    node.run("systemctl daemon-reload");
     try_again(site, node, "failed");
     assert_eq!(settings(node), original);
     let states =
@@ -156,7 +161,7 @@ fn the_uninstall_needs_no_drain(site: &Site, node: &Machine, original: &str) {
     assert_eq!(site.label(node, "health"), "leaving");
     let detail = &site.cluster.get(&format!("node/{}", node.name))["metadata"]["annotations"]["soci-proxy/setup"];
     assert!(detail.as_str().unwrap().contains("default/lazy"), "{detail}");
-    assert!(!node.path(&format!("/etc/containerd/certs.d/{REGISTRY}/hosts.toml")).exists());
+    assert!(!node.run(&format!("cat /etc/containerd/certs.d/{REGISTRY}/hosts.toml")).contains("127.0.0.1"));
     site.await_reads("lazy", &job);
 
     let received = node.bytes_received();
@@ -175,4 +180,5 @@ fn the_uninstall_needs_no_drain(site: &Site, node: &Machine, original: &str) {
 fn await_undone(site: &Site, node: &Machine, original: &str) {
     site.await_label(node, "setup", "");
     assert_eq!((&*site.label(node, "health"), &*settings(node)), ("", original));
+    assert!(!site.cluster.get(&format!("node/{}", node.name))["status"].to_string().contains("SociProxy"));
 }

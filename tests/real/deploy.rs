@@ -68,6 +68,8 @@ fn the_binary_loads_what_the_chart_renders() {
         }
         let shown = output(&mut check);
         assert!(shown.contains(expected) && shown.contains("index = false"), "{shown}");
+        assert!(shown.contains(r#"access = "passthrough""#) && shown.contains("tls.crt"), "{shown}");
+        assert_eq!(shown.contains(r#"plain_http = "anonymous""#), values != full);
         assert_eq!(shown.contains("lazy_zstd = true"), values == own);
         assert_eq!(shown.contains(r#"redirect = "background""#), values != own);
         assert_eq!(
@@ -87,13 +89,78 @@ fn the_chart_refuses_mistakes() {
         ("cache.size=200", "size"),
         ("image.digest=latest", "digest"),
         ("service.internal=true", "LoadBalancer"),
-        ("nodes.enabled=true,access=passthrough", "in clear"),
-        ("nodes.enabled=true,tls.secret=tls", "service.clusterIP"),
+        ("nodes.enabled=true,access=passthrough,nodes.proxy=http://proxy.test", "in clear"),
+        ("tls.secret=tls,tls.issuerRef.name=internal", "either"),
         ("nodes.enabled=true,upstreams={*.azurecr.io}", "nodes.registries"),
-        ("upstreams={123456789012.dkr.ecr.us-east-1.amazonaws.com}", "access"),
     ] {
         let ran = helm("template", &[value]).output().unwrap();
         assert!(!ran.status.success() && String::from_utf8_lossy(&ran.stderr).contains(named), "{value}: {ran:?}");
+    }
+}
+
+#[test]
+fn the_chart_yields_to_cert_manager_and_to_the_operators_own_settings() {
+    let folder = rig::scratch();
+    let variable = |values: &str, name: &str| {
+        let set = render(&[values], folder.path()).into_iter().find(|object| object["kind"] == "StatefulSet").unwrap();
+        let all = set["spec"]["template"]["spec"]["containers"][0]["env"].as_array().unwrap().iter();
+        Vec::from_iter(
+            all.filter(|own| own["name"] == format!("SOCI_PROXY_{name}")).map(|own| own["value"].as_str().unwrap()),
+        )
+        .join(",")
+    };
+    for (values, name, expected) in [
+        ("config=access = 'open'", "ACCESS", ""),
+        ("env[0].name=SOCI_PROXY_ACCESS,env[0].value=open", "ACCESS", "open"),
+        ("config=tls_cert = '/mine'", "TLS_CERT", ""),
+        ("access=passthrough,nodes.enabled=true", "PLAIN_HTTP", "anonymous"),
+        ("access=passthrough,nodes.enabled=true,nodes.plainHttp=true", "PLAIN_HTTP", "always"),
+    ] {
+        assert_eq!(variable(values, name), expected, "{values}");
+    }
+    let objects =
+        render(&["tls.issuerRef.name=internal,nodes.enabled=true,nodes.proxy=https://10.0.0.5:5000"], folder.path());
+    let spec = &objects.iter().find(|object| object["kind"] == "Certificate").unwrap()["spec"];
+    let arguments = objects.iter().find(|object| object["kind"] == "DaemonSet").unwrap().to_string();
+    assert!(arguments.contains(&format!("--tls-name={}", spec["dnsNames"][0].as_str().unwrap())));
+    assert!(
+        arguments.contains(&format!("\"secretName\":{}", spec["secretName"])) && spec["ipAddresses"][0] == "10.0.0.5"
+    );
+    assert!(objects.iter().all(|object| object["type"] != "kubernetes.io/tls"));
+}
+
+#[test]
+fn a_cache_on_the_kubelets_disk_leaves_it_a_fifth() {
+    let (_network, origin, folder) = (Network::enter(), Origin::start(), rig::scratch());
+    let image = Image::new(&Vec::from_iter((0..6).map(|seed| Layer::seeded(seed, 20 << 20))));
+    origin.push("app", "v1", &image);
+    for (watched, margin) in [("hosts", 20..=30), ("/proc", 3..=14)] {
+        let script = r#"mount -t tmpfs -o size=100M disk . && cd "$PWD" && touch hosts && exec "$@""#;
+        let mut serve = Daemon::command("unshare");
+        serve.args([
+            "--mount",
+            "sh",
+            "-c",
+            script,
+            "sh",
+            BINARY,
+            "serve",
+            "--cache-dir",
+            "cache",
+            "--kubelet-disk",
+            watched,
+        ]);
+        let mut proxy = Daemon::start(
+            "the proxy",
+            serve.args(["--upstream", &format!("a.test={}", origin.url())]).current_dir(&folder),
+        );
+        proxy.until("it listens", |proxy| proxy.log().contains("Admin on").then_some(()));
+        for layer in &image.layers {
+            Client::new("127.0.0.1:5000").get(&format!("/v2/app/blobs/{}", layer.digest)).expect(200);
+        }
+        let disk = rustix::fs::statvfs(format!("/proc/{}/cwd", proxy.pid())).unwrap();
+        let free = disk.f_bavail * 100 / disk.f_blocks;
+        assert!(margin.contains(&free), "{free}% are free");
     }
 }
 

@@ -106,3 +106,26 @@ fn it_moves_only_its_own_tags_and_a_dry_run_moves_none() {
     assert!(refusal(&["--platform", "linux/arm64"]).contains("no image for linux/arm64"));
     assert!(refusal(&["--min-layer-size", "1GiB"]).contains("gets no index"));
 }
+
+#[test]
+fn a_login_goes_to_the_registry_that_is_pushed_to_and_to_no_other() {
+    let (network, authority, source) = (Network::enter(), rig::Authority::default(), Origin::start());
+    let registry = Registry::private(&network, &authority, &["ci:ci-password"], None);
+    source.push("app", "v1", &Image::new(&[Layer::seeded(1, 11 << 20)]));
+    source.behave(|source| source.bearer = true);
+    let run = |login: &str| {
+        let copy =
+            ["--upstream", &format!("from.test={}", source.url()), "from.test/app:v1", "--to", "origin.test:5002/app"];
+        publish(&registry, &copy).args(["--login", login]).env("SSL_CERT_FILE", authority.path()).output().unwrap()
+    };
+    for (login, cause) in [("ci", "USER:PASSWORD"), ("ci:hunter2", "cannot publish")] {
+        let said = String::from_utf8(run(login).stderr).unwrap();
+        assert!(said.contains(cause) && !said.contains("hunter2"), "{said}");
+    }
+    let ran = run("ci:ci-password");
+    assert!(ran.status.success(), "{ran:?}");
+    assert!(registry.client.get("/v2/app/tags/list").text().contains("v1-soci"));
+    assert!(
+        source.requests().iter().filter_map(|seen| seen.header("authorization")).all(|sent| !sent.starts_with("Basic"))
+    );
+}

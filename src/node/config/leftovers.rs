@@ -30,7 +30,9 @@ pub fn remove(files: &mut Files, unused: &[&str]) -> Result<(), Error> {
         }
         unknown.iter().for_each(|name| stop_naming(&host, &mut config, name));
         for version in [2, 3].into_iter().filter(|_| has_mirrors && *path != host.installation.config) {
-            edit::existing(&mut config, &CriTables::of(version).registry).map(|own| own.remove("config_path"));
+            let registry = edit::existing(&mut config, &CriTables::of(version).registry);
+            let has_path = |own: &&mut dyn TableLike| own.get("config_path").and_then(Item::as_str) != Some("");
+            registry.filter(has_path).map(|own| own.remove("config_path"));
         }
         if config.to_string() != before {
             files.restore(path, Some(config.to_string()));

@@ -12,7 +12,7 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, DnsName, pem::PemObject};
 use url::{Host, Url};
 
 use crate::{
-    config::{Address, Period},
+    config::{Address, Period, WELL_KNOWN},
     node::{
         Error,
         host::{AGENT, SOCI, layout::CA_FILE, way::is_exposed},
@@ -64,7 +64,7 @@ pub struct PlanOptions {
     #[arg(long, value_name = "URL", required = true)]
     pub(in crate::node) proxy: Option<String>,
     /// A registry to pull from through the proxy, as image names spell it. Repeat the flag for more registries
-    #[arg(long, value_name = "NAME", value_delimiter = ',', required = true)]
+    #[arg(long, value_name = "NAME", value_delimiter = ',', default_values = WELL_KNOWN)]
     registry: Vec<String>,
     /// The platform to generate settings for
     #[arg(long, default_value = "host")]

@@ -21,7 +21,22 @@ pub struct Cluster {
     folder: TempDir,
 }
 
+/// As on GKE, a pod of a system priority class needs a quota in its namespace.
+const ADMISSION: &str = r#"{
+  "apiVersion": "apiserver.config.k8s.io/v1", "kind": "AdmissionConfiguration",
+  "plugins": [{ "name": "ResourceQuota", "configuration": {
+    "apiVersion": "apiserver.config.k8s.io/v1", "kind": "ResourceQuotaConfiguration",
+    "limitedResources": [{ "resource": "pods", "matchScopes": [
+      { "scopeName": "PriorityClass", "operator": "In", "values": ["system-node-critical", "system-cluster-critical"] }
+    ] }]
+  } }]
+}"#;
+
+/// This does nothing if the network has its bridge already.
 fn lay_bridge(network: &Network) {
+    if Command::new("ip").args(["link", "show", BRIDGE]).output().is_ok_and(|ran| ran.status.success()) {
+        return;
+    }
     network.own_mounts();
     ip(Command::new("ip"), &format!("link add {BRIDGE} address 02:00:00:00:01:00 up type bridge"));
     ip(Command::new("ip"), &format!("address add {GATEWAY}/24 dev {BRIDGE}"));
@@ -50,10 +65,12 @@ impl Cluster {
         let mut cluster = Self { daemons: Vec::new(), authority: Authority::default(), folder: crate::scratch() };
         let nodes = (1..=MACHINES).map(|nth| format!("node{nth}-token,system:node:node{nth},{nth},system:nodes\n"));
         let tokens: String = nodes.chain(["admin-token,admin,0,system:masters\n".into()]).collect();
-        for (name, text) in [("tokens", tokens), ("kubeconfig", cluster.kubeconfig("admin"))] {
+        for (name, text) in
+            [("tokens", tokens), ("kubeconfig", cluster.kubeconfig("admin")), ("admission", ADMISSION.into())]
+        {
             fs::write(cluster.folder.path().join(name), text).expect("a scratch file");
         }
-        let own = cluster.authority.issue(&[Network::HOST, "10.96.0.1"]);
+        let own = cluster.authority.issue(&[Network::HOST, "10.96.0.1", "api.test"]);
         cluster.daemon("etcd", "--data-dir etcd");
         cluster.daemon(
             "kube-apiserver",
@@ -61,7 +78,7 @@ impl Cluster {
                 "--etcd-servers http://127.0.0.1:2379 --advertise-address {host} --tls-cert-file {cert} \
                  --tls-private-key-file {key} --token-auth-file tokens --authorization-mode Node,RBAC \
                  --enable-admission-plugins NodeRestriction --allow-privileged --feature-gates ImageVolume=true \
-                 --service-cluster-ip-range 10.96.0.0/16 \
+                 --admission-control-config-file admission --service-cluster-ip-range 10.96.0.0/16 \
                  --service-account-issuer https://{host} --service-account-key-file {cert} \
                  --service-account-signing-key-file {key} --kubelet-preferred-address-types InternalIP",
                 host = Network::HOST,
@@ -105,6 +122,16 @@ impl Cluster {
     pub fn client(&self, program: &str) -> Command {
         let mut command = Daemon::command(installed(&format!("bin/{program}")));
         command.env("HOME", self.folder.path()).env("KUBECONFIG", self.admin_kubeconfig());
+        command
+    }
+
+    /// A shell that has both of them on its PATH.
+    pub fn shell(&self) -> Command {
+        let mut command = Daemon::command("/bin/sh");
+        command
+            .env("HOME", self.folder.path())
+            .env("KUBECONFIG", self.admin_kubeconfig())
+            .env("PATH", installed("bin"));
         command
     }
 

@@ -14,6 +14,7 @@ mod image;
 mod job;
 mod lazy;
 mod moto;
+mod names;
 mod network;
 mod node;
 mod origin;
@@ -40,6 +41,7 @@ pub use image::{Image, Layer, Manifest, archive, digest, digest_of, gzip, media_
 pub use job::Job;
 pub use lazy::{Lazy, Mount};
 pub use moto::{Moto, aws_variables};
+pub use names::{serve_names, serve_tunnel};
 pub use network::Network;
 pub use node::{Container, Node, Snapshotter};
 pub use origin::{Behaviour, Fault, Origin, Quirk, Seen};

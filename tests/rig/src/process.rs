@@ -137,6 +137,12 @@ impl Daemon {
         kill_process(Pid::from_child(&self.child), Signal::TERM).expect("the process is ours");
     }
 
+    /// While it is frozen it takes connections, and answers nothing.
+    pub fn freeze(&self, is_frozen: bool) {
+        kill_process(Pid::from_child(&self.child), if is_frozen { Signal::STOP } else { Signal::CONT })
+            .expect("the process is ours");
+    }
+
     pub fn exit_status(&mut self) -> ExitStatus {
         eventually("the process ends", || self.child.try_wait().expect("the process's status"))
     }

@@ -20,29 +20,46 @@ impl Registry {
     const OWNER: &str = "owner:owner-password";
 
     pub fn start(_: &Network) -> Self {
-        Self::run(crate::scratch(), Client::new(&address()), "http", json!({ "http": { "addr": address() } }))
+        Self::run(crate::scratch(), Client::new(&address()), json!({ "http": { "addr": address() } }))
     }
 
     /// With TLS, and passwords. `client` is the certificate with which to push, if it is to ask for one.
     pub fn private(_: &Network, authority: &Authority, logins: &[&str], client: Option<&Issued>) -> Self {
-        let (folder, own) = (crate::scratch(), authority.issue(&["origin.test", Network::HOST]));
-        write_logins(&folder, logins);
-        let issuers: Vec<_> = client.map(|_| authority.path()).into_iter().collect();
-        let settings = json!({
-            "http": { "addr": address(), "tls": { "certificate": own.cert, "key": own.key, "clientcas": issuers } },
-            "auth": { "htpasswd": { "realm": "rig", "path": folder.path().join("htpasswd") } },
-        });
-        Self::run(folder, Client::secure(&address(), authority, client).login(Self::OWNER), "https", settings)
+        Self::secure(&address(), "origin.test", authority, Some(logins), client)
     }
 
-    fn run(folder: TempDir, client: Client, scheme: &str, mut config: Value) -> Self {
+    /// With TLS for `name`, on port 443 of `host`. It is public unless it has a `login`.
+    pub fn named(_: &Network, host: &str, name: &str, authority: &Authority, login: Option<&str>) -> Self {
+        Self::secure(&format!("{host}:443"), name, authority, login.as_ref().map(std::slice::from_ref), None)
+    }
+
+    fn secure(
+        address: &str,
+        name: &str,
+        authority: &Authority,
+        logins: Option<&[&str]>,
+        client: Option<&Issued>,
+    ) -> Self {
+        let (folder, own) = (crate::scratch(), authority.issue(&[name, address.split(':').next().expect("a host")]));
+        let issuers: Vec<_> = client.map(|_| authority.path()).into_iter().collect();
+        let tls = json!({ "certificate": own.cert, "key": own.key, "clientcas": issuers });
+        let mut settings =
+            json!({ "http": { "addr": address, "tls": tls, "relativeurls": address.ends_with(":443") } });
+        if let Some(logins) = logins {
+            write_logins(&folder, logins);
+            settings["auth"] = json!({ "htpasswd": { "realm": "rig", "path": folder.path().join("htpasswd") } });
+        }
+        Self::run(folder, Client::secure(address, authority, client).login(Self::OWNER), settings)
+    }
+
+    fn run(folder: TempDir, client: Client, mut config: Value) -> Self {
         (config["version"], config["log"]) = (json!("0.1"), json!({ "level": "error" }));
         config["storage"] = json!({ "filesystem": { "rootdirectory": folder.path().join("data") } });
         fs::write(folder.path().join("config.yml"), config.to_string()).expect("a scratch file");
         let mut command = Daemon::command("docker-registry");
         let mut daemon = Daemon::start("the registry", command.arg("serve").arg(folder.path().join("config.yml")));
-        daemon.until("it listens", |_| TcpStream::connect(address()).ok());
-        Self { daemon, client, url: format!("{scheme}://{}", address()), folder }
+        daemon.until("it listens", |_| TcpStream::connect(config["http"]["addr"].as_str()?).ok());
+        Self { daemon, url: client.base().into(), client, folder }
     }
 
     /// By its access log. The test's own servers are in 10.77.0.0/24, and pods in 10.244.0.0/16.

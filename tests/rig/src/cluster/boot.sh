@@ -55,6 +55,7 @@ mount --bind run/bare/boot_id proc/sys/kernel/random/boot_id
 mount -t sysfs sysfs sys
 mount -o remount,bind,ro sys
 mount -t tmpfs tmpfs sys/fs/cgroup
+[ ! -e "$folder/only-v2" ] || hierarchies="cgroup /sys/fs/cgroup cgroup2 rw"
 while read -r _ place kind options _; do
     mkdir -p ".$place"
     # Only the host's own namespace may set the options of version 2, so they are left out.

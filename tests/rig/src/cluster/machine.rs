@@ -196,6 +196,11 @@ impl Machine {
         address(self.number)
     }
 
+    /// Has it boot with version 2 of control groups alone. A host that has version 1 too lends it few controllers or none.
+    pub fn use_only_cgroup_v2(&self) {
+        fs::write(self.disk.path().join("only-v2"), "").expect("a machine's file");
+    }
+
     pub fn switch_on(&mut self) {
         let mut command = Daemon::command("bash");
         command.args(["-c", include_str!("boot.sh"), "boot"]).arg(self.disk.path());
