@@ -31,8 +31,8 @@ fn one_install_gives_lazy_pods_that_share_layers_and_give_their_disk_back() {
     an_image_volume_is_lazy(&site, &node);
     images_that_lead_to_the_proxy_are_never_lazy(&site, &host);
     the_next_tag_brings_only_its_own_layer(&site, &node, &v1);
-    the_kubelet_sees_the_finished_images_and_collects_them(&site, &node);
     runtimes_with_snapshotters_of_their_own_work_as_before(&site, &node);
+    the_kubelet_sees_the_finished_images_and_collects_them(&site, &node);
     the_agent_is_small(&node);
     the_chart_fits_other_clusters(&site);
     a_node_that_loses_its_settings_at_a_reboot_is_set_up_again(&site, &mut host);

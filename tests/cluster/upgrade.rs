@@ -22,7 +22,8 @@ fn an_upgrade_fails_no_read_and_an_uninstall_leaves_the_same_pods_able_to_start(
         "service": { "clusterIP": PROXY }, "replicas": 3, "bucket": S3::BUCKET, "env": Vec::from_iter(variables),
         "config": format!("min_layer_size = '2MiB'\n{SMALL_SPANS}"),
     });
-    // That chart asked for two cores.
+    // That chart names this tag, and asked for two cores.
+    site.release("0.1.0");
     let mut install = site.helm_with("tests/fixtures/c965710/chart.tgz", "install", "soci-proxy", &values);
     rig::output(install.args(["--set", "resources.requests.cpu=100m,resources.requests.memory=1Gi"]));
     site.await_proxy();

@@ -81,21 +81,22 @@ impl PodEvents {
             return;
         };
         let (this, key, waited) = (self.clone(), key.to_owned(), story.as_ref().map(|(_, own)| own.began.elapsed()));
-        let started = (!lazy.is_empty()).then(|| started(&image, &lazy, waited));
+        // An image may share lazy layers with another, while its own were pulled in full.
+        let failed_since = story.as_ref().filter(|(_, own)| own.cause.is_some()).map(|(_, own)| own.began);
+        let is_lazy = lazy.iter().any(|layer| failed_since.is_none_or(|began| layer.began >= began));
+        let started = (is_lazy && is_new).then(|| started(&image, &lazy, waited));
         start_job("the events of a pod", async move {
             let pod = this.pod_of(&key).await?;
             let mut is_first = false;
             this.told.get_with((pod.clone(), top.info.name), || is_first = true);
             story.iter().for_each(|(manifest, _)| this.stories.note_told(*manifest));
-            match (started, story) {
-                _ if !is_first => {}
-                (Some(started), _) => Box::pin(follow(&pod, &image, &lazy, Some(started).filter(|_| is_new))).await,
-                (None, story) => {
-                    let ((manifest, story), seconds) = (story?, waited?.as_secs_f64());
-                    let cause = Box::pin(this.cause_of(manifest, story)).await;
-                    tell(&pod, PodEvent::FULL, false, format!("Pulled {image} in full, in {seconds:.1} s. {cause}"))
-                        .await;
-                }
+            is_first.then_some(())?;
+            if let Some(((manifest, story), waited)) = story.zip(waited).filter(|_| !is_lazy) {
+                let (seconds, cause) = (waited.as_secs_f64(), Box::pin(this.cause_of(manifest, story)).await);
+                tell(&pod, PodEvent::FULL, false, format!("Pulled {image} in full, in {seconds:.1} s. {cause}")).await;
+            }
+            if !lazy.is_empty() {
+                Box::pin(follow(&pod, &image, &lazy, started)).await;
             }
             Some(())
         });
