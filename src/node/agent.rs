@@ -225,8 +225,7 @@ impl Agent {
         let make_way = async {
             loop {
                 sleep(RUNTIMES_EVERY).await;
-                if !self.unfinished().is_empty()
-                    && runtimes::other_snapshotter(&self.settings.containerd).await.is_some()
+                if !self.unfinished().is_empty() && runtimes::other_sandboxes(&self.settings.containerd).await.is_some()
                 {
                     self.snapshotter.pace.hurry();
                 }

@@ -2,7 +2,7 @@
 //! has finished. Nothing waits for this.
 
 use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::{Arc, LazyLock, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
@@ -25,6 +25,7 @@ use crate::{
         containerd::{
             KUBERNETES, Runtime,
             inventory::CRI_LABEL,
+            messages::Container,
             snapshots::{CHAIN_LABEL, IMAGE_LABEL, MANIFEST_LABEL},
         },
         host::kubernetes::{OwnNode, PodEvent},
@@ -87,8 +88,7 @@ impl PodEvents {
         let started = (is_lazy && is_new).then(|| started(&image, &lazy, waited));
         start_job("the events of a pod", async move {
             let pod = this.pod_of(&key).await?;
-            let mut is_first = false;
-            this.told.get_with((pod.clone(), top.info.name), || is_first = true);
+            let is_first = this.told.add((pod.clone(), top.info.name));
             story.iter().for_each(|(manifest, _)| this.stories.note_told(*manifest));
             is_first.then_some(())?;
             if let Some(((manifest, story), waited)) = story.zip(waited).filter(|_| !is_lazy) {
@@ -111,8 +111,7 @@ impl PodEvents {
                 async { Runtime::connect(&self.sources.settings.containerd).await?.containers_with(filters).await };
             if let Some(container) = found.await.unwrap_or_default().pop() {
                 let is_sandbox = container.id == key && container.labels.get(CRI_LABEL)? == "sandbox";
-                let label = |name| container.labels.get(&format!("io.kubernetes.pod.{name}")).cloned();
-                return Some([label("namespace")?, label("name")?, label("uid")?]).filter(|_| !is_sandbox);
+                return pod_name(&container).filter(|_| !is_sandbox);
             }
         }
         None
@@ -135,6 +134,23 @@ impl PodEvents {
             None => "The layers that this node lacked are small, or cannot be mounted lazily. `soci-proxy inspect` says which."
                 .into(),
         }
+    }
+}
+
+fn pod_name(container: &Container) -> Option<PodName> {
+    let label = |name| container.labels.get(&format!("io.kubernetes.pod.{name}")).cloned();
+    Some([label("namespace")?, label("name")?, label("uid")?])
+}
+
+/// The agent never sees the containers of a pod with another snapshotter, so such a pod is told once, at a pull.
+pub fn tell_sandboxes(sandboxes: &[Container]) {
+    static TOLD: LazyLock<Lru<String, ()>> = LazyLock::new(|| Lru::new(4096));
+    for sandbox in sandboxes.iter().filter(|sandbox| TOLD.add(sandbox.id.clone())) {
+        let (Some(pod), name) = (pod_name(sandbox), &sandbox.snapshotter) else { continue };
+        let message = format!(
+            "This node pulls in full while it has this pod, whose runtime class has the snapshotter {name:?} and needs whole images."
+        );
+        start_job("the event of a pod", async move { tell(&pod, PodEvent::FULL, false, message).await });
     }
 }
 

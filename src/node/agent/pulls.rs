@@ -27,6 +27,7 @@ use tokio::{
 use tracing::{info, warn};
 
 use super::{
+    events::tell_sandboxes,
     finish::{Finisher, check_room},
     guess::CORES,
     layer::{LAZY, Layer, OUTLINE, SOURCE},
@@ -38,7 +39,7 @@ use super::{
     pace::StartPace,
     pack::PACK_TABLE,
     pages,
-    runtimes::other_snapshotter,
+    runtimes::other_sandboxes,
     snapshots::{FILES, SnapshotDraft, SnapshotRecord, SnapshotRecords, disk_usage, make_folder, write_durably},
     sources::{Provenance, SourceOrder, Sources},
     spans::LazySource,
@@ -278,10 +279,14 @@ impl LazyPulls {
             }
         });
         // Nearly every node has no runtime with another snapshotter, and knows that without asking containerd.
-        let plan = match Box::pin(other_snapshotter(&self.sources.settings.containerd)).await {
-            Some(other) => Ok(Err(FullPull::Because(format!(
-                "A pod on this node has a runtime class with the snapshotter {other:?}, which needs whole images."
-            )))),
+        let plan = match Box::pin(other_sandboxes(&self.sources.settings.containerd)).await {
+            Some(sandboxes) => {
+                tell_sandboxes(&sandboxes);
+                Ok(Err(FullPull::Because(format!(
+                    "A pod on this node has a runtime class with the snapshotter {:?}, which needs whole images.",
+                    sandboxes[0].snapshotter
+                ))))
+            }
             None => {
                 let found = timeout(LONGEST_WAIT, Box::pin(self.sources.while_proxy_lives(asked))).await;
                 found.doing("the index has not come").flatten().map(|offer| offer.ok_or(FullPull::NoIndex))

@@ -8,13 +8,13 @@ use std::path::Path;
 use crate::{
     base::tasks::unblock,
     node::{
-        containerd::{Runtime, inventory::CRI_LABEL},
+        containerd::{Runtime, inventory::CRI_LABEL, messages::Container},
         host::{AGENT, configs::HostConfig, files::Files},
     },
 };
 
-/// Returns the snapshotter of such a pod, if the containerd at `socket` has one.
-pub async fn other_snapshotter(socket: &str) -> Option<String> {
+/// Returns the sandboxes of such pods, if the containerd at `socket` has any.
+pub async fn other_sandboxes(socket: &str) -> Option<Vec<Container>> {
     let named = || {
         // Every version keeps the runtimes where the files have them, and asking for it would start a program.
         let config = HostConfig::of_containerd(&Files::under(Some(Path::new("/"))), (2, 0)).ok()?;
@@ -22,6 +22,7 @@ pub async fn other_snapshotter(socket: &str) -> Option<String> {
         Some(Vec::from_iter(others.map(String::from))).filter(|others| !others.is_empty())
     };
     let (others, runtime) = (unblock(named).await?, Runtime::connect(socket).await.ok()?);
-    let sandboxes = runtime.containers_with([format!("labels.{CRI_LABEL:?}==sandbox")]).await.ok()?;
-    sandboxes.into_iter().map(|sandbox| sandbox.snapshotter).find(|name| others.contains(name))
+    let mut sandboxes = runtime.containers_with([format!("labels.{CRI_LABEL:?}==sandbox")]).await.ok()?;
+    sandboxes.retain(|sandbox| others.contains(&sandbox.snapshotter));
+    Some(sandboxes).filter(|sandboxes| !sandboxes.is_empty())
 }
