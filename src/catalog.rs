@@ -69,8 +69,8 @@ pub struct Catalog {
     store: Arc<Store>,
     /// The manifests whose use has been recorded so recently that it need not be recorded again.
     noted: Lru<(RepositoryId, Digest, Option<Tag>), ()>,
-    /// How many images and variants this replica has added to each repository. A note that is under way holds a receiver.
-    additions: Lru<RepositoryId, watch::Sender<u64>>,
+    /// How many entries this replica has written in each repository. A note that is under way holds a receiver.
+    writes: Lru<RepositoryId, watch::Sender<u64>>,
     retention: Duration,
 }
 
@@ -88,7 +88,7 @@ impl Catalog {
             tags,
             store,
             noted: Lru::new(MAX_REMEMBERED).time_to_live(config.note_use_every()),
-            additions: Lru::new(MAX_REMEMBERED),
+            writes: Lru::new(MAX_REMEMBERED),
             retention: config.retention,
         })
     }
@@ -101,7 +101,7 @@ impl Catalog {
             return;
         }
         let (catalog, remote) = (self.clone(), remote.clone());
-        let under_way = self.additions_to(remote.id()).subscribe();
+        let under_way = self.writes_to(remote.id()).subscribe();
         let note = async move {
             let _under_way = under_way;
             let Ok(manifest) = catalog.manifests.get(&remote, manifest).await else { return };
@@ -116,16 +116,16 @@ impl Catalog {
         tasks::start_job("the note of an image's use", tasks::in_this_trace(note));
     }
 
-    fn additions_to(&self, repository: &RepositoryId) -> watch::Sender<u64> {
-        self.additions.get_with(repository.clone(), Default::default)
+    fn writes_to(&self, repository: &RepositoryId) -> watch::Sender<u64> {
+        self.writes.get_with(repository.clone(), Default::default)
     }
 
-    /// Returns a number that changes when this replica adds an image or a variant to the repository. It first waits a little
+    /// Returns a number that changes when this replica writes an entry of the repository. It first waits a little
     /// for the notes that are under way.
     pub async fn revision(&self, repository: &RepositoryId) -> u64 {
-        let Some(additions) = self.additions.get(repository) else { return 0 };
-        let _ = timeout(NOTE_WAIT, additions.closed()).await;
-        *additions.borrow()
+        let Some(writes) = self.writes.get(repository) else { return 0 };
+        let _ = timeout(NOTE_WAIT, writes.closed()).await;
+        *writes.borrow()
     }
 
     /// Marks the image as asked for now, and adds `variant` to its entry. It does nothing for an artifact.
@@ -156,7 +156,8 @@ impl Catalog {
             });
         };
         self.store.update(&Key::Image(repository.clone(), digest), change).await?;
-        self.additions_to(repository).send_modify(|count| *count += u64::from(has_arrived || variant.is_some()));
+        // An entry that was there may be new all the same, because another replica has just written it.
+        self.writes_to(repository).send_modify(|count| *count += 1);
         if has_arrived {
             // A round of retention that misses this note would go on to delete what the image needs.
             self.store.put_json(&Key::Arrival(repository.clone(), digest), &()).await?;

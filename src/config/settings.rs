@@ -238,7 +238,7 @@ impl Settings {
                 (Ok(rest), Some(home)) => home.join(rest),
                 _ => base.join(&*path),
             };
-            if key != "cache_dir" {
+            if !["cache_dir", "kubelet_disk"].contains(&&*key) {
                 fs::read(&*path)
                     .map_err(|cause| Mistake::new(key, format!("cannot read {}: {cause}", path.display())))?;
             }

@@ -2,7 +2,7 @@
 //! Each module here uses only those that are listed after it.
 //!
 //! - `grpc` serves containerd's snapshot API from the `snapshotter`, and `mirror` passes containerd's pulls on.
-//! - `events` tells pods the `stories` of their `pulls`, which decides which layers are lazy, with an eye on other `runtimes`
+//! - `events` tells `pods` the `stories` of their `pulls`, which decides which layers are lazy, with an eye on other `runtimes`
 //!   and on containerd's `lock`. `pages` reports what a start has read, and `stream` brings in the packs of earlier starts.
 //! - `finish` has containerd `unpack` a lazy layer, at the right `pace`, and `verify` compares the result.
 //! - `mounts` keeps each lazy `layer` mounted through `fuse`, and `idmap` shifts owners for user namespaces.
@@ -25,6 +25,8 @@ mod pulls;
 mod stories;
 
 mod runtimes;
+
+mod pods;
 
 mod lock;
 

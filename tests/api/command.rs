@@ -24,7 +24,7 @@ fn a_flag_beats_a_variable_which_beats_the_file() {
     // Kubernetes sets this in every pod beside a service named soci-proxy.
     command.env("SOCI_PROXY_PORT", "tcp://10.0.0.1:5000");
     let greeting = Daemon::start("the proxy", &mut command)
-        .until("it greets", |proxy| Some(proxy.log()).filter(|log| log.contains("images pull")));
+        .until("it greets", |proxy| Some(proxy.log()).filter(|log| log.contains("soci-proxy run")));
     let cache = format!(
         "{}/beside, up to 2.0 GiB on disk and 3.0 MiB in memory\nUpstreams: from-file\n",
         folder.path().display()

@@ -348,6 +348,8 @@ fn a_config_of_version_4_keeps_its_version_and_gives_its_socket() {
     apply(root.path(), "--no-agent").unwrap();
     let written = contents(root.path());
     assert!(written[CONTAINERD].contains("version = 4") && written[SOCI].matches("/run/other.sock").count() == 2);
+    write(root.path(), CONTAINERD, "version = '2'\n");
+    assert!(apply(root.path(), "--no-agent").unwrap_err().contains("in quotes"));
     write(root.path(), CONTAINERD, "version = 5\n");
     assert!(apply(root.path(), "--no-agent").unwrap_err().contains("version 5"));
 }

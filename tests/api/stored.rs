@@ -51,19 +51,25 @@ fn any_one_record_may_be_damaged_or_deleted_and_the_same_index_is_served() {
 #[test]
 fn an_image_that_has_lost_its_catalog_entry_too_is_repaired_at_its_first_request() {
     let (origin, mut proxy) = start(&[]);
-    let images = [1, 2].map(|seed| Image::new(&[Layer::seeded(seed, 2 * MIB)]));
+    let images = [1, 2, 3].map(|seed| Image::new(&[Layer::seeded(seed, 2 * MIB)]));
     for image in &images {
         origin.push("app", &image.manifest.digest, image);
         assert_eq!(covered(&proxy, image).len(), 1);
     }
     proxy.stop();
+    let name = images[2].manifest.digest.replace(':', "-");
+    let last = proxy.cache_dir().join("records/_images/origin.test/app/_").join(name);
+    let entry = fs::read(&last).unwrap();
     for lost in ["_images", "origin.test/repositories/app/_blobs"] {
         fs::remove_dir_all(proxy.cache_dir().join("records").join(lost)).unwrap();
     }
     // The entry is written after the image's config has been looked up, and so after the node has asked for its zTOC.
     origin.behave(|origin| origin.latency = std::time::Duration::from_millis(100));
     proxy.restart(&[]);
-    assert_eq!(images.each_ref().map(|image| covered(&proxy, image).len()), [1, 1]);
+    assert!(images[..2].iter().all(|image| covered(&proxy, image).len() == 1));
+    // In a region, another replica may be the first to write the entry again.
+    fs::write(last, entry).unwrap();
+    assert_eq!(covered(&proxy, &images[2]).len(), 1);
 }
 
 #[test]

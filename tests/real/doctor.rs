@@ -54,7 +54,7 @@ fn examine(arguments: &[&str], cases: &[(&str, &[Edit])]) {
 }
 
 const TRANSFER: Edit = (CONTAINERD, "disable_snapshot_annotations = false", "");
-const TWO_PARTS: Edit = (CONTAINERD, "certs.d\"", "certs.d:/etc/docker/certs.d\"");
+const ONE_PART: Edit = (CONTAINERD, ":/etc/docker/certs.d", "");
 
 #[test]
 fn it_is_right_about_containerd() {
@@ -62,9 +62,9 @@ fn it_is_right_about_containerd() {
         STOCK,
         &[
             ("", &[]),
-            ("", &[TRANSFER]),
-            ("", &[TWO_PARTS]),
-            ("config-path", &[TRANSFER, TWO_PARTS]),
+            ("", &[ONE_PART]),
+            ("", &[TRANSFER, ONE_PART]),
+            ("config-path", &[TRANSFER]),
             ("config-path", &[(CONTAINERD, "certs.d", "elsewhere")]),
             (
                 "no-snapshot-labels",
@@ -117,7 +117,7 @@ fn it_is_right_about_the_agent() {
         &[],
         &[
             ("", &[]),
-            ("", &[TRANSFER]),
+            ("", &[TRANSFER, ONE_PART]),
             ("snapshotter-unused", &[(CONTAINERD, "snapshotter = \"soci-proxy\"\ndisable", "disable")]),
             ("not-proxied", &[(AGENT, "origin.test:5002", "other.test")]),
             ("untrusted-certificate", &[(AGENT, "ca_cert", "# ")]),

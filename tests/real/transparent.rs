@@ -178,7 +178,10 @@ fn an_arm64_image_gets_its_own_index() {
 fn a_restart_waits_for_lazy_containers_and_is_remembered() {
     let site = Site::new(&image(), "");
     let mut node = site.blank_node(Snapshotter::Soci);
-    node.write("/run/systemd/system/systemctl", "#!/bin/sh\necho \"$@\" >>/run/systemctl.log\n");
+    node.write(
+        "/run/systemd/system/systemctl",
+        "#!/bin/sh\necho \"$@\" >>/run/systemctl.log\n[ $1 != show ] || pidof containerd\n",
+    );
     fs::set_permissions(node.path("/run/systemd/system/systemctl"), fs::Permissions::from_mode(0o755)).unwrap();
     let path = format!("/run/systemd/system:{}:{}", installed("bin").display(), std::env::var("PATH").unwrap());
     // Its exit status, its JSON, and the restarts that it asked for.

@@ -2,33 +2,30 @@
 //! has finished. Nothing waits for this.
 
 use std::{
-    sync::{Arc, LazyLock, atomic::Ordering::Relaxed},
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
-use backon::{ConstantBuilder, Retryable};
 use bytesize::ByteSize;
 use tokio::time::{Instant, sleep};
-use tracing::warn;
 
 use super::{
     layer::{Layer, LayerStage},
     mounts::LazyMounts,
+    pods::{PodName, pod_name, tell},
     snapshots::{SnapshotRecord, SnapshotRecords},
     sources::Sources,
-    stories::{FullPull, PullStories, PullStory},
+    stories::{FullPullCause, PullStories, PullStory},
 };
 use crate::{
     base::{lru::Lru, tasks::start_job},
     node::{
-        Error,
         containerd::{
             KUBERNETES, Runtime,
             inventory::CRI_LABEL,
-            messages::Container,
             snapshots::{CHAIN_LABEL, IMAGE_LABEL, MANIFEST_LABEL},
         },
-        host::kubernetes::{OwnNode, PodEvent},
+        host::kubernetes::PodEvent,
     },
     oci::{Digest, RepositoryId},
     soci::Intent,
@@ -39,11 +36,6 @@ const LOOK_EVERY: Duration = Duration::from_millis(500);
 const LOOKS_FOR_POD: usize = 120;
 /// Reads must stall, or flow again, at this many looks in a row to be worth an event.
 const STEADY_LOOKS: u32 = 6;
-/// The API may be away for a moment, as while k3s restarts.
-const TRIES: ConstantBuilder = ConstantBuilder::new().with_delay(Duration::from_secs(10)).with_max_times(6);
-
-/// A pod's namespace, name and UID.
-type PodName = [String; 3];
 
 pub struct PodEvents {
     records: Arc<SnapshotRecords>,
@@ -127,30 +119,13 @@ impl PodEvents {
                 .await?)
         };
         match cause {
-            Some(FullPull::Because(cause)) => cause,
-            Some(FullPull::NoIndex) => sources.with_each_login(id, ask).await.ok().and_then(|page| page.obstacle).unwrap_or(
+            Some(FullPullCause::Because(cause)) => cause,
+            Some(FullPullCause::NoIndex) => sources.with_each_login(id, ask).await.ok().and_then(|page| page.obstacle).unwrap_or(
                 "Its index was not ready in time. Warm an image with `soci-proxy warm` before its first pull.".into(),
             ),
             None => "The layers that this node lacked are small, or cannot be mounted lazily. `soci-proxy inspect` says which."
                 .into(),
         }
-    }
-}
-
-fn pod_name(container: &Container) -> Option<PodName> {
-    let label = |name| container.labels.get(&format!("io.kubernetes.pod.{name}")).cloned();
-    Some([label("namespace")?, label("name")?, label("uid")?])
-}
-
-/// The agent never sees the containers of a pod with another snapshotter, so such a pod is told once, at a pull.
-pub fn tell_sandboxes(sandboxes: &[Container]) {
-    static TOLD: LazyLock<Lru<String, ()>> = LazyLock::new(|| Lru::new(4096));
-    for sandbox in sandboxes.iter().filter(|sandbox| TOLD.add(sandbox.id.clone())) {
-        let (Some(pod), name) = (pod_name(sandbox), &sandbox.snapshotter) else { continue };
-        let message = format!(
-            "This node pulls in full while it has this pod, whose runtime class has the snapshotter {name:?} and needs whole images."
-        );
-        start_job("the event of a pod", async move { tell(&pod, PodEvent::FULL, false, message).await });
     }
 }
 
@@ -199,16 +174,5 @@ async fn follow(pod: &PodName, image: &str, layers: &[Arc<Layer>], started: Opti
         let figures = format!(" That took {seconds} s, in which its containers needed {fetched}.");
         let message = format!("Finished the pull of {image}. Its {size} are local and verified, and need no proxy.");
         tell(pod, "PullFinished", false, message + if is_whole_story { &figures } else { "" }).await;
-    }
-}
-
-async fn tell(pod: &PodName, reason: &'static str, is_warning: bool, message: String) {
-    let event = &PodEvent { reason, is_warning, message };
-    let send = || async move {
-        let Some(node) = OwnNode::as_kubelet().await? else { return Ok::<_, Error>(()) };
-        node.tell(pod, event).await
-    };
-    if let Err(error) = Box::pin(send.retry(TRIES)).await {
-        warn!(pod = pod[1], reason, %error, "a pod has not been given its event");
     }
 }

@@ -27,7 +27,6 @@ use tokio::{
 use tracing::{info, warn};
 
 use super::{
-    events::tell_sandboxes,
     finish::{Finisher, check_room},
     guess::CORES,
     layer::{LAZY, Layer, OUTLINE, SOURCE},
@@ -39,12 +38,12 @@ use super::{
     pace::StartPace,
     pack::PACK_TABLE,
     pages,
-    runtimes::other_sandboxes,
+    runtimes::{other_sandboxes, tell_sandboxes},
     snapshots::{FILES, SnapshotDraft, SnapshotRecord, SnapshotRecords, disk_usage, make_folder, write_durably},
     sources::{Provenance, SourceOrder, Sources},
     spans::LazySource,
     start::Start,
-    stories::{FullPull, PullStories},
+    stories::{FullPullCause, PullStories},
     stream::stream_packs,
     unpack::Unpacking,
 };
@@ -156,7 +155,7 @@ impl LazyPulls {
             let supplied = self.supply_planned(request, chain, image, manifest).await;
             return supplied.inspect_err(|error| self.stories.note_cause(manifest, error.into()));
         };
-        self.stories.note_cause(manifest, FullPull::Because(cause));
+        self.stories.note_cause(manifest, FullPullCause::Because(cause));
         Ok(false)
     }
 
@@ -282,14 +281,14 @@ impl LazyPulls {
         let plan = match Box::pin(other_sandboxes(&self.sources.settings.containerd)).await {
             Some(sandboxes) => {
                 tell_sandboxes(&sandboxes);
-                Ok(Err(FullPull::Because(format!(
+                Ok(Err(FullPullCause::Because(format!(
                     "A pod on this node has a runtime class with the snapshotter {:?}, which needs whole images.",
                     sandboxes[0].snapshotter
                 ))))
             }
             None => {
                 let found = timeout(LONGEST_WAIT, Box::pin(self.sources.while_proxy_lives(asked))).await;
-                found.doing("the index has not come").flatten().map(|offer| offer.ok_or(FullPull::NoIndex))
+                found.doing("the index has not come").flatten().map(|offer| offer.ok_or(FullPullCause::NoIndex))
             }
         };
         let plan = plan.map(|offer| match offer {

@@ -17,14 +17,14 @@ const KEPT: Duration = Duration::from_secs(6 * 3600);
 const SHARED_FOR: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
-pub enum FullPull {
+pub enum FullPullCause {
     /// The proxy can say why it has no index.
     NoIndex,
     /// This holds whole sentences.
     Because(String),
 }
 
-impl From<&Error> for FullPull {
+impl From<&Error> for FullPullCause {
     fn from(error: &Error) -> Self {
         Self::Because(match error {
             Error::Upstream(upstream::Error::Denied(_)) => {
@@ -46,7 +46,7 @@ pub struct PullStory {
     pub image: ImageName,
     pub began: Instant,
     /// The first cause for which a layer was left to containerd, unless that was only the layer's size or form.
-    pub cause: Option<FullPull>,
+    pub cause: Option<FullPullCause>,
     /// The chain ID of the first layer that containerd asked for.
     first: String,
     until: Instant,
@@ -64,7 +64,7 @@ impl PullStories {
         all.entry(manifest).or_insert(PullStory { image, began, cause: None, first, until: began + KEPT });
     }
 
-    pub fn note_cause(&self, manifest: Digest, cause: FullPull) {
+    pub fn note_cause(&self, manifest: Digest, cause: FullPullCause) {
         self.0.lock().get_mut(&manifest).map(|story| story.cause.get_or_insert(cause));
     }
 

@@ -38,7 +38,11 @@ pub fn prepare(host: &Host, files: &mut Files) -> Result<String, Error> {
     let main = &host.installation.config;
     let mut versions = Vec::new();
     for path in config_files(files)? {
-        versions.push(HostConfig::read(files, &path)?.number(&[], "version").filter(|&version| version > 1));
+        let config = HostConfig::read(files, &path)?;
+        if config.text(&[], "version").is_some() {
+            return Err(files.wrong(&path, None, "its version is in quotes, and containerd takes only a number"));
+        }
+        versions.push(config.number(&[], "version").filter(|&version| version > 1));
     }
     if let Some(version @ 5..) = versions[0] {
         return Err(files.wrong(main, None, format!("it is of version {version}, and this program knows 2 to 4")));

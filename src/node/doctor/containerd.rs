@@ -53,7 +53,9 @@ pub fn check(host: &Host, registry: &RegistryName, findings: &mut Findings) -> O
         findings.problem("snapshotter-unused", message, fix);
     }
     let has_entries = |key| config.entries(&in_registry, key).is_some();
-    let sends_labels = config.flag(snapshots, "disable_snapshot_annotations") == Some(false);
+    // An old table that containerd ignores has been reported above, and the same fix brings this setting back.
+    let disables = |table| config.flag(table, "disable_snapshot_annotations");
+    let sends_labels = disables(snapshots).or(disables(written.snapshots)) == Some(false);
     let pulls_locally = host.containerd_version < (2, 1)
         || sends_labels
         || ["use_local_image_pull", "image_pull_with_sync_fs"].iter().any(|key| config.flag(&cri, key) == Some(true))
