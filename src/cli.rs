@@ -80,7 +80,7 @@ pub fn run() -> ExitCode {
         Command::Run(arguments) => run::run(arguments).map(done),
         Command::NodeTest(arguments) => node_test::run(&arguments).map(done),
         Command::ReloadUnits => {
-            node::note_unit_change().and_then(|()| node::reload_changed_units())?.inspect(|note| eprintln!("{note}"));
+            node::reload_units()?.inspect(|note| eprintln!("{note}"));
             Ok(ExitCode::SUCCESS)
         }
         Command::Serve(arguments) => serve::run(*arguments).map(done),

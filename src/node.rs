@@ -21,7 +21,7 @@ mod host;
 
 use std::{fmt::Display, io, sync::Arc};
 
-pub use self::host::services::{note_unit_change, reload_changed_units};
+pub use self::host::services::reload_units;
 use crate::upstream;
 
 #[derive(Clone, Debug, thiserror::Error)]

@@ -143,7 +143,7 @@ pub async fn run(settings: SetupSettings, mut options: PlanOptions) -> Result<()
         }
     }
     // A node that was left untouched has no agent to take the label off later.
-    if !is_set_up(&host_files()) {
+    if !is_set_up(&Files::here()) {
         OwnNode::clear_labels().await;
     }
     Ok(())
@@ -168,7 +168,7 @@ async fn set_up(plan: &Plan, program: &OwnProgram, node: &OwnNode, taints: &[Str
     };
     let is_tainted =
         described.spec.iter().flat_map(|spec| spec.taints.iter().flatten()).any(|own| taints.contains(&own.key));
-    let (host, is_installed) = (Host::of(host_files())?, program.is_installed());
+    let (host, is_installed) = (Host::of(Files::here())?, program.is_installed());
     // GKE's nodes lose their settings at a reboot. Their images are then out of reach, and the way to the proxy may need one.
     let has_lost_setup = host.data_of(AGENT).snapshots().exists() && !host.has_plugin(AGENT);
     if (is_tainted || !is_installed || planned.differ_from_disk())
@@ -197,16 +197,12 @@ async fn set_up(plan: &Plan, program: &OwnProgram, node: &OwnNode, taints: &[Str
             }
         }
         Err(cause) => {
-            if !is_set_up(&host_files()) {
+            if !is_set_up(&Files::here()) {
                 let _ = fs::remove_dir_all(OwnProgram::folder());
             }
             NodeStanding(FAILED, Some(cause.to_string()))
         }
     })
-}
-
-fn host_files() -> Files {
-    Files::under(Some(Path::new("/")))
 }
 
 async fn wait_for_next_round(label: &str, plan: &Plan, node: &OwnNode) -> Result<(), Error> {
@@ -217,7 +213,7 @@ async fn wait_for_next_round(label: &str, plan: &Plan, node: &OwnNode) -> Result
         FAILED => std::future::pending().await,
         STOCK => {
             let (proxy, is_removed) = (proxy(), async {
-                while is_stock_set_up(&host_files()) {
+                while is_stock_set_up(&Files::here()) {
                     sleep(GLANCE_EVERY).await;
                 }
             });

@@ -108,8 +108,10 @@ impl Host {
 
     /// Where a snapshotter has its data or, if it has none yet, where it is to have it: on the disk of the node's images.
     pub fn data_of(&self, snapshotter: &str) -> DataFolder {
-        let stock_command = Unit::read(&self.files, Service::Snapshotter.unit()).ok().filter(|_| snapshotter == SOCI);
-        let stock_command = stock_command.map(|unit| unit.command()).unwrap_or_default();
+        let stock_command = match snapshotter {
+            SOCI => Unit::read(&self.files, Service::Snapshotter.unit()).map(|unit| unit.command()).unwrap_or_default(),
+            _ => Vec::new(),
+        };
         let exported = self.containerd.text(&["proxy_plugins", snapshotter, "exports"], "root");
         if let Some(folder) = exported.or(flag_in(&stock_command, "root")) {
             return DataFolder(folder.into());

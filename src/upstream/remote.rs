@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
-use reqwest::header::HeaderMap;
+use reqwest::header::{HeaderMap, HeaderName};
 use url::Url;
 
 use super::{Credential, Error, Upstream};
@@ -53,8 +53,9 @@ impl Remote {
         Self { credentials: Credentials::ClientThenProxy(client.clone()), ..self.clone() }
     }
 
-    pub fn with_headers(self, headers: HeaderMap) -> Self {
-        Self { headers: Some(headers.into()), ..self }
+    pub fn with_headers(self, said: impl IntoIterator<Item = (&'static str, String)>) -> Self {
+        let header = |(name, value): (_, String)| Some((HeaderName::from_static(name), value.try_into().ok()?));
+        Self { headers: Some(HeaderMap::from_iter(said.into_iter().filter_map(header)).into()), ..self }
     }
 
     /// Whether images may be fetched with somebody's login. In any other mode than `passthrough`, clients could then

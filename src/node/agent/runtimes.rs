@@ -3,7 +3,7 @@
 //! The kubelet pulls their images through the agent, and containerd then unpacks them again from the blobs, which a lazy
 //! image does not have yet. Nothing tells for which pod an image is pulled, so while such a pod is on the node, none is lazy.
 
-use std::{path::Path, sync::LazyLock};
+use std::sync::LazyLock;
 
 use super::pods::{pod_name, tell};
 use crate::{
@@ -21,7 +21,7 @@ use crate::{
 pub async fn other_sandboxes(socket: &str) -> Option<Vec<Container>> {
     let named = || {
         // Every version keeps the runtimes where the files have them, and asking for it would start a program.
-        let config = HostConfig::of_containerd(&Files::under(Some(Path::new("/"))), (2, 0)).ok()?;
+        let config = HostConfig::of_containerd(&Files::here(), (2, 0)).ok()?;
         let others = config.runtime_snapshotters().into_iter().map(|(_, name)| name).filter(|&name| name != AGENT);
         Some(Vec::from_iter(others.map(String::from))).filter(|others| !others.is_empty())
     };

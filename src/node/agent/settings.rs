@@ -61,7 +61,7 @@ fn is_usual_run(run: &Path) -> bool {
 impl AgentSettings {
     pub fn load(path: &Path) -> Result<Self, Error> {
         let path = std::path::absolute(path).doing("--config")?.display().to_string();
-        let settings = Self::read(&Files::under(Some(Path::new("/"))), &path)?;
+        let settings = Self::read(&Files::here(), &path)?;
         settings.ok_or_else(|| format!("{path} does not exist: `soci-proxy node-config --apply` writes it").into())
     }
 

@@ -14,10 +14,7 @@ use std::{
 };
 
 use bytes::{Bytes, BytesMut};
-use reqwest::{
-    Method,
-    header::{HeaderMap, HeaderName},
-};
+use reqwest::Method;
 use serde::{Deserialize, Serialize};
 use tokio::{
     sync::{Semaphore, watch},
@@ -146,7 +143,7 @@ impl Sources {
         let upstream = match self.at_proxy.get(&name) {
             Some(upstream) => upstream,
             None => {
-                let way = self.settings.way_to(&id.registry, &Files::under(Some(Path::new("/"))));
+                let way = self.settings.way_to(&id.registry, &Files::here());
                 let upstream = Box::pin(way.upstream(Way::without_login())).await?;
                 self.at_proxy.get_with(name, || upstream)
             }
@@ -156,9 +153,8 @@ impl Sources {
             (INTENT_HEADER, intent.map(|own| own.to_string())),
             (TICKET_HEADER, ticket.cloned()),
         ];
-        let headers =
-            said.into_iter().filter_map(|(name, value)| Some((HeaderName::from_static(name), value?.try_into().ok()?)));
-        let remote = Remote::new(upstream, id.name.clone()).with_headers(HeaderMap::from_iter(headers));
+        let said = said.into_iter().filter_map(|(name, value)| Some((name, value?)));
+        let remote = Remote::new(upstream, id.name.clone()).with_headers(said);
         Ok(login.map_or(remote.clone(), |login| remote.on_behalf_of(login)))
     }
 

@@ -1,6 +1,6 @@
 //! Writes a host's new files, and restarts the services that can restart without harming a container.
 
-use std::{collections::BTreeSet, path::Path, time::Duration};
+use std::{collections::BTreeSet, time::Duration};
 
 use serde::Serialize;
 use tokio::time::{sleep, timeout};
@@ -15,7 +15,7 @@ use crate::node::{
         installation::Installation,
         layout::{AGENT_CONFIG, UNITS},
         mounts::Mounts,
-        services::{KubeletPause, Service, note_unit_change, reload_changed_units, systemctl},
+        services::{KubeletPause, Service, note_unit_change, reload_changed_units, reload_units, systemctl},
     },
 };
 
@@ -56,13 +56,17 @@ pub struct HostChange<'a> {
     pub outcome: Applied,
 }
 
+fn has_unit(paths: &[String]) -> bool {
+    paths.iter().any(|path| path.starts_with(UNITS))
+}
+
 impl HostChange<'_> {
     /// Writes the files, and returns the services that must be restarted for this change or for an earlier one.
     pub fn write(&mut self, files: &Files) -> Result<BTreeSet<Service>, Error> {
         let (earlier, installation) = (Journal::originals(files)?, &self.before.installation);
         // A config may be on a read-only disk, and the files before it must not stay changed.
         let changed = Journal::commit(files).inspect_err(|_| drop(Journal::put_back(files, &earlier)))?;
-        if files.is_this_host() && changed.iter().any(|path| path.starts_with(UNITS)) {
+        if files.is_this_host() && has_unit(&changed) {
             note_unit_change()?;
         }
         self.outcome.changed.extend(changed);
@@ -91,8 +95,7 @@ impl HostChange<'_> {
 
     pub fn only_write(&mut self) -> Result<(), Error> {
         let due = self.write(&self.after.files.clone())?;
-        let has_units = self.outcome.changed.iter().any(|path| path.starts_with(UNITS));
-        let reload = if has_units { "`systemctl daemon-reload`, and " } else { "" };
+        let reload = if has_unit(&self.outcome.changed) { "`systemctl daemon-reload`, and " } else { "" };
         self.leave_due(due, |units| format!("To take effect this needs {reload}a restart of {units}."));
         Ok(())
     }
@@ -153,7 +156,7 @@ impl HostChange<'_> {
             self.outcome.restarted.push(service.unit());
             // k3s and RKE2 have just rewritten the registries' settings, and systemd may not know our drop-in yet.
             if service == Service::Containerd && self.before.installation.rancher.is_some() && self.plan.is_some() {
-                let mut files = Files::under(Some(Path::new("/")));
+                let mut files = Files::here();
                 prepare(self.plan, &mut files).and_then(|_| Journal::commit(&files))?;
             }
             if service == Service::Containerd && had_cri {
@@ -190,8 +193,8 @@ impl HostChange<'_> {
             pause
         });
         let put_back = Journal::put_back(&self.after.files, earlier);
-        if self.outcome.changed.iter().any(|path| path.starts_with(UNITS)) {
-            let _ = note_unit_change().and_then(|()| reload_changed_units());
+        if has_unit(&self.outcome.changed) {
+            let _ = reload_units();
         }
         // An agent that stays is only restarted, since stopping it may end its mounts.
         let _ = match self.before.files.exists(AGENT_CONFIG) {

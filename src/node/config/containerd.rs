@@ -10,7 +10,7 @@ use crate::node::{
     Error,
     host::{
         AGENT, Host, OVERLAY, SOCI,
-        configs::{MIGRATES_EACH_FILE, config_files},
+        configs::{HostConfig, MIGRATES_EACH_FILE, config_files},
         files::Files,
         layout::{AGENT_SOCKET, CriTables, HOSTS_FOLDER, INSTALLATION, SNAPSHOTTER_SOCKET},
         versions,
@@ -39,9 +39,8 @@ pub fn configure(plan: &Plan, files: &mut Files) -> Result<(), Error> {
     let (own, has_mirrors) = (own_file::prepare(&before, files)?, !mirrors::named_in(&before).is_empty());
     mirrors::write_hosts(&before, files, hosts::first_of(folders))?;
 
-    let (followers, merged) = (followers(plan, &before)?, Host::with_containerd(files.clone(), version)?);
-    let is_migrated =
-        !((2, 0)..MIGRATES_EACH_FILE).contains(&version) || merged.containerd.number(&[], "version") == Some(2);
+    let (followers, merged) = (followers(plan, &before)?, HostConfig::of_containerd(files, version)?);
+    let is_migrated = !((2, 0)..MIGRATES_EACH_FILE).contains(&version) || merged.number(&[], "version") == Some(2);
     for path in config_files(files)? {
         let (read, is_generated) =
             (files.document(&path)?, before.installation.rancher.is_some() && path == before.installation.config);

@@ -6,7 +6,7 @@ use crate::node::{
         files::Files,
         installation::Installation,
         layout::UNITS,
-        services::{Service, note_unit_change, reload_changed_units, systemctl},
+        services::{Service, reload_units, systemctl},
     },
 };
 
@@ -63,7 +63,7 @@ pub fn finish_later(files: &Files, arguments: Option<&str>) -> Result<bool, Erro
         has_other_units |= files.replace(&format!("{UNITS}/{name}"), arguments.and(Some(&text)), 0o644)?;
     }
     if has_other_units {
-        note_unit_change().and_then(|()| reload_changed_units())?;
+        reload_units()?;
     }
     if is_changed && arguments.is_some() {
         systemctl(&["start", "--no-block", FINISH_UNIT])?;

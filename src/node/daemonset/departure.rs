@@ -51,7 +51,7 @@ impl Departure {
         }
         let node = OwnNode::as_kubelet().await?.ok_or("the kubelet's kubeconfig was not found")?;
         let is_left = !node.has_setup_pod().await?;
-        if is_left && self.is_suspected && finish_later(&Files::under(Some(Path::new("/"))), Some("--remove"))? {
+        if is_left && self.is_suspected && finish_later(&Files::here(), Some("--remove"))? {
             info!("the DaemonSet has left this node, so its setup is undone");
         }
         *self = Self { alone_since: Some(Instant::now()), is_suspected: is_left };

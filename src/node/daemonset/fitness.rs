@@ -45,6 +45,6 @@ pub fn check(plan: &Plan, node: &Node) -> Result<Files, NodeStanding> {
 }
 
 pub fn planned(plan: &Plan) -> Result<Files, Error> {
-    let mut files = Files::under(Some(Path::new("/")));
+    let mut files = Files::here();
     prepare(Some(plan), &mut files).map(|_| files)
 }

@@ -3,7 +3,7 @@
 
 use std::{path::Path, time::Duration};
 
-use reqwest::{Method, header::HeaderName};
+use reqwest::Method;
 use tokio::time::sleep;
 
 use super::{STOCK, presence::Presence};
@@ -34,8 +34,7 @@ pub async fn keep_reporting(node: &OwnNode, proxy: Option<&Presence>) {
             }
             let status = NodeStatus { name: host_name(), health: STOCK.into(), ..NodeStatus::default() };
             let (status, Some(proxy)) = (status.with_unfinished(&*shown.insert(images)), proxy) else { return Ok(()) };
-            let key = (HeaderName::from_static(NODE_HEADER), key.parse().expect("it is hex"));
-            let remote = proxy.way.any_repository().await?.with_headers([key].into_iter().collect());
+            let remote = proxy.way.any_repository().await?.with_headers([(NODE_HEADER, key.clone())]);
             Ok(remote.exchange(Method::PUT, NodeStatus::PATH, store::json(&status)).await.map(drop)?)
         };
         rounds.is_done(Box::pin(report).await).await;

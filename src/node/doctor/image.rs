@@ -1,7 +1,6 @@
 //! Checks whether the image has an index, or can get one.
 
 use bytesize::ByteSize;
-use reqwest::header::{HeaderMap, HeaderName};
 use toml::Table;
 
 use super::{Findings, Severity};
@@ -138,11 +137,8 @@ async fn check_layers(
         return Ok(true);
     }
     let said = [(NODE_HEADER, "doctor".into()), (INTENT_HEADER, Intent::Check.to_string())];
-    let said = said
-        .into_iter()
-        .filter(|_| is_agent)
-        .filter_map(|(name, value)| Some((HeaderName::from_static(name), value.try_into().ok()?)));
-    let page = remote.clone().with_headers(HeaderMap::from_iter(said)).index_page(&manifest.digest, None).await?;
+    let said = said.into_iter().filter(|_| is_agent);
+    let page = remote.clone().with_headers(said).index_page(&manifest.digest, None).await?;
     let index =
         page.list.manifests.iter().find(|referrer| referrer.is_of_type(soci::INDEX_V1)).and_then(|own| own.digest());
     let has_index = page.next.is_none().then_some(index.is_some());

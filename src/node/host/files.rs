@@ -41,6 +41,11 @@ impl Files {
         Self { root: root.map(PathBuf::from), restored: BTreeMap::new(), changes: BTreeMap::new() }
     }
 
+    /// The files of the host on which this runs.
+    pub fn here() -> Self {
+        Self::under(Some(Path::new("/")))
+    }
+
     pub fn is_blank(&self) -> bool {
         self.root.is_none()
     }

@@ -1,6 +1,6 @@
 //! Finds out how a host runs containerd: from the running daemon, or else from its unit.
 
-use std::{path::Path, sync::LazyLock};
+use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
 
@@ -23,7 +23,7 @@ const RANCHER_CONFIG: &str = "agent/etc/containerd/config.toml";
 
 /// It is found once, so that it stays the same while containerd is being restarted.
 static HERE: LazyLock<Installation> = LazyLock::new(|| {
-    let files = Files::under(Some(Path::new("/")));
+    let files = Files::here();
     let at_rest = Installation::at_rest(&files);
     Installation::process().map_or(at_rest.clone(), |process| Installation::of_process(&process, at_rest))
 });

@@ -43,7 +43,6 @@ const LONGEST_MESSAGE: usize = 1024;
 const CLIENT_LASTS: Duration = Duration::from_secs(60);
 const PATIENCE: Duration = Duration::from_secs(10);
 
-#[derive(Clone)]
 pub struct PodEvent {
     pub reason: &'static str,
     pub is_warning: bool,

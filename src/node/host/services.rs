@@ -155,6 +155,12 @@ pub fn reload_changed_units() -> Result<Option<String>, Error> {
     Ok(None)
 }
 
+/// As [`reload_changed_units`], for a caller that has just changed a unit.
+pub fn reload_units() -> Result<Option<String>, Error> {
+    note_unit_change()?;
+    reload_changed_units()
+}
+
 /// Makes a file under `/run`, or empties it.
 pub fn run_file(path: &Path) -> Result<File, Error> {
     let made = fs::create_dir_all(RUN_FOLDER).and_then(|()| File::create(path));
