@@ -46,7 +46,7 @@ enum Command {
     Show(show::Command),
     #[command(flatten)]
     Operate(operate::Command),
-    /// Push an image's index to its registry, for nodes that cannot use the proxy
+    /// Push an image's index, or a copy that is quicker to pull, for nodes that cannot use the agent
     Publish(publish::Arguments),
     /// Write the settings with which a node pulls through the proxy
     NodeConfig(Box<node_config::Arguments>),

@@ -28,7 +28,7 @@ pub use self::{
     access::{AccessMode, ClientConfig, Network, PlainHttp},
     bucket::BucketUrl,
     essential::is_essential,
-    push::{PushRule, SociVersion},
+    push::{PieceSize, PushRule, SociVersion},
     rule::{Redirect, Rule, Rules},
     secret::Secret,
     settings::Settings,
@@ -259,6 +259,9 @@ impl Config {
                 "a [[client]] is known by its certificate, which needs tls_client_ca"
             }
             _ if self.queue.is_none() && !self.on_push.is_empty() => "[[on_push]] needs a queue",
+            _ if self.on_push.iter().any(|rule| rule.split.is_some() && !rule.repacks()) => {
+                "[[on_push]] cannot have split together with repack = false"
+            }
             _ if self.bucket.is_none() && self.bucket_kms_key.is_some() => "bucket_kms_key needs a bucket",
             _ if self.token_ttl < Duration::from_secs(1) => "token_ttl must be at least 1s",
             _ => return Ok(self),

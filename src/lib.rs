@@ -36,7 +36,7 @@ mod telemetry;
 
 mod base;
 
-use soci_proxy_formats::{ecr, oci, record, soci};
+use soci_proxy_formats::{ecr, oci, record, repack, soci};
 
 pub use self::cli::run;
 

@@ -1,9 +1,11 @@
-//! Does what operators ask for: warming, publishing, reports, listings, the admin API's actions, and retention.
+//! Does what operators ask for: warming, publishing, repacking, reports, listings, the admin API's actions, and retention.
 
 mod actions;
 mod listing;
 mod nodes;
 mod publish;
+mod push;
+mod repack;
 mod report;
 mod retention;
 mod warm;
@@ -13,6 +15,7 @@ pub use self::{
     listing::{Filter, ImageListing, ImageState, Listings, Row},
     nodes::{NodeReport, Nodes},
     publish::{Publication, Publisher},
+    repack::{PassProgress, Repacker, Repacking},
     report::{ImageReport, LayerReport, Reports},
     retention::Retention,
     warm::{PushQueue, Upcoming, Warmer, watch_pods},
@@ -34,6 +37,8 @@ pub enum Error {
     /// The request cannot be carried out, for the reason given. Trying again would change nothing.
     #[error("{0}")]
     Refused(String),
+    #[error("a thread that repacks a layer could not start, or has panicked")]
+    Thread,
     #[error(transparent)]
     Upstream(#[from] upstream::Error),
     #[error(transparent)]
@@ -56,6 +61,7 @@ impl Classify for Error {
     fn fault(&self) -> Fault {
         match self {
             Self::Refused(_) => Fault::Impossible,
+            Self::Thread => Fault::Unavailable,
             Self::Upstream(error) => error.fault(),
             Self::Store(error) => error.fault(),
             Self::Cache(error) => error.fault(),

@@ -247,15 +247,15 @@ impl Policy {
         if is_denied { Err(Error::Denied(digest)) } else { Ok(()) }
     }
 
-    /// Refuses a manifest that is denied, that lists a denied blob, or that is an index or a variant of such a
-    /// manifest.
+    /// Refuses a manifest that is denied, that lists a denied blob, or that is an index, a variant or a repacked
+    /// copy of such a manifest.
     pub async fn check_manifest(&self, repository: &RepositoryId, manifest: Digest) -> Result<(), Error> {
         let mut next = (!self.known_decisions()?.denied.is_empty()).then_some(manifest);
         while let Some(digest) = next.take() {
             self.check_digest(digest)?;
             let Some(held) = self.manifests.stored_or_miss(repository, digest).await else { break };
             held.image().iter().flat_map(|image| image.blobs()).try_for_each(|blob| self.check_digest(blob.digest))?;
-            next = soci::source_of(&held).or_else(|| held.subject());
+            next = soci::source_of(&held).or_else(|| crate::repack::source_of(&held)).or_else(|| held.subject());
         }
         Ok(())
     }

@@ -8,7 +8,7 @@ use crate::{
     config::Config,
     index::{Announcements, Converter, Gate, Generations, Indexes, Lookups, Repair, Variants},
     manifests::{Images, Manifests, Tags},
-    ops::{Actions, Listings, Nodes, Publisher, Reports, Retention, Warmer},
+    ops::{Actions, Listings, Nodes, Publisher, Repacker, Reports, Retention, Warmer},
     policy::Policy,
     pull::{Pulls, Redirects},
     starts::{LazyReads, Starts, learning::Learning, timing::Timing},
@@ -145,6 +145,10 @@ impl Services {
 
     pub fn publisher(&self) -> Publisher {
         wire!(self => Publisher { announcements, cache, images, indexer, learning, manifests, policy })
+    }
+
+    pub fn repacker(&self) -> Repacker {
+        wire!(self => Repacker { cache, images, manifests, policy, store })
     }
 
     pub fn reports(&self) -> Reports {

@@ -6,4 +6,5 @@
 pub mod ecr;
 pub mod oci;
 pub mod record;
+pub mod repack;
 pub mod soci;

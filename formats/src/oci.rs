@@ -4,14 +4,17 @@
 mod ambiguity;
 mod config;
 mod digest;
+mod edit;
 mod image_name;
 mod manifest;
 mod name;
 mod path;
 mod platform;
 
+pub(crate) use ambiguity::fields as unambiguous_fields;
 pub use config::ImageConfig;
 pub use digest::{Digest, Hasher, InvalidDigest};
+pub(crate) use edit::{annotate, point_at};
 pub use image_name::ImageName;
 pub use manifest::{Descriptor, Image, Manifest, Referrer, ReferrerList, media_type};
 pub use name::{InvalidName, Object, Reference, RegistryName, Repository, RepositoryId, Tag};

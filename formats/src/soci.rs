@@ -7,6 +7,7 @@
 //! differently from this module makes the layer [`Unindexable`], and the node downloads that layer whole.
 
 mod agent;
+mod archive;
 mod audit;
 mod buffers;
 mod builder;
@@ -42,11 +43,13 @@ pub use agent::{
     BlobRef, DENIED_HEADER, INTENT_HEADER, Intent, LazyOffer, NODE_HEADER, NodeStatus, OBSTACLE_FIELD, Offer,
     OfferedLayer, PROGRAM_PATH, TICKET_HEADER,
 };
+pub(crate) use archive::archive_in;
 pub use audit::{Audit, Replay};
 pub use builder::Builder;
 pub use copy::{Copier, GZIP_HEADER, GzipCopy, has_zstd_magic};
 pub use cuts::Cuts;
 pub use fit::{Cause, FIT_REVISION, FileTree, Fit, Misfit, TreeFile, Unpacked, has_whiteouts};
+pub(crate) use gzip::{ANY_EXPANSION, MAX_EXPANSION};
 pub use index::{
     EMPTY_CONFIG, INDEX_ANNOTATION, INDEX_V1, IndexedLayer, companions_of, covered_layers, index, index_named_by,
     indexed_layers, is_index, is_indexable, is_ours, is_prefetch, is_zstd, layer_of, referrer, span_size_of,
@@ -88,7 +91,7 @@ pub enum Unindexable {
     Gzip(u64),
     #[error("it is not a valid tar archive: {cause}, near byte {offset} of the archive")]
     Tar { offset: u64, cause: &'static str },
-    #[error("SOCI cannot describe the entry \"{}\": {cause}", name[..name.len().min(200)].escape_ascii())]
+    #[error("SOCI cannot describe the entry \"{}\": {cause}", tar::printable(name))]
     Entry { name: Vec<u8>, cause: &'static str },
     #[error("its last file ends the archive on the edge of a span, where the snapshotter cannot read it")]
     EndsOnSpanEdge,

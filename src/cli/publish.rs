@@ -1,19 +1,23 @@
-//! The `publish` command, which builds an image's index locally and pushes it to a registry.
+//! The `publish` command, which builds an image's index or its repacked copy locally, and pushes it to a registry.
 
 use std::{
     collections::HashMap,
     env,
     io::{self, Write},
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use anyhow::{Context, Error, Result, ensure};
+use bytesize::ByteSize;
+use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
+use parking_lot::Mutex;
 
 use crate::{
     api::admin::Inspection,
-    config::{Config, Secret, Settings, Size, SociVersion, SpanSize, UpstreamConfig},
+    config::{Config, PieceSize, Secret, Settings, Size, SociVersion, SpanSize, UpstreamConfig},
     oci::{Digest, ImageName, Platform, Tag},
-    ops::Publication,
+    ops::{PassProgress, Publication, Repacker, Repacking},
     services::Services,
     starts::learning::Learnt,
     store::Store,
@@ -21,20 +25,28 @@ use crate::{
     upstream::Upstreams,
 };
 
+const INDEX_ONLY: [&str; 4] = ["soci", "profile", "span_size", "min_layer_size"];
+
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The image to index
+    /// The image to index or to repack
     image: String,
     /// The SOCI version: v2 pushes a new image under a tag; v1 adds a referrer to the unchanged image
     #[arg(long, default_value = "v2", value_name = "VERSION")]
     soci: SociVersion,
-    /// Copy the image to this repository, and publish there
+    /// In place of an index, push a copy with zstd layers, which is quicker to pull in full
+    #[arg(long, conflicts_with_all = INDEX_ONLY)]
+    repack: bool,
+    /// Repack, and cut layers into pieces of about this size, uncompressed, for nodes that unpack many layers at once
+    #[arg(long, value_name = "SIZE", conflicts_with_all = INDEX_ONLY)]
+    split: Option<PieceSize>,
+    /// Publish in this repository. For an index, the image is copied there too
     #[arg(long, value_name = "REPOSITORY")]
     to: Option<String>,
-    /// The tag of a v2 image [default: <tag>-soci]
+    /// The tag of a v2 image or of a repacked copy [default: <tag>-soci, or <tag>-zstd]
     #[arg(long)]
     tag: Option<Tag>,
-    /// The platform to index; repeat the flag for several [default: linux/amd64, or the image's only platform]
+    /// The platform to index or to repack; repeat the flag for several [default: linux/amd64, or the image's only platform]
     #[arg(long, value_name = "OS/ARCH", value_delimiter = ',')]
     platform: Vec<Platform>,
     /// Include the prefetch that a proxy has learnt of this image, or of an earlier build. FILE is the output of
@@ -44,7 +56,7 @@ pub struct Arguments {
     /// Overwrite the tag even if soci-proxy did not create it
     #[arg(long)]
     force: bool,
-    /// Build the index and print its digest, but push nothing
+    /// Build the index or the copy and print its digest, but push nothing
     #[arg(long)]
     dry_run: bool,
     /// A login for the registry that is pushed to [default: the config's, or Docker's credentials, or AWS's for ECR]
@@ -65,7 +77,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let Arguments { image, soci: version, to, tag, platform: platforms, force, dry_run, .. } = arguments;
+    let Arguments { image, soci: version, to, tag, platform: platforms, force, dry_run, split, .. } = arguments;
     ensure!(tag.is_none() || version == SociVersion::V2, "--tag is for v2: a v1 index has no tag");
     ensure!(
         to.as_ref().is_none_or(|to| !to.rsplit('/').next().unwrap_or(to).contains([':', '@'])),
@@ -105,18 +117,21 @@ pub fn run(arguments: Arguments) -> Result<()> {
         let (from, reference) = services.upstreams.locate(&image).map_err(Error::msg)?;
         let to = to.map(|to| services.upstreams.locate(&to)).transpose().map_err(Error::msg)?.map(|(to, _)| to);
         let own_tag = ImageName::tag_beside_digest(&image);
-        let options = Publication {
-            version,
-            to,
-            own_tag,
-            tag,
-            platforms,
-            prefetch: profiles.is_some(),
-            profiles,
-            force,
-            dry_run,
+        let published = if arguments.repack || split.is_some() {
+            let repacker = Repacker {
+                store: split.and_then(|_| lasting_store(&mut config)).unwrap_or(services.store.clone()),
+                ..services.repacker()
+            };
+            let (target, display) = (to.clone().unwrap_or(from.clone()), PassDisplay::default());
+            let options = Repacking { to, own_tag, tag, platforms, split, force, dry_run };
+            let (report, watch) = (|step| display.say(step), |pass: PassProgress<'_>| display.show(pass));
+            let copy = Box::pin(repacker.repack((&from, &reference), &options, &report, &watch)).await;
+            copy.map(|(_, copy)| vec![format!("{target}@{}", copy.digest)])
+        } else {
+            let prefetch = profiles.is_some();
+            let options = Publication { version, to, own_tag, tag, platforms, prefetch, profiles, force, dry_run };
+            services.publisher().publish(&from, &reference, &options, &|step| eprintln!("{step}")).await
         };
-        let published = services.publisher().publish(&from, &reference, &options, &|step| eprintln!("{step}")).await;
         published.map_err(|error| Error::new(error).context(format!("cannot publish {image}")))
     };
     // Ctrl-C is caught so that the temporary folder is still removed.
@@ -124,6 +139,37 @@ pub fn run(arguments: Arguments) -> Result<()> {
         tokio::select! { published = publish => published, _ = tokio::signal::ctrl_c() => Err(Error::msg("interrupted")) }
     };
     Ok(writeln!(io::stdout(), "{}", super::block_on(interruptible)??.join("\n"))?)
+}
+
+/// Opens the user's store of how layers were cut. Without it, a later run reads those layers again.
+fn lasting_store(config: &mut Config) -> Option<Arc<Store>> {
+    config.cache_dir = dirs::cache_dir()?.join("soci-proxy-publish");
+    Store::open(config).ok().map(Arc::new)
+}
+
+/// Shows a bar for each pass over a layer, or a line where there is no terminal.
+#[derive(Default)]
+struct PassDisplay {
+    all: MultiProgress,
+    bars: Mutex<HashMap<String, ProgressBar>>,
+}
+
+impl PassDisplay {
+    fn say(&self, step: String) {
+        self.all.suspend(|| eprintln!("{step}"));
+    }
+
+    fn show(&self, PassProgress { title, done, size }: PassProgress<'_>) {
+        let mut bars = self.bars.lock();
+        if done == 0 {
+            let style = ProgressStyle::with_template("{prefix} {bar:20} {bytes} of {total_bytes}, {eta} left");
+            let bar = ProgressBar::new(size).with_style(style.expect("a valid template")).with_prefix(title.to_owned());
+            bars.insert(title.into(), self.all.add(bar.with_finish(ProgressFinish::AndClear)));
+            self.all.is_hidden().then(|| eprintln!("{title}: {}", ByteSize(size)));
+        }
+        bars.get(title).inspect(|bar| bar.set_position(done));
+        bars.retain(|own, _| own != title || done < size);
+    }
 }
 
 fn profiles(path: &Path) -> Result<HashMap<Digest, Learnt>> {

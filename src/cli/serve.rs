@@ -166,6 +166,8 @@ async fn start_upkeep(config: &Config, services: &Services, supervisor: &mut Sup
             images: services.images.clone(),
             warmer: services.warmer(),
             publisher: services.publisher(),
+            repacker: services.repacker(),
+            repacking: crate::base::turns::Turns::new(1),
             upstreams: services.upstreams.clone(),
             store: services.store.clone(),
         };

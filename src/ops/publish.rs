@@ -2,8 +2,6 @@
 //!
 //! The tags that would be moved are checked before any work begins, and are moved last.
 
-mod push;
-
 use std::{
     collections::{BTreeSet, HashMap},
     sync::Arc,
@@ -11,8 +9,7 @@ use std::{
 
 use futures_util::future::{OptionFuture, try_join_all};
 
-use self::push::Push;
-use super::{Error, required_images};
+use super::{Error, push::Push, required_images};
 use crate::{
     cache::Cache,
     config::SociVersion,

@@ -86,16 +86,11 @@ impl Warmer {
     ) -> Result<(), Error> {
         let (images, id) = (required_images(&self.images, remote, source, platforms).await?, remote.id());
         try_join_all(images.iter().map(async |PlatformImage { manifest, .. }| {
-            self.policy.check_manifest(id, manifest.digest).await?;
-            tokio::try_join!(self.manifests.keep(id, source), self.manifests.keep(id, manifest))?;
-            self.catalog.update(remote, manifest.digest, None).await?;
+            self.register(remote, source, manifest).await?;
             Ok::<_, Error>(self.lookups.index_now(remote, manifest.digest).await?)
         }))
         .await?;
-        let blobs: Vec<Descriptor> = images.iter().flat_map(|one| one.image.blobs()).cloned().collect();
-        let warm =
-            |blob: Descriptor| async move { self.cache.find(remote, blob.digest, Wanted::Size).await?.warm().await };
-        stream::iter(blobs.clone()).map(warm).buffer_unordered(BLOBS_AT_ONCE).try_collect::<()>().await?;
+        let blobs = self.fill(remote, &images).await?;
         if let Reference::Tag(tag) = reference {
             for tag in soci::tag_behind(tag).iter().chain([tag]) {
                 self.tags.keep(id, tag).await?;
@@ -109,5 +104,29 @@ impl Warmer {
             }
         }
         Ok(())
+    }
+
+    /// Caches an image that is meant for full pulls, and builds no index.
+    pub async fn cache_only(&self, remote: &Remote, source: &Manifest) -> Result<(), Error> {
+        let images = required_images(&self.images, remote, source, &[]).await?;
+        try_join_all(images.iter().map(|image| self.register(remote, source, &image.manifest))).await?;
+        self.fill(remote, &images).await.map(drop)
+    }
+
+    /// Keeps the manifests of one of `source`'s images, and enters it in the catalog.
+    async fn register(&self, remote: &Remote, source: &Manifest, image: &Manifest) -> Result<(), Error> {
+        self.policy.check_manifest(remote.id(), image.digest).await?;
+        tokio::try_join!(self.manifests.keep(remote.id(), source), self.manifests.keep(remote.id(), image))?;
+        self.catalog.update(remote, image.digest, None).await?;
+        Ok(())
+    }
+
+    /// Caches the images' blobs, and returns them.
+    async fn fill(&self, remote: &Remote, images: &[PlatformImage]) -> Result<Vec<Descriptor>, Error> {
+        let blobs: Vec<Descriptor> = images.iter().flat_map(|one| one.image.blobs()).cloned().collect();
+        let warm =
+            |blob: Descriptor| async move { self.cache.find(remote, blob.digest, Wanted::Size).await?.warm().await };
+        stream::iter(blobs.clone()).map(warm).buffer_unordered(BLOBS_AT_ONCE).try_collect::<()>().await?;
+        Ok(blobs)
     }
 }

@@ -10,7 +10,7 @@ fn imports_follow_the_order_of_the_design() {
         Vec::from_iter(group.lines().filter_map(|line| Some(line.strip_prefix("mod ")?.strip_suffix(';')?.to_owned())))
     };
     let groups = Vec::from_iter(listing.split("\n\n").map(names).filter(|group| !group.is_empty()));
-    let formats = ["ecr", "oci", "record", "soci"];
+    let formats = ["ecr", "oci", "record", "repack", "soci"];
     let rank = |name: &str| {
         let listed = groups.iter().position(|group| group.iter().any(|own| own == name));
         listed.or(formats.contains(&name).then_some(groups.len()))

@@ -32,11 +32,12 @@ fn pushes_are_warmed_and_published_whatever_their_events_order() {
         event("web", "v1", &other),
         event("ml/app", "v9", &other),
         event("ml/app", "v1-soci", &new),
+        event("ml/app", "v1-zstd", &new),
         event("ml/app", "", &new),
     ];
     events.iter().for_each(|body| drop(moto.sqs("SendMessage", &json!({ "QueueUrl": queue, "MessageBody": body }))));
     let config = format!(
-        "queue = {queue}\n[[on_push]]\nrepositories = ['*/ml/**']\ntags = ['v*']\npublish = 'v2'\n\
+        "queue = {queue}\n[[on_push]]\nrepositories = ['*/ml/**']\ntags = ['v*']\npublish = 'v2'\nrepack = true\n\
          [[upstream]]\nname = '*.dkr.ecr.us-east-1.amazonaws.com'\naws = false\nurl = 'http://{}'",
         wire.address
     );
@@ -60,5 +61,13 @@ fn pushes_are_warmed_and_published_whatever_their_events_order() {
     assert_eq!(published["annotations"]["soci-proxy.source-digest"], *new.manifest.digest);
     let mut tags = registry.client.get("/v2/ml/app/tags/list").json()["tags"].as_array().unwrap().clone();
     tags.sort_by_key(ToString::to_string);
-    assert_eq!(tags, ["dev", "v1", "v1-soci"]);
+    assert_eq!(tags, ["dev", "v1", "v1-soci", "v1-zstd"]);
+    let copy = registry.client.with("accept", media_type::MANIFEST).get("/v2/ml/app/manifests/v1-zstd").json();
+    assert_eq!(copy["annotations"]["soci-proxy.repacked-from"], *new.manifest.digest);
+    drop(wire);
+    let blob = format!(
+        "/v2/123456789012.dkr.ecr.us-east-1.amazonaws.com/ml/app/blobs/{}",
+        copy["layers"][0]["digest"].as_str().unwrap()
+    );
+    assert_eq!(copy["layers"][0]["size"], proxy.get(&blob).expect(200).body.len(), "the copy has been warmed");
 }

@@ -22,6 +22,7 @@ mod publish;
 mod redirect;
 mod reference;
 mod region;
+mod repack;
 mod site;
 mod storm;
 mod survival;

@@ -8,7 +8,7 @@ use serde_json::json;
 use crate::BINARY;
 
 /// As a user who is not root, with no room for a file as large as a layer.
-fn publish(registry: &Registry, arguments: &[&str]) -> Command {
+pub fn publish(registry: &Registry, arguments: &[&str]) -> Command {
     let mut command = Daemon::command("prlimit");
     command.args([
         "--fsize=8000000",

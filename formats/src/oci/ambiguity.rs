@@ -20,7 +20,7 @@ type Fields<'a> = HashMap<&'static str, &'a RawValue>;
 
 /// Returns those of an object's `known` fields that are not null. Returns `None` if one of them appears twice or in
 /// another case, or if `json` is not an object.
-pub(super) fn fields<'a>(json: &'a [u8], known: &'static [&'static str]) -> Option<Fields<'a>> {
+pub fn fields<'a>(json: &'a [u8], known: &'static [&'static str]) -> Option<Fields<'a>> {
     let mut fields = serde_json::Deserializer::from_slice(json).deserialize_map(Exactly(known)).ok()??;
     fields.retain(|_, value| value.get() != "null");
     Some(fields)

@@ -37,6 +37,11 @@ impl Digest {
         hasher.finish() == *self
     }
 
+    /// Returns the chain ID of the layer with this diff ID, on top of the layers with the chain ID `below`.
+    pub fn chained_on(&self, below: Self) -> Self {
+        Self::of(format!("{below} {self}").as_bytes())
+    }
+
     /// The first twelve hex digits, for display.
     pub fn short(&self) -> String {
         self.to_string()[7..19].into()

@@ -154,13 +154,20 @@ pub struct Descriptor {
     pub media_type: String,
     pub digest: Digest,
     pub size: u64,
+    #[serde(default, deserialize_with = "null_as_default", skip_serializing_if = "Vec::is_empty")]
+    pub urls: Vec<String>,
     #[serde(default, deserialize_with = "null_as_default", skip_serializing_if = "BTreeMap::is_empty")]
     pub annotations: BTreeMap<String, String>,
 }
 
 impl Descriptor {
     pub fn new(media_type: &str, digest: Digest, size: u64) -> Self {
-        Self { media_type: media_type.to_owned(), digest, size, annotations: BTreeMap::new() }
+        Self { media_type: media_type.to_owned(), digest, size, urls: Vec::new(), annotations: BTreeMap::new() }
+    }
+
+    /// Whether nodes get this blob from somewhere other than the image's registry.
+    pub fn is_foreign(&self) -> bool {
+        !self.urls.is_empty() || ["foreign", "nondistributable"].iter().any(|word| self.media_type.contains(word))
     }
 
     /// Whether containerd takes this entry of an image's `layers` for a layer.

@@ -119,6 +119,11 @@ impl Key {
         Self::Verdict(registry.clone(), layer, format!("r{revision}-{cuts}"))
     }
 
+    /// What a survey for pieces of this size has found in a layer.
+    pub fn survey(registry: &RegistryName, layer: Digest, revision: u32, piece_size: u64) -> Self {
+        Self::Verdict(registry.clone(), layer, format!("split{revision}-{piece_size}"))
+    }
+
     /// The digest and size of a zstd layer's gzip copy. The number is that of the copy's recipe.
     pub fn gzip_copy(registry: &RegistryName, layer: Digest) -> Self {
         Self::Verdict(registry.clone(), layer, "gzip1".into())

@@ -121,7 +121,7 @@ impl Offer {
     /// The chain ID of each layer, which is the name that containerd gives to its snapshot.
     pub fn chains(&self) -> impl Iterator<Item = Digest> {
         self.layers.iter().scan(None, |below: &mut Option<Digest>, OfferedLayer { diff_id, .. }| {
-            Some(*below.insert(below.map_or(*diff_id, |below| Digest::of(format!("{below} {diff_id}").as_bytes()))))
+            Some(*below.insert(below.map_or(*diff_id, |below| diff_id.chained_on(below))))
         })
     }
 }

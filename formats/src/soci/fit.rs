@@ -19,14 +19,11 @@ pub use self::{
     files::{FileTree, TreeFile},
     unpack::{Unpacked, has_whiteouts},
 };
-use super::tar::Entry;
+use super::tar::{Entry, OPAQUE, WHITEOUT, printable};
 
 /// The revision of the checks that an image must pass, which is stored with every outcome and every announced index.
 /// Raise it when a change would alter any outcome. Indexes of an older revision are then no longer listed.
 pub const FIT_REVISION: u32 = 2;
-
-const WHITEOUT: &[u8] = b".wh.";
-const OPAQUE: &[u8] = b".wh..wh..opq";
 
 pub enum Fit {
     /// The archive's own table of files gives the right mount.
@@ -57,10 +54,6 @@ impl Cause {
     fn at(self, entry: &Entry) -> Misfit {
         Misfit { name: printable(&entry.name), cause: self }
     }
-}
-
-fn printable(name: &[u8]) -> String {
-    name[..name.len().min(200)].escape_ascii().to_string()
 }
 
 #[cfg(test)]

@@ -26,7 +26,7 @@ const FIRST_SLAB: usize = 127 * CHECKPOINT;
 /// The limit on the ratio of uncompressed to compressed size. Real layers expand two to five times, and zeros a
 /// thousand times. The first 10 GiB of output may have any ratio.
 pub const MAX_EXPANSION: u64 = 200;
-const ANY_EXPANSION: u64 = 10 << 30;
+pub const ANY_EXPANSION: u64 = 10 << 30;
 
 /// A checkpoint takes 32 KiB of memory, in the build and on each node. So after this many spans, those of a gzip copy
 /// grow by one span size for every `SPANS_A_WIDTH` more.

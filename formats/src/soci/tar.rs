@@ -15,6 +15,10 @@ use super::Unindexable;
 const MAX_EXTENSION: u64 = 1 << 20;
 /// The key of a PAX record that holds an xattr starts with this.
 pub const XATTR: &[u8] = b"SCHILY.xattr.";
+/// An entry whose name starts with this deletes the rest of that name from the lower layers.
+pub const WHITEOUT: &[u8] = b".wh.";
+/// An entry with this name hides all that its folder has in the lower layers.
+pub const OPAQUE: &[u8] = b".wh..wh..opq";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
@@ -62,6 +66,11 @@ pub fn components(path: &[u8]) -> Vec<&[u8]> {
         }
     }
     components
+}
+
+/// Returns the start of an entry's name, as text that is safe in any message.
+pub fn printable(name: &[u8]) -> String {
+    name[..name.len().min(200)].escape_ascii().to_string()
 }
 
 #[derive(Default)]

@@ -8,7 +8,7 @@
 use serde_json::{Map, Value, json};
 
 use super::{INDEX_ANNOTATION, IndexedLayer, index, index::INDEX_V2};
-use crate::oci::{Descriptor, Digest, Manifest, Platform, Referrer, Tag, media_type};
+use crate::oci::{Descriptor, Digest, Manifest, Platform, Referrer, Tag, annotate, media_type, point_at};
 
 const SUFFIX: &str = "-soci";
 /// The annotation on each manifest of a variant that holds the digest of the manifest that it was made from.
@@ -24,7 +24,7 @@ pub fn variant_tag(tag: &Tag) -> Option<Tag> {
 }
 
 pub fn source_of(variant: &Manifest) -> Option<Digest> {
-    variant.fields().get("annotations")?.get(SOURCE_ANNOTATION)?.as_str()?.parse().ok()
+    variant.annotated_digest(SOURCE_ANNOTATION)
 }
 
 /// One platform's image, converted to v2: its new manifest and its SOCI index.
@@ -37,11 +37,7 @@ pub struct Converted {
 
 impl Converted {
     pub fn new(source: &Manifest, platform: Platform, layers: &[IndexedLayer]) -> Self {
-        let (index, mut fields) = (index(None, layers), source.fields());
-        fields.insert("mediaType".into(), media_type::OCI_MANIFEST.into());
-        if let Some(Value::Object(config)) = fields.get_mut("config") {
-            config.insert("mediaType".into(), media_type::OCI_CONFIG.into());
-        }
+        let (index, mut fields) = (index(None, layers), source.fields_as_oci());
         for entry in fields.get_mut("layers").and_then(Value::as_array_mut).into_iter().flatten() {
             let indexed = layers.iter().find(|own| entry.get("digest") == Some(&json!(own.layer.digest)));
             // The entry's annotations are dropped too, since those of zstd:chunked describe the original's bytes.
@@ -70,13 +66,7 @@ pub fn variant(source: &Manifest, converted: &[Converted], lists_indexes: bool) 
         else {
             continue;
         };
-        // The `data` and `urls` fields would still refer to the source manifest's content.
-        entry.retain(|key, _| key != "data" && key != "urls");
-        entry.extend([
-            ("mediaType".into(), json!(image.media_type)),
-            ("digest".into(), json!(image.digest)),
-            ("size".into(), json!(image.bytes.len())),
-        ]);
+        point_at(entry, image);
         annotate(entry, INDEX_ANNOTATION, index.digest);
     }
     entries.extend(converted.iter().filter(|_| lists_indexes).map(|Converted { image, index, platform, .. }| {
@@ -92,10 +82,4 @@ pub fn variant(source: &Manifest, converted: &[Converted], lists_indexes: bool) 
     ]);
     annotate(&mut fields, SOURCE_ANNOTATION, source.digest);
     Manifest::encode(media_type::OCI_INDEX, &fields)
-}
-
-fn annotate(fields: &mut Map<String, Value>, key: &str, digest: Digest) {
-    let mut annotations = fields.get("annotations").and_then(Value::as_object).cloned().unwrap_or_default();
-    annotations.insert(key.into(), json!(digest));
-    fields.insert("annotations".into(), annotations.into());
 }

@@ -1,4 +1,4 @@
-//! Reads ECR push events from an SQS queue, warms the pushed images, and publishes their indexes if a rule says so.
+//! Reads ECR push events from an SQS queue, warms the pushed images, and publishes or repacks them if a rule says so.
 //!
 //! An event only names a tag, which is then looked up, so neither order nor repetition matters. A message is deleted
 //! once its work is done. Until then its visibility timeout is extended, and after a failure it is redelivered.
@@ -10,6 +10,7 @@ use aws_sdk_sqs::{
     Client,
     types::{Message, MessageSystemAttributeName::ApproximateReceiveCount},
 };
+use futures_util::future::OptionFuture;
 use tokio::{sync::Semaphore, time::sleep};
 use tracing::{debug, info, warn};
 
@@ -18,13 +19,14 @@ use crate::{
         aws,
         fault::{Classify, Fault},
         tasks,
+        turns::Turns,
     },
-    config::{PushRule, Rules},
+    config::{PieceSize, PushRule, Rules, SociVersion},
     ecr::PushEvent,
     manifests::Images,
-    oci::Reference,
-    ops::{Error, Publication, Publisher, Warmer},
-    soci,
+    oci::{Reference, RepositoryId, Tag},
+    ops::{Error, Publication, Publisher, Repacker, Repacking, Warmer},
+    repack, soci,
     store::{Key, Store},
     telemetry::Throttle,
     upstream::{Remote, Upstreams},
@@ -45,6 +47,9 @@ pub struct PushQueue {
     pub images: Arc<Images>,
     pub warmer: Arc<Warmer>,
     pub publisher: Publisher,
+    pub repacker: Repacker,
+    /// A repository's images are repacked in turn, so that each reuses the layers of the one before.
+    pub repacking: Turns<RepositoryId>,
     pub upstreams: Arc<Upstreams>,
     pub store: Arc<Store>,
 }
@@ -146,36 +151,54 @@ impl PushQueue {
             return Ok(());
         }
         let (tag, reference) = (&push.tag, Reference::Tag(push.tag.clone()));
-        let work = async {
-            let source = self.images.original(&remote, &reference).await?;
-            if soci::source_of(&source).is_some() {
-                return Ok(());
-            }
-            self.warmer.warm(&remote, &reference, &source, &[]).await?;
-            info!(repository = %remote, %tag, digest = %source.digest, "warmed a pushed image");
-            let Some(version) = rule.and_then(|rule| rule.publish) else { return Ok(()) };
-            let options = Publication {
-                version,
-                to: None,
-                profiles: None,
-                own_tag: None,
-                tag: None,
-                platforms: Vec::new(),
-                prefetch: self.rules.of(remote.id()).prefetch_variants,
-                force: false,
-                dry_run: false,
-            };
-            let published = self.publisher.publish(&remote, &reference, &options, &drop).await?;
-            info!(repository = %remote, %tag, ?published, "published a pushed image's index");
-            Ok(())
-        };
-        match work.await {
-            Err::<_, Error>(error) if matches!(error.fault(), Fault::Impossible | Fault::Denied | Fault::NotFound) => {
+        let unless_lasting = |outcome: Result<(), Error>| match outcome {
+            Err(error) if matches!(error.fault(), Fault::Impossible | Fault::Denied | Fault::NotFound) => {
                 info!(repository = %remote, %tag, "skipping a push: {error}");
                 Ok(())
             }
             outcome => outcome,
-        }
+        };
+        let work = async {
+            let source = self.images.original(&remote, &reference).await?;
+            if soci::source_of(&source).or(repack::source_of(&source)).is_some() {
+                return Ok(());
+            }
+            self.warmer.warm(&remote, &reference, &source, &[]).await?;
+            info!(repository = %remote, %tag, digest = %source.digest, "warmed a pushed image");
+            let Some(rule) = rule else { return Ok(()) };
+            // An image that gets no index can still be repacked, and the other way round.
+            let published = OptionFuture::from(rule.publish.map(|version| self.publish(&remote, tag, version))).await;
+            let repacked = OptionFuture::from(rule.repacks().then(|| self.repack(&remote, tag, rule.split))).await;
+            [published, repacked].into_iter().flatten().try_for_each(unless_lasting)
+        };
+        unless_lasting(Box::pin(work).await)
+    }
+
+    async fn publish(&self, remote: &Remote, tag: &Tag, version: SociVersion) -> Result<(), Error> {
+        let options = Publication {
+            version,
+            to: None,
+            profiles: None,
+            own_tag: None,
+            tag: None,
+            platforms: Vec::new(),
+            prefetch: self.rules.of(remote.id()).prefetch_variants,
+            force: false,
+            dry_run: false,
+        };
+        let published = self.publisher.publish(remote, &Reference::Tag(tag.clone()), &options, &drop).await?;
+        info!(repository = %remote, %tag, ?published, "published a pushed image's index");
+        Ok(())
+    }
+
+    async fn repack(&self, remote: &Remote, tag: &Tag, split: Option<PieceSize>) -> Result<(), Error> {
+        let _turn = self.repacking.wait(remote.id().clone()).await;
+        let (options, reference) = (Repacking { split, ..Repacking::default() }, Reference::Tag(tag.clone()));
+        let report = |step: String| info!(repository = %remote, %tag, step, "repacking a pushed image");
+        let (own_tag, copy) = self.repacker.repack((remote, &reference), &options, &report, &|_| ()).await?;
+        self.warmer.cache_only(remote, &copy).await?;
+        info!(repository = %remote, tag = %own_tag, digest = %copy.digest, "pushed and cached a repacked copy");
+        Ok(())
     }
 }
 

@@ -4,10 +4,11 @@
 mod describe;
 mod known;
 mod random;
+mod repacked;
 
 use std::{path::Path, time::SystemTime};
 
-pub use self::known::known_stacks;
+pub use self::{known::known_stacks, repacked::RepackDifferential};
 use crate::{Archive, Image, Layer, Network, Node, Origin, Proxy, Snapshotter, noise, output};
 
 /// A layer is indexed if it is this large, which only padding makes it.

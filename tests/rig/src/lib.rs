@@ -34,7 +34,7 @@ pub use balancer::Balancer;
 pub use client::{Answer, Client};
 pub use cluster::{Cluster, Machine};
 pub use collector::Collector;
-pub use differential::{Compared, Differential, Tally, known_stacks};
+pub use differential::{Compared, Differential, RepackDifferential, Stacked, Tally, known_stacks};
 pub use fixture::Fixtures;
 pub use foreign::ztoc_of;
 pub use image::{Image, Layer, Manifest, archive, digest, digest_of, gzip, media_type, noise, zstd};

@@ -107,9 +107,13 @@ impl Daemon {
 
     /// A line of its status, such as `VmHWM`, in MiB.
     pub fn memory(&self, line: &str) -> f64 {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).expect("its status");
-        let kib = status.split_once(line).and_then(|(_, rest)| rest.split_whitespace().nth(1)?.parse::<f64>().ok());
-        kib.expect("a size in KiB") / 1024.0
+        self.memory_while_running(line).expect("a size in KiB")
+    }
+
+    /// Returns `None` once the process has ended.
+    pub fn memory_while_running(&self, line: &str) -> Option<f64> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).ok()?;
+        Some(status.split_once(line)?.1.split_whitespace().nth(1)?.parse::<f64>().ok()? / 1024.0)
     }
 
     /// From now on it dies when it needs more memory or processor time than this.

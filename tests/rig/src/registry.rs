@@ -19,8 +19,12 @@ impl Registry {
     /// The login that pushes.
     const OWNER: &str = "owner:owner-password";
 
-    pub fn start(_: &Network) -> Self {
-        Self::run(crate::scratch(), Client::new(&address()), json!({ "http": { "addr": address() } }))
+    pub fn start(network: &Network) -> Self {
+        Self::at(network, &address())
+    }
+
+    pub fn at(_: &Network, address: &str) -> Self {
+        Self::run(crate::scratch(), Client::new(address), json!({ "http": { "addr": address } }))
     }
 
     /// With TLS, and passwords. `client` is the certificate with which to push, if it is to ask for one.

@@ -55,6 +55,12 @@ pub fn files(root: &Path) -> Files {
     files
 }
 
+/// overlayfs lists a whiteout, as a name that cannot be opened, in a folder that no other layer has.
+pub fn without_stray_whiteouts(mut files: Files) -> Files {
+    files.retain(|_, file| file.facts != io::Error::from(rustix::io::Errno::NOENT).to_string());
+    files
+}
+
 fn xattrs(path: &Path) -> io::Result<BTreeMap<String, String>> {
     let (mut names, mut value) = (vec![0; 4096], vec![0; 4096]);
     let length = rustix::fs::llistxattr(path, &mut names[..])?;

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use backon::{ConstantBuilder, Retryable};
+use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use crate::{
     cache::{Cache, Priority, Wanted},
     manifests::Manifests,
-    oci::{Descriptor, Digest, Manifest, Reference, Tag, media_type},
+    oci::{Digest, Manifest, Reference, Tag, media_type},
     ops::Error,
     soci,
     upstream::{self, Pusher, Remote},
@@ -16,7 +17,7 @@ use crate::{
 
 const UPLOADS_AT_ONCE: usize = 4;
 /// An upload is tried three times, a second apart.
-const RETRIES: ConstantBuilder = ConstantBuilder::new().with_max_times(2);
+pub const RETRIES: ConstantBuilder = ConstantBuilder::new().with_max_times(2);
 /// An image index may list further indexes, so their total needs a limit.
 const MAX_MANIFESTS: usize = 1000;
 
@@ -73,10 +74,8 @@ impl Push<'_> {
     }
 
     pub async fn with_blobs(&self, manifest: &Manifest) -> Result<(), Error> {
-        let is_ours =
-            |blob: &&Descriptor| !blob.media_type.contains("foreign") && !blob.media_type.contains("nondistributable");
-        let blobs: Vec<_> =
-            manifest.image().iter().flat_map(|image| image.blobs().filter(is_ours)).map(|blob| blob.digest).collect();
+        let blobs = manifest.image().into_iter().flat_map(|image| image.layers.into_iter().chain([image.config]));
+        let blobs = blobs.filter(|blob| !blob.is_foreign()).map(|blob| blob.digest).collect();
         self.blobs(blobs).await?;
         self.manifest(None, manifest).await
     }
@@ -85,17 +84,35 @@ impl Push<'_> {
         stream::iter(digests).map(|digest| self.blob(digest)).buffer_unordered(UPLOADS_AT_ONCE).try_collect().await
     }
 
+    /// Pushes a small blob that has been made here.
+    pub async fn bytes(&self, bytes: Bytes) -> Result<(), Error> {
+        let (digest, size) = (Digest::of(&bytes), bytes.len() as u64);
+        if self.to.has_blob(&digest).await? {
+            Ok(())
+        } else {
+            self.upload(digest, size, &|| bytes.clone().into()).await
+        }
+    }
+
     async fn blob(&self, digest: Digest) -> Result<(), Error> {
         if self.to.has_blob(&digest).await? {
             return Ok(());
         }
         let blob = self.cache.find(self.from, digest, Wanted::Size).await?;
-        if !self.step(format!("the blob {digest} ({})", bytesize::ByteSize(blob.size()))) {
-            return Ok(());
-        }
         let body = || reqwest::Body::wrap_stream(blob.clone().read(0..blob.size(), Priority::Background).into_stream());
-        let upload = || self.to.put_blob(&digest, blob.size(), &body);
-        Ok(upload.retry(RETRIES).when(upstream::Error::is_retryable).await?)
+        self.upload(digest, blob.size(), &body).await
+    }
+
+    /// Reports the upload of a blob, and returns whether it is really to be done.
+    pub fn blob_step(&self, digest: Digest, size: u64) -> bool {
+        self.step(format!("the blob {digest} ({})", bytesize::ByteSize(size)))
+    }
+
+    async fn upload(&self, digest: Digest, size: u64, body: &(dyn Fn() -> reqwest::Body + Sync)) -> Result<(), Error> {
+        if self.blob_step(digest, size) {
+            (|| self.to.put_blob(&digest, size, body)).retry(RETRIES).when(upstream::Error::is_retryable).await?;
+        }
+        Ok(())
     }
 
     /// Adds the index to the `sha256-<hex>` tag, if the registry has no referrers API. It goes first in that list,
