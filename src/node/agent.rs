@@ -4,6 +4,7 @@
 //! - `grpc` serves containerd's snapshot API from the `snapshotter`, and `mirror` passes containerd's pulls on.
 //! - `events` tells `pods` the `stories` of their `pulls`, which decides which layers are lazy, with an eye on other `runtimes`
 //!   and on containerd's `lock`. `pages` reports what a start has read, and `stream` brings in the packs of earlier starts.
+//! - `early` unpacks the layers that are left to containerd, ahead of their turn.
 //! - `finish` has containerd `unpack` a lazy layer, at the right `pace`, and `verify` compares the result.
 //! - `mounts` keeps each lazy `layer` mounted through `fuse`, and `idmap` shifts owners for user namespaces.
 //! - `ahead` records each read for its `start`, and reads ahead of it, by a `guess` and through the `pusher`.
@@ -21,6 +22,8 @@ mod snapshotter;
 mod events;
 
 mod pulls;
+
+mod early;
 
 mod stories;
 
@@ -100,8 +103,8 @@ use tokio::time::{sleep, timeout};
 use tracing::info;
 
 use self::{
-    events::PodEvents, finish::Finisher, keeper::Inherited, mounts::LazyMounts, pace::StartPace, pulls::LazyPulls,
-    snapshots::SnapshotRecords, snapshotter::Snapshotter, sources::Sources,
+    early::EarlyUnpacks, events::PodEvents, finish::Finisher, keeper::Inherited, mounts::LazyMounts, pace::StartPace,
+    pulls::LazyPulls, snapshots::SnapshotRecords, snapshotter::Snapshotter, sources::Sources,
 };
 pub use self::{
     metrics::AGENT_METRICS,
@@ -165,7 +168,8 @@ impl Agent {
         let pulls = LazyPulls::new(records.clone(), mounts.clone(), finisher, sources.clone(), pace.clone());
         let events = PodEvents::start(records.clone(), mounts.clone(), sources.clone(), pulls.stories.clone());
         let (stopping, cleaning) = Default::default();
-        let snapshotter = Arc::new(Snapshotter { records, mounts, pulls, events, pace, stopping, cleaning });
+        let early = Some(EarlyUnpacks::new(records.clone(), settings.containerd.clone())).filter(|_| !settings.leaving);
+        let snapshotter = Arc::new(Snapshotter { records, mounts, pulls, early, events, pace, stopping, cleaning });
         Ok(Self { settings, snapshotter, sources, listeners: (calls, mirror), _lock: lock })
     }
 

@@ -28,6 +28,8 @@ mod ecr;
 
 mod containerd;
 
+mod full_pulls;
+
 mod own_file;
 
 mod mirrors;

@@ -80,9 +80,18 @@ impl Runtime {
         Ok(listed.into_iter().flat_map(|listed| listed.blobs).collect())
     }
 
+    /// Returns `None` unless containerd has all of the blob.
+    pub async fn blob_size(&self, digest: &str) -> Result<Option<u64>, Error> {
+        let request = ContentInfo { digest: digest.into(), ..ContentInfo::default() };
+        match self.call::<ContentInfos>("content.v1.Content/Info", request).await {
+            Err(Error::Call { code: Code::NotFound, .. }) => Ok(None),
+            found => Ok(found?.iter().flat_map(|found| &found.blobs).map(|blob| blob.size).next()),
+        }
+    }
+
     pub async fn label_blob(&self, digest: &str, labels: Labels) -> Result<(), Error> {
         let mask = Some(FieldMask { paths: labels.keys().map(|label| format!("labels.{label}")).collect() });
-        let blob = Some(ContentInfo { digest: digest.into(), labels });
+        let blob = Some(ContentInfo { digest: digest.into(), size: 0, labels });
         self.change("content.v1.Content/Update", UpdateBlob { blob, mask }).await
     }
 

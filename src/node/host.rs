@@ -161,6 +161,21 @@ impl Host {
         self.containerd.text(&registry, "config_path").unwrap_or(if has_default { USUAL_HOSTS_FOLDERS } else { "" })
     }
 
+    /// A setting, other than mirrors, for which CRI pulls by itself and not through the transfer service.
+    pub fn local_pull_setting(&self) -> Option<&'static str> {
+        let (config, CriTables { cri, registry, .. }) = (&self.containerd, CriTables::of(3));
+        let flags = [
+            ("use_local_image_pull", true),
+            ("image_pull_with_sync_fs", true),
+            ("discard_unpacked_layers", true),
+            ("disable_snapshot_annotations", false),
+        ];
+        let flag = flags.into_iter().find(|&(key, value)| config.flag(&cri, key) == Some(value)).map(|(key, _)| key);
+        let downloads =
+            Some("max_concurrent_downloads").filter(|key| config.number(&cri, key).is_some_and(|own| own != 3));
+        flag.or(downloads).or(["configs", "auths"].into_iter().find(|key| config.entries(&registry, key).is_some()))
+    }
+
     pub fn folder_of(&self, root: &str, registry: &RegistryName) -> Option<String> {
         folders_for(root, registry).into_iter().find(|folder| !self.files.list(folder).is_empty())
     }

@@ -498,3 +498,44 @@ fn a_k3s_that_cannot_take_a_drop_in_is_left_alone() {
         assert!(said.contains(cause) && contents(root.path()) == before, "{said}");
     }
 }
+
+#[test]
+fn full_pulls_go_through_the_transfer_service_unless_the_node_stands_in_its_way() {
+    let config = |more: &str| format!("version = 3\n[plugins.'io.containerd.cri.v1.images']\n{more}\n");
+    for (version, more, file, obstacle) in [
+        ("2.2.3", "", "etc/other", None),
+        ("2.3.0", "max_concurrent_downloads = 3", "etc/other", None),
+        ("2.0.5", "", "etc/other", Some("needs containerd 2.2.3")),
+        ("2.2.3", "discard_unpacked_layers = true", "etc/other", Some("sets discard_unpacked_layers")),
+        ("2.2.3", "max_concurrent_downloads = 5", "etc/other", Some("sets max_concurrent_downloads")),
+        ("2.2.3", "", "etc/docker/certs.d/a.test/ca.crt", Some("ignore /etc/docker/certs.d")),
+    ] {
+        let root = rig::scratch();
+        install(root.path(), "containerd", version);
+        write(root.path(), CONTAINERD, &config(more));
+        write(root.path(), file, "");
+        let numbers = |table: &str| {
+            let read: Table = contents(root.path())[CONTAINERD].parse().unwrap();
+            ["max_concurrent_downloads", "max_concurrent_unpacks"]
+                .map(|key| read["plugins"][table].get(key)?.as_integer())
+        };
+        let (cri, transfer) = ("io.containerd.cri.v1.images", "io.containerd.transfer.v1.local");
+        apply(root.path(), "--pull containerd").unwrap();
+        assert_eq!(numbers(if obstacle.is_some() { cri } else { transfer }), [Some(20), None], "{version} {more}");
+        assert_eq!(contents(root.path())[CONTAINERD].contains("certs.d:"), obstacle.is_some());
+        match (apply(root.path(), "--pull containerd --parallel-unpack"), obstacle) {
+            (Err(said), Some(obstacle)) => assert!(said.contains(obstacle), "{said}"),
+            (Ok(_), None) => assert!(numbers(transfer) == [Some(20), Some(12)] && numbers(cri)[0] != Some(20)),
+            other => panic!("{other:?}"),
+        }
+    }
+    let root = rig::scratch();
+    install(root.path(), "containerd", "2.2.2");
+    assert!(
+        apply(root.path(), "--pull containerd --parallel-unpack").unwrap_err().contains("2.2.3"),
+        "it loses whiteouts"
+    );
+    assert!(apply(root.path(), "--parallel-unpack").unwrap_err().contains("goes with --pull containerd"));
+    let user_data = "node-config --proxy https://a.test --target bottlerocket --parallel-unpack";
+    assert!(output(Daemon::command(BINARY).args(user_data.split(' '))).contains("max-concurrent-unpacks = 12\n"));
+}

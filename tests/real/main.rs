@@ -13,6 +13,7 @@ mod ecr;
 mod events;
 mod files;
 mod foreign;
+mod full_pulls;
 mod learning;
 mod monitoring;
 mod node;

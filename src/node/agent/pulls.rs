@@ -56,7 +56,6 @@ use crate::{
     node::{
         Doing, Error,
         containerd::{
-            KUBERNETES,
             messages::{COMMITTED, Snapshot, SnapshotRequest, SnapshotUsage},
             snapshots::{CHAIN_LABEL, IMAGE_LABEL, MANIFEST_LABEL},
         },
@@ -67,6 +66,8 @@ use crate::{
     store,
 };
 
+/// A pull may keep other containers waiting for this long.
+const LONGEST_HOLD: Duration = Duration::from_secs(10);
 /// A plan is forgotten when containerd has asked for none of its layers for this long.
 const PLAN_IDLE: Duration = Duration::from_secs(120);
 
@@ -166,9 +167,7 @@ impl LazyPulls {
         image: ImageName,
         manifest: Digest,
     ) -> Result<bool, Error> {
-        // containerd names a snapshot by its namespace, a number and the client's key.
-        let namespace = request.key.split_once('/').map_or(KUBERNETES, |(namespace, _)| namespace);
-        let name = (namespace.into(), RepositoryId::new(&image.registry, &image.repository), manifest);
+        let name = (request.namespace().into(), RepositoryId::new(&image.registry, &image.repository), manifest);
         let known = self.plans.lock().get_mut(&name).map(|(plan, used_at)| (plan.clone(), *used_at = Instant::now()));
         let plan = match known {
             Some((plan, ())) => plan,
@@ -213,7 +212,7 @@ impl LazyPulls {
 
     /// Waits for `work`, unless the node's other containers then have to wait too.
     async fn wait<T>(&self, name: &PlanName, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-        lock::unless_it_holds_up(&self.sources.settings.containerd, work).await.unwrap_or_else(|| {
+        lock::unless_it_holds_up(&self.sources.settings.containerd, LONGEST_HOLD, work).await.unwrap_or_else(|| {
             self.end_plan(name.clone());
             Err("containerd creates no other container while this pull waits".into())
         })

@@ -2,11 +2,13 @@
 
 use std::{fs, sync::Arc};
 
+use futures_util::FutureExt;
 use tokio::sync::{Mutex, watch};
 use tonic::Code;
 use tracing::warn;
 
 use super::{
+    early::EarlyUnpacks,
     events::PodEvents,
     idmap::{MAP_LABELS, OwnerMaps},
     layer::{LayerStage, WRONG},
@@ -34,6 +36,8 @@ pub struct Snapshotter {
     pub records: Arc<SnapshotRecords>,
     pub mounts: Arc<LazyMounts>,
     pub pulls: Arc<LazyPulls>,
+    /// This is `None` while the node's setup is being removed.
+    pub early: Option<EarlyUnpacks>,
     pub events: Arc<PodEvents>,
     pub pace: Arc<StartPace>,
     pub stopping: watch::Sender<bool>,
@@ -53,14 +57,26 @@ impl Snapshotter {
             supplied = Box::pin(self.pulls.supply(&request)) => supplied,
             () = self.stopping() => Ok(false),
         };
+        let provided = || Err(refusal(Code::AlreadyExists, &request.key, "is provided by the agent"));
         match supplied {
-            Ok(true) => return Err(refusal(Code::AlreadyExists, &request.key, "is provided by the agent")),
+            Ok(true) => return provided(),
             Ok(false) => {}
             Err(error) if is_barred(&error) => {
                 return Err(Error::Call { code: Code::PermissionDenied, message: error.to_string() });
             }
             Err(error @ Error::Call { code: Code::ResourceExhausted, .. }) => return Err(error),
             Err(error) => warn!(image = request.labels.get(IMAGE_LABEL), %error, "a layer is pulled in full"),
+        }
+        if let Some(early) = self.early.as_ref().filter(|_| request.labels.contains_key(IMAGE_LABEL)) {
+            tokio::select! {
+                handed = Box::pin(early.hand_over(&request)) => if handed.is_some() { return provided() },
+                () = self.stopping() => {}
+            }
+            let (this, request) = (self.clone(), request.clone());
+            start_job("the early unpacks of a pull", async move {
+                this.early.as_ref()?.follow(&request).await?.then_some(())?;
+                this.clean_up().map(Some).await
+            });
         }
         unblock(move || self.create(request, ACTIVE)).await
     }

@@ -14,7 +14,11 @@ use crate::{
     base::tasks::start_job,
     node::{
         Error,
-        containerd::{Runtime, inventory::SOURCE_LABEL, messages::BlobName},
+        containerd::{
+            Runtime,
+            inventory::{DIFF_ID_LABEL, SOURCE_LABEL},
+            messages::BlobName,
+        },
     },
     oci::{Descriptor, Digest},
     soci::Intent,
@@ -90,9 +94,7 @@ impl Unpacking {
         // containerd's own pulls leave the port out of this label.
         let host = self.from.registry.as_str().split(':').next().unwrap_or_default();
         let source = (format!("{SOURCE_LABEL}{host}"), self.from.repository.to_string());
-        containerd
-            .label_blob(&digest.to_string(), [("containerd.io/uncompressed".into(), found.clone()), source].into())
-            .await?;
+        containerd.label_blob(&digest.to_string(), [(DIFF_ID_LABEL.into(), found.clone()), source].into()).await?;
         Ok(found == diff_id.to_string())
     }
 

@@ -1,9 +1,10 @@
 //! Writes containerd's config.
 
-use toml_edit::{DocumentMut, Value};
+use toml_edit::DocumentMut;
 
 use super::{
-    edit, hosts, mirrors, own_file,
+    edit::{self, Setting},
+    full_pulls, hosts, mirrors, own_file,
     plan::{ContainerdLine, Plan, PullMode},
 };
 use crate::node::{
@@ -12,18 +13,24 @@ use crate::node::{
         AGENT, Host, OVERLAY, SOCI,
         configs::{HostConfig, MIGRATES_EACH_FILE, config_files},
         files::Files,
-        layout::{AGENT_SOCKET, CriTables, HOSTS_FOLDER, INSTALLATION, SNAPSHOTTER_SOCKET},
+        layout::{AGENT_SOCKET, CriTables, HOSTS_FOLDER, INSTALLATION, SNAPSHOTTER_SOCKET, TRANSFER},
         versions,
     },
 };
 
-pub const TRANSFER: [&str; 2] = ["plugins", "io.containerd.transfer.v1.local"];
-/// The number of concurrent downloads. EKS uses the same number for SOCI's parallel pull.
-pub const DOWNLOADS: i64 = 20;
-pub const CHUNK_SIZE: i64 = 16 << 20;
-
-/// A table's path, a key and its value.
-type Setting<'a> = (Vec<&'a str>, &'a str, Value);
+/// What decides the edits of each of containerd's files.
+struct Edits<'a> {
+    plan: &'a Plan,
+    before: &'a Host,
+    /// The file that takes our settings.
+    own: &'a str,
+    /// CRI's `config_path`.
+    folders: &'a str,
+    transfers: bool,
+    followers: Vec<Setting<'a>>,
+    /// Whether containerd reads CRI's settings from the tables of version 2, in a file of that version.
+    is_migrated: bool,
+}
 
 pub fn configure(plan: &Plan, files: &mut Files) -> Result<(), Error> {
     let version = match (plan.containerd, versions::of_containerd(files)) {
@@ -36,53 +43,77 @@ pub fn configure(plan: &Plan, files: &mut Files) -> Result<(), Error> {
         files.put(INSTALLATION, &format!("{:#}\n", serde_json::json!(before.installation)))?;
     }
     let folders = Some(before.hosts_folders()).filter(|own| !own.is_empty()).unwrap_or(HOSTS_FOLDER);
-    let (own, has_mirrors) = (own_file::prepare(&before, files)?, !mirrors::named_in(&before).is_empty());
+    let transfers = full_pulls::use_transfer_service(plan, &before, folders)?;
+    let folders = if transfers { hosts::first_of(folders) } else { folders };
+    let own = own_file::prepare(&before, files)?;
     mirrors::write_hosts(&before, files, hosts::first_of(folders))?;
 
     let (followers, merged) = (followers(plan, &before)?, HostConfig::of_containerd(files, version)?);
     let is_migrated = !((2, 0)..MIGRATES_EACH_FILE).contains(&version) || merged.number(&[], "version") == Some(2);
-    for path in config_files(files)? {
-        let (read, is_generated) =
-            (files.document(&path)?, before.installation.rancher.is_some() && path == before.installation.config);
-        let has = |table: &[&str]| edit::get(&read, table).is_some();
+    let edits = Edits { plan, before: &before, own: &own, folders, transfers, followers, is_migrated };
+    config_files(files)?.iter().try_for_each(|path| edits.file(files, path))?;
+    check(plan, &Host::with_containerd(files.clone(), version)?, folders)?;
+    plan.registries.iter().try_for_each(|registry| hosts::configure(plan, version, files, folders, registry))
+}
+
+impl Edits<'_> {
+    /// Our own file gets every setting. Another file gets those that it would override.
+    fn file(&self, files: &mut Files, path: &str) -> Result<(), Error> {
+        let (&Self { plan, before, own, folders, .. }, read) = (self, files.document(path)?);
+        let (version, has) = (before.containerd_version, |table: &[&str]| edit::get(&read, table).is_some());
+        let is_generated = before.installation.rancher.is_some() && path == before.installation.config;
         let is_old = version < (2, 0)
-            || (is_migrated
+            || (self.is_migrated
                 && read.get("version").and_then(|own| own.as_integer()) == Some(2)
                 && !has(&CriTables::of(3).cri));
         // Before containerd 2, an imported file with CRI's section replaces all of it. NVIDIA's toolkit writes such a file.
         let takes_all = path == own || (version < (2, 0) && has(&CriTables::of(2).cri));
-        files.edit_toml(if is_generated { &own } else { &path }, |config| {
-            if has_mirrors {
+        // A `registry` in an old table replaces the new one whole.
+        let is_set = |(table, key, _): &Setting<'_>| {
+            has(&[table, &[*key][..]].concat()) || (*key == "config_path" && has(table) && !is_generated)
+        };
+        let in_layout = |layout| {
+            let is_own_layout = takes_all && is_old == (layout == 2);
+            self.settings(layout).into_iter().filter(move |own| is_own_layout || is_set(own))
+        };
+        let followers = self.followers.iter().filter(|own| is_set(own)).cloned();
+        let mut settings = Vec::from_iter(in_layout(2).chain(followers).chain(in_layout(3)));
+        // containerd 2 ignores the snapshotter in an old table that lists no runtime.
+        if takes_all && is_old && plan.snapshotter().is_some() && !has(CriTables::RUNTIME_LISTS[0]) {
+            settings.push((
+                [CriTables::RUNTIME_LISTS[0], &["runc"]].concat(),
+                "runtime_type",
+                "io.containerd.runc.v2".into(),
+            ));
+        }
+        let has_unpack_list = has(&[&TRANSFER[..], &["unpack_config"]].concat());
+        files.edit_toml(if is_generated { own } else { path }, |config| {
+            if !mirrors::named_in(before).is_empty() {
                 mirrors::remove(config);
             }
-            for layout in [2, 3] {
-                // What a file sets otherwise would override ours, and a `registry` in an old table replaces the new one whole.
-                let is_set = |(table, key, _): &Setting<'_>| {
-                    has(&[table, &[*key][..]].concat()) || (*key == "config_path" && has(table) && !is_generated)
-                };
-                let is_own_layout = takes_all && is_old == (layout == 2);
-                let wanted = cri_settings(plan, layout, folders).into_iter().filter(|own| is_own_layout || is_set(own));
-                for (table, key, value) in wanted.chain(followers.iter().filter(|own| is_set(own)).cloned()) {
-                    edit::set(config, &table, key, value)?;
-                }
-            }
-            // containerd 2 ignores the snapshotter in an old table that lists no runtime.
-            let runc = [CriTables::RUNTIME_LISTS[0], &["runc"]].concat();
-            if takes_all && is_old && plan.snapshotter().is_some() && !has(CriTables::RUNTIME_LISTS[0]) {
-                edit::set(config, &runc, "runtime_type", "io.containerd.runc.v2")?;
-            }
+            settings.into_iter().try_for_each(|(table, key, value)| edit::set(config, &table, key, value))?;
             if let Some(name) = plan.snapshotter().filter(|_| path == own) {
-                add_plugin(&before, config, name, name == AGENT || plan.pull != PullMode::Lazy)?;
+                add_plugin(before, config, name, name == AGENT || plan.pull != PullMode::Lazy)?;
             }
-            if version >= (2, 0) && !is_generated && (path == own || has(&[&TRANSFER[..], &["unpack_config"]].concat()))
-            {
+            if version >= (2, 0) && !is_generated && (path == own || has_unpack_list) {
                 transfer_service(plan, config, hosts::first_of(folders))?;
             }
             Ok(())
-        })?;
+        })
     }
-    check(plan, &Host::with_containerd(files.clone(), version)?, folders)?;
-    plan.registries.iter().try_for_each(|registry| hosts::configure(plan, version, files, folders, registry))
+
+    /// The settings for pulls through CRI, in the tables of this version of the config.
+    fn settings(&self, layout: i64) -> Vec<Setting<'static>> {
+        let CriTables { snapshots, registry, .. } = CriTables::of(layout);
+        let mut settings = vec![(registry.into(), "config_path", self.folders.into())];
+        // This also keeps CRI from the transfer service, which ignores a config_path with several folders.
+        if let Some(name) = self.plan.snapshotter() {
+            settings.push((snapshots.into(), "snapshotter", name.into()));
+            settings.push((snapshots.into(), "disable_snapshot_annotations", false.into()));
+        }
+        settings.extend(full_pulls::settings(self.plan, layout, self.transfers));
+        settings
+    }
 }
 
 /// Fails unless containerd would end up with our settings, once it has merged all of its files.
@@ -117,22 +148,6 @@ fn followers<'a>(plan: &Plan, before: &'a Host) -> Result<Vec<Setting<'a>>, Erro
         .into()),
         None => Ok(same.into_iter().map(|(table, _)| (table, "snapshotter", name.into())).collect()),
     }
-}
-
-/// CRI's settings, in the tables of this version of the config.
-fn cri_settings<'a>(plan: &Plan, version: i64, folders: &str) -> Vec<Setting<'a>> {
-    let CriTables { cri, snapshots, registry } = CriTables::of(version);
-    let mut settings = vec![(registry.into(), "config_path", folders.into())];
-    // Both branches also keep CRI from using the transfer service, which ignores a config_path with several folders.
-    if let Some(name) = plan.snapshotter() {
-        settings.push((snapshots.into(), "snapshotter", name.into()));
-        settings.push((snapshots.into(), "disable_snapshot_annotations", false.into()));
-    }
-    if plan.pull == PullMode::Containerd || (plan.parallel_fallback && plan.agent.is_some()) {
-        settings.push((cri.into(), "max_concurrent_downloads", DOWNLOADS.into()));
-        settings.extend((version > 2).then(|| (cri.into(), "concurrent_layer_fetch_buffer", CHUNK_SIZE.into())));
-    }
-    settings
 }
 
 /// A pod with a user namespace fails unless the snapshotter `remaps`. But when the stock one is lazy, such a pod's exit

@@ -2,6 +2,9 @@
 
 use toml_edit::{ArrayOfTables, DocumentMut, Item, Table, TableLike, Value};
 
+/// A table's path, a key and its value.
+pub type Setting<'a> = (Vec<&'a str>, &'a str, Value);
+
 pub fn get<'a>(document: &'a DocumentMut, path: &[&str]) -> Option<&'a Item> {
     path.iter().try_fold(document.as_item(), |item, key| item.get(key))
 }

@@ -3,10 +3,15 @@
 
 use toml_edit::{DocumentMut, Item, TableLike};
 
-use super::{containerd::TRANSFER, edit, mirrors};
+use super::{edit, mirrors};
 use crate::node::{
     Error,
-    host::{Host, configs::config_files, files::Files, layout::CriTables},
+    host::{
+        Host,
+        configs::config_files,
+        files::Files,
+        layout::{CriTables, TRANSFER},
+    },
 };
 
 /// Call this after our own changes have been undone. `unused` are the snapshotters that the host will not use.

@@ -84,6 +84,10 @@ pub struct PlanOptions {
     /// With --pull lazy: when an image has no index, pull its layers in parallel instead of one by one
     #[arg(long)]
     parallel_fallback: bool,
+    /// With --pull containerd: unpack twelve layers at once. A folder that has no entry in its layer then belongs to root,
+    /// with the mode 0755, whatever the lower layers say
+    #[arg(long)]
+    parallel_unpack: bool,
     /// containerd's version [default: the installed one's, or 2]
     #[arg(long, value_name = "VERSION")]
     containerd: Option<ContainerdLine>,
@@ -171,6 +175,7 @@ pub struct Plan {
     pub(super) containerd: Option<ContainerdLine>,
     pub(super) cluster: String,
     pub(super) parallel_fetch: bool,
+    pub(super) parallel_unpack: bool,
     /// `None` with `--no-agent`, and on nodes that do not pull lazily.
     pub(in crate::node) agent: Option<AgentPlan>,
     pub(super) reapplies: bool,
@@ -178,7 +183,9 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(options: PlanOptions) -> Result<Self, Error> {
-        let PlanOptions { target, way, parallel_fallback, containerd, cluster, parallel_fetch, .. } = options;
+        let PlanOptions {
+            target, way, parallel_fallback, containerd, cluster, parallel_fetch, parallel_unpack, ..
+        } = options;
         let url = proxy_url(&options.proxy.unwrap_or_default())?;
         let address = match url.host() {
             Some(Host::Ipv4(address)) => Some(IpAddr::from(address)),
@@ -215,6 +222,12 @@ impl Plan {
             (.., PullMode::Parallel | PullMode::Containerd) if parallel_fallback => {
                 "--parallel-fallback goes with --pull lazy"
             }
+            (.., PullMode::Lazy | PullMode::Parallel) if parallel_unpack => {
+                "--parallel-unpack goes with --pull containerd"
+            }
+            (NodeTarget::Al2023 | NodeTarget::Karpenter, ..) if parallel_unpack => {
+                "--parallel-unpack has no effect with nodeadm's settings for containerd: use --pull parallel"
+            }
             _ if parallel_fetch && target != NodeTarget::Bottlerocket => {
                 "--parallel-fetch goes with --target bottlerocket"
             }
@@ -236,6 +249,7 @@ impl Plan {
                     containerd,
                     cluster,
                     parallel_fetch,
+                    parallel_unpack,
                     reapplies: options.reapply || options.agent.undo_after.is_some(),
                     agent: Some(options.agent.checked()?).filter(|_| pull == PullMode::Lazy && !options.no_agent),
                 });
@@ -255,6 +269,7 @@ impl Plan {
             self.proxy.starts_with("http:").then(|| "--plain-http".into()),
             self.ca.as_ref().map(|_| format!("--ca-cert {CA_FILE}")),
             self.parallel_fallback.then(|| "--parallel-fallback".into()),
+            self.parallel_unpack.then(|| "--parallel-unpack".into()),
             self.containerd.map(|version| format!("--containerd {}", name(version))),
             self.reapplies.then(|| "--reapply".into()),
             Some(self.agent.as_ref().map_or("--no-agent".into(), AgentPlan::arguments)),

@@ -4,8 +4,8 @@ use serde_json::{Value, json};
 use toml_edit::{DocumentMut, Item};
 
 use super::{
-    containerd::DOWNLOADS,
     edit,
+    full_pulls::{DOWNLOADS, UNPACKS},
     plan::{NodeTarget, NodeWay, Plan, PullMode},
     units::is_plain,
 };
@@ -115,7 +115,7 @@ fn settings(plan: &Plan, config: &mut DocumentMut, containerd: &str) -> Result<(
     if plan.pull == PullMode::Parallel || plan.parallel_fallback {
         edit::set(config, &parallel, "max_concurrent_downloads_per_image", DOWNLOADS)?;
         edit::set(config, &parallel, "concurrent_download_chunk_size", "16mb")?;
-        edit::set(config, &parallel, "max_concurrent_unpacks_per_image", 12)?;
+        edit::set(config, &parallel, "max_concurrent_unpacks_per_image", UNPACKS)?;
         // With parallel pulls, the snapshotter does not start unless it uses containerd's content store.
         edit::set(config, &["content_store"], "type", "containerd")?;
     }

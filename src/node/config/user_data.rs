@@ -7,8 +7,8 @@ use serde_json::json;
 
 use super::{
     agent::{FETCH_SCRIPT, fetch_script},
-    containerd::{CHUNK_SIZE, DOWNLOADS},
     ecr::ecr_helpers,
+    full_pulls::{CHUNK_SIZE, DOWNLOADS, UNPACKS},
     plan::{NodeWay, Plan, PullMode},
 };
 use crate::node::host::{
@@ -144,18 +144,20 @@ pub fn bottlerocket(plan: &Plan) -> String {
     }
     sections.push(match plan.pull {
         PullMode::Containerd => {
-            let chunk_size = if plan.parallel_fetch {
-                format!("concurrent-download-chunk-size = {CHUNK_SIZE}\n")
-            } else {
-                String::new()
-            };
-            format!("[settings.container-runtime]\nmax-concurrent-downloads = {DOWNLOADS}\n{chunk_size}")
+            let numbers = [
+                ("max-concurrent-downloads", DOWNLOADS, true),
+                ("concurrent-download-chunk-size", CHUNK_SIZE, plan.parallel_fetch),
+                ("max-concurrent-unpacks", UNPACKS, plan.parallel_unpack),
+            ];
+            let lines = numbers.iter().filter(|own| own.2).map(|(key, value, _)| format!("{key} = {value}\n"));
+            format!("[settings.container-runtime]\n{}", String::from_iter(lines))
         }
         _ => format!(
             "[settings.container-runtime]\nsnapshotter = \"soci\"\n\n\
              [settings.container-runtime-plugins.soci-snapshotter]\npull-mode = \"parallel-pull-unpack\"\n\n\
              [settings.container-runtime-plugins.soci-snapshotter.parallel-pull-unpack]\n\
-             max-concurrent-downloads-per-image = {DOWNLOADS}\nconcurrent-download-chunk-size = \"16mb\"\n"
+             max-concurrent-downloads-per-image = {DOWNLOADS}\nconcurrent-download-chunk-size = \"16mb\"\n\
+             max-concurrent-unpacks-per-image = {UNPACKS}\n"
         ),
     });
     sections.extend(

@@ -17,6 +17,7 @@ pub const SNAPSHOT_REFERENCE: &str = "containerd.io/gc.ref.snapshot.";
 const CONTENT_REFERENCE: &str = "containerd.io/gc.ref.content.";
 const LAYER_REFERENCE: &str = "containerd.io/gc.ref.content.l.";
 pub const SOURCE_LABEL: &str = "containerd.io/distribution.source.";
+pub const DIFF_ID_LABEL: &str = "containerd.io/uncompressed";
 const PINNED_LABEL: &str = "io.cri-containerd.pinned";
 /// Only the containers of CRI have this label. Its value is `sandbox` or `container`.
 pub const CRI_LABEL: &str = "io.cri-containerd.kind";
@@ -197,6 +198,7 @@ mod tests {
                 ("present", vec![]),
             ];
             let blobs = blobs.map(|(digest, labels)| ContentInfo {
+                size: 0,
                 digest: digest.into(),
                 labels: labels.into_iter().map(|(key, value)| (key.into(), value.into())).collect(),
             });

@@ -198,6 +198,8 @@ pub struct ImageRecords {
 pub struct ContentInfo {
     #[prost(string, tag = 1)]
     pub digest: String,
+    #[prost(uint64, tag = 2)]
+    pub size: u64,
     #[prost(btree_map = "string, string", tag = 5)]
     pub labels: Labels,
 }

@@ -9,7 +9,10 @@ use std::{
     time::Duration,
 };
 
-use super::{Runtime, messages::Snapshot};
+use super::{
+    KUBERNETES, Runtime,
+    messages::{Snapshot, SnapshotRequest},
+};
 use crate::{
     base::tasks::unblock,
     node::{Doing, Error, host::mounts::Mounts},
@@ -21,12 +24,21 @@ pub const CHAIN_LABEL: &str = "containerd.io/snapshot.ref";
 pub const IMAGE_LABEL: &str = "containerd.io/snapshot/cri.image-ref";
 /// The label that holds the digest of that image's manifest.
 pub const MANIFEST_LABEL: &str = "containerd.io/snapshot/cri.manifest-digest";
+pub const LAYER_LABEL: &str = "containerd.io/snapshot/cri.layer-digest";
+/// The label that lists the digests of that layer and of those above it, as far as they fit, with commas between them.
+pub const LAYERS_LABEL: &str = "containerd.io/snapshot/cri.image-layers";
 /// Only the stock snapshotter sets this label.
 const LAZY_LABEL: &str = "containerd.io/snapshot/remote";
-const LAYER_LABEL: &str = "containerd.io/snapshot/cri.layer-digest";
 
 /// The timeout for reading the state of the lazy mounts. A healthy mount answers from memory.
 const MOUNTS_PATIENCE: Duration = Duration::from_secs(30);
+
+impl SnapshotRequest {
+    /// containerd names a snapshot by its namespace, a number and the client's key.
+    pub fn namespace(&self) -> &str {
+        self.key.split_once('/').map_or(KUBERNETES, |(namespace, _)| namespace)
+    }
+}
 
 #[derive(Default)]
 pub struct Snapshots {

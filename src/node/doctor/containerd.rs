@@ -29,7 +29,7 @@ type UnreadHosts = (&'static str, String);
 
 pub fn check(host: &Host, registry: &RegistryName, findings: &mut Findings) -> Option<Mirror> {
     let config = &host.containerd;
-    let CriTables { cri, snapshots, registry: in_registry } = CriTables::of(3);
+    let CriTables { snapshots, registry: in_registry, .. } = CriTables::of(3);
     // The settings are read from the tables of version 3, but an older file has them elsewhere.
     let written = CriTables::of(config.number(&[], "version").unwrap_or(3));
     let name = host.cri_snapshotter();
@@ -52,16 +52,13 @@ pub fn check(host: &Host, registry: &RegistryName, findings: &mut Findings) -> O
         };
         findings.problem("snapshotter-unused", message, fix);
     }
-    let has_entries = |key| config.entries(&in_registry, key).is_some();
     // An old table that containerd ignores has been reported above, and the same fix brings this setting back.
     let disables = |table| config.flag(table, "disable_snapshot_annotations");
     let sends_labels = disables(snapshots).or(disables(written.snapshots)) == Some(false);
     let pulls_locally = host.containerd_version < (2, 1)
         || sends_labels
-        || ["use_local_image_pull", "image_pull_with_sync_fs"].iter().any(|key| config.flag(&cri, key) == Some(true))
-        || config.flag(snapshots, "discard_unpacked_layers") == Some(true)
-        || config.number(&cri, "max_concurrent_downloads").is_some_and(|most| most != 3)
-        || ["mirrors", "configs", "auths"].into_iter().any(has_entries);
+        || host.local_pull_setting().is_some()
+        || config.entries(&in_registry, "mirrors").is_some();
     let exports_labels =
         config.text(&["proxy_plugins", name, "exports"], "enable_remote_snapshot_annotations") == Some("true");
     if !sends_labels && (pulls_locally || !exports_labels) {

@@ -28,6 +28,7 @@ pub const RUN_FOLDER: &str = "/run/soci-proxy";
 pub const AGENT_RUN: &str = "/run/soci-proxy/agent";
 pub const AGENT_SOCKET: &str = "/run/soci-proxy/agent/agent.sock";
 
+pub const TRANSFER: [&str; 2] = ["plugins", "io.containerd.transfer.v1.local"];
 pub const OLD_CRI: &str = "io.containerd.grpc.v1.cri";
 const IMAGES: &str = "io.containerd.cri.v1.images";
 

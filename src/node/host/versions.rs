@@ -3,7 +3,7 @@
 use std::{path::Path, process::Command};
 
 use super::{files::Files, installation::Installation};
-use crate::base::version::release_in;
+use crate::base::version::{Version, release_in};
 
 /// Major and minor.
 pub type ProgramVersion = (u32, u32);
@@ -16,18 +16,26 @@ pub fn installed(files: &Files, program: &str) -> Option<ProgramVersion> {
 }
 
 pub fn of_containerd(files: &Files) -> Option<ProgramVersion> {
-    let named = Installation::of(files).program.and_then(|program| of(&files.path(&program)?));
-    named.or_else(|| installed(files, "containerd"))
+    major_and_minor(release_of_containerd(files)?)
+}
+
+pub fn release_of_containerd(files: &Files) -> Option<Version> {
+    let mut programs = Installation::of(files).program.into_iter().chain(files.program("containerd"));
+    programs.find_map(|program| release_of(&files.path(&program)?))
+}
+
+pub fn of(program: &Path) -> Option<ProgramVersion> {
+    major_and_minor(release_of(program)?)
 }
 
 /// Runs `program --version`. Returns `None` if the program does not run or prints no version.
-pub fn of(program: &Path) -> Option<ProgramVersion> {
+fn release_of(program: &Path) -> Option<Version> {
     let printed = Command::new(program).arg("--version").output().ok()?.stdout;
-    String::from_utf8(printed)
-        .ok()?
-        .split_whitespace()
-        .find_map(release_in)
-        .and_then(|release| Some((release.major.try_into().ok()?, release.minor.try_into().ok()?)))
+    String::from_utf8(printed).ok()?.split_whitespace().find_map(release_in)
+}
+
+fn major_and_minor(release: Version) -> Option<ProgramVersion> {
+    Some((release.major.try_into().ok()?, release.minor.try_into().ok()?))
 }
 
 /// Returns a reason if the snapshotter is too old for the forward way. Only from 0.15 does an insecure mirror make it

@@ -1,0 +1,63 @@
+//! Chooses the settings with which containerd downloads and unpacks whole layers.
+
+use super::{
+    edit::Setting,
+    hosts,
+    plan::{NodeTarget, Plan, PullMode},
+};
+use crate::{
+    base::version::Version,
+    node::{
+        Error,
+        host::{
+            Host,
+            layout::{CriTables, TRANSFER},
+            versions,
+        },
+    },
+};
+
+/// EKS uses the same three numbers for SOCI's parallel pull.
+pub const DOWNLOADS: i64 = 20;
+pub const CHUNK_SIZE: i64 = 16 << 20;
+pub const UNPACKS: i64 = 12;
+/// Before this release, a parallel unpack ignores whiteouts, so that deleted files come back.
+const UNPACKS_RIGHTLY: Version = Version::new(2, 2, 3);
+
+/// Whether CRI is to pull through the transfer service, which alone can unpack in parallel. It reads only the first of the
+/// `folders` of hosts. This fails if the plan asks for parallel unpacks that the host cannot have.
+pub fn use_transfer_service(plan: &Plan, host: &Host, folders: &str) -> Result<bool, Error> {
+    if plan.pull != PullMode::Containerd || plan.target != NodeTarget::Host {
+        return Ok(false);
+    }
+    let in_use =
+        |folder: &&str| folder.trim_end_matches('/') != hosts::first_of(folders) && !host.files.list(folder).is_empty();
+    let other_folder = folders.split(':').filter(|folder| !folder.is_empty()).find(in_use);
+    let release = versions::release_of_containerd(&host.files).filter(|own| *own < UNPACKS_RIGHTLY);
+    let obstacle = match (host.local_pull_setting(), other_folder) {
+        _ if host.containerd_version < (2, 1) || (plan.parallel_unpack && release.is_some()) => {
+            format!("needs containerd {UNPACKS_RIGHTLY} or later")
+        }
+        (Some(key), _) => format!("has no effect while containerd's config sets {key} for CRI: remove that setting"),
+        (_, Some(folder)) => {
+            format!(
+                "would make containerd ignore {folder}: move what it needs from there to {}",
+                hosts::first_of(folders)
+            )
+        }
+        (None, None) => return Ok(true),
+    };
+    if plan.parallel_unpack { Err(format!("--parallel-unpack {obstacle}").into()) } else { Ok(false) }
+}
+
+/// `layout` is the version of the config. CRI leaves the transfer service if it has a number of downloads of its own.
+pub fn settings<'a>(plan: &Plan, layout: i64, transfers: bool) -> Vec<Setting<'a>> {
+    let table = if transfers { TRANSFER } else { CriTables::of(layout).cri };
+    let is_wanted = plan.pull == PullMode::Containerd || (plan.parallel_fallback && plan.agent.is_some());
+    let numbers = [
+        ("max_concurrent_downloads", DOWNLOADS, is_wanted),
+        ("concurrent_layer_fetch_buffer", CHUNK_SIZE, is_wanted && (transfers || layout > 2)),
+        ("max_concurrent_unpacks", UNPACKS, transfers && plan.parallel_unpack),
+    ];
+    numbers.into_iter().filter(|own| own.2).map(|(key, value, _)| (table.into(), key, value.into())).collect()
+}
