@@ -18,6 +18,7 @@ mod pages;
 mod parallel;
 mod pending;
 mod region;
+mod repack;
 mod report;
 mod rush;
 mod scale;
@@ -102,6 +103,10 @@ enum Measure {
     Telemetry,
     /// Eight nodes pulling in full, in parallel parts
     Parallel,
+    /// Full pulls of repacked copies, and the repacking itself
+    Repack,
+    /// The memory that repacking a layer of 100 GB takes
+    RepackMemory,
     /// Replicas on a bucket
     Region,
     /// The first byte of a cold range while the bucket is slow
@@ -129,7 +134,7 @@ impl Measure {
     fn more_layers(self) -> Option<&'static str> {
         match self {
             Self::Rebuild => Some("rebuilt"),
-            Self::Serving => Some("serving"),
+            Self::Serving | Self::Repack => Some("serving"),
             Self::Jvm => Some("jvm"),
             Self::Layers | Self::MinLayerSize => Some("many"),
             _ => None,
@@ -205,6 +210,8 @@ fn main() {
             Measure::Telemetry => telemetry::measure(&bench, &mut report),
             Measure::Access => access::measure(&bench, &mut report),
             Measure::Parallel => parallel::measure(&bench, &mut report),
+            Measure::Repack => repack::measure(&bench, &mut report),
+            Measure::RepackMemory => repack::memory(&bench, &mut report),
             Measure::Region => region::measure(&bench, &mut report),
             Measure::Scale => scale::measure(&bench, &mut report),
             Measure::Search => search::measure(&bench, &mut report),

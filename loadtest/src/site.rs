@@ -55,8 +55,12 @@ impl<'a> Site<'a> {
     }
 
     pub fn on_port(bench: &'a Bench, port: u16, change: impl FnOnce(Launch) -> Launch) -> Self {
+        Self::in_front_of(bench, &bench.origin.url(), port, change)
+    }
+
+    pub fn in_front_of(bench: &'a Bench, url: &str, port: u16, change: impl FnOnce(Launch) -> Launch) -> Self {
         let authority = Authority::default();
-        let (own, upstream) = (authority.issue(&[Network::HOST]), format!("{REGISTRY}={}", bench.origin.url()));
+        let (own, upstream) = (authority.issue(&[Network::HOST]), format!("{REGISTRY}={url}"));
         let listen = format!("{}:{port}", Network::HOST);
         let arguments = ["--listen", &listen, "--upstream", &upstream, "--tls-cert", &own.cert, "--tls-key", &own.key];
         Self { bench, proxy: change(Launch::new(&bench.binary, &arguments)).start(), authority }
@@ -75,7 +79,10 @@ impl<'a> Site<'a> {
 
     /// `arguments` are further ones for `node-config`.
     pub fn node(&self, arguments: &[&str]) -> Node {
-        let mut node = Node::boot(&self.bench.network, Snapshotter::chosen_by(arguments));
+        self.set_up(Node::boot(&self.bench.network, Snapshotter::chosen_by(arguments)), arguments)
+    }
+
+    pub fn set_up(&self, mut node: Node, arguments: &[&str]) -> Node {
         node.write(
             &format!("/etc/containerd/certs.d/{REGISTRY}/hosts.toml"),
             &format!("server = 'http://{REGISTRY}'\n"),
