@@ -25,6 +25,8 @@ use crate::{
     upstream::Upstreams,
 };
 
+/// A repack reads each byte once, so its cache needs room only for what is read ahead.
+const REPACKING_CACHE: u64 = 256 << 20;
 const INDEX_ONLY: [&str; 4] = ["soci", "profile", "span_size", "min_layer_size"];
 
 #[derive(clap::Args)]
@@ -109,6 +111,10 @@ pub fn run(arguments: Arguments) -> Result<()> {
         .upstreams
         .iter_mut()
         .for_each(|upstream| upstream.docker_config = upstream.docker_config.take().or(docker.clone()));
+    let repacks = arguments.repack || split.is_some();
+    if repacks {
+        config.memory_size = REPACKING_CACHE;
+    }
     telemetry::start_logs(config.log_level, false)?;
 
     let publish = async {
@@ -117,7 +123,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         let (from, reference) = services.upstreams.locate(&image).map_err(Error::msg)?;
         let to = to.map(|to| services.upstreams.locate(&to)).transpose().map_err(Error::msg)?.map(|(to, _)| to);
         let own_tag = ImageName::tag_beside_digest(&image);
-        let published = if arguments.repack || split.is_some() {
+        let published = if repacks {
             let repacker = Repacker {
                 store: split.and_then(|_| lasting_store(&mut config)).unwrap_or(services.store.clone()),
                 ..services.repacker()

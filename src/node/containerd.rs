@@ -20,8 +20,14 @@ use tonic::{
 use tonic_prost::ProstCodec;
 
 use self::messages::*;
-use super::{Doing, Error};
-use crate::{base::clock::Timestamp, store::nonce};
+use super::{
+    Doing, Error,
+    host::{configs::HostConfig, layout::CriTables},
+};
+use crate::{
+    base::{clock::Timestamp, tasks::unblock},
+    store::nonce,
+};
 
 /// The containerd namespace that holds the kubelet's images and containers.
 pub const KUBERNETES: &str = "k8s.io";
@@ -95,9 +101,11 @@ impl Runtime {
         self.change("content.v1.Content/Update", UpdateBlob { blob, mask }).await
     }
 
-    /// Unpacks a stored layer into a snapshot's folder, and returns its diff ID.
+    /// Unpacks a stored layer into a snapshot's folder, and returns its diff ID. The files are synced if CRI's own pulls are.
     pub async fn apply(&self, blob: BlobName, mount: SnapshotMount) -> Result<String, Error> {
-        let (method, request) = ("diff.v1.Diff/Apply", ApplyLayer { blob, mounts: vec![mount] });
+        let syncs = || HostConfig::of_this_containerd()?.flag(&CriTables::of(3).cri, "image_pull_with_sync_fs");
+        let sync_fs = unblock(syncs).await == Some(true);
+        let (method, request) = ("diff.v1.Diff/Apply", ApplyLayer { blob, mounts: vec![mount], sync_fs });
         let answers = self.send::<_, ApplyLayer>(&path_of(method), request, APPLY_PATIENCE).await;
         Ok(answers.map_err(|status| failed(method, &status))?.pop().unwrap_or_default().blob.digest)
     }

@@ -113,18 +113,24 @@ fn a_login_goes_to_the_registry_that_is_pushed_to_and_to_no_other() {
     let registry = Registry::private(&network, &authority, &["ci:ci-password"], None);
     source.push("app", "v1", &Image::new(&[Layer::seeded(1, 11 << 20)]));
     source.behave(|source| source.bearer = true);
-    let run = |login: &str| {
+    let run = |login: &str, more: &[&str]| {
         let copy =
             ["--upstream", &format!("from.test={}", source.url()), "from.test/app:v1", "--to", "origin.test:5002/app"];
-        publish(&registry, &copy).args(["--login", login]).env("SSL_CERT_FILE", authority.path()).output().unwrap()
+        publish(&registry, &copy)
+            .args(["--login", login])
+            .args(more)
+            .env("SSL_CERT_FILE", authority.path())
+            .output()
+            .unwrap()
     };
     for (login, cause) in [("ci", "USER:PASSWORD"), ("ci:hunter2", "cannot publish")] {
-        let said = String::from_utf8(run(login).stderr).unwrap();
+        let said = String::from_utf8(run(login, &[]).stderr).unwrap();
         assert!(said.contains(cause) && !said.contains("hunter2"), "{said}");
     }
-    let ran = run("ci:ci-password");
-    assert!(ran.status.success(), "{ran:?}");
-    assert!(registry.client.get("/v2/app/tags/list").text().contains("v1-soci"));
+    for (more, tag) in [(&[][..], "v1-soci"), (&["--repack"], "v1-zstd")] {
+        let ran = run("ci:ci-password", more);
+        assert!(ran.status.success() && registry.client.get("/v2/app/tags/list").text().contains(tag), "{ran:?}");
+    }
     assert!(
         source.requests().iter().filter_map(|seen| seen.header("authorization")).all(|sent| !sent.starts_with("Basic"))
     );

@@ -12,7 +12,7 @@ use super::{
 /// A layer's pieces grow beyond the size that was asked for if there would be more than this.
 const MAX_PIECES: usize = 32;
 /// No piece is smaller than this fraction of that size.
-const SMALLEST: u64 = 8;
+pub const SMALLEST: u64 = 8;
 
 /// A piece's archive consists of these parts, in this order.
 #[derive(Default)]

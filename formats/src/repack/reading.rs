@@ -128,7 +128,7 @@ pub fn survey(
         layout::plan(ties, size, piece_size)
     });
     match planned {
-        _ if size <= piece_size => {}
+        _ if size <= piece_size + piece_size / layout::SMALLEST => {}
         Ok(planned) => pieces = planned,
         Err(why) => found.whole_because = Some(why),
     }

@@ -13,15 +13,14 @@ use crate::{
     },
     node::{
         containerd::{Runtime, inventory::CRI_LABEL, messages::Container},
-        host::{AGENT, configs::HostConfig, files::Files, kubernetes::PodEvent},
+        host::{AGENT, configs::HostConfig, kubernetes::PodEvent},
     },
 };
 
 /// Returns the sandboxes of such pods, if the containerd at `socket` has any.
 pub async fn other_sandboxes(socket: &str) -> Option<Vec<Container>> {
     let named = || {
-        // Every version keeps the runtimes where the files have them, and asking for it would start a program.
-        let config = HostConfig::of_containerd(&Files::here(), (2, 0)).ok()?;
+        let config = HostConfig::of_this_containerd()?;
         let others = config.runtime_snapshotters().into_iter().map(|(_, name)| name).filter(|&name| name != AGENT);
         Some(Vec::from_iter(others.map(String::from))).filter(|others| !others.is_empty())
     };

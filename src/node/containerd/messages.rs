@@ -150,6 +150,8 @@ pub struct ApplyLayer {
     pub blob: BlobName,
     #[prost(message, repeated, tag = 2)]
     pub mounts: Vec<SnapshotMount>,
+    #[prost(bool, tag = 4)]
+    pub sync_fs: bool,
 }
 
 #[derive(Clone, PartialEq, Message)]

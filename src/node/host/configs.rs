@@ -47,6 +47,11 @@ impl HostConfig {
         Ok(all)
     }
 
+    /// Reads this host's config without asking containerd for its version, which would start a program.
+    pub fn of_this_containerd() -> Option<Self> {
+        Self::of_containerd(&Files::here(), (2, 0)).ok()
+    }
+
     fn migrate(&mut self, version: ProgramVersion) {
         let (old, new) = (CriTables::of(2), CriTables::of(3));
         let mut images = self.table(&new.cri).filter(|_| version >= (2, 0)).cloned().unwrap_or_default();
