@@ -22,6 +22,7 @@ use crate::{
 const PIECE: &str = "256MiB";
 const ALLOWANCE_MIB: f64 = 1024.0;
 const IN_TURN: [&str; 2] = ["--pull", "containerd"];
+const IN_CHUNKS: [&str; 3] = ["--pull", "containerd", "--parallel-fetch"];
 const IN_PARALLEL: [&str; 3] = ["--pull", "containerd", "--parallel-unpack"];
 
 fn registry(bench: &Bench) -> Registry {
@@ -96,7 +97,7 @@ fn pulls(bench: &Bench, workload: &Workload, reach: f64, report: &mut Report) {
     let [whole, _, pieces] = [&original, &copy, &split].map(|image| unpacks(&site, workload, image));
 
     let pull = |node: Node, image: &str| seconds(|| node.cri_pull(image, ""));
-    let [before, in_turn, in_parallel, cut, gzip_in_parallel] = bench.medians(|| {
+    let [before, in_turn, in_parallel, cut, gzip] = bench.medians(|| {
         // With a number of downloads of its own, CRI does not use the transfer service.
         let local = Node::boot(&bench.network, Snapshotter::Overlay);
         local.write(
@@ -104,18 +105,18 @@ fn pulls(bench: &Bench, workload: &Workload, reach: f64, report: &mut Report) {
             "version = 3\n[plugins.'io.containerd.cri.v1.images']\nmax_concurrent_downloads = 20\n",
         );
         [
-            pull(site.set_up(local, &IN_TURN), &original),
+            pull(site.set_up(local, &IN_CHUNKS), &original),
             pull(site.node(&IN_TURN), &copy),
             pull(site.node(&IN_PARALLEL), &copy),
             pull(site.node(&IN_PARALLEL), &split),
-            pull(site.node(&IN_PARALLEL), &original),
+            pull(site.node(&IN_TURN), &original),
         ]
     });
-    let peer = ("The original, with CRI's own pull", before);
+    let peer = ("The original, with CRI's own pull in chunks", before);
     let title = format!("{}: a full pull of the copy, unpacked in parallel", workload.name);
     faster(report, &title, in_parallel, peer, Target::AtLeast(reach));
     faster(report, "The same, unpacked in turn", in_turn, peer, Target::None);
-    faster(report, "The original, unpacked in parallel", gzip_in_parallel, peer, Target::None);
+    faster(report, "The original, unpacked in turn", gzip, peer, Target::None);
     longer(report, "The split copy", cut, ("The unsplit one", in_parallel), Target::AtMost(1.1));
 
     // An agent leaves every layer to containerd if it has no index.

@@ -536,6 +536,10 @@ fn full_pulls_go_through_the_transfer_service_unless_the_node_stands_in_its_way(
         "it loses whiteouts"
     );
     assert!(apply(root.path(), "--parallel-unpack").unwrap_err().contains("goes with --pull containerd"));
+    for (arguments, has_chunks) in [("--pull containerd", false), ("--pull containerd --parallel-fetch", true)] {
+        apply(root.path(), arguments).unwrap();
+        assert_eq!(contents(root.path())[CONTAINERD].contains("concurrent_layer_fetch_buffer = 16777216"), has_chunks);
+    }
     let user_data = "node-config --proxy https://a.test --target bottlerocket --parallel-unpack";
     assert!(output(Daemon::command(BINARY).args(user_data.split(' '))).contains("max-concurrent-unpacks = 12\n"));
 }

@@ -53,10 +53,12 @@ pub fn use_transfer_service(plan: &Plan, host: &Host, folders: &str) -> Result<b
 /// `layout` is the version of the config. CRI leaves the transfer service if it has a number of downloads of its own.
 pub fn settings<'a>(plan: &Plan, layout: i64, transfers: bool) -> Vec<Setting<'a>> {
     let table = if transfers { TRANSFER } else { CriTables::of(layout).cri };
-    let is_wanted = plan.pull == PullMode::Containerd || (plan.parallel_fallback && plan.agent.is_some());
+    let falls_back = plan.parallel_fallback && plan.agent.is_some();
+    // containerd asks for each chunk with an open range and then hangs up, so up to a half more bytes cross the network.
+    let has_chunks = (plan.parallel_fetch || falls_back) && (transfers || layout > 2);
     let numbers = [
-        ("max_concurrent_downloads", DOWNLOADS, is_wanted),
-        ("concurrent_layer_fetch_buffer", CHUNK_SIZE, is_wanted && (transfers || layout > 2)),
+        ("max_concurrent_downloads", DOWNLOADS, plan.pull == PullMode::Containerd || falls_back),
+        ("concurrent_layer_fetch_buffer", CHUNK_SIZE, has_chunks),
         ("max_concurrent_unpacks", UNPACKS, transfers && plan.parallel_unpack),
     ];
     numbers.into_iter().filter(|own| own.2).map(|(key, value, _)| (table.into(), key, value.into())).collect()

@@ -94,7 +94,8 @@ pub struct PlanOptions {
     /// Karpenter: the cluster whose role and discovery tags the EC2NodeClass names
     #[arg(long, default_value = "my-cluster", value_name = "NAME")]
     cluster: String,
-    /// Bottlerocket: download each layer in parallel chunks. This fails with some registries
+    /// With --pull containerd: download each layer in parallel chunks, for a proxy that is far away. This fails with some
+    /// registries
     #[arg(long)]
     parallel_fetch: bool,
     /// Apply the settings again before each start of containerd, on a host that rewrites its config at boot
@@ -228,8 +229,8 @@ impl Plan {
             (NodeTarget::Al2023 | NodeTarget::Karpenter, ..) if parallel_unpack => {
                 "--parallel-unpack has no effect with nodeadm's settings for containerd: use --pull parallel"
             }
-            _ if parallel_fetch && target != NodeTarget::Bottlerocket => {
-                "--parallel-fetch goes with --target bottlerocket"
+            _ if parallel_fetch && pull != PullMode::Containerd && target != NodeTarget::Bottlerocket => {
+                "--parallel-fetch goes with --pull containerd"
             }
             _ if cluster.is_empty() || !cluster.bytes().all(is_word) => {
                 "--cluster: a name has only letters, digits, - and _"
@@ -269,6 +270,7 @@ impl Plan {
             self.proxy.starts_with("http:").then(|| "--plain-http".into()),
             self.ca.as_ref().map(|_| format!("--ca-cert {CA_FILE}")),
             self.parallel_fallback.then(|| "--parallel-fallback".into()),
+            self.parallel_fetch.then(|| "--parallel-fetch".into()),
             self.parallel_unpack.then(|| "--parallel-unpack".into()),
             self.containerd.map(|version| format!("--containerd {}", name(version))),
             self.reapplies.then(|| "--reapply".into()),
