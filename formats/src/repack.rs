@@ -13,7 +13,7 @@ mod ties;
 
 pub use self::{
     choice::{LayerSurvey, choose},
-    documents::{PackedLayer, config_with, copy_of_image, copy_of_list, copy_tag, source_of},
+    documents::{PackedLayer, config_with, copy_of_image, copy_of_list, copy_tag, piece_size_of, source_of},
     layout::PiecePlan,
     packer::{Packing, pack},
     reading::{Damage, LayerStream, survey},

@@ -83,7 +83,7 @@ impl Repacker {
         distinct.extend(sources.iter().flatten().flatten().map(|layer| (layer.diff_id, layer)));
 
         let platforms = Vec::from_iter(images.iter().map(|image| image.platform.clone()));
-        let earlier = earlier::layers(&push, (&tag, current.as_ref()), &platforms, &distinct).await;
+        let earlier = earlier::layers(&push, (&tag, current.as_ref()), &platforms, &distinct, options.split).await;
         let (store, split, turns) = (&self.store, options.split, Turns::new(1));
         let work = LayerWork { push: &push, store, split, watch, known: Mutex::new(earlier), turns };
         // The manifests are pushed only once every layer of every platform has proved sound.
@@ -150,7 +150,7 @@ impl Repacker {
         let is_kept = |blob: &Descriptor, own: &[PackedLayer]| own.iter().all(|own| own.blob.digest == blob.digest);
         let kept = image.layers.iter().zip(&packed).filter(|(blob, own)| is_kept(blob, own) && !blob.is_foreign());
         let carried = kept.map(|(blob, _)| blob.digest).chain(config.is_none().then_some(image.config.digest));
-        let copy = repack::copy_of_image(manifest, config.as_deref(), &packed);
+        let copy = repack::copy_of_image(manifest, config.as_deref(), &packed, work.split.map(|size| size.0));
         Ok(ImageCopy { source: manifest.digest, manifest: copy, carried: carried.collect(), config })
     }
 }

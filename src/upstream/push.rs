@@ -1,7 +1,12 @@
 //! Pushes blobs and manifests. A blob is uploaded in a single PUT, as containerd does it, which every registry accepts. One whose
 //! digest is not known yet is streamed in a single PATCH, as Docker does it. Several PATCHes would not do: ECR drops the later ones.
 
-use std::{fmt, io, pin::pin, time::Duration};
+use std::{
+    fmt, io,
+    pin::pin,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
@@ -88,23 +93,26 @@ impl Pusher {
         let headers = HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static(OCTETS))]);
         let message = Message { method: &Method::PATCH, headers: &headers, body: Some(&body), patience: Duration::MAX };
         // The size is not known, so the time limit is on each piece, and then on the answer.
+        let is_sent = &AtomicBool::new(false);
         let send = async move {
             let (mut pieces, mut size) = (pin!(pieces), 0);
             while let Some(piece) = pieces.next().await {
                 size += piece.len() as u64;
                 match timeout(PATIENCE, feed.send(Ok::<_, io::Error>(piece))).await {
                     Ok(Ok(())) => {}
-                    Ok(Err(_)) => break,
+                    Ok(Err(_)) => return sleep(PATIENCE).await,
                     Err(_) => return,
                 }
             }
             drop(feed);
+            is_sent.store(true, Relaxed);
             sleep(patience_for(size)).await;
         };
-        tokio::select! {
-            answer = self.0.send_with(message, url) => OpenUpload::after(answer?).await,
-            () = send => Err(Error::Unavailable("it has stopped taking an upload".into())),
-        }
+        let upload = tokio::select! {
+            answer = self.0.send_with(message, url) => OpenUpload::after(answer?).await?,
+            () = send => return Err(Error::Unavailable("it has stopped taking an upload".into())),
+        };
+        is_sent.load(Relaxed).then_some(upload).ok_or(Error::Unavailable("it answered an upload before its end".into()))
     }
 
     pub async fn end_upload(&self, upload: OpenUpload, digest: &Digest, size: u64) -> Result<(), Error> {

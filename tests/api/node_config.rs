@@ -508,6 +508,7 @@ fn full_pulls_go_through_the_transfer_service_unless_the_node_stands_in_its_way(
         ("2.0.5", "", "etc/other", Some("needs containerd 2.2.3")),
         ("2.2.3", "discard_unpacked_layers = true", "etc/other", Some("sets discard_unpacked_layers")),
         ("2.2.3", "max_concurrent_downloads = 5", "etc/other", Some("sets max_concurrent_downloads")),
+        ("2.2.3", "snapshotter = 'zfs'", "etc/other", Some("sets snapshotter")),
         ("2.2.3", "", "etc/docker/certs.d/a.test/ca.crt", Some("ignore /etc/docker/certs.d")),
     ] {
         let root = rig::scratch();

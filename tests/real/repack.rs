@@ -126,7 +126,7 @@ fn a_copy_keeps_the_images_id_and_carries_over_all_that_it_does_not_repack() {
 fn a_later_build_reuses_the_layers_and_pieces_of_an_earlier_one() {
     let (site, home, shared) = (Registries::start(), rig::scratch(), files(1, 12));
     std::os::unix::fs::chown(home.path(), Some(65534), None).unwrap();
-    for build in 2..7 {
+    for build in 2..8 {
         site.source.push("app", &format!("v{build}"), &Image::new(&[shared.clone(), Layer::seeded(build, 100)]));
     }
     let layers = |tag: &str| site.get(&format!("manifests/{tag}-zstd")).json()["layers"].as_array().unwrap().clone();
@@ -145,6 +145,7 @@ fn a_later_build_reuses_the_layers_and_pieces_of_an_earlier_one() {
             && layers("v4")[..3] == layers("v5")[..3]
             && layers("v4")[..3] == layers("v6")[..3]
     );
+    assert_eq!(cost(&|| site.run("v7", "--repack")), (1, false), "split copies lie between it and a whole one");
     let before = site.writes(&WRITES);
     site.run("v6", "--split 4200KiB").unwrap();
     assert_eq!(site.writes(&WRITES), before);
@@ -171,6 +172,7 @@ fn bad_input_stops_the_run_before_any_manifest_is_pushed() {
         (relabelled(&flipped), "does not unpack to the diff ID"),
         (relabelled(&sound.bytes[..1 << 20]), "does not unpack to the diff ID"),
         (Layer { media_type: media_type::ZSTD, ..relabelled(&as_zstd[..1 << 20]) }, "does not unpack to the diff ID"),
+        (Layer { media_type: media_type::ZSTD, ..relabelled(&[&as_zstd[..], b"garbage"].concat()) }, "is damaged"),
         (Layer::gzip(&[7; 2048]), "not a valid tar archive"),
     ] {
         site.source.push("app", "bad", &Image::new(&[files(2, 1), layer]));

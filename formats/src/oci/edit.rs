@@ -21,9 +21,9 @@ impl Manifest {
     }
 }
 
-pub fn annotate(fields: &mut Map<String, Value>, key: &str, digest: Digest) {
+pub fn annotate(fields: &mut Map<String, Value>, key: &str, value: impl ToString) {
     let mut annotations = fields.get("annotations").and_then(Value::as_object).cloned().unwrap_or_default();
-    annotations.insert(key.into(), json!(digest));
+    annotations.insert(key.into(), value.to_string().into());
     fields.insert("annotations".into(), annotations.into());
 }
 

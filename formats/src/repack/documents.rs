@@ -16,6 +16,8 @@ const SOURCE: &str = "soci-proxy.repacked-from";
 /// The annotations on a copy's layers by which a later run knows them. They hold diff IDs.
 const DIFF_ID: &str = "soci-proxy.diff-id";
 const PIECE_OF: &str = "soci-proxy.piece-of";
+/// The annotation on a copy that has the size that its pieces were to have.
+const PIECE_SIZE: &str = "soci-proxy.piece-size";
 /// BuildKit's inline cache names layers by their positions, which a cut changes.
 const INLINE_CACHE: &str = "moby.buildkit.cache.v0";
 
@@ -26,6 +28,11 @@ pub fn copy_tag(tag: &Tag) -> Option<Tag> {
 /// Returns the digest of the manifest that this one is a copy of.
 pub fn source_of(copy: &Manifest) -> Option<Digest> {
     copy.annotated_digest(SOURCE)
+}
+
+/// Returns the size of pieces for which one platform's image has been repacked.
+pub fn piece_size_of(copy: &Manifest) -> Option<u64> {
+    copy.image()?.annotations.get(PIECE_SIZE)?.parse().ok()
 }
 
 /// A layer of a copy.
@@ -60,7 +67,12 @@ impl PackedLayer {
 }
 
 /// `layers` has what takes the place of each of the source's layers. Where that is nothing, the layer is carried over.
-pub fn copy_of_image(source: &Manifest, config: Option<&[u8]>, layers: &[Vec<PackedLayer>]) -> Manifest {
+pub fn copy_of_image(
+    source: &Manifest,
+    config: Option<&[u8]>,
+    layers: &[Vec<PackedLayer>],
+    piece_size: Option<u64>,
+) -> Manifest {
     let mut fields = source.fields_as_oci();
     if let Some(config) = config {
         fields["config"] = json!(Descriptor::new(media_type::OCI_CONFIG, Digest::of(config), config.len() as u64));
@@ -69,6 +81,7 @@ pub fn copy_of_image(source: &Manifest, config: Option<&[u8]>, layers: &[Vec<Pac
         *entries = replaced(entries, layers, PackedLayer::entry);
     }
     annotate(&mut fields, SOURCE, source.digest);
+    piece_size.iter().for_each(|size| annotate(&mut fields, PIECE_SIZE, size));
     Manifest::encode(media_type::OCI_MANIFEST, &fields)
 }
 

@@ -82,7 +82,7 @@ pub fn pack(
             for range in &piece.ranges {
                 while position < range.end {
                     while rest.is_empty() {
-                        rest = archive.next()?;
+                        rest = archive.next()??;
                     }
                     let (is_skipped, until) =
                         if position < range.start { (true, range.start) } else { (false, range.end) };

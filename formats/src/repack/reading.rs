@@ -42,7 +42,7 @@ pub(super) enum ArchivePart<'a> {
 
 impl<I: Iterator<Item = Bytes> + Send + 'static> LayerStream<I> {
     /// One thread inflates about as fast as three compress, and inflating on several costs more in all.
-    pub(super) fn archive(self) -> impl Iterator<Item = Bytes> {
+    pub(super) fn archive(self) -> impl Iterator<Item = Option<Bytes>> {
         archive_in(self.bytes, self.cores / 3)
     }
 
@@ -51,6 +51,7 @@ impl<I: Iterator<Item = Bytes> + Send + 'static> LayerStream<I> {
         let (diff_id, most) = (self.diff_id, ANY_EXPANSION.saturating_add(MAX_EXPANSION.saturating_mul(self.size)));
         let (mut hasher, mut size, mut parser, mut invalid) = (diff_id.hasher(), 0, Some(Parser::default()), None);
         for bytes in self.archive() {
+            let bytes = bytes.ok_or(Damage::WrongDiffId)?;
             hasher.update(&bytes);
             size += bytes.len() as u64;
             if size > most {

@@ -6,14 +6,15 @@
 
 use std::{
     collections::{HashMap, HashSet},
+    fs,
     sync::{Arc, LazyLock},
+    thread,
     time::Duration,
 };
 
-use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::{
-    sync::{Semaphore, oneshot},
+    sync::{Semaphore, SemaphorePermit, oneshot},
     time::{Instant, sleep},
 };
 use tracing::{debug, info};
@@ -31,8 +32,8 @@ use crate::{
         containerd::{
             Runtime,
             inventory::DIFF_ID_LABEL,
-            messages::{ACTIVE, BlobName, COMMITTED, Snapshot, SnapshotRequest, SnapshotUsage},
-            snapshots::{CHAIN_LABEL, LAYER_LABEL, LAYERS_LABEL, MANIFEST_LABEL},
+            messages::{BlobName, COMMITTED, Snapshot, SnapshotRequest, SnapshotUsage},
+            snapshots::{CHAIN_LABEL, LAYER_LABEL, LAYERS_LABEL},
         },
     },
     oci::{Digest, media_type},
@@ -43,62 +44,70 @@ static TURNS: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(CORES.min(12
 /// A smaller layer is unpacked too quickly for this to pay.
 const SMALLEST: u64 = 1 << 20;
 const LOOK_EVERY: Duration = Duration::from_millis(50);
-/// A pull has ended once nothing has been unpacked for it for this long.
+/// Pulls have ended once containerd has unpacked nothing and waited for nothing for this long.
 const ENDED_AFTER: Duration = Duration::from_secs(10);
-/// The wait for an early layer may hold other containers up for this long.
-const LONGEST_HOLD: Duration = Duration::from_secs(1);
 /// A folder without an entry takes its attributes from the lower layers, which are not there yet. This stands in for them.
 /// No path can be looked up in it, so containerd fails on such a folder, where it would otherwise make a wrong one.
 const NO_LOWER_LAYERS: &str = "/dev/null";
 
-/// containerd's namespace, and the image's manifest.
-type PullName = (String, String);
+/// A snapshot's folder, which is deleted as soon as it is dropped, unless its draft has been taken out.
+struct EarlyFolder(Option<SnapshotDraft>);
+
+impl Drop for EarlyFolder {
+    fn drop(&mut self) {
+        if let Some(draft) = self.0.take() {
+            let _ = thread::Builder::new().spawn(move || drop((fs::remove_dir_all(&draft.folder), draft)));
+        }
+    }
+}
 
 struct EarlyLayer {
-    draft: SnapshotDraft,
+    folder: EarlyFolder,
     diff_id: Digest,
     usage: SnapshotUsage,
 }
 
-struct FollowedPull {
-    /// The snapshot that containerd has last asked for, and when the pull was last known to go on.
-    latest: (String, Instant),
-    /// The layers that nobody has begun to unpack, lowest first, and all that have ever been in that list.
+/// The pulls that are under way in one of containerd's namespaces. They may share layers, which are known by their digests.
+#[derive(Default)]
+struct FollowedPulls {
+    /// The snapshots into which containerd is unpacking.
+    active: Vec<String>,
+    /// Each wait for an early layer holds a clone of this.
+    waits: Arc<()>,
+    /// The layers that nobody has begun to unpack, lowest first, and all that have ever been in that list or been asked for.
     waiting: Vec<String>,
     seen: HashSet<String>,
+    /// An unpack is cancelled when its receiver is dropped.
     begun: HashMap<String, oneshot::Receiver<EarlyLayer>>,
 }
 
 pub struct EarlyUnpacks {
     records: Arc<SnapshotRecords>,
     socket: String,
-    pulls: Mutex<HashMap<PullName, FollowedPull>>,
+    by_namespace: Mutex<HashMap<String, FollowedPulls>>,
 }
 
-fn name_of(request: &SnapshotRequest) -> Option<PullName> {
-    let is_shifted = MAP_LABELS.iter().any(|(label, _)| request.labels.contains_key(*label));
-    let manifest = request.labels.get(MANIFEST_LABEL).filter(|_| !is_shifted)?;
-    Some((request.namespace().into(), manifest.clone()))
+/// Returns the digest of the layer that is to be unpacked, unless its owners are to be shifted.
+fn layer_of(request: &SnapshotRequest) -> Option<&String> {
+    request.labels.get(LAYER_LABEL).filter(|_| !MAP_LABELS.iter().any(|(label, _)| request.labels.contains_key(*label)))
 }
 
 impl EarlyUnpacks {
     pub fn new(records: Arc<SnapshotRecords>, socket: String) -> Self {
-        Self { records, socket, pulls: Mutex::default() }
+        Self { records, socket, by_namespace: Mutex::default() }
     }
 
     /// Commits the layer that containerd asks for, if it has been unpacked early. Returns `None` if containerd must unpack it.
     pub async fn hand_over(&self, request: &SnapshotRequest) -> Option<()> {
-        let (layer, chain) = (request.labels.get(LAYER_LABEL)?, request.labels.get(CHAIN_LABEL)?);
-        let begun = self.pulls.lock().get_mut(&name_of(request)?).and_then(|pull| {
-            pull.latest = (request.key.clone(), Instant::now());
-            pull.waiting.retain(|own| own != layer);
-            pull.begun.remove(layer)
+        let (layer, chain) = (layer_of(request)?, request.labels.get(CHAIN_LABEL)?);
+        let (begun, _wait) = self.by_namespace.lock().get_mut(request.namespace()).and_then(|pulls| {
+            pulls.waiting.retain(|own| own != layer);
+            Some((pulls.begun.remove(layer)?, pulls.waits.clone()))
         })?;
-        let EarlyLayer { draft, diff_id, usage } =
-            lock::unless_it_holds_up(&self.socket, LONGEST_HOLD, begun).await?.ok()?;
+        let EarlyLayer { mut folder, diff_id, usage } = lock::unless_it_holds_up(&self.socket, begun).await?.ok()?;
         // The chain ID comes from the image's config, so this is containerd's own check of the diff ID.
         let below = self.records.get(&request.parent).ok()?.info.labels.get(CHAIN_LABEL)?.parse().ok()?;
-        (diff_id.chained_on(below).to_string() == *chain).then_some(())?;
+        let draft = folder.0.take_if(|_| diff_id.chained_on(below).to_string() == *chain)?;
         let (records, SnapshotRequest { key, parent, labels, .. }) = (self.records.clone(), request.clone());
         let info = Snapshot { name: key, parent, kind: COMMITTED, labels, ..Snapshot::default() };
         unblock(move || records.add(&draft, SnapshotRecord { info, usage, ..SnapshotRecord::default() })).await.ok()?;
@@ -106,81 +115,80 @@ impl EarlyUnpacks {
         Some(())
     }
 
-    /// Takes up the layers above the one that containerd is about to unpack. The first call for a pull returns when that pull
-    /// has ended, with whether it may have left files to delete.
-    pub async fn follow(&self, request: &SnapshotRequest) -> Option<bool> {
-        let (name, own) = (name_of(request)?, request.labels.get(LAYER_LABEL)?);
-        let above = request.labels.get(LAYERS_LABEL)?.split(',').filter(|&layer| layer != own).map(String::from);
+    /// Takes up the layers above the one that containerd is about to unpack. The first call returns when the pulls have ended.
+    pub async fn follow(&self, request: &SnapshotRequest) -> Option<()> {
+        let (namespace, own, layers) = (request.namespace(), layer_of(request)?, request.labels.get(LAYERS_LABEL)?);
         let is_first = {
-            let (pulls, above) = (&mut *self.pulls.lock(), Vec::from_iter(above));
-            let is_first = !pulls.contains_key(above.first().map(|_| &name)?);
-            let pull = pulls.entry(name.clone()).or_insert_with(|| {
-                let (waiting, seen, begun) = Default::default();
-                FollowedPull { latest: (request.key.clone(), Instant::now()), waiting, seen, begun }
-            });
-            pull.waiting.extend(above.into_iter().filter(|layer| pull.seen.insert(layer.clone())));
+            let all = &mut *self.by_namespace.lock();
+            let (is_first, pulls) = (!all.contains_key(namespace), all.entry(namespace.into()).or_default());
+            pulls.active.push(request.key.clone());
+            let new =
+                layers.split(',').map(String::from).filter(|layer| pulls.seen.insert(layer.clone()) && layer != own);
+            pulls.waiting.extend(new);
             is_first
         };
         is_first.then_some(())?;
-        let mut jobs = Vec::new();
-        if let Err(error) = self.watch(&name, &mut jobs).await {
-            debug!(%error, "containerd unpacks the rest of a pull by itself");
+        if let Err(error) = self.watch(namespace).await {
+            debug!(%error, "containerd unpacks the rest of its pulls by itself");
         }
-        self.pulls.lock().remove(&name);
-        Some(!join_all(jobs).await.is_empty())
+        self.by_namespace.lock().remove(namespace).map(drop)
     }
 
-    async fn watch(&self, name: &PullName, jobs: &mut Vec<tokio::task::JoinHandle<Option<()>>>) -> Result<(), Error> {
-        let containerd = Runtime::connect(&self.socket).await?.in_namespace(&name.0);
-        loop {
-            let waiting =
-                self.pulls.lock().get_mut(name).and_then(|FollowedPull { latest: (key, at), waiting, .. }| {
-                    if self.records.get(key).is_ok_and(|own| own.info.kind == ACTIVE)
-                        || jobs.iter().any(|job| !job.is_finished())
-                    {
-                        *at = Instant::now();
-                    }
-                    (at.elapsed() < ENDED_AFTER).then(|| waiting.clone())
-                });
-            let Some(waiting) = waiting else { return Ok(()) };
-            for digest in waiting {
-                let Ok(turn) = TURNS.try_acquire() else { break };
-                let Some(size) = containerd.blob_size(&digest).await? else { continue };
-                let (pulls, (done, begun)) = (&mut *self.pulls.lock(), oneshot::channel());
-                let Some(pull) = pulls.get_mut(name).filter(|pull| pull.waiting.contains(&digest)) else { continue };
-                pull.waiting.retain(|own| *own != digest);
-                if size < SMALLEST {
-                    continue;
-                }
-                pull.begun.insert(digest.clone(), begun);
-                let (records, containerd) = (self.records.clone(), containerd.clone());
-                jobs.push(start_job("an early unpack", async move {
-                    match unpack(records, &containerd, digest.clone(), size).await {
-                        Ok(layer) => drop(done.send(layer)),
-                        Err(error) => info!(layer = digest, %error, "a layer is left to be unpacked in its turn"),
-                    }
-                    drop(turn);
-                }));
-            }
+    async fn watch(&self, namespace: &str) -> Result<(), Error> {
+        let (containerd, mut busy_at) = (Runtime::connect(&self.socket).await?.in_namespace(namespace), Instant::now());
+        while busy_at.elapsed() < ENDED_AFTER {
             sleep(LOOK_EVERY).await;
+            let waiting = self.by_namespace.lock().get_mut(namespace).map(|pulls| {
+                pulls.active.retain(|key| self.records.get(key).is_ok());
+                if !pulls.active.is_empty() || Arc::strong_count(&pulls.waits) > 1 {
+                    busy_at = Instant::now();
+                }
+                pulls.waiting.clone()
+            });
+            for digest in waiting.unwrap_or_default() {
+                let Ok(turn) = TURNS.try_acquire() else { break };
+                if let Some(size) = containerd.blob_size(&digest).await? {
+                    self.begin(&containerd, digest, size, turn);
+                }
+            }
         }
+        Ok(())
+    }
+
+    fn begin(&self, containerd: &Runtime, digest: String, size: u64, turn: SemaphorePermit<'static>) -> Option<()> {
+        let (all, (mut done, begun)) = (&mut *self.by_namespace.lock(), oneshot::channel());
+        let pulls = all.get_mut(containerd.namespace())?;
+        pulls.waiting.remove(pulls.waiting.iter().position(|own| *own == digest)?);
+        (size >= SMALLEST).then(|| pulls.begun.insert(digest.clone(), begun))?;
+        let (records, containerd) = (self.records.clone(), containerd.clone());
+        start_job("an early unpack", async move {
+            let _turn = turn;
+            tokio::select! {
+                unpacked = unpack(records, &containerd, &digest, size) => match unpacked {
+                    Ok(layer) => drop(done.send(layer)),
+                    Err(error) => info!(layer = digest, %error, "a layer is left to be unpacked in its turn"),
+                },
+                () = done.closed() => {}
+            }
+        });
+        Some(())
     }
 }
 
 async fn unpack(
     records: Arc<SnapshotRecords>,
     containerd: &Runtime,
-    digest: String,
+    digest: &str,
     size: u64,
 ) -> Result<EarlyLayer, Error> {
     let lay_out =
         move || records.draft().and_then(|draft| overlay::make_upper(&draft.folder, &[], None).map(|()| draft));
     let draft = unblock(lay_out).await?;
+    let (path, folder) = (draft.folder.clone(), EarlyFolder(Some(draft)));
     // With this media type, containerd tells any compression from the blob's first bytes.
-    let blob = BlobName { media_type: media_type::OCI_GZIP.into(), digest: digest.clone(), size };
-    let mount = overlay::mount(Some(&draft.folder), &[NO_LOWER_LAYERS.into()], Vec::new());
-    let found = containerd.apply(blob, mount).await?;
+    let blob = BlobName { media_type: media_type::OCI_GZIP.into(), digest: digest.into(), size };
+    let found = containerd.apply(blob, overlay::mount(Some(&path), &[NO_LOWER_LAYERS.into()], Vec::new())).await?;
     let diff_id = found.parse().map_err(|_| "containerd has given no diff ID")?;
-    containerd.label_blob(&digest, [(DIFF_ID_LABEL.into(), found)].into()).await?;
-    Ok(unblock(move || EarlyLayer { usage: disk_usage(&draft.folder.join(FILES)), draft, diff_id }).await)
+    containerd.label_blob(digest, [(DIFF_ID_LABEL.into(), found)].into()).await?;
+    Ok(EarlyLayer { folder, diff_id, usage: unblock(move || disk_usage(&path.join(FILES))).await })
 }

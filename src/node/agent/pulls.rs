@@ -66,8 +66,6 @@ use crate::{
     store,
 };
 
-/// A pull may keep other containers waiting for this long.
-const LONGEST_HOLD: Duration = Duration::from_secs(10);
 /// A plan is forgotten when containerd has asked for none of its layers for this long.
 const PLAN_IDLE: Duration = Duration::from_secs(120);
 
@@ -212,7 +210,7 @@ impl LazyPulls {
 
     /// Waits for `work`, unless the node's other containers then have to wait too.
     async fn wait<T>(&self, name: &PlanName, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-        lock::unless_it_holds_up(&self.sources.settings.containerd, LONGEST_HOLD, work).await.unwrap_or_else(|| {
+        lock::unless_it_holds_up(&self.sources.settings.containerd, work).await.unwrap_or_else(|| {
             self.end_plan(name.clone());
             Err("containerd creates no other container while this pull waits".into())
         })

@@ -2,7 +2,6 @@
 
 use std::{fs, sync::Arc};
 
-use futures_util::FutureExt;
 use tokio::sync::{Mutex, watch};
 use tonic::Code;
 use tracing::warn;
@@ -67,18 +66,16 @@ impl Snapshotter {
             Err(error @ Error::Call { code: Code::ResourceExhausted, .. }) => return Err(error),
             Err(error) => warn!(image = request.labels.get(IMAGE_LABEL), %error, "a layer is pulled in full"),
         }
-        if let Some(early) = self.early.as_ref().filter(|_| request.labels.contains_key(IMAGE_LABEL)) {
+        if let Some(early) = &self.early {
             tokio::select! {
                 handed = Box::pin(early.hand_over(&request)) => if handed.is_some() { return provided() },
                 () = self.stopping() => {}
             }
-            let (this, request) = (self.clone(), request.clone());
-            start_job("the early unpacks of a pull", async move {
-                this.early.as_ref()?.follow(&request).await?.then_some(())?;
-                this.clean_up().map(Some).await
-            });
         }
-        unblock(move || self.create(request, ACTIVE)).await
+        let (this, asked) = (self.clone(), request.clone());
+        let mount = unblock(move || this.create(asked, ACTIVE)).await?;
+        start_job("the early unpacks of a pull", async move { self.early.as_ref()?.follow(&request).await });
+        Ok(mount)
     }
 
     /// This blocks.

@@ -8,9 +8,11 @@ use futures_util::{StreamExt, stream};
 
 use super::layer::SourceLayer;
 use crate::{
+    config::PieceSize,
     oci::{Digest, Manifest, Platform, Reference, Tag},
     ops::push::Push,
-    repack::PackedLayer,
+    repack::{self, PackedLayer},
+    upstream,
 };
 
 /// The search reads this many tags, and one more for each `WORTH_A_TAG` of layers that it has not found, up to `MOST_TAGS`.
@@ -26,37 +28,43 @@ pub async fn layers(
     (tag, current): (&Tag, Option<&Manifest>),
     platforms: &[Platform],
     wanted: &HashMap<Digest, &SourceLayer>,
+    split: Option<PieceSize>,
 ) -> HashMap<Digest, PackedLayer> {
     let (remote, mut known, mut missing) = (push.to.remote(), HashMap::new(), wanted.clone());
-    let layers_in = async |copy: Option<Manifest>| {
+    let images_in = async |copy: Option<Manifest>| {
         let mut images = Vec::from_iter(copy);
         for (digest, _) in images.first().map(|list| list.images_for(platforms)).unwrap_or_default() {
             images.extend(remote.manifest(&Reference::Digest(digest)).await.ok());
         }
-        Vec::from_iter(images.iter().flat_map(PackedLayer::all_in))
+        images
     };
     // Returns the bytes of the layers that are still missing.
-    let mut note = |found: Vec<PackedLayer>| {
-        for layer in found {
-            missing.remove(&layer.piece_of.unwrap_or(layer.diff_id));
-            known.entry(layer.diff_id).or_insert(layer);
+    let mut note = |images: Vec<Manifest>| {
+        for image in &images {
+            let is_alike = repack::piece_size_of(image) == split.map(|size| size.0);
+            for layer in PackedLayer::all_in(image) {
+                if is_alike || (split.is_none() && layer.piece_of.is_none()) {
+                    missing.remove(&layer.piece_of.unwrap_or(layer.diff_id));
+                }
+                known.entry(layer.diff_id).or_insert(layer);
+            }
         }
         missing.values().map(|layer| layer.blob.size).reduce(u64::saturating_add)
     };
-    if note(layers_in(current.cloned()).await).is_none() {
+    if note(images_in(current.cloned()).await).is_none() {
         return known;
     }
     let others = remote.tags().await.unwrap_or_else(|error| {
-        if !matches!(error, crate::upstream::Error::NotFound) {
+        if !matches!(error, upstream::Error::NotFound) {
             (push.report)(format!("Cannot list the tags of {remote}, so their layers are not reused: {error}"));
         }
         Vec::new()
     });
-    let read = async |other: Tag| layers_in(push.current(&other).await.ok().flatten()).await;
+    let read = async |other: Tag| images_in(push.current(&other).await.ok().flatten()).await;
     let mut found =
         stream::iter(nearest(tag, others)).map(read).buffered(TAGS_AT_ONCE).zip(stream::iter(1..MOST_TAGS + 1));
-    while let Some((layers, count)) = found.next().await
-        && note(layers).is_some_and(|bytes| count < FEWEST_TAGS + bytes / WORTH_A_TAG)
+    while let Some((images, count)) = found.next().await
+        && note(images).is_some_and(|bytes| count < FEWEST_TAGS + bytes / WORTH_A_TAG)
     {}
     known
 }

@@ -187,9 +187,12 @@ impl LayerWork<'_> {
             let work = move |stream| repack::pack(stream, &pieces, &own, |packing| emit.blocking_send(packing).ok());
             let upload = async {
                 let mut made = Vec::new();
-                while let Some(first) = packed.recv().await {
-                    made.extend(self.upload(first, &mut packed).await?);
+                while let Some(first) = packed.recv().await
+                    && let Some(blob) = self.upload(first, &mut packed).await?
+                {
+                    made.push(blob);
                 }
+                packed.close();
                 Ok(made)
             };
             let ((), made) = tokio::try_join!(Box::pin(self.pass(layer, doing, work)), Box::pin(upload))?;
