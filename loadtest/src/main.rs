@@ -103,10 +103,10 @@ enum Measure {
     Telemetry,
     /// Eight nodes pulling in full, in parallel parts
     Parallel,
-    /// Full pulls of repacked copies, and the repacking itself
+    /// Full pulls of repacked copies
+    FullPulls,
+    /// The time and the memory that repacking takes
     Repack,
-    /// The memory that repacking a layer of 100 GB takes
-    RepackMemory,
     /// Replicas on a bucket
     Region,
     /// The first byte of a cold range while the bucket is slow
@@ -134,7 +134,7 @@ impl Measure {
     fn more_layers(self) -> Option<&'static str> {
         match self {
             Self::Rebuild => Some("rebuilt"),
-            Self::Serving | Self::Repack => Some("serving"),
+            Self::Serving | Self::FullPulls | Self::Repack => Some("serving"),
             Self::Jvm => Some("jvm"),
             Self::Layers | Self::MinLayerSize => Some("many"),
             _ => None,
@@ -211,7 +211,7 @@ fn main() {
             Measure::Access => access::measure(&bench, &mut report),
             Measure::Parallel => parallel::measure(&bench, &mut report),
             Measure::Repack => repack::measure(&bench, &mut report),
-            Measure::RepackMemory => repack::memory(&bench, &mut report),
+            Measure::FullPulls => repack::full_pulls(&bench, &mut report),
             Measure::Region => region::measure(&bench, &mut report),
             Measure::Scale => scale::measure(&bench, &mut report),
             Measure::Search => search::measure(&bench, &mut report),

@@ -60,14 +60,21 @@ fn skopeo(bench: &Bench, repository: &str, to: &Registry) -> [f64; 2] {
     cost(command.args(places.map(|place| format!("docker://{place}/{repository}:v1"))))
 }
 
-pub fn measure(bench: &Bench, report: &mut Report) {
+/// Runs `work` on each image, with the speed-up that its pull is to reach.
+fn with_each_image(bench: &Bench, mut work: impl FnMut(&Workload, f64)) {
     for (workload, reach) in [(&bench.pytorch, 2.5), (&Workload::serving(&bench.pytorch), 2.0)] {
         bench.origin.push(workload.repository, "v1", &workload.image);
-        bench.with_origin_near(|| {
-            repacking(bench, workload, report);
-            pulls(bench, workload, reach, report);
-        });
+        bench.with_origin_near(|| work(workload, reach));
     }
+}
+
+pub fn full_pulls(bench: &Bench, report: &mut Report) {
+    with_each_image(bench, |workload, reach| pulls(bench, workload, reach, report));
+}
+
+pub fn measure(bench: &Bench, report: &mut Report) {
+    with_each_image(bench, |workload, _| repacking(bench, workload, report));
+    large_layer(bench, report);
 }
 
 fn repacking(bench: &Bench, Workload { name, repository, .. }: &Workload, report: &mut Report) {
@@ -97,7 +104,7 @@ fn pulls(bench: &Bench, workload: &Workload, reach: f64, report: &mut Report) {
     let [whole, _, pieces] = [&original, &copy, &split].map(|image| unpacks(&site, workload, image));
 
     let pull = |node: Node, image: &str| seconds(|| node.cri_pull(image, ""));
-    let [before, in_turn, in_parallel, cut, gzip] = bench.medians(|| {
+    let [before, in_turn, in_parallel, cut] = bench.medians(|| {
         // With a number of downloads of its own, CRI does not use the transfer service.
         let local = Node::boot(&bench.network, Snapshotter::Overlay);
         local.write(
@@ -109,14 +116,12 @@ fn pulls(bench: &Bench, workload: &Workload, reach: f64, report: &mut Report) {
             pull(site.node(&IN_TURN), &copy),
             pull(site.node(&IN_PARALLEL), &copy),
             pull(site.node(&IN_PARALLEL), &split),
-            pull(site.node(&IN_TURN), &original),
         ]
     });
     let peer = ("The original, with CRI's own pull in chunks", before);
     let title = format!("{}: a full pull of the copy, unpacked in parallel", workload.name);
     faster(report, &title, in_parallel, peer, Target::AtLeast(reach));
     faster(report, "The same, unpacked in turn", in_turn, peer, Target::None);
-    faster(report, "The original, unpacked in turn", gzip, peer, Target::None);
     longer(report, "The split copy", cut, ("The unsplit one", in_parallel), Target::AtMost(1.1));
 
     // An agent leaves every layer to containerd if it has no index.
@@ -164,7 +169,7 @@ fn single_files(registry: &Registry, repository: &str) -> Vec<bool> {
 }
 
 /// The layer has 800 files, in each of which one gzip member repeats. A twentieth of it is incompressible.
-pub fn memory(bench: &Bench, report: &mut Report) {
+fn large_layer(bench: &Bench, report: &mut Report) {
     let unit = Bytes::from_iter((0..125).flat_map(|seed| [&rig::noise(seed, 50_000)[..], &[0; 950_448]].concat()));
     let file = |nth| [header(&format!("weights-{nth}"), unit.len() as u64), unit.clone()];
     let plain = Vec::from_iter((0..800).flat_map(file).chain([vec![0; 1024].into()]));
