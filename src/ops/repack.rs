@@ -116,8 +116,8 @@ impl Repacker {
     async fn layers_of(&self, from: &Remote, image: &PlatformImage) -> Result<Vec<Option<SourceLayer>>, Error> {
         let PlatformImage { manifest, image, platform } = image;
         self.policy.check_manifest(from.id(), manifest.digest).await?;
-        if !platform.is_linux() {
-            return refused(format!("its image for {platform} is not for Linux"));
+        if platform.is_windows() {
+            return refused("it is an image for Windows, whose layers are not unpacked for overlayfs");
         } else if image.annotations.contains_key(soci::INDEX_ANNOTATION) {
             return refused("it is a SOCI v2 image: repack the image that it was made from");
         } else if manifest.is_ambiguous() {

@@ -56,6 +56,10 @@ impl Platform {
         self.os == Os::Linux
     }
 
+    pub fn is_windows(&self) -> bool {
+        self.os == Os::Windows
+    }
+
     /// Whether asking for this platform selects `other`. A platform without a variant selects every variant.
     pub fn includes(&self, other: &Self) -> bool {
         let implied = (other.architecture == Arch::ARM64).then_some("v8");
