@@ -1,5 +1,7 @@
 //! The `publish` command, which builds an image's index or its repacked copy locally, and pushes it to a registry.
 
+mod display;
+
 use std::{
     collections::HashMap,
     env,
@@ -9,10 +11,8 @@ use std::{
 };
 
 use anyhow::{Context, Error, Result, ensure};
-use bytesize::ByteSize;
-use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
-use parking_lot::Mutex;
 
+use self::display::PassDisplay;
 use crate::{
     api::admin::Inspection,
     config::{Config, PieceSize, Secret, Settings, Size, SociVersion, SpanSize, UpstreamConfig},
@@ -151,31 +151,6 @@ pub fn run(arguments: Arguments) -> Result<()> {
 fn lasting_store(config: &mut Config) -> Option<Arc<Store>> {
     config.cache_dir = dirs::cache_dir()?.join("soci-proxy-publish");
     Store::open(config).ok().map(Arc::new)
-}
-
-/// Shows a bar for each pass over a layer, or a line where there is no terminal.
-#[derive(Default)]
-struct PassDisplay {
-    all: MultiProgress,
-    bars: Mutex<HashMap<String, ProgressBar>>,
-}
-
-impl PassDisplay {
-    fn say(&self, step: String) {
-        self.all.suspend(|| eprintln!("{step}"));
-    }
-
-    fn show(&self, PassProgress { title, done, size }: PassProgress<'_>) {
-        let mut bars = self.bars.lock();
-        if done == 0 {
-            let style = ProgressStyle::with_template("{prefix} {bar:20} {bytes} of {total_bytes}, {eta} left");
-            let bar = ProgressBar::new(size).with_style(style.expect("a valid template")).with_prefix(title.to_owned());
-            bars.insert(title.into(), self.all.add(bar.with_finish(ProgressFinish::AndClear)));
-            self.all.is_hidden().then(|| eprintln!("{title}: {}", ByteSize(size)));
-        }
-        bars.get(title).inspect(|bar| bar.set_position(done));
-        bars.retain(|own, _| own != title || done < size);
-    }
 }
 
 fn profiles(path: &Path) -> Result<HashMap<Digest, Learnt>> {

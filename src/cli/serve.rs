@@ -27,7 +27,7 @@ use crate::{
         listener::{Server, routed, tls::Tls},
         pull::PullApi,
     },
-    base::{clock::Timestamp, tasks::Supervisor},
+    base::{clock::Timestamp, tasks::Supervisor, turns::Turns},
     config::{AccessMode, Config, LogFormat, PlainHttp, Settings, WELL_KNOWN},
     ops::{PushQueue, Retention, Upcoming, watch_pods},
     policy::Policy,
@@ -167,7 +167,7 @@ async fn start_upkeep(config: &Config, services: &Services, supervisor: &mut Sup
             warmer: services.warmer(),
             publisher: services.publisher(),
             repacker: services.repacker(),
-            repacking: crate::base::turns::Turns::new(1),
+            repacking: Turns::new(1),
             upstreams: services.upstreams.clone(),
             store: services.store.clone(),
         };

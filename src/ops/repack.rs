@@ -4,14 +4,18 @@
 
 mod earlier;
 mod layer;
+mod passes;
 
 use std::{collections::HashMap, sync::Arc};
 
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 
-use self::layer::{LayerWork, SourceLayer};
-pub use self::layer::{PassProgress, PassWatcher};
+pub use self::passes::{PassProgress, PassWatcher};
+use self::{
+    layer::LayerWork,
+    passes::{Passes, SourceLayer},
+};
 use super::{Error, push::Push, required_images};
 use crate::{
     base::turns::Turns,
@@ -85,7 +89,14 @@ impl Repacker {
         let platforms = Vec::from_iter(images.iter().map(|image| image.platform.clone()));
         let earlier = earlier::layers(&push, (&tag, current.as_ref()), &platforms, &distinct, options.split).await;
         let (store, split, turns) = (&self.store, options.split, Turns::new(1));
-        let work = LayerWork { push: &push, store, split, watch, known: Mutex::new(earlier), turns };
+        let work = LayerWork {
+            push: &push,
+            store,
+            split,
+            passes: Passes { push: &push, watch },
+            known: Mutex::new(earlier),
+            turns,
+        };
         // The manifests are pushed only once every layer of every platform has proved sound.
         let mut copies = Vec::new();
         for (image, layers) in images.iter().zip(&sources) {

@@ -6,7 +6,7 @@ use std::{cmp::Reverse, collections::HashMap};
 
 use futures_util::{StreamExt, stream};
 
-use super::layer::SourceLayer;
+use super::passes::SourceLayer;
 use crate::{
     config::PieceSize,
     oci::{Digest, Manifest, Platform, Reference, Tag},
