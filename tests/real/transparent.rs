@@ -106,8 +106,10 @@ fn a_soci_tag_is_lazy_with_the_default_pull_modes_and_each_ztoc_is_downloaded_on
 #[test]
 fn both_parallel_pulls_go_through_the_proxy() {
     let site = Site::new(&image(), "");
-    for (pull, range) in [("parallel", "bytes=16777216-33554431\""), ("containerd", "bytes=16777216-\"")] {
-        assert_starts_in_full(&site.node(&["--pull", pull]));
+    for (pull, range) in
+        [("--pull parallel", "bytes=16777216-33554431\""), ("--pull containerd --parallel-fetch", "bytes=16777216-\"")]
+    {
+        assert_starts_in_full(&site.node(&Vec::from_iter(pull.split(' '))));
         assert!(site.proxy.logged(range) > 0, "{pull}");
     }
     assert_eq!(site.registry.requests_from_nodes(), 0);
