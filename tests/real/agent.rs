@@ -247,18 +247,19 @@ fn a_killed_reader_ends_although_its_read_has_no_source() {
         &mut plain(&[Layer::installed("base"), Layer::seeded(1, SIZE)], |_| ());
     node.cri_pull(IMAGE, "");
     let container = node.keep_running(IMAGE);
-    let script = |skip: usize| {
-        format!(
-            "timeout --signal KILL 2 dd if=/seeded/1 iflag=direct bs=4096 skip={skip} count=1 of=/dev/null; echo ended $?"
-        )
+    let read = |block: usize| {
+        format!("echo $$ > /reader; exec dd if=/seeded/1 iflag=direct bs=4096 skip={block} count=1 of=/dev/null")
     };
-    assert!(container.exec(&["sh", "-c", &script(0)]).ends_with("ended 0\n"));
+    // This fetches the programs that must run later, when there is no source.
+    container.exec(&["sh", "-c", &format!("kill -0 $$; {}", read(0))]);
     origin.inject(|_| Some(Fault::Status(503)));
     proxy.daemon.kill();
 
-    let mut reader: Daemon = container.spawn("a reader", &["sh", "-c", &script(2000)]);
-    assert!(reader.exit_status().success() && reader.log().ends_with("ended 137\n"), "{}", reader.log());
-    assert!(node.agent_log().contains("waits for one") && !node.agent_log().contains("I/O error"));
+    let mut reader: Daemon = container.spawn("a reader", &["sh", "-c", &read(2000)]);
+    reader.until("its read waits", |_| node.agent_log().contains("waits for one").then_some(()));
+    container.exec(&["sh", "-c", "read reader < /reader; kill -KILL $reader"]);
+    assert_eq!(reader.exit_status().code(), Some(137), "{}", reader.log());
+    assert!(!node.agent_log().contains("I/O error"));
 }
 
 #[test]
