@@ -3,7 +3,7 @@
 
 use std::{fs, time::Duration};
 
-use futures_util::future::join_all;
+use futures_util::{StreamExt, future::join_all, stream};
 use rig::{Behaviour, Fault, Image, Layer, Origin, Quirk, media_type};
 use serde_json::json;
 
@@ -213,4 +213,20 @@ fn a_url_with_a_prefix_names_it_in_paths_and_scopes_and_logs_in_to_its_ecr() {
     let config: UpstreamConfig =
         "docker.io=https://123456789012.dkr.ecr.eu-west-1.amazonaws.com/v2/hub".parse().unwrap();
     assert!(config.ecr(&"docker.io".parse().unwrap()).is_some());
+}
+
+#[test]
+fn an_upload_that_is_accepted_before_its_end_has_failed() {
+    run(async {
+        let accept = async || (reqwest::StatusCode::ACCEPTED, [("location", "/v2/team/app/blobs/uploads/1")]);
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let remote = remote_at(&format!("http://{}", listener.local_addr().unwrap()), "").await;
+        let (registry, pusher) = (axum::serve(listener, axum::Router::new().fallback(accept)), Pusher::new(&remote));
+        let unending = stream::iter(["begun".into()]).chain(stream::pending());
+        let error = tokio::select! {
+            upload = pusher.stream_blob(unending) => upload.err().unwrap(),
+            ended = registry => panic!("{ended:?}"),
+        };
+        assert!(error.is_retryable() && error.to_string().contains("before its end"), "{error}");
+    });
 }

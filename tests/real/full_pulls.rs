@@ -2,7 +2,7 @@
 
 use std::{fs, os::unix::fs::MetadataExt, thread};
 
-use rig::{Archive, Fault, Header, Image, Layer, Network, Node, Origin, Proxy, eventually, noise, output};
+use rig::{Archive, Daemon, Fault, Header, Image, Layer, Network, Node, Origin, Proxy, eventually, noise, output};
 
 use crate::BINARY;
 
@@ -93,4 +93,36 @@ fn the_agent_hands_over_no_layer_that_has_another_diff_id() {
     let said = String::from_utf8(node.cri_pull_command(IMAGE, "").output().unwrap().stderr).unwrap();
     assert!(said.contains("wrong diff id"), "{said}");
     assert_eq!(node.agent_log().matches("unpacked a layer early").count(), 1);
+}
+
+#[test]
+fn a_pull_that_is_given_up_leaves_no_early_layer_behind() {
+    let layers = layers();
+    let (network, origin, _proxy) = site(&Image::new(&layers));
+    let (node, lowest) = (Node::configured(&network, BINARY, &[]), layers[0].digest.clone());
+    origin.inject(move |seen| seen.path.ends_with(&lowest).then_some(Fault::Trickle(20e3)));
+    let mut pull = Daemon::start("the pull", &mut node.cri_pull_command(IMAGE, ""));
+    pull.until("the top layer is unpacked", |_| (unpacked(&node, AGENT, "top") == 1).then_some(()));
+    pull.kill();
+    eventually("it is deleted", || (unpacked(&node, AGENT, "top") == 0).then_some(()));
+    assert!(!node.agent_log().contains("unpacked a layer early"));
+}
+
+#[test]
+fn two_pulls_at_once_both_get_an_upper_layer_that_they_share() {
+    let ([.., top], other) = (layers(), IMAGE.replace("v1", "v2"));
+    let bases = [1, 2].map(|seed| Layer::seeded(seed, 2 << 20));
+    let (network, origin, _proxy) = site(&Image::new(&[bases[0].clone(), top.clone()]));
+    origin.push("app", "v2", &Image::new(&[bases[1].clone(), top]));
+    let (node, slow) = (Node::configured(&network, BINARY, &[]), bases.map(|base| base.digest));
+    origin.inject(move |seen| slow.iter().any(|own| seen.path.ends_with(own)).then_some(Fault::Trickle(600e3)));
+    thread::scope(|scope| [IMAGE, &other].map(|image| scope.spawn(|| node.cri_pull(image, ""))).map(drop));
+    for (seed, image) in [(1, IMAGE), (2, &other)] {
+        let place = format!("/run/image{seed}");
+        fs::create_dir(node.path(&place)).unwrap();
+        output(node.ctr("images mount").args([image, &place]));
+        let read = |name: &str| fs::read(node.path(&format!("{place}/{name}"))).unwrap();
+        assert!(read("noise3") == noise(3, 2 << 20) && read(&format!("seeded/{seed}")) == noise(seed, 2 << 20));
+    }
+    assert_eq!([unpacked(&node, AGENT, "top"), node.agent_log().matches("unpacked a layer early").count()], [2, 1]);
 }

@@ -64,6 +64,19 @@ fn the_blobs_depend_neither_on_the_cores_nor_on_how_the_layer_arrives() {
     }
 }
 
+/// `zstd --long=28` writes such a window, which is over the library's default limit.
+#[test]
+fn a_zstd_layer_may_have_a_window_of_256_mib() {
+    let (archive, mut encoder) = (files(2, 3000).end(), zstd::Encoder::new(Vec::new(), 1).unwrap());
+    encoder.window_log(28).unwrap();
+    std::io::copy(&mut &archive[..], &mut encoder).unwrap();
+    let layer = Bytes::from(encoder.finish().unwrap());
+    assert!(zstd::decode_all(&layer[..]).is_err());
+    let stream =
+        LayerStream { size: layer.len() as u64, bytes: [layer].into_iter(), diff_id: Digest::of(&archive), cores: 1 };
+    assert_eq!(survey(stream, 4000).unwrap().0.pieces, 2);
+}
+
 /// Builds share pieces only as long as this holds. A change needs a new `REVISION`.
 #[test]
 fn the_pieces_keep_their_diff_ids() {
