@@ -52,8 +52,8 @@ pub use fit::{Cause, FIT_REVISION, FileTree, Fit, Misfit, TreeFile, Unpacked, ha
 pub(crate) use gzip::{ANY_EXPANSION, MAX_EXPANSION};
 pub use index::{
     EMPTY_CONFIG, INDEX_ANNOTATION, INDEX_V1, IndexedLayer, companions_of, covered_layers, index, index_named_by,
-    indexed_layers, is_index, is_indexable, is_ours, is_prefetch, is_zstd, layer_of, referrer, span_size_of,
-    xattrs_are_disabled,
+    indexed_layers, is_archive, is_index, is_indexable, is_ours, is_prefetch, is_zstd, layer_of, referrer,
+    span_size_of, xattrs_are_disabled,
 };
 pub use layout::Layout;
 pub use pack::{Frame, Pack, StoredFrame};

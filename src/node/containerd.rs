@@ -6,7 +6,7 @@ pub mod messages;
 pub mod snapshots;
 pub mod writer;
 
-use std::time::Duration;
+use std::{sync::LazyLock, time::Duration};
 
 use axum::http::uri::PathAndQuery;
 use futures_util::{Stream, stream};
@@ -19,13 +19,13 @@ use tonic::{
 };
 use tonic_prost::ProstCodec;
 
-use self::messages::*;
+use self::{inventory::DIFF_ID_LABEL, messages::*};
 use super::{
     Doing, Error,
     host::{configs::HostConfig, layout::CriTables},
 };
 use crate::{
-    base::{clock::Timestamp, tasks::unblock},
+    base::{clock::Timestamp, lru::Lru, tasks::unblock},
     store::nonce,
 };
 
@@ -46,6 +46,17 @@ pub struct Runtime {
     grpc: Grpc<Channel>,
     namespace: String,
     lease: Option<String>,
+}
+
+/// Whether CRI syncs the files of its own pulls. The layers of a pull share one reading of containerd's config.
+async fn syncs_pulls() -> bool {
+    static KNOWN: LazyLock<Lru<(), bool>> = LazyLock::new(|| Lru::new(1).time_to_live(Duration::from_secs(10)));
+    if let Some(syncs) = KNOWN.get(&()) {
+        return syncs;
+    }
+    let read = || HostConfig::of_this_containerd()?.flag(&CriTables::of(3).cri, "image_pull_with_sync_fs");
+    let syncs = unblock(read).await == Some(true);
+    KNOWN.get_with((), || syncs)
 }
 
 impl Runtime {
@@ -101,13 +112,14 @@ impl Runtime {
         self.change("content.v1.Content/Update", UpdateBlob { blob, mask }).await
     }
 
-    /// Unpacks a stored layer into a snapshot's folder, and returns its diff ID. The files are synced if CRI's own pulls are.
-    pub async fn apply(&self, blob: BlobName, mount: SnapshotMount) -> Result<String, Error> {
-        let syncs = || HostConfig::of_this_containerd()?.flag(&CriTables::of(3).cri, "image_pull_with_sync_fs");
-        let sync_fs = unblock(syncs).await == Some(true);
-        let (method, request) = ("diff.v1.Diff/Apply", ApplyLayer { blob, mounts: vec![mount], sync_fs });
+    /// Unpacks a stored layer into a snapshot's folder, and returns its diff ID. The blob gets that as a label, and `labels` too.
+    pub async fn apply(&self, blob: BlobName, mount: SnapshotMount, mut labels: Labels) -> Result<String, Error> {
+        let (method, digest) = ("diff.v1.Diff/Apply", blob.digest.clone());
+        let request = ApplyLayer { blob, mounts: vec![mount], sync_fs: syncs_pulls().await };
         let answers = self.send::<_, ApplyLayer>(&path_of(method), request, APPLY_PATIENCE).await;
-        Ok(answers.map_err(|status| failed(method, &status))?.pop().unwrap_or_default().blob.digest)
+        let diff_id = answers.map_err(|status| failed(method, &status))?.pop().unwrap_or_default().blob.digest;
+        labels.insert(DIFF_ID_LABEL.into(), diff_id.clone());
+        self.label_blob(&digest, labels).await.map(|()| diff_id)
     }
 
     pub async fn containers(&self) -> Result<Vec<Container>, Error> {

@@ -124,14 +124,12 @@ pub fn survey(
         Some(())
     })?;
     let (mut found, mut pieces) = (LayerSurvey { size, ..LayerSurvey::default() }, Vec::new());
-    let planned = ties.and_then(|ties| {
-        ties.describe(&mut found);
-        layout::plan(ties, size, piece_size)
-    });
-    match planned {
-        _ if size <= piece_size + piece_size / layout::SMALLEST => {}
-        Ok(planned) => pieces = planned,
-        Err(why) => found.whole_because = Some(why),
+    ties.iter().for_each(|ties| ties.describe(&mut found));
+    if size > piece_size + piece_size / layout::SMALLEST {
+        match ties.and_then(|ties| layout::plan(ties, size, piece_size)) {
+            Ok(planned) => pieces = planned,
+            Err(why) => found.whole_because = Some(why),
+        }
     }
     found.pieces = pieces.len();
     Ok((found, pieces))

@@ -59,6 +59,11 @@ pub fn is_zstd(layer_media_type: &str) -> bool {
     [media_type::OCI_ZSTD, "application/vnd.docker.image.rootfs.diff.tar.zstd"].contains(&layer_media_type)
 }
 
+/// Whether a layer of this media type is a tar archive that can be read, with or without compression.
+pub fn is_archive(layer_media_type: &str) -> bool {
+    is_indexable(layer_media_type) || is_zstd(layer_media_type)
+}
+
 /// Returns the layers for which an index has a zTOC. The index may come from the proxy or from another tool.
 pub fn covered_layers(index: &Image) -> BTreeSet<Digest> {
     let ztocs = index.layers.iter().filter(|entry| entry.media_type == ZTOC);

@@ -31,8 +31,7 @@ use crate::{
         Error,
         containerd::{
             Runtime,
-            inventory::DIFF_ID_LABEL,
-            messages::{BlobName, COMMITTED, Snapshot, SnapshotRequest, SnapshotUsage},
+            messages::{BlobName, COMMITTED, Labels, Snapshot, SnapshotRequest, SnapshotUsage},
             snapshots::{CHAIN_LABEL, LAYER_LABEL, LAYERS_LABEL},
         },
     },
@@ -187,8 +186,8 @@ async fn unpack(
     let (path, folder) = (draft.folder.clone(), EarlyFolder(Some(draft)));
     // With this media type, containerd tells any compression from the blob's first bytes.
     let blob = BlobName { media_type: media_type::OCI_GZIP.into(), digest: digest.into(), size };
-    let found = containerd.apply(blob, overlay::mount(Some(&path), &[NO_LOWER_LAYERS.into()], Vec::new())).await?;
+    let mount = overlay::mount(Some(&path), &[NO_LOWER_LAYERS.into()], Vec::new());
+    let found = containerd.apply(blob, mount, Labels::new()).await?;
     let diff_id = found.parse().map_err(|_| "containerd has given no diff ID")?;
-    containerd.label_blob(digest, [(DIFF_ID_LABEL.into(), found)].into()).await?;
     Ok(EarlyLayer { folder, diff_id, usage: unblock(move || disk_usage(&path.join(FILES))).await })
 }

@@ -310,10 +310,9 @@ impl LazyPulls {
     ) -> PullPlan {
         let (chains, mut lazy) = (Vec::from_iter(offer.chains().map(|chain| chain.to_string())), Vec::new());
         let shared = Start::new(offer.wants_pages);
-        let is_plain =
-            |layer: &&OfferedLayer| soci::is_indexable(&layer.blob.media_type) || soci::is_zstd(&layer.blob.media_type);
         let start = chains.iter().position(|chain| chain == first).unwrap_or(chains.len());
-        let mut wanted = Vec::from_iter(offer.layers[start..].iter().take_while(is_plain));
+        let mut wanted =
+            Vec::from_iter(offer.layers[start..].iter().take_while(|layer| soci::is_archive(&layer.blob.media_type)));
         while wanted.pop_if(|layer| layer.lazy.is_none()).is_some() {}
         let planned = wanted.iter().zip(start..).map(|(&layer, nth)| {
             let from = Provenance {

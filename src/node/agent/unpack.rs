@@ -14,11 +14,7 @@ use crate::{
     base::tasks::start_job,
     node::{
         Error,
-        containerd::{
-            Runtime,
-            inventory::{DIFF_ID_LABEL, SOURCE_LABEL},
-            messages::BlobName,
-        },
+        containerd::{Runtime, inventory::SOURCE_LABEL, messages::BlobName},
     },
     oci::{Descriptor, Digest},
     soci::Intent,
@@ -90,11 +86,10 @@ impl Unpacking {
     pub async fn apply(&self, folder: &Path, lowers: &[std::path::PathBuf], diff_id: Digest) -> Result<bool, Error> {
         let (containerd, Descriptor { media_type, digest, size, .. }) = (self.containerd().await?, self.blob.clone());
         let blob = BlobName { media_type, digest: digest.to_string(), size };
-        let found = containerd.apply(blob, overlay::mount(Some(folder), lowers, Vec::new())).await?;
         // containerd's own pulls leave the port out of this label.
         let host = self.from.registry.as_str().split(':').next().unwrap_or_default();
         let source = (format!("{SOURCE_LABEL}{host}"), self.from.repository.to_string());
-        containerd.label_blob(&digest.to_string(), [(DIFF_ID_LABEL.into(), found.clone()), source].into()).await?;
+        let found = containerd.apply(blob, overlay::mount(Some(folder), lowers, Vec::new()), [source].into()).await?;
         Ok(found == diff_id.to_string())
     }
 

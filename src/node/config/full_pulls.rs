@@ -33,13 +33,13 @@ pub fn use_transfer_service(plan: &Plan, host: &Host, folders: &str) -> Result<b
     let in_use =
         |folder: &&str| folder.trim_end_matches('/') != hosts::first_of(folders) && !host.files.list(folder).is_empty();
     let other_folder = folders.split(':').filter(|folder| !folder.is_empty()).find(in_use);
-    let release = versions::release_of_containerd(&host.files).filter(|own| *own < UNPACKS_RIGHTLY);
+    let unpacks_wrongly = || versions::release_of_containerd(&host.files).is_some_and(|own| own < UNPACKS_RIGHTLY);
     // The transfer service unpacks only for overlayfs, unless its config lists other snapshotters.
     let snapshotters = host.containerd.runtime_snapshotters().into_iter().map(|(_, name)| name);
     let other_snapshotter =
         snapshotters.chain([host.cri_snapshotter()]).find(|&name| name != OVERLAY).map(|_| "snapshotter");
     let obstacle = match (host.local_pull_setting().or(other_snapshotter), other_folder) {
-        _ if host.containerd_version < (2, 1) || (plan.parallel_unpack && release.is_some()) => {
+        _ if host.containerd_version < (2, 1) || (plan.parallel_unpack && unpacks_wrongly()) => {
             format!("needs containerd {UNPACKS_RIGHTLY} or later")
         }
         (Some(key), _) => format!("has no effect while containerd's config sets {key} for CRI: remove that setting"),
