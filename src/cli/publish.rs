@@ -17,7 +17,7 @@ use crate::{
     api::admin::Inspection,
     config::{Config, PieceSize, Secret, Settings, Size, SociVersion, SpanSize, UpstreamConfig},
     oci::{Digest, ImageName, Platform, Tag},
-    ops::{PassProgress, Publication, Repacker, Repacking},
+    ops::{Destination, PassProgress, Publication, Repacker},
     services::Services,
     starts::learning::Learnt,
     store::Store,
@@ -122,20 +122,19 @@ pub fn run(arguments: Arguments) -> Result<()> {
         services.policy.read().await;
         let (from, reference) = services.upstreams.locate(&image).map_err(Error::msg)?;
         let to = to.map(|to| services.upstreams.locate(&to)).transpose().map_err(Error::msg)?.map(|(to, _)| to);
-        let own_tag = ImageName::tag_beside_digest(&image);
+        let destination =
+            Destination { to, own_tag: ImageName::tag_beside_digest(&image), tag, platforms, force, dry_run };
         let published = if repacks {
             let repacker = Repacker {
                 store: split.and_then(|_| lasting_store(&mut config)).unwrap_or(services.store.clone()),
                 ..services.repacker()
             };
-            let (target, display) = (to.clone().unwrap_or(from.clone()), PassDisplay::default());
-            let options = Repacking { to, own_tag, tag, platforms, split, force, dry_run };
+            let (target, display) = (destination.to.as_ref().unwrap_or(&from), PassDisplay::default());
             let (report, watch) = (|step| display.say(step), |pass: PassProgress<'_>| display.show(pass));
-            let copy = Box::pin(repacker.repack((&from, &reference), &options, &report, &watch)).await;
+            let copy = Box::pin(repacker.repack((&from, &reference), (&destination, split), &report, &watch)).await;
             copy.map(|(_, copy)| vec![format!("{target}@{}", copy.digest)])
         } else {
-            let prefetch = profiles.is_some();
-            let options = Publication { version, to, own_tag, tag, platforms, prefetch, profiles, force, dry_run };
+            let options = Publication { version, destination, prefetch: profiles.is_some(), profiles };
             services.publisher().publish(&from, &reference, &options, &|step| eprintln!("{step}")).await
         };
         published.map_err(|error| Error::new(error).context(format!("cannot publish {image}")))

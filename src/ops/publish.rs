@@ -9,35 +9,28 @@ use std::{
 
 use futures_util::future::{OptionFuture, try_join_all};
 
-use super::{Error, push::Push, required_images};
+use super::{Destination, Error, push::Push, required_images};
 use crate::{
     cache::Cache,
     config::SociVersion,
     index::Announcements,
     manifests::{Images, Manifests, PlatformImage},
-    oci::{Digest, Platform, Reference, Tag},
+    oci::{Descriptor, Digest, Reference, media_type},
     policy::Policy,
     soci::{self, Converted},
     starts::learning::{Audience, Learning, Learnt},
-    upstream::{Pusher, Remote},
+    upstream::Remote,
     ztoc::{AMBIGUOUS, Indexer, Zstd},
 };
 
 pub struct Publication {
     pub version: SociVersion,
-    /// Another repository, to which the image is copied too.
-    pub to: Option<Remote>,
-    /// The tag that the image has beside its digest, if it is named by both.
-    pub own_tag: Option<Tag>,
-    /// The tag of a v2 image, in place of `<tag>-soci`.
-    pub tag: Option<Tag>,
-    pub platforms: Vec<Platform>,
+    /// If it is another repository, the image is copied there too.
+    pub destination: Destination,
     /// Whether the index includes the prefetch that has been learnt.
     pub prefetch: bool,
     /// What another process has learnt, of these layers or of earlier ones. It replaces what this one knows.
     pub profiles: Option<HashMap<Digest, Learnt>>,
-    pub force: bool,
-    pub dry_run: bool,
 }
 
 pub struct Publisher {
@@ -59,11 +52,10 @@ impl Publisher {
         options: &Publication,
         report: &(dyn Fn(String) + Sync),
     ) -> Result<Vec<String>, Error> {
-        let (target, source) = (options.to.as_ref().unwrap_or(from), self.images.original(from, reference).await?);
-        let (cache, manifests, is_copy) = (&self.cache, &self.manifests, target.id() != from.id());
-        let push = Push { cache, manifests, from, to: Pusher::new(target), dry_run: options.dry_run, report };
-        let own_tag = if let Reference::Tag(tag) = reference { Some(tag) } else { options.own_tag.as_ref() };
-        let v2_tag = options.tag.clone().or_else(|| soci::variant_tag(own_tag?));
+        let (destination, source) = (&options.destination, self.images.original(from, reference).await?);
+        let push = Push::new((&self.cache, &self.manifests), from, destination, report);
+        let (target, is_copy, own_tag) = (&push.to, push.is_to_another_repository(), destination.tag_of(reference));
+        let v2_tag = destination.tag.clone().or_else(|| soci::variant_tag(own_tag?));
         let refused = |cause: &str| Err(Error::Refused(cause.into()));
         let earlier = match &v2_tag {
             None if options.version == SociVersion::V2 => {
@@ -81,14 +73,14 @@ impl Publisher {
         if copied.is_some_and(|other| other != source.digest && Some(other) != made_from) {
             taken = copied_tag;
         }
-        if let Some(tag) = taken.filter(|_| !options.force) {
+        if let Some(tag) = taken.filter(|_| !destination.force) {
             return refused(&format!("{target}:{tag} exists, and soci-proxy did not make it: --force moves it"));
         }
 
         if source.is_ambiguous() {
             return refused(AMBIGUOUS);
         }
-        let images = required_images(&self.images, from, &source, &options.platforms).await?;
+        let images = required_images(&self.images, from, &source, &destination.platforms).await?;
         if images.iter().any(|one| one.image.annotations.contains_key(soci::INDEX_ANNOTATION)) {
             return refused("it is a SOCI v2 image already");
         }
@@ -140,10 +132,9 @@ impl Publisher {
                     .iter()
                     .map(|(manifest, platform, layers)| Converted::new(manifest, (*platform).clone(), layers))
                     .collect();
-                push.blobs(
-                    indexed.iter().flat_map(|(.., layers)| layers).filter_map(|own| Some(own.copy?.digest)).collect(),
-                )
-                .await?;
+                let copies = indexed.iter().flat_map(|(.., layers)| layers).filter_map(|own| own.copy);
+                push.blobs(copies.map(|copy| Descriptor::new(media_type::OCI_GZIP, copy.digest, copy.size)).collect())
+                    .await?;
                 for Converted { index, image, .. } in &converted {
                     push.with_blobs(index).await?;
                     push.manifest(None, image).await?;

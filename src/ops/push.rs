@@ -7,9 +7,9 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use crate::{
-    cache::{Cache, Priority, Wanted},
+    cache::{self, Cache, Priority, Wanted},
     manifests::Manifests,
-    oci::{Digest, Manifest, Reference, Tag, media_type},
+    oci::{Descriptor, Digest, Manifest, Platform, Reference, Tag, media_type},
     ops::Error,
     soci,
     upstream::{self, Pusher, Remote},
@@ -21,6 +21,27 @@ pub const RETRIES: ConstantBuilder = ConstantBuilder::new().with_max_times(2);
 /// An image index may list further indexes, so their total needs a limit.
 const MAX_MANIFESTS: usize = 1000;
 
+/// Where a publication goes, and what it may change there.
+#[derive(Default)]
+pub struct Destination {
+    /// Another repository than the image's own.
+    pub to: Option<Remote>,
+    /// The tag that the image has beside its digest, if it is named by both.
+    pub own_tag: Option<Tag>,
+    /// The tag of what is published, in place of the one that is derived from the image's.
+    pub tag: Option<Tag>,
+    pub platforms: Vec<Platform>,
+    pub force: bool,
+    pub dry_run: bool,
+}
+
+impl Destination {
+    /// Returns the tag of the image that is named by `reference`.
+    pub fn tag_of<'a>(&'a self, reference: &'a Reference) -> Option<&'a Tag> {
+        if let Reference::Tag(tag) = reference { Some(tag) } else { self.own_tag.as_ref() }
+    }
+}
+
 pub struct Push<'a> {
     pub cache: &'a Arc<Cache>,
     pub manifests: &'a Arc<Manifests>,
@@ -30,7 +51,21 @@ pub struct Push<'a> {
     pub report: &'a (dyn Fn(String) + Sync),
 }
 
-impl Push<'_> {
+impl<'a> Push<'a> {
+    pub fn new(
+        (cache, manifests): (&'a Arc<Cache>, &'a Arc<Manifests>),
+        from: &'a Remote,
+        destination: &Destination,
+        report: &'a (dyn Fn(String) + Sync),
+    ) -> Self {
+        let to = Pusher::new(destination.to.as_ref().unwrap_or(from));
+        Self { cache, manifests, from, to, dry_run: destination.dry_run, report }
+    }
+
+    pub fn is_to_another_repository(&self) -> bool {
+        self.to.remote().id() != self.from.id()
+    }
+
     /// Reports a step, and returns whether it is really to be done.
     fn step(&self, what: String) -> bool {
         (self.report)(format!("{} {what}", if self.dry_run { "Would push" } else { "Pushing" }));
@@ -75,13 +110,14 @@ impl Push<'_> {
 
     pub async fn with_blobs(&self, manifest: &Manifest) -> Result<(), Error> {
         let blobs = manifest.image().into_iter().flat_map(|image| image.layers.into_iter().chain([image.config]));
-        let blobs = blobs.filter(|blob| !blob.is_foreign()).map(|blob| blob.digest).collect();
-        self.blobs(blobs).await?;
+        self.blobs(blobs.collect()).await?;
         self.manifest(None, manifest).await
     }
 
-    pub async fn blobs(&self, digests: Vec<Digest>) -> Result<(), Error> {
-        stream::iter(digests).map(|digest| self.blob(digest)).buffer_unordered(UPLOADS_AT_ONCE).try_collect().await
+    /// Copies blobs from the source, except those whose media type forbids that.
+    pub async fn blobs(&self, mut blobs: Vec<Descriptor>) -> Result<(), Error> {
+        blobs.retain(Descriptor::is_distributable);
+        stream::iter(blobs).map(|blob| self.blob(blob)).buffer_unordered(UPLOADS_AT_ONCE).try_collect().await
     }
 
     /// Pushes a small blob that has been made here.
@@ -94,11 +130,15 @@ impl Push<'_> {
         }
     }
 
-    async fn blob(&self, digest: Digest) -> Result<(), Error> {
+    async fn blob(&self, Descriptor { digest, urls, .. }: Descriptor) -> Result<(), Error> {
         if self.to.has_blob(&digest).await? {
             return Ok(());
         }
-        let blob = self.cache.find(self.from, digest, Wanted::Size).await?;
+        let blob = match self.cache.find(self.from, digest, Wanted::Size).await {
+            // Nodes get such a blob from its URLs.
+            Err(cache::Error::Upstream(upstream::Error::NotFound)) if !urls.is_empty() => return Ok(()),
+            found => found?,
+        };
         let body = || reqwest::Body::wrap_stream(blob.clone().read(0..blob.size(), Priority::Background).into_stream());
         self.upload(digest, blob.size(), &body).await
     }

@@ -16,34 +16,20 @@ use self::{
     layer::LayerWork,
     passes::{Passes, SourceLayer},
 };
-use super::{Error, push::Push, required_images};
+use super::{Destination, Error, push::Push, required_images};
 use crate::{
     base::turns::Turns,
     cache::{Cache, Wanted},
     config::PieceSize,
     manifests::{Images, Manifests, PlatformImage, config_of},
-    oci::{Descriptor, Digest, Manifest, Platform, Reference, Tag},
+    oci::{Descriptor, Digest, Manifest, Reference, Tag},
     policy::Policy,
     repack::{self, PackedLayer},
     soci,
     store::Store,
-    upstream::{Pusher, Remote},
+    upstream::Remote,
     ztoc::AMBIGUOUS,
 };
-
-#[derive(Default)]
-pub struct Repacking {
-    /// Another repository, to which the copy is pushed.
-    pub to: Option<Remote>,
-    /// The tag that the image has beside its digest, if it is named by both.
-    pub own_tag: Option<Tag>,
-    /// The copy's tag, in place of `<tag>-zstd`.
-    pub tag: Option<Tag>,
-    pub platforms: Vec<Platform>,
-    pub split: Option<PieceSize>,
-    pub force: bool,
-    pub dry_run: bool,
-}
 
 pub struct Repacker {
     pub cache: Arc<Cache>,
@@ -63,22 +49,20 @@ impl Repacker {
     pub async fn repack(
         &self,
         (from, reference): (&Remote, &Reference),
-        options: &Repacking,
+        (destination, split): (&Destination, Option<PieceSize>),
         report: &(dyn Fn(String) + Sync),
         watch: PassWatcher<'_>,
     ) -> Result<(Tag, Manifest), Error> {
-        let (target, source) = (options.to.as_ref().unwrap_or(from), self.images.original(from, reference).await?);
-        let (cache, manifests) = (&self.cache, &self.manifests);
-        let push = Push { cache, manifests, from, to: Pusher::new(target), dry_run: options.dry_run, report };
-        let own_tag = if let Reference::Tag(tag) = reference { Some(tag) } else { options.own_tag.as_ref() };
-        let Some(tag) = options.tag.clone().or_else(|| repack::copy_tag(own_tag?)) else {
+        let source = self.images.original(from, reference).await?;
+        let push = Push::new((&self.cache, &self.manifests), from, destination, report);
+        let Some(tag) = destination.tag.clone().or_else(|| repack::copy_tag(destination.tag_of(reference)?)) else {
             return refused("the copy needs a tag: give one with --tag");
         };
-        let current = push.current(&tag).await?;
-        if current.as_ref().is_some_and(|current| repack::source_of(current).is_none()) && !options.force {
+        let (target, current) = (&push.to, push.current(&tag).await?);
+        if current.as_ref().is_some_and(|current| repack::source_of(current).is_none()) && !destination.force {
             return refused(format!("{target}:{tag} exists, and is not a copy that soci-proxy made: --force moves it"));
         }
-        let images = required_images(&self.images, from, &source, &options.platforms).await?;
+        let images = required_images(&self.images, from, &source, &destination.platforms).await?;
         if source.is_ambiguous() {
             return refused(AMBIGUOUS);
         }
@@ -87,16 +71,9 @@ impl Repacker {
         distinct.extend(sources.iter().flatten().flatten().map(|layer| (layer.diff_id, layer)));
 
         let platforms = Vec::from_iter(images.iter().map(|image| image.platform.clone()));
-        let earlier = earlier::layers(&push, (&tag, current.as_ref()), &platforms, &distinct, options.split).await;
-        let (store, split, turns) = (&self.store, options.split, Turns::new(1));
-        let work = LayerWork {
-            push: &push,
-            store,
-            split,
-            passes: Passes { push: &push, watch },
-            known: Mutex::new(earlier),
-            turns,
-        };
+        let earlier = earlier::layers(&push, (&tag, current.as_ref()), &platforms, &distinct, split).await;
+        let (passes, known) = (Passes { push: &push, watch }, Mutex::new(earlier));
+        let work = LayerWork { store: &self.store, split, passes, known, turns: Turns::new(1) };
         // The manifests are pushed only once every layer of every platform has proved sound.
         let mut copies = Vec::new();
         for (image, layers) in images.iter().zip(&sources) {
@@ -115,7 +92,7 @@ impl Repacker {
                 push.manifest(None, &manifest).await?;
             }
         }
-        let is_carried = |child: &Digest| target.id() != from.id() && listed.iter().all(|(own, _)| own != child);
+        let is_carried = |child: &Digest| push.is_to_another_repository() && listed.iter().all(|(own, _)| own != child);
         for child in source.child_digests().filter(is_carried) {
             push.image(&self.manifests.get(from, child).await?).await?;
         }
@@ -139,9 +116,12 @@ impl Repacker {
             return refused(format!("the config of its image for {platform} does not have one diff ID for each layer"));
         };
         let layer = |(at, (blob, diff_id)): (usize, (&Descriptor, Digest))| {
-            let is_plain = soci::is_indexable(&blob.media_type) || soci::is_zstd(&blob.media_type);
             let name = format!("layer {} ({})", at + 1, blob.digest.short());
-            (is_plain && !blob.is_foreign()).then(|| SourceLayer { blob: blob.clone(), diff_id, name })
+            (soci::is_archive(&blob.media_type) && !blob.is_foreign()).then(|| SourceLayer {
+                blob: blob.clone(),
+                diff_id,
+                name,
+            })
         };
         Ok(image.layers.iter().zip(diff_ids).enumerate().map(layer).collect())
     }
@@ -155,12 +135,13 @@ impl Repacker {
         let packed = work.image(layers).await?;
         let mut config = None;
         if packed.iter().any(|pieces| pieces.len() > 1) {
-            let old = self.cache.find(work.push.from, image.config.digest, Wanted::From(0)).await?.read_all().await?;
+            let old =
+                self.cache.find(work.passes.push.from, image.config.digest, Wanted::From(0)).await?.read_all().await?;
             config = Some(repack::config_with(&old, &packed).map_or_else(|| refused("its config is malformed"), Ok)?);
         }
         let is_kept = |blob: &Descriptor, own: &[PackedLayer]| own.iter().all(|own| own.blob.digest == blob.digest);
-        let kept = image.layers.iter().zip(&packed).filter(|(blob, own)| is_kept(blob, own) && !blob.is_foreign());
-        let carried = kept.map(|(blob, _)| blob.digest).chain(config.is_none().then_some(image.config.digest));
+        let kept = image.layers.iter().zip(&packed).filter(|(blob, own)| is_kept(blob, own));
+        let carried = kept.map(|(blob, _)| blob).chain(config.is_none().then_some(&image.config)).cloned();
         let copy = repack::copy_of_image(manifest, config.as_deref(), &packed, work.split.map(|size| size.0));
         Ok(ImageCopy { source: manifest.digest, manifest: copy, carried: carried.collect(), config })
     }
@@ -173,5 +154,5 @@ struct ImageCopy {
     /// The config, unless it is the source's.
     config: Option<bytes::Bytes>,
     /// The source's blobs that the copy has too.
-    carried: Vec<Digest>,
+    carried: Vec<Descriptor>,
 }

@@ -72,18 +72,9 @@ fn publishing_moves_a_tag_that_someone_else_made_only_by_force() {
         bench.push("v1", &[1]);
         bench.push("v1-soci", &[2]);
         let publish = async |force| {
-            let (version, platforms) = (crate::config::SociVersion::V2, Vec::new());
-            let options = Publication {
-                profiles: None,
-                version,
-                to: None,
-                own_tag: None,
-                tag: None,
-                platforms,
-                prefetch: false,
-                force,
-                dry_run: true,
-            };
+            let (version, destination) =
+                (crate::config::SociVersion::V2, Destination { force, dry_run: true, ..Destination::default() });
+            let options = Publication { version, destination, prefetch: false, profiles: None };
             let published = bench.publisher().publish(&bench.remote, &tag("v1"), &options, &drop).await;
             published.map(|names| names.len()).map_err(|error| error.fault())
         };

@@ -123,6 +123,25 @@ fn a_copy_keeps_the_images_id_and_carries_over_all_that_it_does_not_repack() {
 }
 
 #[test]
+fn a_layer_with_urls_is_copied_if_the_source_has_it() {
+    let site = Registries::start();
+    for (seed, arguments, tag) in [(1, "--soci v1 --min-layer-size 1MiB", "v1"), (2, "--repack", "v1-zstd")] {
+        let layers = [files(seed, 12), Layer::seeded(seed, 100), Layer::seeded(seed + 10, 100)];
+        let mut image = Image::new(&layers[..2]);
+        let (whole, urls) = (Image::new(&layers), json!(["https://layers.test/layer"]));
+        let mut manifest = whole.manifest.json();
+        (manifest["layers"][1]["urls"], manifest["layers"][2]["urls"]) = (urls.clone(), urls);
+        manifest["layers"][2]["mediaType"] = "application/vnd.oci.image.layer.v1.tar+zstd".into();
+        (image.manifest, image.config) = (Manifest::new(&manifest), whole.config);
+        site.source.push("app", "v1", &image);
+        site.run("v1", arguments).unwrap();
+        let copy = site.get(&format!("manifests/{tag}")).expect(200).json();
+        assert_eq!(copy["layers"].as_array().unwrap()[1..], manifest["layers"].as_array().unwrap()[1..]);
+        assert_eq!(site.named_by("blobs", &copy["layers"][1]).body, layers[1].bytes);
+    }
+}
+
+#[test]
 fn a_later_build_reuses_the_layers_and_pieces_of_an_earlier_one() {
     let (site, home, shared) = (Registries::start(), rig::scratch(), files(1, 12));
     std::os::unix::fs::chown(home.path(), Some(65534), None).unwrap();

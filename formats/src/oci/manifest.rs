@@ -165,9 +165,14 @@ impl Descriptor {
         Self { media_type: media_type.to_owned(), digest, size, urls: Vec::new(), annotations: BTreeMap::new() }
     }
 
-    /// Whether nodes get this blob from somewhere other than the image's registry.
+    /// Whether nodes may get this blob from somewhere other than the image's registry.
     pub fn is_foreign(&self) -> bool {
-        !self.urls.is_empty() || ["foreign", "nondistributable"].iter().any(|word| self.media_type.contains(word))
+        !self.urls.is_empty() || !self.is_distributable()
+    }
+
+    /// Whether this blob may be copied to another registry.
+    pub fn is_distributable(&self) -> bool {
+        !["foreign", "nondistributable"].iter().any(|word| self.media_type.contains(word))
     }
 
     /// Whether containerd takes this entry of an image's `layers` for a layer.

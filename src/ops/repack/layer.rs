@@ -11,7 +11,7 @@ use crate::{
     cache::Wanted,
     config::PieceSize,
     oci::{Descriptor, Digest, media_type},
-    ops::{Error, push::Push},
+    ops::Error,
     repack::{self, LayerSurvey, PackedLayer, PiecePlan},
     soci,
     store::{self, Key, Store},
@@ -21,7 +21,6 @@ use crate::{
 struct Surveyed(LayerSurvey, Option<Arc<[PiecePlan]>>);
 
 pub struct LayerWork<'a> {
-    pub push: &'a Push<'a>,
     pub store: &'a Store,
     pub split: Option<PieceSize>,
     pub passes: Passes<'a>,
@@ -43,7 +42,7 @@ impl LayerWork<'_> {
         let packed = layers.iter().zip(surveys).zip(choices).map(async |((layer, surveyed), choice)| {
             let Some(layer) = layer else { return Ok(Vec::new()) };
             if let Err(why) = &choice {
-                (self.push.report)(format!("Leaving {} whole: {why}", layer.name));
+                (self.passes.push.report)(format!("Leaving {} whole: {why}", layer.name));
             }
             let (_turn, is_checked) = (self.turns.wait(layer.diff_id).await, surveyed.is_some());
             match surveyed.zip(self.split).filter(|_| choice == Ok(true)) {
@@ -55,12 +54,12 @@ impl LayerWork<'_> {
     }
 
     fn key(&self, layer: &SourceLayer, size: PieceSize) -> Key {
-        Key::survey(self.push.from.registry(), layer.blob.digest, repack::REVISION, size.0)
+        Key::survey(self.passes.push.from.registry(), layer.blob.digest, repack::REVISION, size.0)
     }
 
     async fn recall_or_survey(&self, layer: &SourceLayer, size: PieceSize) -> Result<Surveyed, Error> {
         // Even a remembered survey needs this check that the repository holds the layer.
-        self.push.cache.find(self.push.from, layer.blob.digest, Wanted::Size).await?;
+        self.passes.push.cache.find(self.passes.push.from, layer.blob.digest, Wanted::Size).await?;
         let stored = self.store.get_json_or_miss::<(Digest, LayerSurvey)>(&self.key(layer, size)).await;
         if let Some((_, survey)) = stored.filter(|(diff_id, _)| *diff_id == layer.diff_id) {
             return Ok(Surveyed(survey, None));
@@ -82,7 +81,7 @@ impl LayerWork<'_> {
     /// Returns the blob with this diff ID, if an earlier run has pushed one and the repository still has it.
     async fn pushed(&self, diff_id: Digest) -> Result<Option<Descriptor>, Error> {
         let Some(blob) = self.known.lock().get(&diff_id).map(|known| known.blob.clone()) else { return Ok(None) };
-        Ok(self.push.to.has_blob(&blob.digest).await?.then_some(blob))
+        Ok(self.passes.push.to.has_blob(&blob.digest).await?.then_some(blob))
     }
 
     /// A layer that is zstd already stays as it is, and is only checked, unless its survey has done that.
@@ -90,7 +89,7 @@ impl LayerWork<'_> {
         let (diff_id, is_zstd) = (layer.diff_id, soci::is_zstd(&layer.blob.media_type));
         let blob = match self.pushed(diff_id).await? {
             Some(blob) if !is_zstd || blob.digest == layer.blob.digest => {
-                (self.push.report)(format!("Reusing the copy of {}", layer.name));
+                (self.passes.push.report)(format!("Reusing the copy of {}", layer.name));
                 Some(blob).filter(|_| !is_zstd)
             }
             _ if is_zstd && is_checked => None,
@@ -103,36 +102,47 @@ impl LayerWork<'_> {
     async fn in_pieces(
         &self,
         layer: &SourceLayer,
-        Surveyed(mut survey, mut plan): Surveyed,
+        mut surveyed: Surveyed,
         size: PieceSize,
     ) -> Result<Vec<PackedLayer>, Error> {
-        let mut blobs = vec![None; survey.pieces];
-        let mut may_exist = self.known.lock().values().any(|known| known.piece_of == Some(layer.diff_id));
-        let mut is_reused = true;
-        loop {
-            for (blob, &diff_id) in blobs.iter_mut().zip(&survey.diff_ids).filter(|(blob, _)| blob.is_none()) {
-                *blob = self.pushed(diff_id).await?;
-            }
-            if blobs.iter().all(Option::is_some) {
-                break;
-            }
-            let pieces = match plan.take() {
-                Some(pieces) => pieces,
-                None => self.survey(layer, size).await?.1,
-            };
-            // If the pieces may exist, a first pass only works out their diff IDs.
-            let pushes = !(std::mem::take(&mut may_exist) && survey.diff_ids.is_empty());
-            let wanted = Vec::from_iter(blobs.iter().map(|blob| pushes && blob.is_none()));
-            let made = self.passes.pack(layer, plan.insert(pieces).clone(), &wanted).await?;
-            survey.diff_ids = made.iter().map(|(diff_id, _)| *diff_id).collect();
-            blobs.iter_mut().zip(made).for_each(|(blob, (_, new))| *blob = new.or(blob.take()));
-            self.remember(layer, size, &survey).await;
-            is_reused &= !pushes;
+        let mut blobs = vec![None; surveyed.0.pieces];
+        // If the pieces may exist, a first pass only works out their diff IDs.
+        let may_exist = self.known.lock().values().any(|known| known.piece_of == Some(layer.diff_id));
+        if may_exist && surveyed.0.diff_ids.is_empty() {
+            self.cut(layer, &mut surveyed, size, &vec![false; blobs.len()]).await?;
+        }
+        for (blob, &diff_id) in blobs.iter_mut().zip(&surveyed.0.diff_ids) {
+            *blob = self.pushed(diff_id).await?;
+        }
+        let wanted = Vec::from_iter(blobs.iter().map(Option::is_none));
+        let is_reused = !wanted.contains(&true);
+        if !is_reused {
+            let made = self.cut(layer, &mut surveyed, size, &wanted).await?;
+            blobs.iter_mut().zip(made).for_each(|(blob, new)| *blob = new.or(blob.take()));
         }
         let done = if is_reused { "Reusing the" } else { "Cut into" };
-        (self.push.report)(format!("{done} {} pieces: {}", survey.pieces, layer.name));
+        (self.passes.push.report)(format!("{done} {} pieces: {}", blobs.len(), layer.name));
         let piece = |(blob, diff_id)| self.note(PackedLayer { blob, diff_id, piece_of: Some(layer.diff_id) });
-        Ok(blobs.into_iter().flatten().zip(survey.diff_ids).map(piece).collect())
+        Ok(blobs.into_iter().flatten().zip(surveyed.0.diff_ids).map(piece).collect())
+    }
+
+    /// Pushes the `wanted` pieces, and gives the survey the diff IDs of all.
+    async fn cut(
+        &self,
+        layer: &SourceLayer,
+        Surveyed(survey, plan): &mut Surveyed,
+        size: PieceSize,
+        wanted: &[bool],
+    ) -> Result<Vec<Option<Descriptor>>, Error> {
+        let pieces = match plan.take() {
+            Some(pieces) => pieces,
+            None => self.survey(layer, size).await?.1,
+        };
+        let blobs;
+        (survey.diff_ids, blobs) =
+            self.passes.pack(layer, plan.insert(pieces).clone(), wanted).await?.into_iter().unzip();
+        self.remember(layer, size, survey).await;
+        Ok(blobs)
     }
 
     fn note(&self, layer: PackedLayer) -> PackedLayer {

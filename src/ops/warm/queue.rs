@@ -25,7 +25,7 @@ use crate::{
     ecr::PushEvent,
     manifests::Images,
     oci::{Reference, RepositoryId, Tag},
-    ops::{Error, Publication, Publisher, Repacker, Repacking, Warmer},
+    ops::{Destination, Error, Publication, Publisher, Repacker, Warmer},
     repack, soci,
     store::{Key, Store},
     telemetry::Throttle,
@@ -175,17 +175,8 @@ impl PushQueue {
     }
 
     async fn publish(&self, remote: &Remote, tag: &Tag, version: SociVersion) -> Result<(), Error> {
-        let options = Publication {
-            version,
-            to: None,
-            profiles: None,
-            own_tag: None,
-            tag: None,
-            platforms: Vec::new(),
-            prefetch: self.rules.of(remote.id()).prefetch_variants,
-            force: false,
-            dry_run: false,
-        };
+        let prefetch = self.rules.of(remote.id()).prefetch_variants;
+        let options = Publication { version, destination: Destination::default(), prefetch, profiles: None };
         let published = self.publisher.publish(remote, &Reference::Tag(tag.clone()), &options, &drop).await?;
         info!(repository = %remote, %tag, ?published, "published a pushed image's index");
         Ok(())
@@ -193,9 +184,10 @@ impl PushQueue {
 
     async fn repack(&self, remote: &Remote, tag: &Tag, split: Option<PieceSize>) -> Result<(), Error> {
         let _turn = self.repacking.wait(remote.id().clone()).await;
-        let (options, reference) = (Repacking { split, ..Repacking::default() }, Reference::Tag(tag.clone()));
+        let (destination, reference) = (Destination::default(), Reference::Tag(tag.clone()));
         let report = |step: String| info!(repository = %remote, %tag, step, "repacking a pushed image");
-        let (own_tag, copy) = self.repacker.repack((remote, &reference), &options, &report, &|_| ()).await?;
+        let (own_tag, copy) =
+            self.repacker.repack((remote, &reference), (&destination, split), &report, &|_| ()).await?;
         self.warmer.cache_only(remote, &copy).await?;
         info!(repository = %remote, tag = %own_tag, digest = %copy.digest, "pushed and cached a repacked copy");
         Ok(())

@@ -58,6 +58,7 @@ impl Registry {
 
     fn run(folder: TempDir, client: Client, mut config: Value) -> Self {
         (config["version"], config["log"]) = (json!("0.1"), json!({ "level": "error" }));
+        config["validation"] = json!({ "manifests": { "urls": { "allow": ["^https://layers.test/"] } } });
         config["storage"] = json!({ "filesystem": { "rootdirectory": folder.path().join("data") } });
         fs::write(folder.path().join("config.yml"), config.to_string()).expect("a scratch file");
         let mut command = Daemon::command("docker-registry");
