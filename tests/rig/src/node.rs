@@ -156,6 +156,12 @@ impl Node {
             Snapshotter::Overlay => {}
         }
         self.containerd = Some(self.daemon("containerd", &[], CONTAINERD_SOCKET));
+        // containerd collects garbage 100 ms after its start, unless it has done so before. That would meet a test's first pull,
+        // and the stock snapshotter has no lease on an index that it is putting in containerd's store.
+        if self.snapshotter == Snapshotter::Soci {
+            output(&mut self.ctr("leases create --id first"));
+            output(&mut self.ctr("leases delete --sync first"));
+        }
     }
 
     /// The command in the unit that `node-config` has written.
