@@ -47,8 +47,7 @@ impl Site {
                     &format!("server = 'http://{REGISTRY}'\n"),
                 );
             }
-            node.switch_on();
-            node.import_pause(&Image::running(&[pause()], json!({ "Entrypoint": ["/pause"] })));
+            node.switch_on_with(&Image::running(&[pause()], json!({ "Entrypoint": ["/pause"] })));
         }
         let issued = authority.issue(&[PROXY]);
         let [cert, key] = [issued.cert, issued.key].map(|path| fs::read_to_string(path).unwrap());

@@ -38,9 +38,11 @@ const UNITS: [(&str, &str); 3] = [
         "containerd",
         "[Service]\nType=notify\nExecStart=/usr/local/bin/containerd\nDelegate=yes\nKillMode=process\nRestart=always\n",
     ),
+    // It lists the mounts only once. If it saw the brief one of the sandbox image's import, it could take its disk to have no size.
     (
         "kubelet",
         "[Unit]\nWants=containerd.service\nAfter=containerd.service\nStartLimitIntervalSec=0\n[Service]\n\
+         ExecStartPre=/bin/bash -c 'while [ -e /var/lib/importing ]; do sleep 0.1; done'\n\
          ExecStart=/usr/local/bin/kubelet --config /var/lib/kubelet/config.yaml --kubeconfig /etc/kubernetes/kubelet.conf --feature-gates ImageVolume=true\n\
          Restart=always\nRestartSec=2\n",
     ),
@@ -137,11 +139,14 @@ impl Machine {
         machine
     }
 
-    /// Imports the sandbox image from a file, as EKS does: it cannot be pulled, and its blobs are discarded.
-    pub fn import_pause(&self, pause: &Image) {
+    /// Switches it on, and imports the sandbox image from a file, as EKS does. That image cannot be pulled, and its blobs are discarded.
+    pub fn switch_on_with(&mut self, pause: &Image) {
         fs::write(self.prepared("/var/lib/pause.tar"), pause.exported("localhost/kubernetes/pause:1"))
             .expect("a machine's file");
+        self.write("/var/lib/importing", "");
+        self.switch_on();
         self.run("systemctl start containerd && ctr -n k8s.io images import --local --discard-unpacked-layers /var/lib/pause.tar");
+        self.run("rm /var/lib/importing");
     }
 
     /// Puts one of the rig's programs on the machine's PATH.
