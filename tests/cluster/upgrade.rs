@@ -53,10 +53,12 @@ fn set_up_as_released(node: &Machine) {
         node.write(&path, change["written"].as_str().unwrap());
     }
     node.write(JOURNAL, &journal);
-    node.run("systemctl daemon-reload && systemctl restart soci-snapshotter containerd kubelet");
+    node.run("systemctl daemon-reload && systemctl restart soci-snapshotter containerd");
     node.run(
         "ctr --namespace k8s.io images import --local --discard-unpacked-layers --snapshotter soci /var/lib/pause.tar",
     );
+    // The kubelet comes last, so that it does not list the brief mount of that import.
+    node.run("systemctl restart kubelet");
 }
 
 fn the_upgrade_leaves_the_stock_snapshotter_alone(site: &Site, fresh: &Machine, released: &Machine, values: &Value) {
